@@ -1,0 +1,72 @@
+"""Faster answers from local language models, by speculative decoding on MLX. See docs/python.md."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `--help` and the app's window do not wait for the model libraries.
+_PUBLIC = {
+    "errors": ("CancelledError", "EdgespecError", "InputError", "ModelError", "StateError", "UsageError"),
+    "models.progress": ("Progress",),
+    "models.presets": ("Preset", "default_model", "presets", "recommended_preset", "set_default_model"),
+    "models.hub": ("LocalModel", "local_models"),
+    "session.settings": ("Settings",),
+    "session.results": ("Beam", "Chunk", "Comparison", "DrafterStats", "Logprobs", "Reply", "Stats"),
+    "session.sequence": ("Checkpoint", "Sequence"),
+    "chat.messages": ("Conversation", "Message"),
+    "chat.chat": ("Chat",),
+    "chat.session": ("Session", "load", "release_thread"),
+    "chat.library": ("Library", "SavedChat"),
+    "chat.importing": ("import_conversations",),
+    "chat.exporting": ("export_conversation",),
+    "chat.text_files": ("read_text",),
+}
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = sorted(_HOMES)  # noqa: PLE0605
+
+if TYPE_CHECKING:
+    from edgespec.chat.chat import Chat as Chat
+    from edgespec.chat.exporting import export_conversation as export_conversation
+    from edgespec.chat.importing import import_conversations as import_conversations
+    from edgespec.chat.library import Library as Library, SavedChat as SavedChat
+    from edgespec.chat.messages import Conversation as Conversation, Message as Message
+    from edgespec.chat.session import Session as Session, load as load, release_thread as release_thread
+    from edgespec.chat.text_files import read_text as read_text
+    from edgespec.errors import (
+        CancelledError as CancelledError,
+        EdgespecError as EdgespecError,
+        InputError as InputError,
+        ModelError as ModelError,
+        StateError as StateError,
+        UsageError as UsageError,
+    )
+    from edgespec.models.hub import LocalModel as LocalModel, local_models as local_models
+    from edgespec.models.presets import (
+        Preset as Preset,
+        default_model as default_model,
+        presets as presets,
+        recommended_preset as recommended_preset,
+        set_default_model as set_default_model,
+    )
+    from edgespec.models.progress import Progress as Progress
+    from edgespec.session.results import (
+        Beam as Beam,
+        Chunk as Chunk,
+        Comparison as Comparison,
+        DrafterStats as DrafterStats,
+        Logprobs as Logprobs,
+        Reply as Reply,
+        Stats as Stats,
+    )
+    from edgespec.session.sequence import Checkpoint as Checkpoint, Sequence as Sequence
+    from edgespec.session.settings import Settings as Settings
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'edgespec' has no attribute {name!r}")
+        return getattr(import_module(f"edgespec.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

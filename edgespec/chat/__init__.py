@@ -1,0 +1,1 @@
+"""Messages, templates, the saved-chat library, import and export."""

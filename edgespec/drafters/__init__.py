@@ -1,0 +1,1 @@
+"""Drafters: one protocol, one module per kind."""

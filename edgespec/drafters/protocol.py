@@ -1,0 +1,91 @@
+"""What the decoding loop asks of a drafter.
+
+A drafter is lazy. It is never fed; when asked to propose, it reads whatever it has not yet seen from the context.
+So a drafter that is not used costs nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import mlx.core as mx
+
+from edgespec.models.features import Features
+from edgespec.models.protocols import Arrays, Cache
+
+
+@dataclass(frozen=True)
+class Context:
+    """A sequence as its drafter sees it. The last token is the anchor, which the target has not yet read."""
+
+    tokens: Sequence[int]
+    features: Features  # the drafter's taps, side by side; the last row is that of the token before the anchor
+    cache: Cache  # the target's, to be read only
+
+
+class Draft(Protocol):
+    """A draft being written. It applies the sequence's bans, sampling settings, keyed noise and cut-offs.
+
+    Tokens are int32 arrays of the target's ids, and stay on the device.
+    """
+
+    @property
+    def room(self) -> int:
+        """How many more tokens are wanted. It falls to 0 as soon as more would not pay."""
+
+    def draw(self, logits: mx.array, ids: mx.array | None = None, confidence: mx.array | None = None) -> mx.array:
+        """Draw and append one token for each row of [n, width] logits, and return them as [n].
+
+        `ids` ([width]) gives the target's id for each column, where that is not the column's index.
+        `confidence` ([n]) replaces the drawn tokens' probabilities, for a drafter with a confidence head.
+        """
+
+    def copy(self, tokens: Sequence[int], confidence: Sequence[float]) -> None:
+        """Append tokens that the host already knows, up to the first banned one."""
+
+
+class DraftState(Protocol):
+    """What a drafter keeps for one sequence."""
+
+    def backlog(self, context: Context) -> int:
+        """How many rows the drafter's network must read before it can propose."""
+
+    def propose(self, context: Context, draft: Draft) -> None:
+        """Catch up with the context, then write up to `draft.room` tokens, or none."""
+
+    def accept(self, count: int) -> None:
+        """The target accepted this many tokens of the last proposal. Called once after each `propose`."""
+
+    def rewind(self, length: int) -> None:
+        """Forget whatever rests on the tokens from index `length` on. Safe at any time, even after an error."""
+
+    def fork(self) -> Self:
+        """A copy that shares nothing writable."""
+
+    def export(self) -> Arrays:
+        """What is worth saving, which may be nothing."""
+
+    def load(self, arrays: Arrays) -> None:
+        """Fill a new state from `export`. Raises ValueError or KeyError if the arrays do not fit."""
+
+
+class Drafter(Protocol):
+    """A loaded drafter, shared by all the sequences of a session."""
+
+    @property
+    def name(self) -> str:
+        """Its kind, as statistics and the app show it: "ngram", "model", "dflash" and so on."""
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever its weights or numerics do, so that saved state and measured costs are not reused."""
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The target's hidden states that it reads."""
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that it can propose in a round."""
+
+    def begin(self) -> DraftState: ...

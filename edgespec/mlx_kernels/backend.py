@@ -1,0 +1,56 @@
+"""Which back end runs: `metal` on Apple Silicon, `cpu` with the native kernels, or plain `mlx`."""
+
+import os
+import sys
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import mlx.core as mx
+
+from edgespec.errors import InputError
+from edgespec.notices import notice_once
+
+BACKENDS = ("metal", "cpu", "mlx")
+_REMEDY = "install a C++20 compiler and reinstall edgespec to get them"
+
+
+def backend() -> str:
+    """The best back end of this machine, unless EDGESPEC_BACKEND names one."""
+    forced = os.environ.get("EDGESPEC_BACKEND", "").lower()
+    if forced and forced not in BACKENDS:
+        raise InputError(f"EDGESPEC_BACKEND must be one of {', '.join(BACKENDS)}, not {forced!r}.")
+    if forced == "metal" and not mx.metal.is_available():
+        raise InputError("EDGESPEC_BACKEND is metal, but this machine has no Apple GPU. Unset it.")
+    if forced == "cpu" and native_problem():
+        raise InputError(f"EDGESPEC_BACKEND is cpu, but {native_problem()}.")
+    if forced:
+        return forced
+    if mx.metal.is_available():
+        return "metal"
+    if not native_problem():
+        return "cpu"
+    notice_once(f"Running on plain MLX, which is many times slower, because {native_problem()}.")
+    return "mlx"
+
+
+@cache
+def native() -> Any:
+    """The compiled extension."""
+    return import_module("_edgespec_cpu")
+
+
+@cache
+def native_problem() -> str | None:
+    """Why the native kernels cannot be used, or None if they can."""
+    if sys.platform != "linux":
+        return "the native kernels are for Linux only"
+    try:
+        built_for = native().mlx_version
+    except ModuleNotFoundError:
+        return f"the native kernels were not built; {_REMEDY}"
+    except ImportError as error:
+        return f"the native kernels do not load ({error}); {_REMEDY}"
+    if built_for != mx.__version__:
+        return f"the native kernels were built for MLX {built_for}, not {mx.__version__}; reinstall edgespec"
+    return None

@@ -1,0 +1,22 @@
+"""Reports of a download or a load."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """How far one model has got, in bytes. A callback that raises `CancelledError` stops the work."""
+
+    stage: Literal["download", "quantize", "load"]
+    model: str
+    done: int
+    total: int
+
+
+Report = Callable[[Progress], None]
+
+
+def ignore(progress: Progress) -> None:
+    """The report of a caller who wants none."""

@@ -1,0 +1,77 @@
+"""What the decoding loop asks of a way to run a model, and of the cache that goes with it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, Self
+
+import mlx.core as mx
+
+Arrays = Mapping[str, mx.array]
+
+# Tap i reads the residual stream after i layers, so 0 is the embedding. FINAL reads the output of the last norm.
+FINAL = -1
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A place to which a cache can return. It holds only what later rows would overwrite."""
+
+    length: int
+    arrays: Arrays = field(default_factory=dict)
+
+
+class Cache(Protocol):
+    """What a model has computed from the first `length` tokens of one sequence."""
+
+    length: int
+
+    @property
+    def trimmable(self) -> bool:
+        """Whether a bare `Mark(length)` is enough to return to any earlier length."""
+
+    def mark(self, *, brief: bool = False) -> Mark:
+        """A brief mark is cheaper, but serves only for this round and the next."""
+
+    def restore(self, mark: Mark, rows: int = 0) -> None:
+        """Return to the mark plus `rows` rows of the latest pass, which began there.
+
+        A cache that cannot keep those rows returns to the mark itself, and the caller reads them again.
+        """
+
+    def fork(self) -> Self:
+        """A copy that shares nothing writable."""
+
+    def arrays(self) -> list[mx.array]:
+        """Everything that the cache holds, for evaluating and measuring it."""
+
+    def export(self) -> Arrays:
+        """The content, without spare capacity."""
+
+    def load(self, arrays: Arrays, length: int) -> None:
+        """Fill a new cache from `export`. Raises ValueError or KeyError if the arrays do not fit."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One sequence's part of a pass. Logits are wanted for the last `scored` of its tokens."""
+
+    tokens: mx.array  # [n] int32, which may be unevaluated
+    cache: Cache
+    scored: int
+
+
+@dataclass(frozen=True)
+class Output:
+    """The lazy results of a pass, with the rows of all its sequences in order."""
+
+    logits: mx.array | None  # [scored rows, width]; None if no row is scored
+    features: mx.array | None  # [rows, taps × hidden]; None without taps
+
+
+class Runner(Protocol):
+    """A way to run one loaded model."""
+
+    def new_cache(self) -> Cache: ...
+
+    def run(self, batch: Sequence[Rows], taps: Sequence[int] = ()) -> Output:
+        """Append each sequence's rows to its cache. Nothing is evaluated or read by the host."""

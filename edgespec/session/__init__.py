@@ -1,0 +1,1 @@
+"""Sequences of token ids and the one loop that extends them."""

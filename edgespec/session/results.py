@@ -1,0 +1,119 @@
+"""What decoding gives back: chunks while it runs, and a reply with its figures at the end."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["eos", "stop", "length", "cancelled"]
+TARGET = "target"  # the source of a token that no drafter proposed
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterStats:
+    """One drafter's share of a reply. Item j of the two tuples counts draft position j."""
+
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    drafted_by_position: tuple[int, ...] = ()
+    accepted_by_position: tuple[int, ...] = ()
+    draft_seconds: float = 0.0
+    target_seconds: float = 0.0
+    sample_seconds: float = 0.0
+    rollback_seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """The figures of one reply. `drafters` also has an entry called "target", for the rounds with no draft."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    prefill_tps: float = 0.0
+    decode_tps: float = 0.0
+    backend: str = ""
+    first_token_seconds: float = 0.0
+    plain_tps: float = 0.0  # the measured rate of rounds with no draft; 0 until one has been timed
+    drafters: Mapping[str, DrafterStats] = field(default_factory=dict)
+
+    @property
+    def acceptance(self) -> float:
+        """The share of draft tokens that were accepted."""
+        return self.accepted / self.drafted if self.drafted else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logprobs:
+    """The log-probability of a chosen token, and the best (token, log-probability) pairs of its row."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """A finished reply. `tokens` ends with the token that ended it; `text` leaves out end token and stop string."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    seed: int
+    stats: Stats
+    thinking: str = ""
+    logprobs: tuple[Logprobs, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints. `thinking` and `logprobs` are there only when they hold something."""
+        return {name: value for name, value in asdict(self).items() if value or name not in ("thinking", "logprobs")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """One step of a stream: a token, or progress through the prompt, or the end.
+
+    `text` and `thinking` are what became certain with this step, so either may be empty.
+    """
+
+    text: str = ""
+    thinking: str = ""
+    token: int | None = None
+    source: str = TARGET  # the drafter that proposed the token
+    logprobs: Logprobs | None = None
+    seconds: float = 0.0  # since the request, taken when the token's round ended
+    stats: Stats = field(default_factory=Stats)  # the reply's figures up to the end of that round
+    prompt_read: int = 0  # how many of stats.prompt_tokens are in the cache
+    reply: Reply | None = None  # on the last chunk
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """A reply beside the same request decoded with no drafter."""
+
+    drafted: Reply
+    plain: Reply
+    first_difference: int | None = None  # the index of the first token that differs
+    logit_gap: float | None = None  # there, the plain run's token's logit minus the other's
+
+    @property
+    def identical(self) -> bool:
+        return self.first_difference is None
+
+    @property
+    def speedup(self) -> float:
+        plain = self.plain.stats.decode_tps
+        return self.drafted.stats.decode_tps / plain if plain else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Beam:
+    """One result of a beam search. `score` is the mean log-probability of its tokens."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    score: float

@@ -1,0 +1,34 @@
+import logging
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_home(tmp_path_factory):
+    """Keeps fixtures of a wider scope out of the user's own folders."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EDGESPEC_HOME", str(tmp_path_factory.mktemp("shared-home")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("EDGESPEC_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
+def notices(caplog):
+    """Returns the notices said so far."""
+    from edgespec.notices import notice_once
+
+    notice_once.cache_clear()
+    caplog.set_level(logging.WARNING, "edgespec")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "edgespec"]
