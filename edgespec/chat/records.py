@@ -1,0 +1,88 @@
+"""Conversations as JSON values, for the state file and the library. Fields that hold their default are left out."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from edgespec.chat.messages import Conversation, Message
+from edgespec.errors import InputError, StateError
+from edgespec.session.settings import Settings
+
+_hints = cache(get_type_hints)
+
+
+def conversation_to_dict(conversation: Conversation) -> dict[str, Any]:
+    return {"messages": []} | _plain(conversation)
+
+
+def conversation_from_dict(value: object) -> Conversation:
+    conversation: Conversation = _typed(value, Conversation, "conversation")
+    if not 0 <= conversation.first_in_view <= len(conversation.messages):
+        raise _damaged("conversation.first_in_view")
+    if conversation.bits not in (None, 4, 8):
+        raise _damaged("conversation.bits")
+    for message in conversation.messages:
+        _check_counts(message)
+    return conversation
+
+
+def message_to_dict(message: Message) -> dict[str, Any]:
+    return _plain(message)
+
+
+def message_from_dict(value: object) -> Message:
+    message: Message = _typed(value, Message, "message")
+    _check_counts(message)
+    return message
+
+
+def _check_counts(message: Message) -> None:
+    counts = [*message.tokens, *(characters for _, characters in message.sources)]
+    if counts and not 0 <= min(counts) <= max(counts) < 2**31:
+        raise _damaged("message.tokens or message.sources")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Settings):
+        return _plain(value.to_dict())
+    if is_dataclass(value):
+        pairs = ((field, getattr(value, field.name)) for field in fields(value))
+        return {field.name: _plain(item) for field, item in pairs if item != field.default}
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [item if type(item) is int else _plain(item) for item in value]
+    return value
+
+
+def _typed(value: Any, kind: Any, where: str) -> Any:
+    """`value` as the annotation `kind` describes it. Fields that a later version has added are ignored."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if type(value) is kind or (origin is Literal and value in arguments):
+        return value
+    if kind is float and type(value) is int and abs(value) < 2**64:
+        return float(value)
+    if origin in (Union, UnionType) and NoneType in arguments:
+        return None if value is None else _typed(value, arguments[0], where)
+    if origin is tuple and isinstance(value, list):
+        kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments
+        if len(kinds) == len(value):
+            pairs = zip(value, kinds, strict=True)
+            return tuple(item if type(item) is each else _typed(item, each, where) for item, each in pairs)
+    if origin is Mapping and isinstance(value, dict):
+        return {key: _typed(item, arguments[1], where) for key, item in value.items()}
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        known = {name: item for name, item in value.items() if name in _hints(kind)}
+        if kind is not Settings:  # which checks its own fields
+            known = {name: _typed(item, _hints(kind)[name], f"{where}.{name}") for name, item in known.items()}
+        try:
+            return kind(**known)
+        except (InputError, TypeError) as error:
+            raise _damaged(where) from error
+    raise _damaged(where)
+
+
+def _damaged(where: str) -> StateError:
+    return StateError(f"The saved conversation is damaged: {where} is not valid. Use another copy of it.")
