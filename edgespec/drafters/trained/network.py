@@ -1,0 +1,85 @@
+"""What all trained drafters share: loading, and an embedding and a head that are their own or else the target's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from edgespec.drafters.protocol import DraftState
+from edgespec.drafters.trained.config import Config
+from edgespec.drafters.trained.weights import Tensors, load_strictly, read_tensors, weight_files
+from edgespec.models.hub import content_hash
+from edgespec.models.model import Model
+
+PADDING = 512  # the most by which two copies of one vocabulary differ in size
+
+
+class Network(nn.Module):
+    """A `Drafter` whose parameters are named as its checkpoint names them.
+
+    Making one checks the config against the target and reads no weight. `load` then fills it.
+    """
+
+    name: str
+    identity: str
+    taps: tuple[int, ...]
+    longest: int
+
+    def __init__(self, config: Config, target: Model) -> None:
+        super().__init__()
+        self.config = config
+        self.target = target
+        self.dtype = target.embed(mx.array([0])).dtype
+        self.vocabulary = config.count("vocab_size", target.width)
+        self.width = config.count("draft_vocab_size", self.vocabulary)  # of the logits
+        if abs(self.vocabulary - target.width) > PADDING:
+            config.misfit(target, f"its vocabulary has {self.vocabulary} tokens, not {target.width}")
+        if self.width > self.vocabulary:
+            config.invalid("draft_vocab_size is larger than vocab_size")
+
+    def begin(self) -> DraftState:
+        raise NotImplementedError
+
+    def embed(self, ids: mx.array) -> mx.array:
+        """Unscaled embeddings of the target's ids."""
+        return self.embed_tokens(ids).astype(self.dtype) if "embed_tokens" in self else self.target.embed(ids)
+
+    def head(self, hidden: mx.array) -> mx.array:
+        """Logits, whose columns are the tokens `ids`."""
+        return self.lm_head(hidden) if "lm_head" in self else self.target.head(hidden)
+
+    @property
+    def ids(self) -> mx.array | None:
+        """The target's id for each column of a reduced vocabulary."""
+        return self.get("_ids")
+
+    def files(self, folder: Path) -> Sequence[Path]:
+        return weight_files(folder)
+
+    def adopt(self, tensors: Tensors) -> Tensors:
+        """Give the tensors our names, and add the optional parts that they fill. A kind renames first."""
+        hidden = self.config.count("hidden_size")
+        if "embed_tokens.weight" in tensors or hidden != self.target.hidden_size:
+            self.embed_tokens = nn.Embedding(self.vocabulary, hidden)
+        if "lm_head.weight" in tensors or hidden != self.target.hidden_size or self.width < self.vocabulary:
+            self.lm_head = nn.Linear(hidden, self.width, bias=False)
+        if self.width < self.vocabulary:
+            self._ids = self._reduced_ids(tensors.get("d2t"))
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith(("d2t", "t2d", "verifier_"))}
+
+    def load(self, folder: Path, bits: int | None) -> None:
+        files = self.files(folder)
+        load_strictly(self, self.adopt(read_tensors(files)), self.config.source)
+        if self.dtype != mx.float32:  # two different 16-bit types would meet in float32, which is slower
+            self.set_dtype(self.dtype)
+        mx.eval(self.parameters())
+        self.identity = f"{content_hash([folder / 'config.json', *files])}:{bits}:{self.target.identity}"
+
+    def _reduced_ids(self, offsets: mx.array | None) -> mx.array:
+        if offsets is None or offsets.shape != (self.width,):
+            self.config.invalid(f"draft_vocab_size needs a tensor d2t of {self.width} ids, and there is none")
+        ids = mx.arange(self.width) + offsets.astype(mx.int32)
+        if not mx.all((ids >= 0) & (ids < self.target.width)):
+            self.config.misfit(self.target, "its d2t table names tokens that the target lacks")
+        return ids

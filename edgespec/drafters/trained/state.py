@@ -1,0 +1,103 @@
+"""What a trained drafter keeps for one sequence: the keys and values of the rows that it has read."""
+
+import copy
+from typing import Self
+
+import mlx.core as mx
+from mlx_lm.models.cache import KVCache
+
+from edgespec.drafters.protocol import Context
+from edgespec.models.protocols import Arrays
+
+
+class Past:
+    """One layer's keys and values for the positions from `start` up to `offset`. mlx-lm's layers take it as a cache."""
+
+    def __init__(self, start: int = 0, rows: tuple[mx.array, mx.array] | None = None) -> None:
+        self.start = start
+        self._cache = KVCache()
+        if rows:
+            self._cache.state = (*rows, rows[0].shape[2])
+
+    @property
+    def offset(self) -> int:
+        return self.start + self._cache.offset
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        return self._cache.update_and_fetch(keys, values)
+
+    def rows(self, since: int = 0) -> tuple[mx.array, mx.array] | None:
+        """The keys and values from a position on, if there are any. Later writes do not change them."""
+        kept = slice(max(since - self.start, 0), self._cache.offset)
+        return (self._cache.keys[:, :, kept], self._cache.values[:, :, kept]) if kept.start < kept.stop else None
+
+    def rewind(self, position: int) -> None:
+        """Forget the rows from `position` on."""
+        self._cache.trim(max(self.offset - position, 0))
+        self.start = min(self.start, position)
+
+    def since(self, position: int = 0) -> "Past":
+        """A copy without the rows before `position`."""
+        return Past(min(max(position, self.start), self.offset), self.rows(position))
+
+
+class CachedState:
+    """All of `DraftState` but `propose`, which must leave in `pasts` only rows made from the target's own states."""
+
+    lookahead = 0  # row t rests on the tokens up to index t + lookahead
+
+    def __init__(self, layers: int) -> None:
+        self.pasts = [Past() for _ in range(layers)]
+
+    @property
+    def position(self) -> int:
+        """The first row not yet read."""
+        return min(past.offset for past in self.pasts)
+
+    def backlog(self, context: Context) -> int:
+        return max(context.features.end - max(self.position, context.features.start), 0)
+
+    def unread(self, context: Context) -> mx.array | None:
+        """The features from `position` up to the anchor, or None if the target's latest are missing.
+
+        There is always at least one row. If the rows held do not reach the features, they are given up.
+        """
+        features = context.features
+        if not features.start < features.end == len(context.tokens) - 1:
+            return None
+        position = min(self.position, features.end - 1)
+        if position < features.start or all(past.start >= position for past in self.pasts):
+            position = features.start
+            self.pasts = [Past(position) for _ in self.pasts]
+        for past in self.pasts:
+            past.rewind(position)
+        return features.since(position)
+
+    def accept(self, count: int) -> None:
+        """Accepted rows are read from the target's features, like any others."""
+
+    def rewind(self, length: int) -> None:
+        for past in self.pasts:
+            past.rewind(max(length - self.lookahead, 0))
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin.pasts = [past.since() for past in self.pasts]
+        return twin
+
+    def export(self) -> Arrays:
+        arrays = {"starts": mx.array([past.start for past in self.pasts])}
+        for index, past in enumerate(self.pasts):
+            if rows := past.rows():
+                arrays[f"{index}.keys"], arrays[f"{index}.values"] = rows
+        return arrays
+
+    def load(self, arrays: Arrays) -> None:
+        starts = arrays["starts"]
+        if starts.shape != (len(self.pasts),):
+            raise ValueError("The drafter's cache has another number of layers.")
+        for index, start in enumerate(starts):
+            rows = (arrays[f"{index}.keys"], arrays[f"{index}.values"]) if f"{index}.keys" in arrays else None
+            if rows and (rows[0].ndim != 4 or rows[0].shape[:-1] != rows[1].shape[:-1]):
+                raise ValueError("The drafter's keys and values do not match.")
+            self.pasts[index] = Past(int(start), rows)
