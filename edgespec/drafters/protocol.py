@@ -88,4 +88,8 @@ class Drafter(Protocol):
     def longest(self) -> int:
         """The most tokens that it can propose in a round."""
 
+    @property
+    def free(self) -> bool:
+        """Whether it runs no network, and so can be asked every round."""
+
     def begin(self) -> DraftState: ...

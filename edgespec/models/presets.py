@@ -1,0 +1,80 @@
+"""Targets paired with drafters that are known to suit them, and the choice of a default model."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from edgespec.models.machine import gpu_working_set
+from edgespec.storage import recall, remember
+
+_GB = 10**9
+_HEADROOM = 0.7  # the share of the GPU's working set that a preset may use, leaving room for long chats and other apps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    """`bits` is what the target is quantized to while loading; None leaves it as stored. Sizes are approximate."""
+
+    model: str
+    drafter: str
+    bits: int | None
+    download_bytes: int
+    memory_bytes: int
+    apple_only: bool
+
+
+def _for_apple(model: str, drafter: str, download_gb: float, memory_gb: int) -> Preset:
+    sizes = int(download_gb * _GB), memory_gb * _GB
+    return Preset(
+        model=model, drafter=drafter, bits=None, download_bytes=sizes[0], memory_bytes=sizes[1], apple_only=True
+    )
+
+
+_PRESETS = (
+    Preset(
+        model="HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        drafter="HuggingFaceTB/SmolLM2-135M-Instruct",
+        bits=8,
+        download_bytes=3_700_000_000,
+        memory_bytes=2_600_000_000,
+        apple_only=False,
+    ),
+    _for_apple("LiquidAI/LFM2.5-1.2B-Instruct-MLX-bf16", "LiquidAI/LFM2.5-1.2B-Instruct-DSpark", 3, 4),
+    _for_apple("mlx-community/Qwen3-4B-8bit", "deepseek-ai/dspark_qwen3_4b_block7", 7, 8),
+    _for_apple("mlx-community/Qwen3-8B-8bit", "deepseek-ai/dspark_qwen3_8b_block7", 13.5, 11),
+    _for_apple("mlx-community/Qwen3.8-27B-4bit", "incoai/Qwen3.8-27B-DFlash2", 20, 18),
+)
+
+
+def presets() -> list[Preset]:
+    """Every preset, smallest first."""
+    return list(_PRESETS)
+
+
+def preset_for(model: str) -> Preset | None:
+    return next((preset for preset in _PRESETS if preset.model.lower() == model.lower()), None)
+
+
+def recommended_preset() -> Preset:
+    """The largest preset that fits this Mac's GPU with room to spare; on any other machine, the first."""
+    room = (gpu_working_set() or 0) * _HEADROOM
+    return next((preset for preset in reversed(_PRESETS) if preset.memory_bytes <= room), _PRESETS[0])
+
+
+def default_model() -> str:
+    """The model last used, else the recommended preset's."""
+    last = recall("defaults", "model")
+    gone = isinstance(last, str) and Path(last).is_absolute() and not Path(last).is_dir()
+    return last if isinstance(last, str) and not gone else recommended_preset().model
+
+
+def set_default_model(model: str) -> None:
+    remember("defaults", "model", lasting_name(model))
+
+
+def lasting_name(model: str) -> str:
+    """A Hub id as it is, and a folder as a path that holds from any working directory."""
+    with contextlib.suppress(OSError, RuntimeError):
+        if model and (folder := Path(model).expanduser()).is_dir():
+            return str(folder.resolve())
+    return model

@@ -1,0 +1,214 @@
+"""What one layer keeps between passes, in forms that can go back. Each stands in for one of mlx-lm's caches."""
+
+import copy
+from typing import Any, Protocol
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.models.base import create_causal_mask
+from mlx_lm.models.cache import KVCache, QuantizedKVCache
+
+from edgespec.models.protocols import Arrays
+
+
+class Store(Protocol):
+    trimmable: bool  # can return to any length with nothing saved
+    keeps_rows: bool  # can keep the first rows of the latest pass and drop the rest
+
+    @property
+    def handle(self) -> Any:
+        """The object that mlx-lm's layer is given."""
+
+    def save(self, brief: bool) -> Arrays:
+        """What `restore` will need to return to the present length."""
+
+    def restore(self, saved: Arrays, length: int, rows: int) -> None:
+        """Return to `length`, where `saved` was taken, plus `rows` rows of the latest pass."""
+
+    def arrays(self) -> list[mx.array]: ...
+
+    def export(self) -> Arrays: ...
+
+    def load(self, arrays: Arrays, length: int) -> None: ...
+
+
+class _Attention:
+    """Keys and values by position, as [1, heads, capacity, width] arrays or tuples of them. Going back copies nothing."""
+
+    trimmable = keeps_rows = True
+    keys: Any
+    values: Any
+    offset: int
+
+    @property
+    def handle(self) -> Any:
+        return self
+
+    def save(self, brief: bool) -> Arrays:
+        return {}
+
+    def restore(self, saved: Arrays, length: int, rows: int) -> None:
+        self.offset = min(self.offset, length + rows)
+
+    def arrays(self) -> list[mx.array]:
+        return list(self._named().values())
+
+    def export(self) -> Arrays:
+        return {name: array[:, :, : self.offset] for name, array in self._named().items() if self.offset}
+
+    def load(self, arrays: Arrays, length: int) -> None:
+        if arrays:
+            self._fill(arrays, length)
+            self.offset = length
+
+    def _named(self) -> dict[str, mx.array]:
+        return {} if self.keys is None else dict(tree_flatten({"keys": self.keys, "values": self.values}))
+
+    def _fill(self, arrays: Arrays, rows: int) -> None:
+        if any(array.ndim != 4 or array.shape[2] != rows for array in arrays.values()):
+            raise ValueError(f"expected keys and values for {rows} positions")
+        # New handles, since writing into an array changes the handle that it is written through.
+        self.keys, self.values = (
+            copy.copy(arrays[name]) if name in arrays else tuple(copy.copy(arrays[f"{name}.{i}"]) for i in range(3))
+            for name in ("keys", "values")
+        )
+
+
+class FullStore(_Attention, KVCache):
+    """Full attention."""
+
+
+class QuantizedStore(_Attention, QuantizedKVCache):
+    """Full attention in 4 or 8 bits, which mlx-lm's attention reads as it is."""
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
+        widths = (keys.shape[-1], values.shape[-1])
+        self.group_size = 64 if all(width % 64 == 0 for width in widths) else 32
+        return super().update_and_fetch(keys, values)
+
+
+class UnpackingStore(_Attention):
+    """A `QuantizedStore` that hands out floats, for the native attention kernel."""
+
+    def __init__(self, bits: int) -> None:
+        self._packed = QuantizedStore(bits=bits)
+
+    keys = property(lambda self: self._packed.keys, lambda self, value: setattr(self._packed, "keys", value))
+    values = property(lambda self: self._packed.values, lambda self, value: setattr(self._packed, "values", value))
+    offset = property(lambda self: self._packed.offset, lambda self, value: setattr(self._packed, "offset", value))
+
+    def make_mask(self, *args: Any, **options: Any) -> Any:
+        return self._packed.make_mask(*args, **options)
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
+        self._packed.update_and_fetch(keys, values)
+        return self.keys_and_values()
+
+    def keys_and_values(self) -> tuple[mx.array, ...]:
+        return tuple(unpacked(part, self._packed.bits) for part in self._packed.keys_and_values())
+
+
+def unpacked(parts: tuple[mx.array, mx.array, mx.array], bits: int) -> mx.array:
+    words, scales, biases = parts
+    return mx.dequantize(words, scales, biases, group_size=words.shape[-1] * 32 // bits // scales.shape[-1], bits=bits)
+
+
+class WindowStore(_Attention):
+    """Sliding-window attention. Rows stay in time order, so a row's sums never depend on where a ring has got to."""
+
+    trimmable = False
+    _SPARE = 2  # old rows kept beyond the window, so that the pass before the latest can be undone too
+    _GROWTH = 256
+
+    def __init__(self, size: int) -> None:
+        self.max_size = size
+        self.keys = self.values = None
+        self.offset = self._start = 0  # _start is the position of the first row held
+
+    def make_mask(
+        self, count: int, window_size: int | None = None, return_array: bool = False
+    ) -> mx.array | str | None:
+        window, past = window_size or self.max_size, min(self.offset, self.max_size - 1)
+        if past + count > window or (return_array and count > 1):
+            return create_causal_mask(count, past, window_size=window)  # type: ignore[no-any-return]
+        return "causal" if count > 1 else None
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        count = keys.shape[2]
+        if self.keys is None or self.offset - self._start + count > self.keys.shape[2]:
+            kept = self.export()
+            self.keys, self.values = (
+                mx.concatenate([*([kept[name]] if kept else []), self._room(new, count + self._GROWTH)], axis=2)
+                for name, new in (("keys", keys), ("values", values))
+            )
+            self._start = self.offset - (kept["keys"].shape[2] if kept else 0)
+        at = self.offset - self._start
+        self.keys[:, :, at : at + count] = keys
+        self.values[:, :, at : at + count] = values
+        self.offset += count
+        return self._latest(self.max_size - 1 + count)
+
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+        return self._latest(self.max_size)
+
+    def save(self, brief: bool) -> Arrays:
+        return {} if brief else self.export()
+
+    def restore(self, saved: Arrays, length: int, rows: int) -> None:
+        if saved and not rows:
+            self.load(saved, length)
+        self.offset = min(self.offset, length + rows)
+        self._start = min(self._start, self.offset)
+
+    def export(self) -> Arrays:
+        latest = self._latest(self.max_size + self._SPARE) if self.offset > self._start else ()
+        return dict(zip(("keys", "values"), latest, strict=False))
+
+    def load(self, arrays: Arrays, length: int) -> None:
+        if length:
+            rows = arrays["keys"].shape[2]
+            if not min(length, self.max_size - 1) <= rows <= length:
+                raise ValueError(f"a window of {rows} rows does not fit {length} positions")
+            self._fill(arrays, rows)
+            self.offset, self._start = length, length - rows
+
+    def _latest(self, rows: int) -> tuple[mx.array, mx.array]:
+        end = self.offset - self._start
+        span = slice(max(0, end - rows), end)
+        return self.keys[:, :, span], self.values[:, :, span]
+
+    @staticmethod
+    def _room(like: mx.array, rows: int) -> mx.array:
+        return mx.zeros((*like.shape[:2], rows, like.shape[3]), like.dtype)
+
+
+class SnapshotStore:
+    """Any cache at all, saved whole. Arrays are values in MLX, so that copies no data."""
+
+    trimmable = keeps_rows = False
+
+    def __init__(self, empty: Any) -> None:
+        self.handle = empty
+        self._empty = copy.deepcopy(vars(empty))
+
+    def save(self, brief: bool) -> Arrays:
+        return self.export()
+
+    def restore(self, saved: Arrays, length: int, rows: int) -> None:
+        self.load(saved, length)
+
+    def arrays(self) -> list[mx.array]:
+        return [leaf for _, leaf in tree_flatten(vars(self.handle)) if isinstance(leaf, mx.array)]
+
+    def export(self) -> Arrays:
+        leaves = tree_flatten(vars(self.handle))
+        counters = {f"{path}#": mx.array(leaf) for path, leaf in leaves if type(leaf) is int}
+        return counters | {path: copy.copy(leaf) for path, leaf in leaves if isinstance(leaf, mx.array)}
+
+    def load(self, arrays: Arrays, length: int) -> None:
+        fields = copy.deepcopy(self._empty)
+        for path, array in arrays.items():
+            field, _, index = path.removesuffix("#").partition(".")
+            holder, key = (fields[field], int(index)) if index else (fields, field)
+            holder[key] = array.item() if path.endswith("#") else copy.copy(array)
+        vars(self.handle).update(fields)
