@@ -1,0 +1,65 @@
+"""A conversation as a file for people or for other programs."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from edgespec.chat.messages import Conversation
+from edgespec.chat.records import conversation_to_dict
+from edgespec.errors import InputError
+from edgespec.session.state_file import write_state, writing
+
+SUFFIXES = {".md": "markdown", ".markdown": "markdown", ".txt": "markdown", ".json": "json", ".edgespec": "edgespec"}
+_FENCE = re.compile(r"^ {0,3}(`{3,}(?=[^`]*?$)|~{3,})(.*)$", re.MULTILINE)
+
+
+def export_conversation(conversation: Conversation, path: str | os.PathLike[str], *, format: str | None = None) -> None:
+    """Write "markdown", "json" or a text-only "edgespec" file. The default is the format that the suffix names."""
+    path = Path(path)
+    format = format or SUFFIXES.get(path.suffix.lower())
+    if format == "edgespec":
+        write_state(path, {"kind": "chat", "conversation": conversation_to_dict(conversation)}, {})
+    elif format == "markdown":
+        write_text(path, to_markdown(conversation))
+    elif format == "json":
+        write_text(path, to_json(conversation))
+    else:
+        raise InputError(f"Cannot tell how to write {path}. Use Markdown (.md), JSON (.json) or .edgespec.")
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))  # which is also how JSON spells a lone surrogate
+
+
+def to_json(conversation: Conversation, *, indent: int | None = 2) -> str:
+    messages = [] if conversation.system is None else [{"role": "system", "content": conversation.system}]
+    for message in conversation.messages:
+        thinking = {"reasoning_content": message.thinking} if message.thinking else {}
+        messages.append({"role": message.role, "content": message.content} | thinking)
+    labels = {name: text for name, text in (("title", conversation.title), ("model", conversation.model)) if text}
+    return json.dumps({**labels, "messages": messages}, ensure_ascii=False, indent=indent) + "\n"
+
+
+def to_markdown(conversation: Conversation) -> str:
+    blocks = [f"# {' '.join(conversation.title.split())}"] if conversation.title else []
+    if conversation.system:
+        blocks += ["## System", _closed(conversation.system)]
+    for message in conversation.messages:
+        blocks.append(f"## {message.role.capitalize()}")
+        if message.thinking:
+            blocks.append("\n".join(f"> {line}".rstrip() for line in f"*Thinking*\n\n{message.thinking}".split("\n")))
+        blocks.append(_closed(message.content))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _closed(text: str) -> str:
+    """A reply that stopped inside a code block must not swallow the messages after it."""
+    opened = ""
+    for fence, rest in _FENCE.findall(text):
+        if not opened:
+            opened = fence
+        elif fence.startswith(opened) and not rest.strip():
+            opened = ""
+    return f"{text}\n{opened}" if opened else text

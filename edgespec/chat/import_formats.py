@@ -1,0 +1,159 @@
+"""Other programs' conversations. Each format is one function and one line of `FORMATS`.
+
+A reader takes a JSON object and gives its turns. It may raise any of `MALFORMED` at a shape that it does not expect.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from edgespec.chat.messages import Conversation, Message
+
+Json = dict[str, Any]
+Skipped = Counter[str]  # how many of each kind of thing were left out
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bard", "bing"), "assistant"),
+}
+_TOOLS = "tool calls and results"
+_ATTACHMENTS = "images and other attachments"
+
+
+def is_message(value: object) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value) and not _lists_turns(value)
+
+
+def read_conversation(value: Any, skipped: Skipped) -> Conversation:
+    value = {"messages": value} if isinstance(value, list) else value
+    reader = next((reader for recognises, reader in FORMATS if recognises(value)), None)
+    if reader is None:
+        raise ValueError("not a conversation")
+    messages = list(reader(value, skipped))
+    prompts = [_label(value, "system", "systemPrompt")]
+    while messages and messages[0].role == "system":
+        prompts.append(messages.pop(0).content)
+    labels = value.get("conv", value)
+    return Conversation(
+        messages=tuple(messages),
+        system="\n\n".join(dict.fromkeys(filter(None, prompts))) or None,
+        title=_label(labels, "title", "name"),
+    )
+
+
+def _lists_turns(value: Json) -> bool:
+    return "messages" in value or "conversations" in value
+
+
+def _openai(value: Json, skipped: Skipped) -> Iterator[Message]:
+    """ShareGPT too, which differs only in its names."""
+    for turn in value["messages" if "messages" in value else "conversations"]:
+        if not is_message(turn):
+            skipped["unreadable messages"] += 1
+            continue
+        if turn.get("tool_calls") or turn.get("function_call"):
+            skipped[_TOOLS] += 1
+        content = _text(turn.get("content", turn.get("value")), skipped) or _label(turn, "refusal")
+        thinking = _label(turn, "reasoning_content", "reasoning", "thinking")
+        yield from _turn(turn.get("role", turn.get("from")), content, thinking, skipped)
+
+
+def _chatgpt(value: Json, skipped: Skipped) -> Iterator[Message]:
+    thoughts: list[str] = []
+    for node in _branch(value["mapping"], value.get("current_node"), skipped):
+        message = node.get("message")
+        if not message or (message.get("metadata") or {}).get("is_visually_hidden_from_conversation"):
+            continue
+        content = message.get("content") or {}
+        if (message.get("recipient") or "all") != "all":
+            skipped[_TOOLS] += 1
+        elif content.get("content_type") == "thoughts":
+            thoughts += [thought["content"] for thought in content["thoughts"]]
+        elif text := _text(content.get("parts", content.get("text")), skipped):
+            role = message["author"]["role"]
+            yield from _turn(role, text, "\n\n".join(thoughts), skipped)
+            thoughts = thoughts if role == "tool" else []
+
+
+def _lm_studio(value: Json, skipped: Skipped) -> Iterator[Message]:
+    for setting in (value.get("perChatPredictionConfig") or {}).get("fields", []):
+        if setting["key"] == "llm.prediction.systemPrompt":
+            yield from _turn("system", setting["value"], "", skipped)
+    for message in value["messages"]:
+        versions, selected = message["versions"], message.get("currentlySelected")
+        version = versions[selected if selected in range(len(versions)) else -1]
+        skipped["messages on other branches"] += len(versions) - 1
+        answer = [_text(version.get("content"), skipped)]
+        thoughts: list[str] = []
+        for step in version.get("steps", []):
+            if step["type"] == "contentBlock":
+                is_thought = (step.get("style") or {}).get("type") == "thinking"
+                (thoughts if is_thought else answer).append(_text(step["content"], skipped))
+        yield from _turn(version["role"], "\n\n".join(filter(None, answer)), "\n\n".join(thoughts), skipped)
+
+
+def _llama_cpp(value: Json, skipped: Skipped) -> Iterator[Message]:
+    nodes = {message["id"]: message for message in value["messages"]}
+    linked = any("parent" in message for message in nodes.values())
+    for message in _branch(nodes, value["conv"].get("currNode"), skipped) if linked else nodes.values():
+        attached = [_label(extra, "content") for extra in message.get("extra") or []]  # text files keep their text
+        skipped[_ATTACHMENTS] += attached.count("")
+        skipped[_TOOLS] += bool(message.get("toolCalls"))
+        content = "\n\n".join(filter(None, [*attached, _text(message.get("content"), skipped)]))
+        yield from _turn(message["role"], content, _label(message, "reasoningContent", "thinking"), skipped)
+
+
+FORMATS: list[tuple[Callable[[Json], bool], Callable[[Json, Skipped], Iterator[Message]]]] = [
+    (lambda value: "mapping" in value, _chatgpt),
+    (lambda value: "conv" in value, _llama_cpp),
+    (
+        lambda value: any(isinstance(turn, dict) and "versions" in turn for turn in value.get("messages", [])),
+        _lm_studio,
+    ),
+    (_lists_turns, _openai),
+]
+
+
+def _branch(nodes: dict[Any, Json], leaf: object, skipped: Skipped) -> list[Json]:
+    """The path from the root of a tree to `leaf`, or else to its last leaf. A cycle or a lost parent ends it."""
+    if leaf not in nodes:
+        parents = {node.get("parent") for node in nodes.values()}
+        leaf = next((key for key in reversed(nodes) if key not in parents), next(reversed(nodes), None))
+    path = {}
+    while leaf in nodes and leaf not in path:
+        path[leaf] = nodes[leaf]
+        leaf = nodes[leaf].get("parent")
+    skipped["messages on other branches"] += len(nodes) - len(path)
+    return list(reversed(path.values()))
+
+
+def _turn(speaker: object, content: str, thinking: str, skipped: Skipped) -> Iterator[Message]:
+    name = str(speaker).strip().lower()
+    if name not in _ROLES:
+        is_tool = name.startswith(("tool", "function", "observation"))
+        skipped[_TOOLS if is_tool else "messages with an unknown role"] += 1
+    elif _ROLES[name] != "assistant":
+        yield from [Message(_ROLES[name], content)] if content else []
+    elif content or thinking:
+        if not thinking and content.startswith("<think>") and "</think>" in content:
+            thinking, content = (part.strip() for part in content.removeprefix("<think>").split("</think>", 1))
+        yield Message("assistant", content, thinking=thinking)
+
+
+def _text(content: Any, skipped: Skipped) -> str:
+    """Content is text, nothing, or a list of parts of which some are text."""
+    if content is None or isinstance(content, str | int | float):
+        return "" if content is None else str(content)
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(text := part.get("text") if isinstance(part, dict) else part, str):
+            texts.append(text)
+        else:
+            skipped[_TOOLS if isinstance(part, dict) and "tool" in str(part.get("type")) else _ATTACHMENTS] += 1
+    return "\n".join(texts)
+
+
+def _label(value: Json, *keys: str) -> str:
+    return next((value[key] for key in keys if isinstance(value.get(key), str) and value[key]), "")

@@ -1,0 +1,133 @@
+"""Finds the conversations in a file, whatever its name, encoding or packing."""
+
+import json
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from edgespec import limits
+from edgespec.chat.import_formats import MALFORMED, Skipped, is_message, read_conversation
+from edgespec.chat.messages import Conversation
+from edgespec.chat.records import conversation_from_dict
+from edgespec.chat.text_files import decode_text, read_at_most, read_bytes, starts_with, too_big
+from edgespec.errors import InputError, StateError
+from edgespec.session.state_file import MAGIC, StateFile, read_state
+
+_GAP = re.compile(r"[\s\ufeff\x1a]*")  # joined files have byte-order marks inside, and DOS ends one with Ctrl-Z
+_OPEN_DOCUMENT = re.compile(r"\s*[\[{]\s*\n")
+_CHATGPT_MEMBER = re.compile(r"conversations(-\d+)?\.json")
+_BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError, RuntimeError, ValueError)
+
+
+def import_conversations(path: str | os.PathLike[str]) -> tuple[list[Conversation], list[str]]:
+    """The conversations in a file, and sentences that say what was left out."""
+    path = Path(path)
+    if starts_with(path, MAGIC):
+        return [conversation_in(read_state(path))], []
+    conversations, skipped = [], Skipped()
+    faults: list[str] = []
+    for name, data in _files(path):
+        try:
+            values = json_values(decode_text(data, name), faults)
+        except InputError as error:
+            faults.append(str(error))
+            continue
+        for value in _candidates(values):
+            try:
+                conversation = read_conversation(value, skipped)
+            except MALFORMED:
+                skipped["entries that are not conversations"] += 1
+                continue
+            if conversation.messages:
+                conversations.append(conversation)
+            else:
+                skipped["conversations with no text"] += 1
+    if not conversations:
+        formats = "It must be a chat from edgespec, ChatGPT, LM Studio or llama.cpp, or OpenAI-style or ShareGPT JSON."
+        raise InputError(f"{path} holds no conversation. {faults[0] if faults else formats}")
+    report = [f"Skipped {what}: {count:,}." for what, count in skipped.items() if count]
+    if faults:
+        report.append(f"Skipped unreadable parts: {len(faults):,}. {faults[0]}")
+    return conversations, report
+
+
+def conversation_in(state: StateFile) -> Conversation:
+    if state.record.get("kind") == "sequence":
+        raise StateError(f"{state.path} holds a bare sequence, not a chat. Open it with Session.resume_sequence.")
+    return conversation_from_dict(state.record.get("conversation"))
+
+
+def json_values(text: str, faults: list[str]) -> list[Any]:
+    """Each JSON value in a document or in JSON Lines. A line that cannot be read is added to `faults`."""
+    decoder, values = json.JSONDecoder(strict=False), []
+    try:
+        start = _after_gap(text, 0)
+        while start < len(text):
+            value, end = decoder.raw_decode(text, start)
+            values.append(value)
+            start = _after_gap(text, end)
+        return values
+    except (ValueError, RecursionError) as error:
+        fault = f"It is not valid JSON: {error}."
+    values, broken = [], []
+    for number, line in enumerate(text.split("\n"), 1):
+        if (start := _after_gap(line, 0)) < len(line):
+            try:
+                values.append(decoder.decode(line[start:]))
+            except (ValueError, RecursionError):
+                broken.append(f"Line {number} is not valid JSON.")
+    # A few lines of a broken document may parse alone, and must not pass for all of it.
+    is_lines = len(values) >= len(broken) and not _OPEN_DOCUMENT.match(text)
+    faults += broken if is_lines else [fault]
+    return values if is_lines else []
+
+
+def _after_gap(text: str, start: int) -> int:
+    return gap.end() if (gap := _GAP.match(text, start)) else start
+
+
+def _files(path: Path) -> Iterator[tuple[str, bytes]]:
+    """The file itself, or each member of a zip that may hold conversations."""
+    if not starts_with(path, b"PK\3\4"):
+        yield str(path), read_bytes(path, limits.IMPORT_BYTES)
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {member: PurePosixPath(member.filename).name for member in archive.infolist()}
+            members = [member for member, name in names.items() if _CHATGPT_MEMBER.fullmatch(name)] or [
+                member for member, name in names.items() if name.endswith((".json", ".jsonl")) and name[0] != "."
+            ]
+            if sum(member.file_size for member in members) > limits.IMPORT_BYTES:
+                raise too_big(f"{path}, unpacked,", limits.IMPORT_BYTES)
+            for member in members:
+                with archive.open(member) as file:
+                    yield member.filename, read_at_most(file, member.file_size, member.filename)
+    except InputError:
+        raise
+    except _BAD_ZIP as error:
+        raise InputError(f"Cannot unpack {path}: {error}. Export it again.") from error
+
+
+def _candidates(values: list[Any]) -> list[Any]:
+    """One value for each conversation, however the file groups them."""
+    if len(values) == 1 and isinstance(values[0], list):
+        values = values[0]
+    candidates: list[Any] = []
+    session: dict[str, Any] = {}
+    for are_messages, run in groupby(values, is_message):
+        for value in [{"messages": list(run)}] if are_messages else run:
+            kind = value.get("type") if isinstance(value, dict) else None
+            # llama.cpp's JSON Lines: a line for the conversation, then one for each of its messages.
+            if kind == "session":
+                session = {"conv": value, "messages": []}
+                candidates.append(session)
+            elif kind == "message" and session:
+                session["messages"].append(value.get("message"))
+            else:
+                candidates.append(value)
+    return candidates

@@ -1,0 +1,64 @@
+"""Full-text search of the library. Words match as substrings, whatever their letter case or accents."""
+
+import re
+import unicodedata
+from bisect import bisect_left
+from sqlite3 import Connection
+
+_POSITION_BITS = 24  # a row of the index is numbered by chat and position, so that a match needs no join
+_ACCENTS = re.compile("[\u0300-\u036f]")
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+_MOST_WORDS = 64  # SQLite limits the size of an expression
+_IN_CHAT = f"search.rowid BETWEEN chats.id << {_POSITION_BITS} AND ((chats.id + 1) << {_POSITION_BITS}) - 1"
+
+
+def fold(text: str) -> str:
+    plain = unicodedata.normalize("NFKD", _UNSTORABLE.sub(" ", text)).casefold()
+    return unicodedata.normalize("NFC", _ACCENTS.sub("", plain))
+
+
+def words_of(query: str) -> list[str]:
+    return sorted(dict.fromkeys(fold(query).split()), key=len, reverse=True)[:_MOST_WORDS]
+
+
+def index(sql: Connection, chat: int, position: int, text: str) -> None:
+    sql.execute("INSERT OR REPLACE INTO search (rowid, text) VALUES (?, ?)", (_row(chat, position), fold(text)))
+
+
+def forget(sql: Connection, chat: int, start: int = 0) -> None:
+    sql.execute("DELETE FROM search WHERE rowid >= ? AND rowid < ?", (_row(chat, start), _row(chat + 1, 0)))
+
+
+def condition(words: list[str]) -> tuple[str, list[str]]:
+    """SQL that holds for the rows of `chats` that have every word, and its parameters."""
+    tests, parameters = ["TRUE"], []
+    for word in words:
+        if len(word) >= 3:
+            found = f"id IN (SELECT rowid >> {_POSITION_BITS} FROM search WHERE search MATCH ?)"
+            parameters += [word, '"' + word.replace('"', '""') + '"']
+        else:  # too short for the trigram index, as many Chinese and Japanese words are
+            found = f"EXISTS (SELECT 1 FROM search WHERE {_IN_CHAT} AND instr(text, ?))"
+            parameters += [word, word]
+        tests.append(f"(instr(searchable_title, ?) OR {found})")
+    return " AND ".join(tests), parameters
+
+
+def first_match(sql: Connection, chat: int, word: str) -> int | None:
+    """The position of the first message that has the word."""
+    query = "SELECT rowid FROM search WHERE rowid >= ? AND rowid < ? AND instr(text, ?) ORDER BY rowid LIMIT 1"
+    row = sql.execute(query, (_row(chat, 0), _row(chat + 1, 0), word)).fetchone()
+    return row[0] - _row(chat, 0) if row else None
+
+
+def snippet(text: str, word: str) -> str:
+    """One line of `text` around the word."""
+    folded = fold(text)
+    place = folded.find(word)
+    if len(folded) != len(text):
+        place = bisect_left(range(len(text)), place, key=lambda end: len(fold(text[:end])))
+    start, end = max(place - 24, 0), place + len(word) + 72
+    return "…" * (start > 0) + " ".join(text[start:end].split()) + "…" * (end < len(text))
+
+
+def _row(chat: int, position: int) -> int:
+    return (chat << _POSITION_BITS) + position

@@ -1,0 +1,185 @@
+import copy
+import json
+import random
+import zipfile
+
+import pytest
+
+from edgespec import Conversation, InputError, Message, export_conversation, import_conversations, limits
+
+ASK, ANSWER = "Where is 東京?", "In Japan 🦉\u2028really."
+TURNS = (Message("user", ASK), Message("assistant", ANSWER, thinking="Easy."))
+
+
+def lines(*values):
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
+
+
+def parts(text):
+    return [{"type": "text", "text": text}]
+
+
+def node(parent, role, content, **more):
+    content = {"content_type": "text", "parts": content} if isinstance(content, list) else content
+    return {"parent": parent, "message": {"author": {"role": role}, "content": content, **more}}
+
+
+OPENAI = [
+    {"role": "developer", "content": "Be brief."},
+    {"role": "user", "content": parts(ASK)},
+    {"role": "assistant", "content": ANSWER, "reasoning_content": "Easy."},
+]
+SHAREGPT = {
+    "system": "Be brief.",
+    "conversations": [{"from": "human", "value": ASK}, {"from": "gpt", "value": f"<think>\nEasy.</think>\n{ANSWER}"}],
+}
+CHATGPT = {
+    "title": "Tokyo",
+    "current_node": "answer",
+    "mapping": {
+        "root": {"parent": None, "message": None},
+        "hidden": node("root", "user", ["About me"], metadata={"is_visually_hidden_from_conversation": True}),
+        "system": node("hidden", "system", ["Be brief."]),
+        "ask": node("system", "user", [{"content_type": "image_asset_pointer"}, ASK]),
+        "abandoned": node("ask", "assistant", ["In China."]),
+        "thoughts": node("ask", "assistant", {"content_type": "thoughts", "thoughts": [{"content": "Easy."}]}),
+        "call": node("thoughts", "assistant", ["search()"], recipient="web"),
+        "result": node("call", "tool", ["Japan"]),
+        "answer": node("result", "assistant", [ANSWER]),
+    },
+}
+STEPS = [
+    {"type": "contentBlock", "style": {"type": "thinking"}, "content": parts("Easy.")},
+    {"type": "contentBlock", "content": parts(ANSWER)},
+    {"type": "debugInfoBlock"},
+]
+LM_STUDIO = {
+    "name": "Tokyo",
+    "systemPrompt": "",
+    "perChatPredictionConfig": {"fields": [{"key": "llm.prediction.systemPrompt", "value": "Be brief."}]},
+    "messages": [
+        {"currentlySelected": 0, "versions": [{"role": "user", "content": parts(ASK)}, {"role": "user"}]},
+        {"currentlySelected": 1, "versions": [{"role": "assistant"}, {"role": "assistant", "steps": STEPS}]},
+    ],
+}
+LLAMA = {
+    "conv": {"name": "Tokyo", "currNode": 3},
+    "messages": [
+        {"id": 3, "parent": 2, "role": "assistant", "content": ANSWER, "reasoningContent": "Easy."},
+        {"id": 1, "parent": 0, "role": "system", "content": "Be brief."},
+        {"id": 2, "parent": 1, "role": "user", "content": ASK, "extra": [{"type": "IMAGE"}]},
+        {"id": 4, "parent": 2, "role": "assistant", "content": "In China."},
+    ],
+}
+LLAMA_LINES = lines(
+    {"type": "session", **LLAMA["conv"]}, *({"type": "message", "message": message} for message in LLAMA["messages"])
+)
+FILES = {  # name: (text, conversations)
+    "openai array": (json.dumps(OPENAI, indent=1), 1),
+    "openai object": (lines({"messages": OPENAI}), 1),
+    "openai objects": (lines([{"messages": OPENAI}] * 2), 2),
+    "openai arrays by line": (lines(OPENAI, OPENAI), 2),
+    "openai objects by line": (lines(*[{"messages": OPENAI}] * 3), 3),
+    "openai messages by line": (lines(*OPENAI), 1),
+    "sharegpt": (lines([SHAREGPT]), 1),
+    "sharegpt by line": (lines(SHAREGPT, SHAREGPT), 2),
+    "chatgpt": (lines([CHATGPT, CHATGPT | {"current_node": None}]), 2),
+    "lm studio": (lines(LM_STUDIO), 1),
+    "llama.cpp": (lines(LLAMA), 1),
+    "llama.cpp array": (lines([LLAMA, LLAMA]), 2),
+    "llama.cpp by line": (LLAMA_LINES * 2, 2),
+}
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def run(content):
+        (tmp_path / "file").write_bytes(content.encode() if isinstance(content, str) else content)
+        return import_conversations(tmp_path / "file")
+
+    return run
+
+
+def zipped(path, members):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return path
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_is_told_by_content_however_it_was_saved(imported, name):
+    text, count = FILES[name]
+    clean = imported(text)
+    assert [(found.system, found.messages) for found in clean[0]] == [("Be brief.", TURNS)] * count
+    untidy = "\r\n" + text.replace("\n", "\r\n \r\n")
+    for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32"):
+        assert imported(untidy.encode(encoding)) == clean
+
+
+def test_titles_are_kept_and_what_is_left_out_is_said(imported):
+    conversations, skipped = imported(lines(CHATGPT, LM_STUDIO, LLAMA, {"messages": []}, 7) + '{"messages": [{"ro')
+    assert [conversation.title for conversation in conversations] == ["Tokyo"] * 3
+    assert sorted(skipped) == [
+        "Skipped conversations with no text: 1.",
+        "Skipped entries that are not conversations: 1.",
+        "Skipped images and other attachments: 2.",
+        "Skipped messages on other branches: 4.",
+        "Skipped tool calls and results: 2.",
+        "Skipped unreadable parts: 1. Line 6 is not valid JSON.",
+    ]
+
+
+def test_a_cycle_in_a_tree_ends(imported):
+    mapping = {"a": node("b", "user", ["Hi"]), "b": node("a", "assistant", ["Hello"])}
+    assert [message.content for message in imported(lines({"mapping": mapping}))[0][0].messages] == ["Hi", "Hello"]
+
+
+def test_zips_are_searched_for_conversations(tmp_path):
+    chatgpt = {f"x/conversations-00{n}.json": lines([CHATGPT]) for n in range(2)} | {"user.json": "{}", "a.png": "\0"}
+    llama = {"a.jsonl": LLAMA_LINES, "b.jsonl": LLAMA_LINES, "__MACOSX/._a.jsonl": "\0"}
+    for members in (chatgpt, llama):
+        conversations, skipped = import_conversations(zipped(tmp_path / "export", members))
+        assert [conversation.messages for conversation in conversations] == [TURNS] * 2
+        assert not any("unreadable" in sentence or "entries" in sentence for sentence in skipped)
+
+
+def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "IMPORT_BYTES", 2**20)
+    with pytest.raises(InputError, match="unpacked, is over the limit of 1 MiB"):
+        import_conversations(zipped(tmp_path / "bomb", {"a.json": " " * 2**19, "b.json": " " * (2**19 + 1)}))
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["", "Dear diary", "{}", "[]", "null", "[" * 100_000, b"\0\1\2", b"PK\3\4 cut", f"[\n{json.dumps(OPENAI[1])}\n"],
+    ids=lambda content: repr(content[:10]),
+)
+def test_a_file_without_a_whole_conversation_is_refused(imported, content):
+    with pytest.raises(InputError, match="file"):
+        imported(content)
+
+
+def test_any_value_in_any_place_is_read_or_refused(imported):
+    rng, read = random.Random(0), 0
+    for _ in range(600):
+        sample = holder = copy.deepcopy(rng.choice([OPENAI, SHAREGPT, CHATGPT, LM_STUDIO, LLAMA]))
+        while True:
+            key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+            if not (holder[key] and isinstance(holder[key], dict | list) and rng.random() < 0.8):
+                break
+            holder = holder[key]
+        holder[key] = rng.choice([None, 3, True, "x", [], [[]], [None], {}, {"text": 1}])
+        try:
+            read += len(imported(lines(sample))[0])
+        except InputError as error:
+            assert "holds no conversation" in str(error)
+    assert read > 300
+
+
+@pytest.mark.parametrize("suffix", [".json", ".edgespec"])
+def test_an_export_imports_as_it_was(tmp_path, suffix):
+    messages = (*TURNS, Message("system", "Now be rude."), Message("user", "a\0b \ud83e\r\n"))
+    conversation = Conversation(messages=messages, system="Be brief.", title="Tokyo")
+    export_conversation(conversation, tmp_path / f"chat{suffix}")
+    assert import_conversations(tmp_path / f"chat{suffix}") == ([conversation], [])
