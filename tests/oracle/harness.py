@@ -1,0 +1,86 @@
+"""Finds the fixtures that the scripts in make/ wrote, and sets them up.
+
+A folder of fixtures/ holds a drafter, and what its authors' class made of it on a target of fixtures/targets/:
+`logits-TARGET.npz` if its weights are random, `drafts-TARGET.npz` if it was trained. A folder with no config.json
+holds a target's own MTP head.
+"""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import edgespec
+from edgespec.drafters.trained.network import Network
+
+FIXTURES = Path(__file__).parent / "fixtures"
+PROMPT = 6  # each text is this many random tokens, then the target's greedy continuation
+
+
+@dataclass(frozen=True)
+class Case:
+    folder: Path
+    target: str
+
+    def __str__(self):
+        return f"{self.folder.name}-on-{self.target}"
+
+    @property
+    def texts(self):
+        return json.loads((FIXTURES / "targets" / self.target / "texts.json").read_text())
+
+    def expected(self, what):
+        return dict(np.load(self.folder / f"{what}-{self.target}.npz"))
+
+    def prepare(self, scratch):
+        """The target's folder, and what `draft=` calls the drafter."""
+        if (self.folder / "config.json").exists():
+            return target_folder(self.target, scratch), str(self.folder)
+        return target_folder(self.target, scratch, self.folder), "mtp"
+
+    def load(self, scratch, *others, **options):
+        target, draft = self.prepare(scratch)
+        return edgespec.load(target, draft=[draft, *others], **options)
+
+
+def each_case(what):
+    """Runs a test for every fixture with `logits`, or with `drafts`."""
+    paths = sorted(FIXTURES.glob(f"*/{what}-*.npz"))
+    assert paths, f"No fixture holds {what}."
+    cases = [Case(path.parent, path.stem.removeprefix(f"{what}-")) for path in paths]
+    return pytest.mark.parametrize("case", cases, ids=str)
+
+
+def target_folder(name, scratch, head=None):
+    """A float32 copy of a target, in which rounding cannot decide a token, with the tensors of any head."""
+    folder = scratch / name
+    shutil.copytree(FIXTURES / "targets" / name, folder, dirs_exist_ok=True)
+    tensors = {}
+    for source in filter(None, (FIXTURES / "targets" / name, head)):
+        for path in source.glob("*.safetensors"):
+            tensors |= mx.load(str(path))
+    wide = {key: tensor.astype(mx.float32) if tensor.dtype == mx.float16 else tensor for key, tensor in tensors.items()}
+    mx.save_safetensors(str(folder / "model.safetensors"), wide)
+    return str(folder)
+
+
+def after_loading(monkeypatch, change):
+    """Call `change(network)` on each trained drafter that is loaded."""
+    load = Network.load
+
+    def load_and_change(network, *arguments):
+        load(network, *arguments)
+        change(network)
+
+    monkeypatch.setattr(Network, "load", load_and_change)
+
+
+def swap_arguments(monkeypatch, network, swap):
+    """Make a drafter propose from the context and the draft that `swap(context, draft)` returns."""
+    state = type(network.begin())
+    propose = state.propose
+    monkeypatch.setattr(state, "propose", lambda self, context, draft: propose(self, *swap(context, draft)))
