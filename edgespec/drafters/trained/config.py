@@ -69,10 +69,14 @@ class Config:
         return str(names[0]) if isinstance(names, list) and names else ""
 
     @property
+    def layer_section(self) -> Mapping[str, Any]:
+        """The part that describes its decoder layers."""
+        return next(filter(None, map(self.raw.get, LAYER_SECTIONS)), self.raw)
+
+    @property
     def layer_type(self) -> str:
         """The model family of its decoder layers, such as "llama" or "qwen3"."""
-        section = next(filter(None, map(self.raw.get, LAYER_SECTIONS)), self.raw)
-        return str(section.get("model_type", ""))
+        return str(self.layer_section.get("model_type", ""))
 
     def sizes(self) -> Sizes:
         hidden, heads = self.count("hidden_size"), self.count("num_attention_heads")

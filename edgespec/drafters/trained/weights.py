@@ -28,7 +28,7 @@ def read_tensors(files: Iterable[Path]) -> Tensors:
     """Every tensor by name, with NVFP4 and FP8 matrices expanded. Those of a safetensors file are read on use."""
     tensors: Tensors = {}
     for path in files:
-        tensors |= read_torch_file(path) if path.suffix == ".bin" else _read_safetensors(path)
+        tensors |= read_torch_file(path) if path.suffix == ".bin" else read_safetensors(path)[0]
     for name in [name for name in tensors if name.endswith(".weight") and tensors[name].dtype == mx.uint8]:
         try:
             tensors[name] = _expand(name, tensors).astype(mx.bfloat16)
@@ -55,13 +55,12 @@ def load_strictly(module: nn.Module, tensors: Tensors, source: str) -> None:
     module.load_weights(list(tensors.items()))
 
 
-def _read_safetensors(path: Path) -> Tensors:
+def read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
+    """The tensors, which are read on use, and the file's metadata."""
     try:
-        tensors = mx.load(str(path))
+        return mx.load(str(path), return_metadata=True)  # type: ignore[return-value]
     except (RuntimeError, ValueError) as error:
         raise ModelError(f"Cannot read {path}: {error} Download it again.") from error
-    assert isinstance(tensors, dict)
-    return tensors
 
 
 def _expand(name: str, tensors: Tensors) -> mx.array:
