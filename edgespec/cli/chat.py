@@ -1,0 +1,57 @@
+"""`edgespec chat`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from edgespec.cli import terminal
+from edgespec.cli.options import ModelOptions, SettingOptions, System, flag, grouped
+from edgespec.errors import InputError
+
+
+@grouped
+def chat(
+    *,
+    model: ModelOptions,
+    system: System = None,
+    latest: Annotated[
+        bool, flag(None, "Carry on the last chat, by default with its model.", "--continue", "-c")
+    ] = False,
+    saved: Annotated[int | None, flag("ID", "Carry on the saved chat that /list shows with this id.", "--open")] = None,
+    resume: Annotated[Path | None, flag("FILE", "Carry on the chat in a state file.")] = None,
+    no_store: Annotated[bool, flag(None, "Store nothing of this chat.", "--no-store")] = False,
+    settings: SettingOptions,
+) -> None:
+    """Chat in the terminal. Type /help there for its commands."""
+    from edgespec.chat.importing import conversation_in
+    from edgespec.chat.library import Library
+    from edgespec.cli.chat_commands import converse
+    from edgespec.cli.chat_room import Room
+    from edgespec.cli.saved import options_for
+    from edgespec.session.state_file import read_state
+
+    if latest + (saved is not None) + (resume is not None) > 1:
+        raise InputError("Give only one of --continue, --open and --resume.")
+    given = settings.given()
+    if resume:
+        state = read_state(resume)
+        conversation_in(state)  # refuses a bare sequence
+        model = options_for(state, model)
+    elif latest or saved is not None:
+        with Library() as library:
+            if found := library.latest() if saved is None else library.get(saved):
+                saved, conversation = found.id, library.load(found.id)
+                model = model.following(conversation.model, bits=conversation.bits, adapter=conversation.adapter)
+            else:
+                terminal.say("There is no saved chat yet, so this is a new one.")
+
+    with model.load(remember=True) as session, Room(session, store=not no_store) as room:
+        drafting = f", drafted by {' and '.join(session.drafters)}" if session.drafters else ""
+        terminal.say(f"{session.model}{drafting}. /help lists the commands; Ctrl-D leaves.", dim=True)
+        if resume:
+            room.enter(session.resume(resume))
+        elif saved is not None:
+            room.open(saved)
+        room.chat.settings = room.chat.settings.replace(**given)
+        if system is not None:
+            room.chat.system = system
+        converse(room)

@@ -1,0 +1,150 @@
+"""`edgespec generate`."""
+
+import json
+import time
+from collections.abc import Generator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from edgespec.cli import terminal
+from edgespec.cli.options import Json, ModelOptions, SettingOptions, System, flag, grouped
+from edgespec.cli.replies import show_reply
+from edgespec.cli.signals import Cancel, cancelling
+from edgespec.errors import InputError
+
+if TYPE_CHECKING:
+    from edgespec import Chat, Chunk, Sequence, Session
+
+_CONFLICTS = {
+    "--input": ("a prompt", "--save", "--resume", "--beams"),
+    "--beams": ("--save", "--resume"),
+    "--raw": ("--system",),
+}
+_NO_PROMPT = "The prompt is empty. Give it as an argument, or on standard input."
+
+
+@grouped
+def generate(
+    argument: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="Piped text is joined to it. With -, wait for that text.")
+    ] = None,
+    *,
+    prompt: Annotated[str | None, flag("TEXT", "The prompt, as a flag.", "--prompt", "-p")] = None,
+    model: ModelOptions,
+    system: System = None,
+    raw: Annotated[bool, flag(None, "Continue the text, with no chat template.", "--raw")] = False,
+    save: Annotated[Path | None, flag("FILE", "Write the conversation and its caches.")] = None,
+    resume: Annotated[Path | None, flag("FILE", "Carry on a saved conversation, by default with its model.")] = None,
+    input: Annotated[Path | None, flag("FILE", "Answer JSON Lines of requests, with one JSON result each.")] = None,
+    beams: Annotated[int | None, flag("N", "Search with N beams and print the best.")] = None,
+    as_json: Json = False,
+    settings: SettingOptions,
+) -> None:
+    """Answer one prompt, or a file of them."""
+    from edgespec.cli.prompts import Prompt, read_requests
+    from edgespec.cli.saved import options_for, save_state
+    from edgespec.session.state_file import check_writable, read_state
+
+    arguments = [text for text in (prompt, argument) if text is not None]
+    flags = {"--input": input, "--save": save, "--resume": resume, "--beams": beams, "--system": system}
+    _refuse_conflicts(flags | {"a prompt": arguments or None, "--raw": raw or None})
+    given = settings.given()
+    if input:
+        requests = read_requests(input, given)
+        with model.load(remember=True) as session:
+            return _answer_all(session, requests, raw=raw, system=system, **given)
+
+    if save:
+        check_writable(save)
+    state = read_state(resume) if resume else None
+    if state:
+        model, was_raw = options_for(state, model), state.record.get("kind") == "sequence"
+        if (raw and not was_raw) or (was_raw and system is not None):
+            raise InputError(
+                f"{resume} holds {'raw text; leave out --system' if was_raw else 'a chat; leave out --raw'}."
+            )
+        raw = was_raw
+    source = Prompt(arguments, raw=raw)
+    if source.is_empty and not resume:
+        raise InputError(_NO_PROMPT)
+
+    with model.load(remember=True) as session:
+        text = "" if source.is_empty else source.text()
+        if beams is not None:
+            return _search(session, text, as_json, beams=beams, raw=raw, system=system, **given)
+        with cancelling() as cancel:
+            holder, chunks = (
+                _continue_text(session, resume, text, given, cancel)
+                if raw
+                else _continue_chat(session, resume, text, system, given, cancel)
+            )
+            try:
+                reply = show_reply(chunks, streamed=not as_json)
+                if as_json:
+                    _print_json(reply.to_dict())
+                terminal.say(terminal.figures(reply.stats), dim=True)
+            finally:
+                if save:
+                    save_state(holder, save)
+    return cancel.exit_if_signalled()
+
+
+def _refuse_conflicts(flags: dict[str, object]) -> None:
+    for name, others in _CONFLICTS.items():
+        for other in others:
+            if flags[name] is not None and flags[other] is not None:
+                raise InputError(f"{name} cannot be used with {other}. Leave one of them out.")
+
+
+def _continue_chat(
+    session: "Session", resume: Path | None, text: str, system: str | None, given: dict[str, Any], cancel: Cancel
+) -> tuple["Chat", Generator["Chunk", None, None]]:
+    chat = session.resume(resume) if resume else session.chat()
+    chat.settings = chat.settings.replace(**given)
+    if system is not None:
+        chat.system = system
+    if text:
+        return chat, chat.stream(text, cancel=cancel)
+    if chat.messages and chat.messages[-1].role == "user":
+        return chat, chat.regenerate(cancel=cancel)
+    if chat.messages and chat.messages[-1].finish_reason in ("length", "cancelled"):
+        return chat, chat.continue_reply(cancel=cancel)
+    raise InputError(_NO_PROMPT)
+
+
+def _continue_text(
+    session: "Session", resume: Path | None, text: str, given: dict[str, Any], cancel: Cancel
+) -> tuple["Sequence", Generator["Chunk", None, None]]:
+    sequence = session.resume_sequence(resume) if resume else session.sequence(text, **given)
+    if resume and (text or given or sequence.finished):
+        sequence.restart([*sequence.tokens, *session.encode(text)], **sequence.settings.to_dict() | given)
+    return sequence, sequence.stream(cancel=cancel)
+
+
+def _answer_all(session: "Session", requests: list[dict[str, Any]], **options: Any) -> None:
+    start, tokens, drafted, accepted = time.perf_counter(), 0, 0, 0
+    for done, reply in enumerate(session.generate(requests, **options), 1):
+        _print_json(reply.to_dict())
+        terminal.status(f"Answered {done:,} of {len(requests):,}")
+        tokens += reply.stats.generated_tokens
+        drafted += reply.stats.drafted
+        accepted += reply.stats.accepted
+    rate = tokens / (time.perf_counter() - start)
+    acceptance = f" | acceptance {accepted / drafted:.0%}" if drafted else ""
+    terminal.say(f"{len(requests):,} replies | {tokens:,} tokens at {rate:.1f} tokens/s in all{acceptance}", dim=True)
+
+
+def _search(session: "Session", text: str, as_json: bool, **options: Any) -> None:
+    beams = session.beam_search(text, **options)
+    if as_json:
+        _print_json(asdict(beams[0]) | {"beams": [asdict(beam) for beam in beams]})
+    else:
+        terminal.write(beams[0].text + "\n")
+    terminal.say(f"{len(beams[0].tokens):,} tokens | mean log-probability {beams[0].score:.3f}", dim=True)
+
+
+def _print_json(value: dict[str, Any]) -> None:
+    terminal.write(json.dumps(value) + "\n")

@@ -1,0 +1,94 @@
+"""The `edgespec` command. Every failure ends here, as a line or two and an exit status."""
+
+import io
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import edgespec
+from edgespec.cli import terminal
+from edgespec.cli.app import app
+from edgespec.cli.chat import chat
+from edgespec.cli.generate import generate
+from edgespec.cli.models import models
+from edgespec.cli.state import state
+from edgespec.errors import CancelledError, EdgespecError, InputError
+
+COMMANDS = (generate, chat, app, models, state)
+
+
+def main() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        stream = getattr(sys, name)
+        if stream is None:  # closed by whoever started us
+            setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
+        elif mode == "w" and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    status = run(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it exits, and complain
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(status)
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command line and return its exit status."""
+    try:
+        with terminal.showing_notices():
+            program = _program()
+            with program.make_context("edgespec", list(arguments) or ["--help"]) as context:
+                program.invoke(context)
+        return 0
+    except typer.Exit as exit:
+        return exit.exit_code
+    except typer.TyperException as error:
+        command = [word for word in arguments[:1] if word in (each.__name__ for each in COMMANDS)]
+        return _fail(f"{error.format_message()}\nSee `{' '.join(['edgespec', *command])} --help`.", 2)
+    except (KeyboardInterrupt, CancelledError, typer.Abort):
+        return _fail("Interrupted.", 130)
+    except BrokenPipeError:
+        return 0  # the reader has all that it wants
+    except EdgespecError as error:
+        return _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except MemoryError:
+        return _fail("Out of memory. Try --bits, --kv-bits or a smaller model.", 1)
+    except OSError as error:
+        return _fail(f"{error.strerror or error}: {error.filename}" if error.filename else str(error), 1)
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        return _fail(f"{cause}\nThis is a fault in edgespec. Run it with PYTHONDEVMODE=1 for a traceback to report.", 1)
+
+
+def _fail(message: str, status: int) -> int:
+    terminal.say(f"edgespec: {message if len(message) < 1000 else f'{message[:700]} … {message[-250:]}'}")
+    return status
+
+
+def _program() -> "typer.core.TyperGroup":
+    program = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,  # rich would double the time that --help takes
+        context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
+    )
+    program.callback()(_top)
+    for command in COMMANDS:
+        program.command()(command)
+    return typer.main.get_group(program)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        terminal.write(f"edgespec {edgespec.__version__}\n")
+        raise typer.Exit
+
+
+def _top(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Faster answers from local language models, by speculative decoding on MLX."""

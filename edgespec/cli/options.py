@@ -1,0 +1,146 @@
+"""The flags that several commands share. A command takes a group of them as one parameter, under `@grouped`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Annotated, Any
+
+from typer import Option
+
+import edgespec
+from edgespec.cli import terminal
+from edgespec.errors import InputError
+
+
+def flag(metavar: str | None, help: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each dataclass parameter as flags, and hand the command the dataclass."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+
+    @functools.wraps(command, assigned=("__name__", "__doc__"))
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    flags = [
+        each.replace(kind=each.KEYWORD_ONLY)
+        for name, parameter in own.items()
+        for each in (inspect.signature(groups[name]).parameters.values() if name in groups else [parameter])
+    ]
+    run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in flags}
+    return run
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """What to load."""
+
+    model: Annotated[
+        str | None, flag("ID", "Hub id or folder. Default: the last used, else this machine's preset.", "--model", "-m")
+    ] = None
+    bits: Annotated[int | None, flag("4|8", "Quantize while loading. Default: as stored, or as the preset says.")] = (
+        None
+    )
+    draft: Annotated[
+        list[str] | None,
+        flag("NAME", "auto (default), none, ngram, mtp, or a Hub id or folder. Repeats.", "--draft", "--draft-model"),
+    ] = None
+    draft_bits: Annotated[int | None, flag("4|8", "Quantize the drafter while loading.")] = None
+    kv_bits: Annotated[int | None, flag("4|8", "Quantize the cache of full-attention layers.")] = None
+    adapter: Annotated[str | None, flag("FOLDER", "A LoRA adapter from mlx-lm.", "--adapter-path")] = None
+
+    def load(self, *, remember: bool = False) -> "edgespec.Session":
+        """Load the session, showing its progress. With `remember`, its model becomes the default."""
+        terminal.status("Loading")
+        try:
+            session = edgespec.load(**vars(self) | {"draft": self.draft or "auto"}, progress=terminal.LoadReport())
+        finally:
+            terminal.status("")
+        if remember:
+            edgespec.set_default_model(session.model)
+        return session
+
+    def following(self, model: str, **saved: Any) -> "ModelOptions":
+        """With what a saved chat was loaded with as the defaults, unless another model was asked for."""
+        from edgespec.models.presets import lasting_name
+
+        if not model or (self.model is not None and lasting_name(self.model) != lasting_name(model)):
+            return self
+        return replace(self, model=model, **{name: value for name, value in saved.items() if vars(self)[name] is None})
+
+
+@dataclass(frozen=True)
+class SettingOptions:
+    """A flag for each field of `Settings`. None means that it was not given."""
+
+    max_tokens: Annotated[int | None, flag("N", "End the reply after N tokens.")] = None
+    min_tokens: Annotated[int | None, flag("N", "Allow no end token before N tokens.")] = None
+    stop: Annotated[list[str] | None, flag("TEXT", "End the reply at this text. Repeats.")] = None
+    stop_tokens: Annotated[list[str] | None, flag("ID,ID", "End the reply at these token ids. Repeats.")] = None
+
+    temperature: Annotated[float | None, flag("T", "Sampling temperature; 0 is greedy.", "--temp", "--temperature")] = (
+        None
+    )
+    top_k: Annotated[int | None, flag("K", "Sample from the best K tokens.")] = None
+    top_p: Annotated[float | None, flag("P", "Sample from the best tokens whose mass reaches P.")] = None
+    min_p: Annotated[float | None, flag("P", "Drop tokens less than P times as likely as the best.")] = None
+    seed: Annotated[int | None, flag("N", "Make sampling repeatable.")] = None
+    top_p_decay: Annotated[float | None, flag("X", "Multiply top-p by X after each token.")] = None
+    top_p_floor: Annotated[float | None, flag("P", "The least that top-p decays to.")] = None
+    top_p_reset: Annotated[int | None, flag("ID", "The token that undoes the decay.")] = None
+
+    repetition_penalty: Annotated[float | None, flag("X", "Weaken tokens seen in prompt or reply by this factor.")] = (
+        None
+    )
+    presence_penalty: Annotated[float | None, flag("X", "Subtract X from tokens seen in the reply.")] = None
+    frequency_penalty: Annotated[float | None, flag("X", "Subtract X for each time that a token was seen.")] = None
+    penalty_window: Annotated[int | None, flag("N", "Penalize only the last N tokens.")] = None
+    no_repeat_ngram: Annotated[int | None, flag("N", "Never repeat a run of N tokens.")] = None
+    logit_bias: Annotated[list[str] | None, flag("ID=X", "Add X to a token's logit; -inf bans it. Repeats.")] = None
+
+    logprobs: Annotated[int | None, flag("N", "In JSON, each token's log-probability and the best N.")] = None
+    filtered_logprobs: Annotated[bool | None, flag(None, "Take those after the filters.", "--filtered-logprobs")] = None
+
+    strategy: Annotated[str | None, flag("NAME", "How to verify: target_match (default), greedy or topp (lossy).")] = (
+        None
+    )
+    verify_window: Annotated[int | None, flag("N", "The window of the topp strategy.")] = None
+    draft_tokens: Annotated[
+        int | None,
+        flag("N", "Always draft up to N. Default: chosen each round.", "--draft-tokens", "--num-draft-tokens"),
+    ] = None
+    min_draft_tokens: Annotated[int | None, flag("N", "Drop a draft shorter than N.")] = None
+    min_confidence: Annotated[float | None, flag("P", "Cut a draft at its first token less likely than P.")] = None
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were given, checked, so that a mistake costs no load."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        try:
+            if self.stop_tokens:
+                given["stop_tokens"] = [[int(token) for token in run.split(",")] for run in self.stop_tokens]
+        except ValueError:
+            raise InputError(
+                f"--stop-tokens takes ids such as 13,198, not {' '.join(self.stop_tokens or ())!r}."
+            ) from None
+        try:
+            if self.logit_bias:
+                given["logit_bias"] = {
+                    int(id): float(bias) for id, bias in (pair.split("=") for pair in self.logit_bias)
+                }
+        except ValueError:
+            raise InputError(
+                f"--logit-bias takes pairs such as 13=-2.5, not {' '.join(self.logit_bias or ())!r}."
+            ) from None
+        edgespec.Settings(**given)
+        return given
+
+
+System = Annotated[str | None, flag("TEXT", "A system prompt.", "--system", "--system-prompt")]
+Json = Annotated[bool, flag(None, "Print JSON.", "--json")]

@@ -1,0 +1,103 @@
+"""Prompts from arguments, standard input and `--input` files."""
+
+import json
+import select
+import sys
+from pathlib import Path
+from typing import Any
+
+from edgespec import limits
+from edgespec.chat.import_formats import MALFORMED, Skipped, read_conversation
+from edgespec.chat.text_files import decode_text, read_at_most, read_text
+from edgespec.cli import terminal
+from edgespec.errors import InputError
+from edgespec.session.settings import Settings
+
+_PATIENCE_SECONDS = 1.0
+
+
+class Prompt:
+    """The text of the arguments, followed by any that is piped in.
+
+    Beside a prompt, an open standard input may be a slow command or one that was inherited and will never close. It
+    gets the time that the model takes to load to show which.
+    """
+
+    def __init__(self, arguments: list[str], *, raw: bool) -> None:
+        self._parts = [argument for argument in arguments if argument != "-"]
+        self._raw = raw
+        self._undecided = not sys.stdin.isatty()
+        if "-" in arguments or (self._undecided and (not arguments or _has_input(0))):
+            self._read()
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(part if self._raw else part.strip() for part in self._parts)
+
+    def text(self) -> str:
+        if self._undecided and _has_input(_PATIENCE_SECONDS):
+            self._read()
+        elif self._undecided:
+            terminal.say("Standard input was left unread, as nothing has come from it. Add `-` to wait for it.")
+        return "\n\n".join(filter(None, self._parts))
+
+    def _read(self) -> None:
+        text = _standard_input(limits.PROMPT_BYTES)
+        self._parts.append(text if self._raw else text.strip("\n"))
+        self._undecided = False
+
+
+def read_requests(path: Path, settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Every line of an `--input` file, checked before any is answered."""
+    piped = str(path) == "-"
+    text = _standard_input(limits.IMPORT_BYTES) if piped else read_text(path, limit=limits.IMPORT_BYTES)
+    requests = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.strip().strip("\ufeff\x1a"):
+            try:
+                requests.append(_request(line, Settings(**settings)))
+            except InputError as error:
+                raise InputError(f"Line {number} of {'standard input' if piped else path}: {error}") from None
+    if not requests:
+        raise InputError(f'{path} has no requests. Give one on each line, such as {{"prompt": "Hello"}}.')
+    return requests
+
+
+def _request(line: str, defaults: Settings) -> dict[str, Any]:
+    try:
+        request = json.loads(line, strict=False)
+    except (ValueError, RecursionError) as error:
+        cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
+        raise InputError(f"It is not JSON ({cause}). Put one whole object on each line.") from None
+    request = {key: value for key, value in request.items() if value is not None} if isinstance(request, dict) else {}
+    if ("prompt" in request) == ("messages" in request):
+        raise InputError('It must be an object with either "prompt" or "messages".')
+    defaults.replace(**{key: value for key, value in request.items() if key not in ("prompt", "messages")})
+    if "messages" in request:
+        request["messages"] = _messages(request["messages"])
+    elif not (isinstance(request["prompt"], str) and request["prompt"].strip()):
+        raise InputError('"prompt" must be text, and not empty.')
+    return request
+
+
+def _messages(value: object) -> list[dict[str, str]]:
+    """Messages in any spelling that an import takes, as long as none of their content would be left out."""
+    skipped = Skipped()
+    try:
+        conversation = read_conversation({"messages": value}, skipped)
+    except MALFORMED:
+        raise InputError('"messages" must be a list of objects with "role" and "content".') from None
+    if skipped.total():
+        raise InputError(f'"messages" can hold only text, but it has {" and ".join(+skipped)}.')
+    if not conversation.messages:
+        raise InputError('"messages" has no message to answer.')
+    system = [{"role": "system", "content": conversation.system}] if conversation.system else []
+    return system + [{"role": message.role, "content": message.content} for message in conversation.messages]
+
+
+def _standard_input(limit: int) -> str:
+    return decode_text(read_at_most(sys.stdin.buffer, limit, "Standard input"), "Standard input")
+
+
+def _has_input(seconds: float) -> bool:
+    return bool(select.select([sys.stdin], [], [], seconds)[0])

@@ -1,0 +1,26 @@
+"""Shows a reply as it streams."""
+
+from collections.abc import Generator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from edgespec.cli import terminal
+
+if TYPE_CHECKING:
+    from edgespec.session.results import Chunk, Reply
+
+
+def show_reply(chunks: Generator["Chunk", None, None], *, streamed: bool = True) -> "Reply":
+    """Run a stream to its end. If the output fails, the stream is closed, which keeps what it has said."""
+    with closing(chunks):
+        for chunk in chunks:
+            if chunk.prompt_read < chunk.stats.prompt_tokens and chunk.token is None:
+                terminal.status(f"Reading the prompt: {chunk.prompt_read:,} of {chunk.stats.prompt_tokens:,} tokens")
+            if streamed:
+                terminal.write_aside(chunk.thinking)
+                terminal.write(chunk.text)
+    terminal.status("")
+    if streamed:
+        terminal.write("\n")
+    assert chunk.reply is not None
+    return chunk.reply
