@@ -19,7 +19,7 @@ CREATE TABLE chats (
     searchable_title TEXT NOT NULL DEFAULT '',
     opening BLOB NOT NULL DEFAULT x'',  -- shown when there is no title
     model BLOB NOT NULL DEFAULT x'',
-    details BLOB NOT NULL DEFAULT x'',  -- JSON: the conversation without its title and messages
+    details BLOB NOT NULL DEFAULT (CAST('{{}}' AS BLOB)),  -- JSON: the conversation without its title and messages
     message_count INTEGER NOT NULL DEFAULT 0,
     revision INTEGER NOT NULL DEFAULT 0,  -- counts the changes to its messages
     created REAL NOT NULL,

@@ -16,6 +16,7 @@ from edgespec.chat.database import Database
 from edgespec.chat.messages import Conversation
 from edgespec.chat.recorder import Recorder, Stored
 from edgespec.errors import EdgespecError, InputError, UsageError
+from edgespec.session.settings import Settings
 
 if TYPE_CHECKING:
     from edgespec.chat.chat import Chat
@@ -93,6 +94,10 @@ class Library:
     def rename(self, id: int, title: str) -> None:
         with self._database.writing() as sql:
             rows.set_title(sql, _row(sql, id)["id"], title)
+
+    def configure(self, id: int, *, system: str | None, settings: Settings) -> None:
+        with self._database.writing() as sql:
+            rows.change_details(sql, _row(sql, id)["id"], {"system": system, "settings": settings})
 
     def duplicate(self, id: int) -> SavedChat:
         copy = self.add(replace(self.load(id), title=f"{self.get(id).title} (copy)"))

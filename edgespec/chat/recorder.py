@@ -65,8 +65,8 @@ class Recorder:
             sql.execute("UPDATE chats SET revision = ?, updated = ? WHERE id = ?", (revision, time.time(), chat))
         if new.title != old.title:
             rows.set_title(sql, chat, new.title)
-        if replace(new, title="", messages=()) != replace(old, title="", messages=()):
-            rows.set_details(sql, chat, new)
+        if row and (changes := {name: it for name, it in rows.details_of(new).items() if it != vars(old)[name]}):
+            rows.change_details(sql, chat, changes)
         return Stored(chat, revision, new)
 
 

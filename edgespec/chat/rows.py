@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections.abc import Iterable
 from dataclasses import replace
 from sqlite3 import Connection, Row
 from typing import Any
@@ -20,7 +19,7 @@ def insert(sql: Connection, conversation: Conversation) -> int:
     chat = sql.execute("INSERT INTO chats (created, updated) VALUES (?, ?)", (now, now)).lastrowid
     assert chat is not None
     set_title(sql, chat, conversation.title)
-    set_details(sql, chat, conversation)
+    change_details(sql, chat, details_of(conversation))
     replace_from(sql, chat, 0, conversation.messages)
     return chat
 
@@ -30,10 +29,15 @@ def set_title(sql: Connection, chat: int, title: str) -> None:
     sql.execute(query, (encode(title), searching.fold(title), chat))
 
 
-def set_details(sql: Connection, chat: int, conversation: Conversation) -> None:
-    details = conversation_to_dict(replace(conversation, title="", messages=()))
+def details_of(conversation: Conversation) -> dict[str, Any]:
+    return {name: value for name, value in vars(conversation).items() if name not in ("title", "messages")}
+
+
+def change_details(sql: Connection, chat: int, changes: dict[str, Any]) -> None:
+    row = sql.execute("SELECT * FROM chats WHERE id = ?", (chat,)).fetchone()
+    details = replace(_details(row), **changes)
     query = "UPDATE chats SET model = ?, details = ? WHERE id = ?"
-    sql.execute(query, (encode(conversation.model), _dumps(details), chat))
+    sql.execute(query, (encode(details.model), _dumps(conversation_to_dict(details)), chat))
 
 
 def replace_from(sql: Connection, chat: int, start: int, messages: tuple[Message, ...]) -> None:
@@ -131,13 +135,11 @@ def _dumps(value: dict[str, Any]) -> bytes:
     return encode(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
 
 
-def _conversation(chat: Row, messages: Iterable[Message]) -> Conversation:
+def _details(chat: Row) -> Conversation:
     details = loads(chat["details"])
-    first_in_view = details.pop("first_in_view", 0)
-    messages = tuple(messages)
-    return replace(
-        conversation_from_dict(details),
-        title=decode(chat["title"]),
-        messages=messages,
-        first_in_view=min(first_in_view, len(messages)),
-    )
+    first_in_view = details.pop("first_in_view", 0)  # which is valid only beside the messages
+    return replace(conversation_from_dict(details), first_in_view=first_in_view)
+
+
+def _conversation(chat: Row, messages: list[Message]) -> Conversation:
+    return replace(_details(chat), title=decode(chat["title"]), messages=tuple(messages))

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from edgespec import Conversation, InputError, Library, Message, StateError, UsageError
+from edgespec import Conversation, InputError, Library, Message, Settings, StateError, UsageError
 from tests.chat.test_records import FULL
 
 
@@ -36,6 +36,12 @@ def test_a_conversation_comes_back_equal_in_a_private_file(library, home):
     with Library(home) as other:
         assert other.load(saved.id) == conversation
     assert (home / "chats.sqlite").stat().st_mode & 0o077 == 0
+
+
+def test_a_chat_is_configured_without_a_model(library):
+    saved = library.add(FULL)
+    library.configure(saved.id, system=None, settings=Settings(top_k=3))
+    assert library.load(saved.id) == replace(FULL, system=None, settings=Settings(top_k=3))
 
 
 def test_chats_are_listed_newest_first_in_pages(library):
