@@ -4,6 +4,8 @@
 #include <mlx/ops.h>
 #include <mlx/primitives.h>
 
+#include <algorithm>
+
 #include "isa.h"
 #include "threads.h"
 
@@ -14,9 +16,19 @@ Buffers buffers_of(const std::vector<mx::array>& arrays) {
   Buffers buffers;
   buffers.reserve(arrays.size());
   for (const auto& array : arrays) {
-    buffers.push_back({array.size() ? const_cast<char*>(array.data<char>()) : nullptr, array.strides()});
+    buffers.push_back({array.size() ? const_cast<char*>(array.data<char>()) : nullptr, array.strides(), array.dtype()});
   }
   return buffers;
+}
+
+// MLX's allocator does not align to a cache line, and a vector that straddles two costs double.
+void allocate(mx::array& array) {
+  constexpr size_t kLine = 64;
+  auto memory = mx::allocator::malloc(array.nbytes() + kLine);
+  const size_t skipped = -uintptr_t(memory.buffer().raw_ptr()) % kLine;
+  const auto longest = std::ranges::max_element(array.shape());
+  const bool flat = array.size() <= 1 || array.size() == size_t(*longest);
+  array.set_data(std::move(memory), array.size(), array.strides(), {true, true, flat}, skipped);
 }
 
 class KernelPrimitive : public mx::Primitive {
@@ -25,7 +37,7 @@ class KernelPrimitive : public mx::Primitive {
       : Primitive(stream), name_(name), kernel_(std::make_shared<Kernel>(std::move(kernel))) {}
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
-    for (auto& output : outputs) output.set_data(mx::allocator::malloc(output.nbytes()));
+    for (auto& output : outputs) allocate(output);
     mx::cpu::get_command_encoder(stream()).dispatch(
         [kernel = kernel_, in = buffers_of(inputs), out = buffers_of(outputs)] { (*kernel)(in, out); });
   }

@@ -10,15 +10,28 @@
 #include <functional>
 #include <vector>
 
+#include "formats.h"
+
 namespace edgespec {
 
 namespace mx = mlx::core;
 namespace nb = nanobind;
 
+inline bool is_float(const mx::array& x) {
+  return x.dtype() == mx::float32 || x.dtype() == mx::float16 || x.dtype() == mx::bfloat16;
+}
+
+inline Format format_of(mx::Dtype dtype) {
+  return dtype == mx::float16 ? Format::f16 : dtype == mx::bfloat16 ? Format::bf16 : Format::f32;
+}
+
 // An array's memory while a kernel runs.
 struct Buffer {
   void* data;
   mx::Strides strides;  // in elements
+  mx::Dtype dtype;
+
+  Numbers numbers() const { return {data, format_of(dtype)}; }
 
   template <class T>
   T* as() const {

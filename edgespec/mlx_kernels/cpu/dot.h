@@ -1,0 +1,82 @@
+// Integer dot products of one block. For *.simd.cpp files only.
+//
+// Each lane of `codes` holds four unsigned bytes of one output, and `inputs` points at four signed bytes that all
+// lanes share. The total is that of (code - kOffset) * input, and is exact.
+#pragma once
+
+#include "simd.h"
+
+namespace edgespec {
+namespace {
+
+#if defined(EDGESPEC_ISA_avx512)
+
+template <int Bits>
+struct Dot {
+  static constexpr int kOffset = 0;
+  __m512i sum{};
+
+  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs) {
+    sum = _mm512_dpbusd_epi32(sum, __m512i(codes), _mm512_set1_epi32(read<int32_t>(inputs)));
+  }
+  EDGESPEC_INLINE Ints total() const { return Ints(sum); }
+};
+
+#elif defined(EDGESPEC_ISA_avx2)
+
+// Whole bytes would saturate AVX2's 16-bit sums. Nibbles do not, over a whole block, so a byte is taken as two.
+template <int Bits>
+struct Dot {
+  static constexpr int kOffset = 0;
+  __m256i low{}, high{};
+
+  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs) {
+    const __m256i shared = _mm256_set1_epi32(read<int32_t>(inputs));
+    low = _mm256_add_epi16(low, _mm256_maddubs_epi16(__m256i(Bits == 4 ? codes : codes & 0x0f0f0f0f), shared));
+    if (Bits == 8) high = _mm256_add_epi16(high, _mm256_maddubs_epi16(__m256i(codes >> 4 & 0x0f0f0f0f), shared));
+    // Left alone, the compiler puts off the additions and runs out of registers.
+    asm("" : "+x"(low));
+    if (Bits == 8) asm("" : "+x"(high));
+  }
+  EDGESPEC_INLINE Ints total() const {
+    const Ints sum = Ints(_mm256_madd_epi16(low, _mm256_set1_epi16(1)));
+    return Bits == 4 ? sum : sum + Ints(_mm256_madd_epi16(high, _mm256_set1_epi16(16)));
+  }
+};
+
+#elif defined(EDGESPEC_ISA_neon)
+
+// The instruction wants both sides signed.
+template <int Bits>
+struct Dot {
+  static constexpr int kOffset = Bits == 8 ? 128 : 0;
+  Ints sum{};
+
+  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs) {
+    sum = vdotq_s32(sum, int8x16_t(codes ^ kOffset * 0x01010101u), int8x16_t(vdupq_n_s32(read<int32_t>(inputs))));
+  }
+  EDGESPEC_INLINE Ints total() const { return sum; }
+};
+
+#else
+
+// A product fits in 16 bits, which every processor multiplies in vectors.
+template <int Bits>
+struct Dot {
+  static constexpr int kOffset = 0;
+  using Shorts = Vector<int16_t, 2 * kLanes>;
+  Ints sum{};
+
+  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs) {
+    const Words shared = Words{} + read<uint32_t>(inputs);
+    const Words even = Words(Shorts(codes & 0x00ff00ff) * (Shorts(shared << 8 & 0xff00ff00) >> 8));
+    const Words odd = Words(Shorts(codes >> 8 & 0x00ff00ff) * (Shorts(shared) >> 8));
+    sum += (Ints(even << 16) >> 16) + (Ints(even) >> 16) + (Ints(odd << 16) >> 16) + (Ints(odd) >> 16);
+  }
+  EDGESPEC_INLINE Ints total() const { return sum; }
+};
+
+#endif
+
+}  // namespace
+}  // namespace edgespec

@@ -1,0 +1,86 @@
+// Weight matrices, and multiplying rows of activations by them.
+//
+// A row's result never depends on the rows beside it or on the threads: each sum runs in one fixed order.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "formats.h"
+#include "isa.h"
+
+namespace edgespec {
+
+constexpr int kPanel = 32;  // outputs that are computed together
+constexpr int kBlock = 32;  // inputs that share one int8 scale
+
+// Float weights are row-major, as MLX holds them. Quantized weights, `code * scale + bias`, are packed:
+//   codes    [bits planes][panel][block][kPanel] words. One block of one output fills `bits` words, one in each plane.
+//            So a vector lane is an output, and a thread reads several streams, which memory serves faster than one.
+//            Byte i of a 4-bit word holds codes i and i + 4.
+//   weights  [panel][group][scale, bias][kPanel]
+struct Matrix {
+  int outputs, inputs;
+  int bits, group;  // both 0 for float weights
+  Numbers weights;
+  uint32_t* codes;
+  Numbers bias;  // [outputs], added to the product, or null
+
+  int panels() const { return ceil_div(outputs, kPanel); }
+  int blocks() const { return inputs / kBlock; }
+  // In words. The padding puts the planes in different sets of the cache.
+  size_t plane_size() const { return (size_t(panels()) * blocks() * kPanel + 1023) / 1024 * 1024 + 96; }
+  uint32_t* codes_at(int panel, int block) const { return codes + (size_t(panel) * blocks() + block) * kPanel; }
+  Numbers scales_at(int panel, int index) const {
+    return weights + (ptrdiff_t(panel) * (inputs / group) + index) * 2 * kPanel;
+  }
+};
+
+// A quantized matrix as MLX holds it: all three are row-major.
+struct Unpacked {
+  uint32_t* codes;
+  Numbers scales, biases;
+};
+
+void pack(const Unpacked& from, const Matrix& to);
+void unpack(const Matrix& from, const Unpacked& to);
+
+// Quantizes `count` groups, searching for the scale and bias that lose least.
+template <Isa>
+void quantize_groups(Numbers weights, int count, int group, int bits, const Unpacked& to);
+
+// One row of the matrix, as an embedding.
+template <Isa>
+void look_up(const Matrix& matrix, int row, float* out);
+
+struct Block {
+  int8_t codes[kBlock];
+  float scale, sum;
+};
+
+// Rows of activations. Float matrices read `values` and quantized ones read `blocks`.
+struct Activations {
+  int rows, width;
+  float* values;  // [rows][width]
+  Block* blocks;  // [width / kBlock][rows], or null if no matrix needs them
+
+  float* row(int index) const { return values + size_t(index) * width; }
+};
+
+// Fills one row's blocks from its values.
+template <Isa>
+void quantize_row(const Activations& x, int row);
+
+// Some rows of the activations times some outputs of a matrix, starting at a whole panel.
+struct Product {
+  const Matrix* matrix;
+  int first_output, outputs;
+  int first_row, rows;
+  float* out;  // [rows][outputs]
+  bool accumulate = false;
+};
+
+template <Isa>
+void multiply(const Activations& x, std::span<const Product> products);
+
+}  // namespace edgespec

@@ -1,0 +1,213 @@
+#include "matrix.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "dot.h"
+#include "threads.h"
+
+namespace edgespec {
+namespace {
+
+constexpr int kChunk = 64;          // rows whose blocks stay in the second-level cache together
+constexpr int kSteps = kBlock / 4;  // dot-product instructions in a block
+constexpr int kVectors = kIsa == Isa::avx512 || kIsa == Isa::neon ? 2 : 1;  // of outputs, as the registers allow
+constexpr int kAhead = 8;                                                   // blocks between a prefetch and its use
+
+using Sums = float[kPanel];
+
+// One block of kVectors * kLanes outputs. It stays in registers while every row passes by, so further rows cost
+// arithmetic only, and that overlaps with the wait for the next weights.
+template <int Bits>
+struct WeightBlock {
+  Words codes[kVectors][kSteps];
+  Floats scale[kVectors], bias[kVectors];
+
+  EDGESPEC_INLINE WeightBlock(const uint32_t* words, size_t plane_size, Numbers scales) {
+    EDGESPEC_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      EDGESPEC_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        const Words word = read<Words>(words + step * Bits / 8 * plane_size + v * kLanes);
+        codes[v][step] = Bits == 8 ? word : word >> step % 2 * 4 & 0x0f0f0f0f;
+      }
+      scale[v] = load(scales + v * kLanes);
+      bias[v] = load(scales + kPanel + v * kLanes);
+      if (Dot<Bits>::kOffset) bias[v] = fma(scale[v], splat(Dot<Bits>::kOffset), bias[v]);
+    }
+  }
+
+  template <int Rows>
+  EDGESPEC_INLINE void apply(const Block* x, float* sums) const {
+    Dot<Bits> dots[Rows][kVectors];
+    EDGESPEC_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      EDGESPEC_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        EDGESPEC_UNROLL
+        for (int v = 0; v < kVectors; ++v) dots[row][v].add(codes[v][step], x[row].codes + 4 * step);
+      }
+    }
+    EDGESPEC_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Floats x_scale = splat(x[row].scale), x_sum = splat(x[row].sum);
+      EDGESPEC_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        float* sum = sums + row * kPanel + v * kLanes;
+        store(sum, fma(to_floats(dots[row][v].total()), scale[v] * x_scale, fma(bias[v], x_sum, load(sum))));
+      }
+    }
+  }
+};
+
+template <int Bits, Format F>
+void quantized_panel(const Matrix& matrix, int panel, const Activations& x, int first_row, int rows, Sums* sums) {
+  const size_t plane_size = matrix.plane_size(), stride = x.rows;
+  const int blocks = matrix.blocks(), group_blocks = matrix.group / kBlock;
+  const uint32_t* words = matrix.codes_at(panel, 0);
+  const Block* inputs = x.blocks + first_row;
+  Numbers scales{matrix.scales_at(panel, 0).data, F};
+  std::memset(sums, 0, rows * sizeof(Sums));
+  for (int block = 1; block <= blocks; ++block, words += kPanel, inputs += stride) {
+    EDGESPEC_UNROLL
+    for (int line = 0; line < 2 * Bits; ++line) {
+      __builtin_prefetch(words + kAhead * kPanel + line / 2 * plane_size + line % 2 * kPanel / 2);
+    }
+    __builtin_prefetch((scales + kAhead * 2 * kPanel).data);
+    __builtin_prefetch((scales + kAhead * 2 * kPanel + kPanel).data);
+    for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {
+      const WeightBlock<Bits> weights(words + lane, plane_size, scales + lane);
+      int row = 0;
+      for (; row + 4 <= rows; row += 4) weights.template apply<4>(inputs + row, sums[row] + lane);
+      for (; row < rows; ++row) weights.template apply<1>(inputs + row, sums[row] + lane);
+    }
+    if ((block & (group_blocks - 1)) == 0) scales = scales + 2 * kPanel;
+  }
+}
+
+// Rows of x times four outputs that lie far apart, and so are four streams.
+template <Format F, int Rows>
+void float_tile(const Matrix& matrix, int first_output, const float* x, float* sums) {
+  constexpr int kOutputs = 4, kApart = kPanel / kOutputs;
+  const int inputs = matrix.inputs;
+  const void* weights[kOutputs];
+  for (int i = 0; i < kOutputs; ++i) {
+    weights[i] = (matrix.weights + ptrdiff_t(std::min(first_output + i * kApart, matrix.outputs - 1)) * inputs).data;
+  }
+  Floats totals[Rows][kOutputs] = {};
+  auto add = [&](int at, int count) __attribute__((always_inline)) {
+    Floats values[Rows];
+    EDGESPEC_UNROLL
+    for (int row = 0; row < Rows; ++row) values[row] = load(x + row * inputs + at, count);
+    EDGESPEC_UNROLL
+    for (int i = 0; i < kOutputs; ++i) {
+      const Numbers from = Numbers{weights[i], F} + at;
+      __builtin_prefetch((from + 512).data);
+      const Floats weight = load(from, count);
+      EDGESPEC_UNROLL
+      for (int row = 0; row < Rows; ++row) totals[row][i] = fma(weight, values[row], totals[row][i]);
+    }
+  };
+  int at = 0;
+  for (; at + kLanes <= inputs; at += kLanes) add(at, kLanes);
+  if (at < inputs) add(at, inputs - at);
+  EDGESPEC_UNROLL
+  for (int i = 0; i < Rows * kOutputs; ++i) {
+    sums[i / kOutputs * kPanel + i % kOutputs * kApart] = reduce(totals[i / kOutputs][i % kOutputs], plus);
+  }
+}
+
+template <Format F>
+void panel_sums(const Matrix& matrix, int panel, const Activations& x, int first_row, int rows, Sums* sums) {
+  if (matrix.bits == 8) return quantized_panel<8, F>(matrix, panel, x, first_row, rows, sums);
+  if (matrix.bits == 4) return quantized_panel<4, F>(matrix, panel, x, first_row, rows, sums);
+  constexpr int kMost = kVectors == 2 ? 4 : 2;
+  for (int row = 0; row < rows;) {
+    const int count = rows - row >= kMost ? kMost : std::min(rows - row, 2);
+    const auto tile = count == 1 ? float_tile<F, 1> : count == 2 ? float_tile<F, 2> : float_tile<F, kMost>;
+    for (int lane = 0; lane < kPanel / 4; ++lane) {
+      tile(matrix, panel * kPanel + lane, x.row(first_row + row), sums[row] + lane);
+    }
+    row += count;
+  }
+}
+
+void run_task(const Activations& x, const Product& product, int task) {
+  const Matrix& matrix = *product.matrix;
+  const int panels = ceil_div(product.outputs, kPanel), column = task % panels * kPanel;
+  const int first = task / panels * kChunk, rows = std::min(kChunk, product.rows - first);
+  const Format format = matrix.weights.format;
+  const auto compute = format == Format::bf16  ? panel_sums<Format::bf16>
+                       : format == Format::f16 ? panel_sums<Format::f16>
+                                               : panel_sums<Format::f32>;
+  alignas(kCacheLine) Sums sums[kChunk];
+  compute(matrix, (product.first_output + column) / kPanel, x, product.first_row + first, rows, sums);
+
+  for (int row = 0; row < rows; ++row) {
+    float* out = product.out + size_t(first + row) * product.outputs + column;
+    for (int lane = 0, left = product.outputs - column; lane < kPanel && left > 0; lane += kLanes, left -= kLanes) {
+      Floats value = load(sums[row] + lane);
+      if (matrix.bias) value += load(matrix.bias + (product.first_output + column + lane), left);
+      if (product.accumulate) value += load(out + lane, left);
+      store(out + lane, value, left);
+    }
+  }
+}
+
+}  // namespace
+
+template <>
+void multiply<kIsa>(const Activations& x, std::span<const Product> products) {
+  std::vector<int> starts(products.size() + 1);
+  for (size_t i = 0; i < products.size(); ++i) {
+    starts[i + 1] = starts[i] + ceil_div(products[i].outputs, kPanel) * ceil_div(products[i].rows, kChunk);
+  }
+  parallel_for(starts.back(), [&](int task) {
+    const size_t i = std::upper_bound(starts.begin(), starts.end(), task) - starts.begin() - 1;
+    run_task(x, products[i], task - starts[i]);
+  });
+}
+
+template <>
+void quantize_row<kIsa>(const Activations& x, int row) {
+  if (!x.blocks) return;
+  for (int index = 0; index < x.width / kBlock; ++index) {
+    const float* values = x.row(row) + index * kBlock;
+    Block& block = x.blocks[size_t(index) * x.rows + row];
+    Ints sizes{};  // compared as integers, so that a NaN wins and reaches the result
+    for (int i = 0; i < kBlock; i += kLanes) sizes = larger(sizes, read<Ints>(values + i) & 0x7fffffff);
+    const int32_t largest = reduce(sizes, larger);
+    const float scale = read<float>(&largest) * (1.f / 127), inverse = scale > 1e-30f ? 1 / scale : 0;
+    Ints sum{};
+    for (int i = 0; i < kBlock; i += kLanes) {
+      const Ints codes = Ints(Words(load(values + i) * inverse + kRounder) - Words(splat(kRounder)));
+      write(block.codes + i, __builtin_convertvector(codes, Vector<int8_t>));
+      sum += codes;
+    }
+    block.scale = scale;
+    block.sum = scale * reduce(sum, plus);
+  }
+}
+
+template <>
+void look_up<kIsa>(const Matrix& matrix, int row, float* out) {
+  if (!matrix.bits) {
+    const Numbers from = matrix.weights + ptrdiff_t(row) * matrix.inputs;
+    for (int i = 0; i < matrix.inputs; i += kLanes)
+      store(out + i, load(from + i, matrix.inputs - i), matrix.inputs - i);
+    return;
+  }
+  const int panel = row / kPanel, lane = row % kPanel;
+  const size_t plane_size = matrix.plane_size();
+  for (int block = 0; block < matrix.blocks(); ++block) {
+    const Numbers scales = matrix.scales_at(panel, block * kBlock / matrix.group) + lane;
+    const float scale = load(scales, 1)[0], bias = load(scales + kPanel, 1)[0];
+    const uint32_t* words = matrix.codes_at(panel, block) + lane;
+    for (int i = 0; i < kBlock; ++i) {
+      const uint32_t byte = words[i * matrix.bits / 32 * plane_size] >> i % 4 * 8 & 0xff;
+      *out++ = (matrix.bits == 8 ? byte : byte >> (i & 4) & 0xf) * scale + bias;
+    }
+  }
+}
+
+}  // namespace edgespec

@@ -1,0 +1,187 @@
+// Quantizing, packing and multiplying, as operations on MLX arrays.
+#include <mlx/ops.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "rows.h"
+#include "scratch.h"
+#include "threads.h"
+#include "weights.h"
+
+namespace edgespec {
+namespace {
+
+void require_scheme(int inputs, int bits, int group) {
+  require(bits == 4 || bits == 8, "The native kernels take 4 or 8 bits.");
+  require(group == 32 || group == 64 || group == 128, "The native kernels take groups of 32, 64 or 128.");
+  require(inputs > 0 && inputs % group == 0, "A row must be a whole number of groups.");
+}
+
+mx::Shape with_last(mx::Shape shape, int size) {
+  shape.back() = size;
+  return shape;
+}
+
+Unpacked unpacked(const Buffers& buffers) {
+  return {buffers[0].as<uint32_t>(), buffers[1].numbers(), buffers[2].numbers()};
+}
+
+// Discards the content. Weights are read faster from huge pages, and Linux gives those only to untouched memory.
+void use_huge_pages(void* data, size_t size) {
+  constexpr uintptr_t kHuge = 2 << 20;
+  const uintptr_t begin = (uintptr_t(data) + kHuge - 1) & -kHuge, end = (uintptr_t(data) + size) & -kHuge;
+  if (begin < end && madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE) == 0) {
+    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
+  }
+}
+
+std::vector<mx::array> quantize(const mx::array& weights, int group, int bits) {
+  require(weights.ndim() >= 2 && is_float(weights), "Only a float matrix can be quantized.");
+  const int inputs = weights.shape(-1), groups = inputs / std::max(group, 1);
+  require_scheme(inputs, bits, group);
+  const Result codes{with_last(weights.shape(), inputs / (32 / bits)), mx::uint32};
+  const Result scales{with_last(weights.shape(), groups), weights.dtype()};
+  return lazy("Quantize", {weights}, {codes, scales, scales}, [=, rows = weights.size() / inputs](auto& in, auto& out) {
+    const Unpacked all = unpacked(out);
+    parallel_for(rows, [&](ptrdiff_t row) {
+      const Unpacked to{all.codes + row * codes.shape.back(), all.scales + row * groups, all.biases + row * groups};
+      with_isa([&]<Isa I> { quantize_groups<I>(in[0].numbers() + row * inputs, groups, group, bits, to); });
+    });
+  });
+}
+
+std::vector<mx::array> pack_arrays(const mx::array& codes, const mx::array& scales, const mx::array& biases, int group,
+                                   int bits) {
+  require(codes.ndim() == 2 && scales.ndim() == 2 && codes.size() && codes.dtype() == mx::uint32,
+          "The codes must be a matrix of uint32.");
+  const Matrix shape{codes.shape(0), scales.shape(1) * group, bits, group};
+  require_scheme(shape.inputs, bits, group);
+  require(is_float(scales) && biases.dtype() == scales.dtype() && biases.shape() == scales.shape() &&
+              scales.shape(0) == shape.outputs && codes.shape(1) == shape.blocks() * bits,
+          "The codes, scales and biases do not fit each other.");
+  const Result packed_scales{{shape.panels(), scales.shape(1), 2, kPanel}, scales.dtype()};
+  const Result packed_codes{{bits, int(shape.plane_size())}, mx::uint32};
+  return lazy("Pack", {codes, scales, biases}, {packed_scales, packed_codes}, [=](auto& in, auto& out) {
+    Matrix matrix = shape;
+    matrix.weights = out[0].numbers(), matrix.codes = static_cast<uint32_t*>(out[1].data);
+    use_huge_pages(matrix.codes, bits * matrix.plane_size() * sizeof(uint32_t));
+    pack(unpacked(in), matrix);
+  });
+}
+
+std::vector<mx::array> unpack_arrays(const Weights& weights) {
+  const Matrix& shape = weights.shape;
+  require(shape.bits, "Only quantized weights are packed.");
+  const Result codes{{shape.outputs, shape.blocks() * shape.bits}, mx::uint32};
+  const Result scales{{shape.outputs, shape.inputs / shape.group}, weights.dtype()};
+  return lazy("Unpack", weights.arrays, {codes, scales, scales},
+              [bind = weights.binder()](auto& in, auto& out) { unpack(bind(in.data()), unpacked(out)); });
+}
+
+mx::array embed(const Weights& weights, const mx::array& ids) {
+  auto inputs = weights.arrays;
+  inputs.push_back(mx::astype(ids, mx::int32));
+  mx::Shape shape = ids.shape();
+  shape.push_back(weights.shape.inputs);
+  auto kernel = [bind = weights.binder(), count = ids.size()](const Buffers& in, const Buffers& out) {
+    const Matrix matrix = bind(in.data());
+    parallel_for(count, [&](ptrdiff_t i) {
+      const int given = in.back().as<int32_t>()[i], id = given < 0 ? given + matrix.outputs : given;
+      std::vector<float> row(matrix.inputs, NAN);
+      with_isa([&]<Isa I> {
+        if (id >= 0 && id < matrix.outputs) look_up<I>(matrix, id, row.data());
+        convert<I>(row.data(), out[0].numbers() + i * matrix.inputs, matrix.inputs);
+      });
+    });
+  };
+  return lazy("Embed", inputs, {{shape, weights.dtype()}}, kernel)[0];
+}
+
+// The matrix is a stack of experts with `outputs` each. Row i of x goes through experts[i], or else the first.
+template <Isa I>
+void multiply_rows(const Matrix& matrix, int outputs, int rows, Numbers x, const uint32_t* experts, Numbers out) {
+  auto expert_of = [&](int row) {
+    return experts ? std::min<uint32_t>(experts[row], matrix.outputs / outputs - 1) : 0;
+  };
+  std::vector<ptrdiff_t> order(rows);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int row) { return std::pair(expert_of(row), row); });
+
+  const Scratch<float> values(size_t(rows) * matrix.inputs), results(size_t(rows) * outputs);
+  const Scratch<Block> blocks(size_t(rows) * matrix.blocks());
+  const Activations sorted{rows, matrix.inputs, values.get(), matrix.bits ? blocks.get() : nullptr};
+  parallel_for(rows, [&](int row) {
+    convert<I>(x + order[row] * matrix.inputs, sorted.row(row), matrix.inputs);
+    quantize_row<I>(sorted, row);
+  });
+  std::vector<Product> products;
+  for (int row = 0; row < rows; ++row) {
+    const int first_output = expert_of(order[row]) * outputs;
+    if (products.empty() || products.back().first_output != first_output) {
+      products.push_back({&matrix, first_output, outputs, row, 0, results.get() + size_t(row) * outputs});
+    }
+    ++products.back().rows;
+  }
+  multiply<I>(sorted, products);
+  parallel_for(rows,
+               [&](size_t row) { convert<I>(results.get() + row * outputs, out + order[row] * outputs, outputs); });
+}
+
+mx::array matmul(const Weights& weights, const mx::array& x, const std::optional<mx::array>& experts, int count) {
+  const Matrix& shape = weights.shape;
+  require(x.ndim() >= 1 && is_float(x) && x.shape(-1) == shape.inputs, "The input does not fit the weight matrix.");
+  require(count == 1 || (count > 1 && shape.outputs % (count * kPanel) == 0), "An expert must be whole panels.");
+  const int rows = x.size() / shape.inputs, outputs = shape.outputs / count;
+  require(!experts || experts->size() == size_t(rows), "Each row needs one expert.");
+  auto inputs = weights.arrays;
+  if (experts) inputs.push_back(mx::astype(*experts, mx::uint32));
+  inputs.push_back(x);
+  auto kernel = [=, bind = weights.binder(), routed = experts.has_value()](const Buffers& in, const Buffers& out) {
+    const uint32_t* chosen = routed ? in[in.size() - 2].as<uint32_t>() : nullptr;
+    with_isa([&]<Isa I> {
+      multiply_rows<I>(bind(in.data()), outputs, rows, in.back().numbers(), chosen, out[0].numbers());
+    });
+  };
+  return lazy("Matmul", inputs, {{with_last(x.shape(), outputs), mx::promote_types(x.dtype(), weights.dtype())}},
+              kernel)[0];
+}
+
+const Bindings bindings([](nb::module_& m) {
+  using namespace nb::literals;
+  m.attr("PANEL") = kPanel;
+  m.def("quantize", &quantize, "weights"_a, "group"_a, "bits"_a);
+  m.def("pack", &pack_arrays, "codes"_a, "scales"_a, "biases"_a, "group"_a, "bits"_a);
+  nb::class_<Weights>(m, "Weights")
+      .def(nb::init<mx::array, std::optional<mx::array>, std::optional<mx::array>, int, int>(), "weights"_a,
+           "codes"_a = nb::none(), "bias"_a = nb::none(), "outputs"_a = 0, "group"_a = 0)
+      .def("unpack", &unpack_arrays)
+      .def("embed", &embed, "ids"_a)
+      .def("matmul", &matmul, "x"_a, "experts"_a = nb::none(), "count"_a = 1);
+});
+
+}  // namespace
+
+Weights::Weights(mx::array weights, std::optional<mx::array> codes, std::optional<mx::array> bias, int outputs,
+                 int group)
+    : arrays{weights}, biased(bias) {
+  require(is_float(weights) && weights.size() && weights.ndim() == (codes ? 4 : 2),
+          "The weights must be a float matrix.");
+  if (codes) {
+    shape = {outputs, weights.shape(1) * group, codes->shape(0), group};
+    require_scheme(shape.inputs, shape.bits, group);
+    require(weights.shape() == mx::Shape{shape.panels(), weights.shape(1), 2, kPanel} && codes->dtype() == mx::uint32 &&
+                codes->size() == shape.bits * shape.plane_size(),
+            "The packed weights do not have the sizes given.");
+    arrays.push_back(*codes);
+  } else {
+    shape = {weights.shape(0), weights.shape(1)};
+  }
+  if (bias) {
+    require(is_float(*bias) && bias->size() == size_t(shape.outputs), "The bias does not fit the weight matrix.");
+    arrays.push_back(*bias);
+  }
+}
+
+}  // namespace edgespec

@@ -1,0 +1,180 @@
+#include "stack.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "attention.h"
+#include "scratch.h"
+#include "threads.h"
+
+namespace edgespec {
+namespace {
+
+struct Row {
+  const Part* part;
+  int position;
+  bool scored;
+};
+
+std::vector<Row> rows_of(const Pass& pass) {
+  std::vector<Row> rows;
+  for (const Part& part : pass.parts) {
+    for (int i = 0; i < part.rows; ++i) rows.push_back({&part, part.position + i, i >= part.rows - part.scored});
+  }
+  return rows;
+}
+
+// Rows of floats, with room to quantize them.
+class Table {
+ public:
+  Table(size_t rows, int width) : values_(rows * width), blocks_(rows * (width / kBlock)), width_(width) {}
+  float* operator[](size_t row) const { return values_.get() + row * width_; }
+  int width() const { return width_; }
+  Activations first(int rows) const { return {rows, width_, values_.get(), blocks_.get()}; }
+
+ private:
+  Scratch<float> values_;
+  Scratch<Block> blocks_;
+  int width_;
+};
+
+template <Isa I>
+class Runner {
+ public:
+  Runner(const Stack& stack, const Pass& pass) : stack_(stack), pass_(pass) {}
+
+  void run() {
+    embed();
+    std::vector<int> scored;
+    for (int row = 0; row < count_; ++row) {
+      if (rows_[row].scored) scored.push_back(row);
+    }
+    const int depth = stack_.layers.size();
+    for (int index = 0; index < depth; ++index) {
+      tap(index);
+      extend_cache(index);
+      if (index == depth - 1 && scored.empty() && pass_.taps.empty()) return;
+      add_attention(index);
+      add_mlp(stack_.layers[index]);
+    }
+    tap(depth);
+    parallel_for(count_, [&](int row) { normalize(row, stack_.norm, residual_[row]); });
+    tap(kFinalTap);
+    const auto x =
+        prepare(normed_, scored.size(), [&](int i) { std::copy_n(residual_[scored[i]], hidden_, normed_[i]); });
+    project(x, {{&stack_.head, 0, stack_.head.outputs, 0, x.rows, pass_.logits}});
+  }
+
+ private:
+  void embed() {
+    parallel_for(count_, [&](int row) {
+      const auto& [part, position, scored] = rows_[row];
+      const int token = part->tokens[position - part->position];
+      if (token >= 0 && token < stack_.embedding.outputs) {
+        look_up<I>(stack_.embedding, token, residual_[row]);
+      } else {
+        std::fill_n(residual_[row], hidden_, NAN);
+      }
+      stack_.rope.angles(position, angles_[row]);
+    });
+  }
+
+  void tap(int index) {
+    const ptrdiff_t taps = pass_.taps.size();
+    for (int slot = 0; slot < taps; ++slot) {
+      for (int row = 0; pass_.taps[slot] == index && row < count_; ++row) {
+        convert<I>(residual_[row], pass_.features + (row * taps + slot) * hidden_, hidden_);
+      }
+    }
+  }
+
+  void extend_cache(int index) {
+    const Layer& layer = stack_.layers[index];
+    const auto x = prepare(normed_, count_, [&](int row) { normalize(row, layer.attention_norm, normed_[row]); });
+    project(x, {into(queries_, layer.query), into(keys_, layer.key), into(values_, layer.value)});
+    parallel_for(count_, [&](int row) {
+      auto place = [&](float* head, Numbers gain) {
+        if (gain) rms_norm<I>(head, gain, stack_.epsilon, head, width_);
+        rotate<I>(stack_.rope, angles_[row], head);
+      };
+      for (int head = 0; head < heads_; ++head) place(queries_[row] + head * width_, layer.query_norm);
+      const auto& [part, position, scored] = rows_[row];
+      for (int head = 0; head < key_heads_; ++head) {
+        place(keys_[row] + head * width_, layer.key_norm);
+        convert<I>(keys_[row] + head * width_, history(*part, 2 * index, head).at(position), width_);
+        convert<I>(values_[row] + head * width_, history(*part, 2 * index + 1, head).at(position), width_);
+      }
+    });
+  }
+
+  // Each query is replaced by its result.
+  void add_attention(int index) {
+    const int sharing = heads_ / key_heads_;
+    std::vector<Query> queries;
+    std::vector<Head> heads;
+    queries.reserve(size_t(count_) * heads_);
+    heads.reserve(pass_.parts.size() * key_heads_);
+    for (int head = 0; head < key_heads_; ++head) {
+      int row = 0;
+      for (const Part& part : pass_.parts) {
+        for (const int last = row + part.rows; row < last; ++row) {
+          for (int i = 0; i < sharing; ++i) {
+            float* vector = queries_[row] + (head * sharing + i) * width_;
+            queries.push_back({vector, vector, 0, rows_[row].position + 1});
+          }
+        }
+        heads.push_back({history(part, 2 * index, head), history(part, 2 * index + 1, head),
+                         std::span(queries).last(part.rows * sharing)});
+      }
+    }
+    attend<I>(heads, 1 / std::sqrt(float(width_)));
+    project(prepare(queries_, count_, [](int) {}), {into(residual_, stack_.layers[index].output, true)});
+  }
+
+  void add_mlp(const Layer& layer) {
+    const auto x = prepare(normed_, count_, [&](int row) { normalize(row, layer.mlp_norm, normed_[row]); });
+    project(x, {into(gates_, layer.gate), into(ups_, layer.up)});
+    const auto y =
+        prepare(gates_, count_, [&](int row) { swiglu<I>(gates_[row], ups_[row], gates_[row], gates_.width()); });
+    project(y, {into(residual_, layer.down, true)});
+  }
+
+  void normalize(int row, Numbers gain, float* out) { rms_norm<I>(residual_[row], gain, stack_.epsilon, out, hidden_); }
+
+  template <class Fill>
+  Activations prepare(const Table& table, int rows, Fill fill) {
+    const Activations x = table.first(rows);
+    parallel_for(rows, [&](int row) { fill(row), quantize_row<I>(x, row); });
+    return x;
+  }
+
+  Product into(const Table& table, const Matrix& matrix, bool accumulate = false) const {
+    return {&matrix, 0, matrix.outputs, 0, count_, table[0], accumulate};
+  }
+
+  void project(const Activations& x, std::initializer_list<Product> products) { multiply<I>(x, products); }
+
+  History history(const Part& part, int plane, int head) const {
+    return {part.pages, kPageBits, (ptrdiff_t(plane) * key_heads_ + head) * kPage * width_,
+            width_,     width_,    stack_.cache_format};
+  }
+
+  const Stack& stack_;
+  const Pass& pass_;
+  const std::vector<Row> rows_ = rows_of(pass_);
+  const Layer& shape_ = stack_.layers[0];
+  const int count_ = rows_.size(), hidden_ = stack_.embedding.inputs, width_ = stack_.head_width;
+  const int heads_ = shape_.query.outputs / width_, key_heads_ = shape_.key.outputs / width_;
+  const Table residual_{rows_.size(), hidden_}, normed_{rows_.size(), hidden_};
+  const Table angles_{rows_.size(), 2 * stack_.rope.pairs}, queries_{rows_.size(), shape_.query.outputs};
+  const Table keys_{rows_.size(), shape_.key.outputs}, values_{rows_.size(), shape_.key.outputs};
+  const Table gates_{rows_.size(), shape_.gate.outputs}, ups_{rows_.size(), shape_.gate.outputs};
+};
+
+}  // namespace
+
+void run(const Stack& stack, const Pass& pass) {
+  with_isa([&]<Isa I> { Runner<I>(stack, pass).run(); });
+}
+
+}  // namespace edgespec

@@ -1,0 +1,130 @@
+"""Putting the native CPU kernels into a loaded model. What they do not cover stays on MLX."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm.models import activations
+
+from edgespec.mlx_kernels.backend import backend, native
+from edgespec.models.native_layers import convert
+
+# Raised whenever a kernel's results change, since caches saved before then no longer continue exactly.
+NUMERICS = 1
+
+_active = ContextVar("native_ops", default=False)
+
+
+def accelerate(module: nn.Module) -> None:
+    """Swap the layers of any module tree for native ones, in place. Only the `cpu` back end may call this."""
+    for layer in module.modules():
+        source = vars(sys.modules[type(layer).__module__])
+        if source.get("swiglu") is activations.swiglu and source is not vars(activations):
+            source["swiglu"] = _switched_swiglu
+        if type(layer) in _WRAPPED:
+            layer.__class__ = _WRAPPED[type(layer)]
+        else:
+            convert(layer)
+
+
+@contextmanager
+def native_ops() -> Iterator[None]:
+    """On the `cpu` back end, attention, RMS norm, RoPE and SwiGLU are native inside this block, in this thread only."""
+    wanted = backend() == "cpu"
+    if wanted:
+        _install()
+    token = _active.set(wanted)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+@cache
+def rope_frequencies(dims: int, base: float, scale: float) -> mx.array:
+    """Radians per position, for each pair."""
+    return mx.array([scale * base ** (-i / dims) for i in range(0, dims, 2)], mx.float32)
+
+
+def _switch(stock: Callable[..., mx.array], fast: Callable[..., mx.array | None]) -> Callable[..., mx.array]:
+    """A function that is `fast` inside `native_ops`, unless that returns None, and is otherwise `stock`."""
+
+    @wraps(stock)
+    def switched(*args: Any, **options: Any) -> mx.array:
+        result = fast(*args, **options) if _active.get() else None
+        return stock(*args, **options) if result is None else result
+
+    return switched
+
+
+@cache
+def _install() -> None:
+    """Models look these up in `mx.fast` at each call, and offer no other way in."""
+    replacements = {"rms_norm": _rms_norm, "rope": _rope, "scaled_dot_product_attention": _attention}
+    for name, fast in replacements.items():
+        setattr(mx.fast, name, _switch(getattr(mx.fast, name), fast))  # type: ignore[arg-type]
+
+
+def _covered(*arrays: mx.array) -> bool:
+    return all(map(native().covers, arrays))
+
+
+def _rms_norm(x: mx.array, weight: mx.array | None, eps: float, *, stream: Any = None) -> mx.array | None:
+    covered = _covered(x) if weight is None else _covered(x, weight)
+    return native().rms_norm(x, weight, eps) if covered else None
+
+
+def _swiglu(gate: mx.array, x: mx.array) -> mx.array | None:
+    return native().swiglu(gate, x) if gate.shape == x.shape and _covered(gate, x) else None
+
+
+def _rope(
+    a: mx.array,
+    dims: int,
+    *,
+    traditional: bool,
+    base: float | None,
+    scale: float,
+    offset: int | mx.array,
+    freqs: mx.array | None = None,
+    stream: Any = None,
+) -> mx.array | None:
+    if a.ndim < 3 or not _covered(a):
+        return None
+    frequencies = rope_frequencies(dims, base, scale) if freqs is None else scale / freqs.astype(mx.float32)
+    return native().rope(a, frequencies, traditional, offset if isinstance(offset, mx.array) else mx.array(offset))
+
+
+def _attention(
+    q: mx.array, k: mx.array, v: mx.array, *, scale: float, mask: str | mx.array | None = None, **others: Any
+) -> mx.array | None:
+    if any(other is not None for other in others.values()) or not _covered(q, k, v) or q.shape[0] != k.shape[0]:
+        return None
+    if not isinstance(mask, mx.array):
+        return native().attention(q, k, v, scale, mask == "causal", None)
+    if mask.dtype != mx.bool_ or mask.shape[-1:] != k.shape[2:3]:
+        return None
+    return native().attention(q, k, v, scale, False, mask)
+
+
+_switched_swiglu = _switch(activations.swiglu, _swiglu)
+
+
+class NativeRMSNorm(nn.RMSNorm):
+    def __call__(self, x: mx.array) -> mx.array:
+        result = _rms_norm(x, self.weight, self.eps)
+        return super().__call__(x) if result is None else result
+
+
+class NativeRoPE(nn.RoPE):
+    def __call__(self, x: mx.array, offset: Any = 0) -> mx.array:
+        result = _rope(x, self.dims, traditional=self.traditional, base=self.base, scale=self.scale, offset=offset)
+        return super().__call__(x, offset) if result is None else result
+
+
+_WRAPPED: dict[type, type] = {nn.RMSNorm: NativeRMSNorm, nn.RoPE: NativeRoPE}

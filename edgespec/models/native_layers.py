@@ -1,0 +1,157 @@
+"""Layers whose matrix products run on the native kernels.
+
+A layer changes class in place, so whatever refers to it still does, and it is still an instance of its old class.
+"""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+from mlx_lm.tuner.dora import DoRALinear
+from mlx_lm.tuner.lora import LoRALinear
+
+from edgespec.mlx_kernels.backend import native
+
+BITS = (4, 8)
+GROUPS = (32, 64, 128)
+
+
+class Native(nn.Module):
+    """A layer around one matrix, or a stack of them."""
+
+    @property
+    def matrix(self) -> Any:
+        raise NotImplementedError
+
+    def adopt(self) -> None:
+        """Finish the change of class."""
+
+    @staticmethod
+    def covers(layer: nn.Module) -> bool:
+        raise NotImplementedError
+
+
+class _Float(Native):
+    """Float weights are read as they are."""
+
+    @property
+    def matrix(self) -> Any:
+        return native().Weights(self["weight"].flatten(0, -2), bias=self.get("bias"))
+
+    @staticmethod
+    def covers(layer: nn.Module) -> bool:
+        return native().covers(layer.weight) and _whole_panels(layer)
+
+
+class _Packed(Native):
+    """Quantized weights are held in the kernels' layout only. MLX's is worked out for whoever asks."""
+
+    @property
+    def matrix(self) -> Any:
+        return native().Weights(self["factors"], self["codes"], self.get("bias"), self._outputs, self.group_size)
+
+    @staticmethod
+    def covers(layer: nn.Module) -> bool:
+        return layer.mode == "affine" and layer.bits in BITS and layer.group_size in GROUPS and _whole_panels(layer)
+
+    def adopt(self) -> None:
+        self._experts = self["weight"].shape[0] if self["weight"].ndim == 3 else None
+        codes, scales, biases = (self.pop(name).flatten(0, -2) for name in ("weight", "scales", "biases"))
+        self._outputs = codes.shape[0]
+        self.factors, self.codes = native().pack(codes, scales, biases.astype(scales.dtype), self.group_size, self.bits)
+        mx.eval(self.codes)  # now, so that only one layer at a time is held twice
+
+    def _unpacked(self, index: int) -> mx.array:
+        array = self.matrix.unpack()[index]
+        return mx.unflatten(array, 0, (self._experts, -1)) if self._experts else array
+
+    weight = property(lambda self: self._unpacked(0))
+    scales = property(lambda self: self._unpacked(1))
+    biases = property(lambda self: self._unpacked(2))
+
+
+def _whole_panels(layer: nn.Module) -> bool:
+    return layer.weight.ndim == 2 or layer.weight.shape[1] % native().PANEL == 0
+
+
+class _Linear(Native):
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.matrix.matmul(x)
+
+
+class _Embedding(Native):
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.matrix.embed(x)
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        return self.matrix.matmul(x)
+
+
+class _Experts(Native):
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        """x is [..., rows, inputs], and its leading axes are broadcast against the indices."""
+        shape = (*mx.broadcast_shapes(x.shape[:-2], indices.shape), x.shape[-2])
+        experts = mx.broadcast_to(indices[..., None], shape)
+        return self.matrix.matmul(mx.broadcast_to(x, (*shape, x.shape[-1])), experts, self.num_experts)
+
+
+class NativeLinear(_Float, _Linear, nn.Linear): ...
+
+
+class NativeEmbedding(_Float, _Embedding, nn.Embedding): ...
+
+
+class NativeExperts(_Float, _Experts, SwitchLinear): ...
+
+
+class PackedLinear(_Packed, _Linear, nn.QuantizedLinear): ...
+
+
+class PackedEmbedding(_Packed, _Embedding, nn.QuantizedEmbedding): ...
+
+
+class PackedExperts(_Packed, _Experts, QuantizedSwitchLinear):
+    num_experts = property(lambda self: self._experts)
+
+
+class NativeLoRA(LoRALinear):
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.linear(x) + _low_rank(self, x)
+
+
+class NativeDoRA(DoRALinear):
+    def __call__(self, x: mx.array) -> mx.array:
+        bias = self.linear.get("bias", 0)
+        return self._gain.astype(x.dtype) * (self.linear(x) - bias + _low_rank(self, x)) + bias
+
+
+def _low_rank(layer: nn.Module, x: mx.array) -> mx.array:
+    narrow = native().Weights(layer.lora_a.T).matmul(x)
+    return (layer.scale * native().Weights(layer.lora_b.T).matmul(narrow)).astype(x.dtype)
+
+
+_CLASSES: dict[type, type[Native]] = {
+    nn.Linear: NativeLinear,
+    nn.Embedding: NativeEmbedding,
+    SwitchLinear: NativeExperts,
+    nn.QuantizedLinear: PackedLinear,
+    nn.QuantizedEmbedding: PackedEmbedding,
+    QuantizedSwitchLinear: PackedExperts,
+}
+
+
+def convert(layer: nn.Module) -> None:
+    """Make this one layer native if the kernels cover it. A subclass may do anything, and is left alone."""
+    kind = _CLASSES.get(type(layer))
+    if kind and kind.covers(layer):
+        layer.__class__ = kind
+        layer.adopt()
+    elif type(layer) is LoRALinear:
+        layer.__class__ = NativeLoRA
+    elif type(layer) is DoRALinear:
+        # mlx-lm works this out again at every call.
+        adapted = layer._dequantized_weight() + native().Weights(layer.lora_a).matmul(layer.scale * layer.lora_b.T)
+        layer._gain = layer.m / mx.linalg.norm(adapted, axis=1)
+        mx.eval(layer._gain)
+        layer.__class__ = NativeDoRA

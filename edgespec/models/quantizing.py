@@ -1,0 +1,53 @@
+"""Quantizing a model's layers to MLX's affine format."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_flatten, tree_unflatten
+
+from edgespec.mlx_kernels.backend import backend, native
+from edgespec.models.native_layers import BITS, GROUPS
+
+# Raised whenever the same weights would be quantized differently.
+VERSION = 1
+
+# At 4 bits the embedding and the head lose more than the other layers, and keep 8.
+_SENSITIVE = ("embed_tokens", "lm_head")
+
+
+def quantize(module: nn.Module, bits: int) -> None:
+    """Quantize the layers that can be, in place and one at a time. Those that already are stay as they are."""
+    for _, layer in quantized_layers(module, bits):
+        mx.eval(layer.parameters())
+
+
+def quantized_layers(module: nn.Module, bits: int) -> Iterator[tuple[str, nn.Module]]:
+    """Replace each layer by its quantized form, and yield that, unevaluated, with its path."""
+    plan = _plan(module, bits)
+    while plan:
+        path, source, scheme = plan.popleft()  # so that the float weights are freed as we go
+        layer = source.to_quantized(**scheme)
+        if backend() == "cpu" and layer.mode == "affine" and layer.bits in BITS and layer.group_size in GROUPS:
+            layer.weight, layer.scales, layer.biases = native().quantize(source.weight, layer.group_size, layer.bits)
+        module.update_modules(tree_unflatten([(path, layer)]))
+        del source
+        yield path, layer
+
+
+def _plan(module: nn.Module, bits: int) -> deque[tuple[str, nn.Module, dict[str, Any]]]:
+    """Paths, layers and arguments of `to_quantized`. mlx-lm's models opt in and out through these two attributes."""
+    predicate = getattr(module, "quant_predicate", None) or (lambda path, layer: True)
+    plan: deque[tuple[str, nn.Module, dict[str, Any]]] = deque()
+    for path, layer in tree_flatten(module.leaf_modules(), is_leaf=nn.Module.is_module):
+        if not hasattr(layer, "to_quantized") or layer.weight.shape[-1] % 32:
+            continue
+        width = layer.weight.shape[-1]
+        scheme = {"group_size": 32 if width % 64 else 64, "bits": 8 if path.endswith(_SENSITIVE) else bits}
+        if choice := predicate(path, layer):
+            scheme |= choice if isinstance(choice, dict) else {}
+            if width % scheme["group_size"] == 0:
+                plan.append((path, layer, scheme))
+    return plan

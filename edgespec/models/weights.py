@@ -1,0 +1,108 @@
+"""Reading a model's weights, with an adapter and quantized if asked."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm.tuner import dora, lora
+from mlx_lm.tuner.utils import load_adapters
+from mlx_lm.utils import load_model
+
+from edgespec.errors import ModelError
+from edgespec.mlx_kernels.backend import backend
+from edgespec.models import quantizing
+from edgespec.models.weights_cache import KeptWeights
+
+Report = Callable[[str, int, int], None]
+
+_ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
+_ADAPTED = (lora.LoRALinear, lora.LoRAEmbedding, lora.LoRASwitchLinear, dora.DoRALinear, dora.DoRAEmbedding)
+# What mlx-lm and MLX raise for files that are missing, damaged or of another model.
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError)
+
+
+def load_weights(
+    folder: Path, *, bits: int | None, adapter: Path | None, fingerprint: str, report: Report
+) -> tuple[nn.Module, dict[str, Any]]:
+    """The evaluated module and its config. `fingerprint` names the content of the folder's weights."""
+    try:
+        module, config = load_model(folder, lazy=True, trust_remote_code=False)
+    except _UNREADABLE as error:
+        raise ModelError(f"The model in {folder} cannot be loaded: {_brief(error)}") from error
+    stored = config.get("quantization")
+    if bits and stored and stored["bits"] != bits:
+        raise ModelError(
+            f"The model is stored at {stored['bits']} bits, and quantizing it again to {bits} would only lose quality. "
+            "Leave out the bits, or use its unquantized release."
+        )
+    if adapter:
+        _adapt(module, adapter, merge=not stored)
+    if bits and not stored:
+        recipe = [fingerprint, bits, quantizing.VERSION, backend() == "cpu", mx.__version__, adapter and _hash(adapter)]
+        _quantize(module, bits, KeptWeights(hashlib.sha256(repr(recipe).encode()).hexdigest()), report)
+    else:
+        _read(module, report)
+    mx.eval(module.parameters())
+    mx.clear_cache()
+    return module, config
+
+
+def _adapt(module: nn.Module, adapter: Path, *, merge: bool) -> None:
+    """An adapter is merged into float weights only: on quantized ones it would be rounded away."""
+    try:
+        load_adapters(module, str(adapter))
+    except _UNREADABLE as error:
+        raise ModelError(
+            f"The adapter in {adapter} cannot be applied: {_brief(error)} "
+            f"It must hold the {' and '.join(_ADAPTER_FILES)} that mlx-lm wrote for this model."
+        ) from error
+    module.eval()
+    if merge:
+        for path, layer in module.named_modules():
+            if isinstance(layer, _ADAPTED):
+                merged = layer.fuse()
+                base = layer.linear if "linear" in layer else layer.embedding
+                merged.set_dtype(base.weight.dtype)
+                module.update_modules(tree_unflatten([(path, merged)]))
+
+
+def _hash(adapter: Path) -> list[str]:
+    return [hashlib.sha256((adapter / name).read_bytes()).hexdigest() for name in _ADAPTER_FILES]
+
+
+def _read(module: nn.Module, report: Report) -> None:
+    arrays = list(_arrays(module).values())
+    done, total = 0, sum(array.nbytes for array in arrays)
+    for array in arrays:
+        mx.eval(array)
+        done += array.nbytes
+        report("load", done, total)
+
+
+def _quantize(module: nn.Module, bits: int, kept: KeptWeights, report: Report) -> None:
+    layers = dict(quantizing.quantized_layers(module, bits))
+    done, total, fresh = 0, sum(array.nbytes for layer in layers.values() for array in _arrays(layer).values()), False
+    for path, layer in layers.items():
+        if found := kept.read(path, _arrays(layer)):
+            layer.update(found)
+        else:
+            mx.eval(layer.parameters())
+            fresh = True
+        done += sum(array.nbytes for array in _arrays(layer).values())
+        report("quantize" if fresh else "load", done, total)
+    if fresh:
+        kept.write({path: _arrays(layer) for path, layer in layers.items()})
+
+
+def _arrays(module: nn.Module) -> dict[str, mx.array]:
+    return dict(tree_flatten(module.parameters()))
+
+
+def _brief(error: Exception) -> str:
+    """mlx-lm lists every parameter that does not fit, one to a line."""
+    lines = [line.strip() for line in f"{error}".splitlines()]
+    return " ".join(lines[:2]).rstrip(".,") + "."
