@@ -1,0 +1,244 @@
+"""The one thread that touches models. Jobs run on it in order, and their results come back on the GUI thread."""
+
+from __future__ import annotations
+
+import gc
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Literal
+
+from PySide6.QtCore import QCoreApplication, QObject, Qt, Signal
+
+import edgespec
+from edgespec import Chunk, Comparison, Conversation, Progress
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    model: str
+    draft: str = "auto"
+    bits: int | None = None
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    choice: ModelChoice
+    backend: str
+    drafters: tuple[str, ...]
+    context_length: int
+    memory_bytes: int
+    recommended: edgespec.Settings
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    on_disk: list[edgespec.LocalModel]
+    recommended: edgespec.Preset
+
+
+@dataclass(frozen=True)
+class Request:
+    action: Literal["send", "edit", "regenerate", "continue", "compare"]
+    text: str = ""
+    index: int = -1
+
+
+@dataclass(frozen=True)
+class Update:
+    """A chat as the engine now has it."""
+
+    chat_id: int | None
+    conversation: Conversation
+    memory_bytes: int
+    chunk: Chunk | None = None
+
+
+def sentence_for(error: BaseException) -> str:
+    """What to tell the user. The traceback of a fault in the program goes to standard error."""
+    if isinstance(error, edgespec.EdgespecError):
+        return str(error)
+    traceback.print_exception(error)
+    return f"Something unexpected went wrong ({type(error).__name__}: {error}). If it recurs, restart the app."
+
+
+class Worker:
+    """The session and the one chat that is open in it. Only the engine thread calls this."""
+
+    def __init__(self) -> None:
+        self._session: edgespec.Session | None = None
+        self._choice = ModelChoice("")
+        self._chat: edgespec.Chat | None = None
+        self._used_models = False  # if not, quitting need not import their libraries
+
+    @cached_property
+    def _library(self) -> edgespec.Library:
+        return edgespec.Library()
+
+    def catalogue(self) -> Catalogue:
+        return Catalogue(edgespec.local_models(), edgespec.recommended_preset())  # on a Mac, this asks the GPU
+
+    def load(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> LoadedModel:
+        self._used_models = True
+        try:
+            if self._session and (choice.model, choice.bits) == (self._choice.model, self._choice.bits):
+                self._session.set_draft(choice.draft, progress=progress)
+            else:
+                self.unload()
+                self._session = edgespec.load(choice.model, draft=choice.draft, bits=choice.bits, progress=progress)
+        finally:
+            gc.freeze()  # a full collection would walk the model libraries' objects, and stall the window meanwhile
+        self._choice = choice
+        return self._loaded(self._session)
+
+    def loaded(self) -> LoadedModel | None:
+        return self._loaded(self._session) if self._session else None
+
+    def unload(self) -> None:
+        self._leave()
+        if self._session:
+            self._session.close()
+            self._session = None
+            gc.unfreeze()
+            gc.collect()
+
+    def reply(
+        self,
+        chat_id: int | None,
+        shown: Conversation,
+        request: Request,
+        cancel: threading.Event,
+        report: Callable[[Update], None],
+    ) -> None:
+        chat = self._open(chat_id, shown)
+        chunks = self._start(chat, request, cancel)
+        try:
+            report(self._update(chat))
+            for chunk in chunks:
+                report(self._update(chat, chunk))
+        finally:
+            report(self._update(chat))
+
+    def compare(self, chat_id: int | None, shown: Conversation, cancel: threading.Event) -> Comparison:
+        return self._open(chat_id, shown).compare(cancel=cancel)
+
+    def branch(self, chat_id: int | None, shown: Conversation, count: int, title: str) -> int | None:
+        branch = self._open(chat_id, shown).branch(count)
+        branch.title = title
+        self._leave()
+        self._chat = self._library.track(branch)
+        return self._library.id_of(branch)
+
+    def save(self, chat_id: int | None, shown: Conversation, path: Path) -> None:
+        chat = self._open(chat_id, shown)
+        chat.title = shown.title
+        chat.save(path)
+
+    def close(self) -> None:
+        try:
+            self._leave()
+            self._library.close()
+        finally:
+            if self._used_models:
+                edgespec.release_thread()
+
+    def _loaded(self, session: edgespec.Session) -> LoadedModel:
+        return LoadedModel(
+            self._choice,
+            session.backend,
+            tuple(session.drafters),
+            session.context_length,
+            session.memory_bytes,
+            session.recommended_settings,
+        )
+
+    def _start(self, chat: edgespec.Chat, request: Request, cancel: threading.Event) -> Iterator[Chunk]:
+        assert self._session
+        settings = self._session.recommended_settings.to_dict() | chat.settings.to_dict()
+        match request.action:
+            case "send":
+                return chat.stream(request.text, cancel=cancel, **settings)
+            case "edit":
+                return chat.edit(request.index, request.text, cancel=cancel, **settings)
+            case "regenerate":
+                return chat.regenerate(cancel=cancel, **settings)
+        return chat.continue_reply(cancel=cancel, **settings)
+
+    def _update(self, chat: edgespec.Chat, chunk: Chunk | None = None) -> Update:
+        assert self._session
+        return Update(self._library.id_of(chat), chat.conversation, self._session.memory_bytes, chunk)
+
+    def _open(self, chat_id: int | None, shown: Conversation) -> edgespec.Chat:
+        """The chat that the window shows. Its messages are compared too, since another process may have added some."""
+        if not self._session:
+            raise edgespec.UsageError("No model is loaded. Choose one under Models.")
+        chat = self._chat
+        if not chat or (self._library.id_of(chat), chat.messages) != (chat_id, shown.messages):
+            self._leave()
+            if chat_id is None:
+                chat = self._library.track(self._session.chat(shown))
+            else:
+                chat = self._library.open(chat_id, self._session)
+            self._chat = chat
+        if (chat.system, chat.settings) != (shown.system, shown.settings):
+            chat.system, chat.settings = shown.system, shown.settings
+        return chat
+
+    def _leave(self) -> None:
+        chat, self._chat = self._chat, None
+        if chat:
+            self._library.leave(chat)
+            chat.close()
+
+
+class Engine(QObject):
+    _posted = Signal(object)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._jobs: SimpleQueue[Callable[[Worker], None] | None] = SimpleQueue()
+        self._posted.connect(self._call, Qt.ConnectionType.QueuedConnection)
+        self._thread = threading.Thread(target=self._serve, name="edgespec-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[[Worker], Any], done: Callable[[Any], None], failed: Callable[[str], None]) -> None:
+        """`failed` gets a sentence for the user, which is empty if the user cancelled."""
+        self._jobs.put(lambda worker: self._run(partial(job, worker), done, failed))
+
+    def read(self, job: Callable[[], Any], done: Callable[[Any], None], failed: Callable[[str], None]) -> None:
+        """Run a job that needs no model on a thread of its own, so that it waits for no download or reply."""
+        threading.Thread(target=self._run, args=(job, done, failed), daemon=True).start()
+
+    def post(self, function: Callable[[Any], object], argument: object) -> None:
+        """Have the GUI thread make a call. Any thread may ask."""
+        self._posted.emit(partial(function, argument))
+
+    def close(self, seconds: float) -> bool:
+        """Finish the jobs and keep the open chat's caches. Returns whether the thread ended in time."""
+        self._jobs.put(None)
+        self._thread.join(seconds)
+        QCoreApplication.sendPostedEvents(self)  # the jobs' last results
+        return not self._thread.is_alive()
+
+    def _run(self, job: Callable[[], Any], done: Callable[[Any], None], failed: Callable[[str], None]) -> None:
+        try:
+            self.post(done, job())
+        except edgespec.CancelledError:
+            self.post(failed, "")
+        except Exception as error:  # the thread must outlive any fault, or the window would wait for ever
+            self.post(failed, sentence_for(error))
+
+    def _call(self, call: Callable[[], None]) -> None:
+        call()
+
+    def _serve(self) -> None:
+        worker = Worker()
+        try:
+            for job in iter(self._jobs.get, None):
+                job(worker)
+        finally:
+            worker.close()

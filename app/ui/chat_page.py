@@ -1,0 +1,83 @@
+"""The middle of the window: the conversation above the composer."""
+
+from functools import partial
+
+from PySide6.QtWidgets import QStackedWidget
+
+from ..preferences import Unsent
+from ..wording import model_name
+from ..workspace import OpenChat, Workspace
+from .composer import Composer
+from .controls import Box, Button, Label, Logo, centred, column, row
+from .transcript import TEXT_WIDTH, Transcript
+
+_STARTERS = {
+    "Write some code": "Write a Python class for a least-recently-used cache, with type hints.",
+    "Explain an idea": "Explain how a hash table handles collisions.",
+    "Draft an email": "Draft a short, friendly email that moves a meeting to next week.",
+}
+
+
+class ChatPage(Box):
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+        self._shown: OpenChat | None = None
+        self.transcript, self.composer = Transcript(), Composer()
+        self.composer.edited.connect(self._keep)
+        self.composer.stopped.connect(workspace.stop)
+        self._model = Label(look="muted", centre=True)
+        self._model.setMinimumWidth(1)
+        starters = (Button(label, partial(self._start, text), "chip") for label, text in _STARTERS.items())
+        title = Label("What shall we work on?", "display", centre=True)
+        self._welcome = Box(column(None, Logo(72), title, self._model, 14, row(None, *starters, None), None, spacing=6))
+        self._stack = QStackedWidget()
+        self._stack.addWidget(self._welcome)
+        self._stack.addWidget(self.transcript)
+        composer = centred(self.composer, TEXT_WIDTH + 16, (20, 0, 20, 18))
+        self.setLayout(column(self._stack, composer, spacing=0, grow=self._stack))
+        self.setFocusProxy(self.composer)
+
+    def present(self, tinted: bool) -> None:
+        workspace = self._workspace
+        if workspace.chat is not self._shown:
+            self._shown = workspace.chat
+            self.transcript.reset()
+        self.composer.present(workspace.chat.unsent, workspace.job is not None)
+        loaded = workspace.loader.loaded
+        ready = f"{model_name(loaded.choice.model)} is ready. " if loaded else ""
+        self._model.setText(f"{ready}Your chats stay on this computer.")
+        self.present_text(tinted)
+        self.present_context()
+
+    def present_text(self, tinted: bool) -> None:
+        messages = self._workspace.messages
+        self._stack.setCurrentWidget(self.transcript if messages else self._welcome)
+        self.transcript.present(messages, busy=self._workspace.job is not None, status=self._status(), tinted=tinted)
+
+    def present_context(self) -> None:
+        stats, loaded = self._workspace.chat.stats, self._workspace.loader.loaded
+        known = loaded and (stats or not self._workspace.messages)
+        used = stats.prompt_tokens + stats.generated_tokens if stats else 0
+        self.composer.present_context(used, loaded.context_length if loaded and known else 0)
+
+    def _status(self) -> str | None:
+        job = self._workspace.shown_job
+        if not job or job.request.action == "compare":
+            return None
+        if not job.submitted:
+            return "Waiting for the model…"
+        if not job.taken or not job.chat.trace or not job.chat.trace.latest.stats.prompt_tokens:
+            return "Reading the prompt…"
+        chunk = job.chat.trace.latest
+        if not chunk.stats.generated_tokens:
+            return f"Reading the prompt… {chunk.prompt_read:,} of {chunk.stats.prompt_tokens:,} tokens"
+        last = self._workspace.messages[-1]
+        return "Thinking…" if last.thinking and not last.content else "Writing…"
+
+    def _keep(self, unsent: Unsent) -> None:
+        self._workspace.chat.unsent = unsent
+
+    def _start(self, text: str) -> None:
+        self.composer.editor.insertPlainText(text)
+        self.composer.setFocus()

@@ -1,0 +1,132 @@
+"""Where a message is written: the editor, attached files, the context meter, and Send or Stop."""
+
+import math
+from functools import partial
+
+from PySide6.QtCore import QRectF, Qt, Signal
+from PySide6.QtGui import QKeyEvent, QPainter, QPaintEvent, QPen
+from PySide6.QtWidgets import QTextEdit, QWidget
+
+from ..preferences import Unsent
+from .controls import Box, Button, Label, clear, column, row
+from .theme import font, theme
+
+_TALLEST = 220  # pixels
+
+
+class Editor(QTextEdit):
+    """Grows with its text. Return submits it; with Shift or Option it starts a line."""
+
+    submitted = Signal()
+
+    def __init__(self, name: str) -> None:
+        super().__init__(acceptRichText=False, tabChangesFocus=True)
+        self.setAccessibleName(name)
+        self.setAcceptDrops(False)  # the window takes dropped files
+        self.document().setDocumentMargin(2)
+        self.document().documentLayout().documentSizeChanged.connect(self._fit)
+        theme.changed.connect(self._size_text)
+        self._size_text()
+
+    def text(self) -> str:
+        """Unlike `toPlainText`, this keeps no-break spaces."""
+        return self.document().toRawText().replace("\N{PARAGRAPH SEPARATOR}", "\n")
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        if event.key() not in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+            super().keyPressEvent(event)
+        elif self.textCursor().block().layout().preeditAreaText():
+            event.accept()  # this Return belongs to the input method
+        elif event.modifiers() & (Qt.KeyboardModifier.ShiftModifier | Qt.KeyboardModifier.AltModifier):
+            self.insertPlainText("\n")
+            self.ensureCursorVisible()
+        else:
+            self.submitted.emit()
+
+    def _size_text(self) -> None:
+        self.setFont(font(theme.text_size))
+
+    def _fit(self) -> None:
+        height = math.ceil(self.document().size().height())
+        policy = Qt.ScrollBarPolicy.ScrollBarAsNeeded if height > _TALLEST else Qt.ScrollBarPolicy.ScrollBarAlwaysOff
+        self.setVerticalScrollBarPolicy(policy)
+        self.setFixedHeight(min(height, _TALLEST))
+
+
+class Ring(QWidget):
+    """A share, drawn as an arc."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.share = 0.0
+        self.setFixedSize(16, 16)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        with QPainter(self) as painter:
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            for colour, share in (("outline", 1.0), ("amber" if self.share > 0.85 else "accent", self.share)):
+                painter.setPen(QPen(theme.colour(colour), 2, c=Qt.PenCapStyle.RoundCap))
+                painter.drawArc(QRectF(2, 2, 12, 12), 90 * 16, -round(share * 360 * 16))
+
+
+class Composer(Box):
+    edited = Signal(Unsent)
+    submitted = Signal()
+    stopped = Signal()
+    attach_clicked = Signal()
+
+    def __init__(self) -> None:
+        super().__init__(look="composer")
+        self._unsent = Unsent()
+        self._busy = False
+        self.editor = Editor("Message")
+        self.editor.setPlaceholderText("Write a message")
+        self.editor.submitted.connect(self.submitted)
+        self.editor.textChanged.connect(lambda: self._edit(Unsent(self.editor.text(), self._unsent.files)))
+        self.setFocusProxy(self.editor)
+        self._chips = row(spacing=6)
+        self._files = Box(row(self._chips, None, margins=(4, 0, 0, 4)))
+        self._ring, self._context = Ring(), Label(look="caption")
+        self._meter = Box(row(self._ring, self._context, spacing=5))
+        self._meter.setToolTip("Tokens in the model's context. When it is full, the oldest turns leave its view.")
+        self._context.setAccessibleDescription("Context used")
+        self._send = Button("Send", lambda: (self.stopped if self._busy else self.submitted).emit(), "send", "send")
+        attach = Button("Attach a text file", self.attach_clicked.emit, "icon", "attach")
+        tools = row(attach, None, self._meter, 4, self._send)
+        self.setLayout(column(self._files, row(4, self.editor, spacing=0), tools, spacing=4, margins=(9, 11, 9, 8)))
+        self._files.hide()
+
+    def present(self, unsent: Unsent, busy: bool) -> None:
+        self._busy = busy
+        self._edit(unsent)
+        if unsent.text != self.editor.text():
+            self.editor.setPlainText(unsent.text)
+            self.editor.moveCursor(self.editor.textCursor().MoveOperation.End)
+        self._send.present(*(("Stop", "stop") if busy else ("Send", "send")))
+
+    def present_context(self, used: int, length: int) -> None:
+        self._meter.setVisible(length > 0)
+        if length:
+            self._context.setText(f"{used:,} / {length:,}")
+            self._ring.share = used / length
+            self._ring.update()
+
+    def attach(self, name: str, contents: str) -> None:
+        self._edit(Unsent(self._unsent.text, (*self._unsent.files, (name, contents))))
+
+    def _detach(self, index: int) -> None:
+        self._edit(Unsent(self._unsent.text, self._unsent.files[:index] + self._unsent.files[index + 1 :]))
+
+    def _edit(self, unsent: Unsent) -> None:
+        if unsent.files != self._unsent.files:
+            clear(self._chips)
+            for index, (name, _) in enumerate(unsent.files):
+                label = self.fontMetrics().elidedText(name, Qt.TextElideMode.ElideMiddle, 180)
+                chip = Button(label, partial(self._detach, index), "chip", "close")
+                chip.setAccessibleName(f"Remove {name}")
+                chip.setMinimumWidth(48)
+                self._chips.addWidget(chip)
+            self._files.setVisible(bool(unsent.files))
+        self._unsent = unsent
+        self._send.setEnabled(self._busy or bool(unsent.text.strip() or unsent.files))
+        self.edited.emit(unsent)

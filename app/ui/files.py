@@ -1,0 +1,77 @@
+"""Files in and out: import, export and attachments, from dialogs, drops and the system."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from PySide6.QtCore import QObject, Signal
+from PySide6.QtWidgets import QFileDialog, QWidget
+
+import edgespec
+
+from ..wording import counted
+from ..workspace import Workspace
+
+_ATTACHMENT_BYTES = 4 * 2**20  # about as many tokens as any sequence may hold
+_CHAT_SUFFIXES = (".edgespec", ".json", ".jsonl", ".zip")
+_SUFFIXES = {"caches": ".edgespec", "edgespec": ".edgespec", "markdown": ".md", "json": ".json"}
+
+
+class Files(QObject):
+    attached = Signal(str, str)  # name, contents
+    imported = Signal()
+    done = Signal(str)
+
+    def __init__(self, window: QWidget, workspace: Workspace) -> None:
+        super().__init__(window)
+        self._window, self._workspace = window, workspace
+
+    def ask_to_import(self) -> None:
+        kinds = f"Chats ({' '.join('*' + suffix for suffix in _CHAT_SUFFIXES)});;All files (*)"
+        for name in QFileDialog.getOpenFileNames(self._window, "Import Chats", str(Path.home()), kinds)[0]:
+            self.open(Path(name))
+
+    def ask_to_attach(self) -> None:
+        for name in QFileDialog.getOpenFileNames(self._window, "Attach a Text File", str(Path.home()))[0]:
+            self.attach(Path(name))
+
+    def ask_to_export(self, kind: str) -> None:
+        """`kind` is a format of `export_conversation`, or "caches"."""
+        workspace, suffix = self._workspace, _SUFFIXES[kind]
+        title = workspace.title
+        offered = Path.home() / ((re.sub(r"[^\w -]+", "", title)[:60].strip() or "Chat") + suffix)
+        name, _ = QFileDialog.getSaveFileName(self._window, "Export Chat", str(offered), f"*{suffix}")
+        if not name:
+            return
+        path, confirmation = Path(name), f"Exported {Path(name).name}"
+        if kind == "caches":
+            workspace.save_with_caches(path, lambda: self.done.emit(confirmation))
+            return
+        try:
+            edgespec.export_conversation(replace(workspace.chat.conversation, title=title), path, format=kind)
+            self.done.emit(confirmation)
+        except edgespec.EdgespecError as error:
+            workspace.failed.emit(str(error))
+
+    def drop(self, path: Path) -> None:
+        """Import a file of chats, and attach any other. JSON can be either."""
+        if path.suffix.lower() in (".json", ".jsonl"):
+            self.open(path, lambda _: self.attach(path))
+        elif path.suffix.lower() in _CHAT_SUFFIXES:
+            self.open(path)
+        else:
+            self.attach(path)
+
+    def open(self, path: Path, refused: Callable[[str], None] | None = None) -> None:
+        self._workspace.import_file(path, self._imported, refused or self._workspace.failed.emit)
+
+    def attach(self, path: Path) -> None:
+        try:
+            self.attached.emit(path.name, edgespec.read_text(path, limit=_ATTACHMENT_BYTES))
+        except edgespec.InputError as error:
+            self._workspace.failed.emit(str(error))
+
+    def _imported(self, count: int) -> None:
+        self.imported.emit()
+        self.done.emit(f"Imported {counted(count, 'chat')}")

@@ -1,0 +1,167 @@
+"""The menu bar."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from PySide6.QtCore import QMetaObject
+from PySide6.QtGui import QAction, QActionGroup, QKeySequence
+from PySide6.QtWidgets import QApplication, QLineEdit, QMenu, QPlainTextEdit, QTextEdit
+
+import edgespec
+
+from ..engine import Request
+from ..wording import counted
+from .theme import DEFAULT_TEXT_SIZE, theme
+
+if TYPE_CHECKING:
+    from .window import Window
+
+Key = QKeySequence.StandardKey
+Role = QAction.MenuRole
+_EXPORTS = {"edgespec": "edgespec, Text Only…", "markdown": "Markdown…", "json": "JSON…"}
+
+
+class Menus:
+    """Qt's "Ctrl" is the Command key on a Mac."""
+
+    def __init__(self, window: Window) -> None:
+        self._window, self._workspace = window, window.workspace
+        self._conditions: dict[QAction, Callable[[], object]] = {}
+        self.chat = QMenu(window)  # a saved chat's context menu
+        bar = window.menuBar()
+        for title, fill in (("File", self._file), ("Edit", self._edit), ("View", self._view), ("Chat", self._chat)):
+            fill(bar.addMenu(title))
+        menu = bar.addMenu("Window")
+        self._add(menu, "Minimize", window.showMinimized, "Ctrl+M")
+        self._add(menu, "Models", window.show_models, "Ctrl+L")
+        self._add(bar.addMenu("Help"), "About edgespec", window.show_about, role=Role.AboutRole)
+
+    def refresh(self) -> None:
+        for action, condition in self._conditions.items():
+            action.setEnabled(bool(condition()))
+
+    def _file(self, menu: QMenu) -> None:
+        window, files = self._window, self._window.files
+        self._add(menu, "New Chat", lambda: window.show_chat(None), Key.New)
+        self._add(menu, "Import…", files.ask_to_import, Key.Open)
+        self._export = export = _submenu(menu, "Export")
+        self._conditions[export.menuAction()] = self._saved
+        with_caches = partial(files.ask_to_export, "caches")
+        self._add(export, "edgespec, with Caches…", with_caches, Key.Save, self._ready_to_save)
+        for kind, text in _EXPORTS.items():
+            self._add(export, text, partial(files.ask_to_export, kind), when=self._saved)
+        self._add(menu, "Attach a Text File…", files.ask_to_attach, "Ctrl+Shift+A")
+        menu.addSeparator()
+        self._add(menu, "Chat Settings…", window.show_settings, "Ctrl+,", role=Role.PreferencesRole)
+        self._add(menu, "Close Window", window.close, "Ctrl+W")
+        self._add(menu, "Quit edgespec", window.close, "Ctrl+Q", role=Role.QuitRole)
+
+    def _edit(self, menu: QMenu) -> None:
+        # Text fields take these keys themselves. The items are for the mouse, and for native file dialogs.
+        for text, key in (("Undo", Key.Undo), ("Redo", Key.Redo), ("Cut", Key.Cut), ("Copy", Key.Copy)):
+            self._add(menu, text, partial(_edit_focused, text.lower()), key)
+        self._add(menu, "Paste", partial(_edit_focused, "paste"), Key.Paste)
+        self._add(menu, "Select All", partial(_edit_focused, "selectAll"), Key.SelectAll)
+        menu.addSeparator()
+        self._add(menu, "Search Chats", self._window.begin_search, Key.Find)
+
+    def _view(self, menu: QMenu) -> None:
+        window = self._window
+        self._add(menu, "Show or Hide Chats", lambda: window.toggle(window.sidebar), "Ctrl+Alt+S")
+        self._add(menu, "Show or Hide Speed", lambda: window.toggle(window.speed), "Ctrl+Alt+I")
+        self._add(menu, "Colour Tokens by Source", window.speed.tint.toggle, "Ctrl+T")
+        menu.addSeparator()
+        bigger = self._add(menu, "Bigger Text", lambda: window.restyle(text_size=theme.text_size + 1))
+        bigger.setShortcuts([QKeySequence("Ctrl++"), QKeySequence("Ctrl+=")])
+        self._add(menu, "Smaller Text", lambda: window.restyle(text_size=theme.text_size - 1), Key.ZoomOut)
+        self._add(menu, "Actual Size", lambda: window.restyle(text_size=DEFAULT_TEXT_SIZE), "Ctrl+0")
+        menu.addSeparator()
+        appearances, group = _submenu(menu, "Appearance"), QActionGroup(menu)
+        for name in ("system", "light", "dark"):
+            action = group.addAction(self._add(appearances, name.title(), partial(window.restyle, appearance=name)))
+            action.setCheckable(True)
+            action.setChecked(name == self._workspace.preferences.get("appearance", "system"))
+
+    def _chat(self, menu: QMenu) -> None:
+        window, workspace = self._window, self._workspace
+        stop = self._add(menu, "Stop", workspace.stop, when=lambda: workspace.job)
+        stop.setShortcuts([QKeySequence("Ctrl+."), QKeySequence("Esc")])
+        self._add(menu, "Regenerate", lambda: window.ask(Request("regenerate")), "Ctrl+R", self._idle)
+        self._add(
+            menu, "Compare with Plain Decoding", window.compare, when=lambda: self._idle() and workspace.chat.stats
+        )
+        versions = _submenu(menu, "Earlier Versions")
+        versions.aboutToShow.connect(partial(self._list_versions, versions))
+        self._conditions[versions.menuAction()] = self._saved
+        menu.addSeparator()
+        rename = self._add(menu, "Rename", window.begin_renaming, when=self._saved)
+        duplicate = self._add(menu, "Duplicate", workspace.duplicate, "Ctrl+D", self._saved)
+        delete = self._add(menu, "Delete", window.delete_chat, "Ctrl+Shift+Backspace", self._saved)
+        self.chat.addActions([rename, duplicate, self._export.menuAction(), delete])
+        self.chat.insertSeparator(delete)
+        deleted = _submenu(menu, "Recently Deleted")
+        deleted.aboutToShow.connect(partial(self._list_deleted, deleted))
+
+    def _list_versions(self, menu: QMenu) -> None:
+        assert self._workspace.chat.id is not None
+        versions = self._workspace.library.earlier_versions(self._workspace.chat.id)[:20]
+        self._list(menu, [(_describe(version), partial(self._workspace.add, version)) for version in versions])
+
+    def _list_deleted(self, menu: QMenu) -> None:
+        chats = self._workspace.library.chats(limit=20, deleted=True)
+        self._list(menu, [(chat.title, partial(self._workspace.restore, chat.id)) for chat in chats])
+        if chats:
+            menu.addSeparator()
+            self._add(menu, "Erase for Good…", self._window.ask_to_erase)
+
+    def _list(self, menu: QMenu, items: list[tuple[str, Callable[[], None]]]) -> None:
+        menu.clear()
+        for text, run in items:
+            self._add(menu, " ".join(text.split())[:60].replace("&", "&&"), run)
+        if not items:
+            menu.addAction("None").setEnabled(False)
+
+    def _saved(self) -> bool:
+        return self._workspace.chat.id is not None
+
+    def _idle(self) -> bool:
+        return self._saved() and not self._workspace.job
+
+    def _ready_to_save(self) -> bool:
+        return self._idle() and self._workspace.loader.loaded is not None
+
+    def _add(
+        self,
+        menu: QMenu,
+        text: str,
+        run: Callable[[], object],
+        key: Key | str = "",
+        when: Callable[[], object] | None = None,
+        role: Role = Role.NoRole,  # or macOS would move items into the app menu by their names
+    ) -> QAction:
+        action = menu.addAction(text)
+        action.setShortcut(QKeySequence(key))
+        action.setMenuRole(role)
+        action.triggered.connect(lambda: run())
+        if when:
+            self._conditions[action] = when
+        return action
+
+
+def _submenu(menu: QMenu, title: str) -> QMenu:
+    submenu = menu.addMenu(title)
+    submenu.menuAction().setMenuRole(Role.NoRole)
+    return submenu
+
+
+def _edit_focused(slot: str) -> None:
+    widget = QApplication.focusWidget()
+    if isinstance(widget, QLineEdit | QTextEdit | QPlainTextEdit):
+        QMetaObject.invokeMethod(widget, slot)
+
+
+def _describe(version: edgespec.Conversation) -> str:
+    return f"{counted(len(version.messages), 'message')}: {version.messages[-1].content[:80]}"

@@ -1,0 +1,187 @@
+"""The saved chats, with search."""
+
+from __future__ import annotations
+
+from datetime import date
+from typing import Any
+
+from PySide6.QtCore import QAbstractListModel, QModelIndex, QPersistentModelIndex, QPoint, QSize, Qt, QTimer, Signal
+from PySide6.QtGui import QFont, QPainter
+from PySide6.QtWidgets import QLineEdit, QListView, QStyle, QStyledItemDelegate, QStyleOptionViewItem, QWidget
+
+from edgespec import Library, SavedChat
+
+from ..wording import counted
+from .controls import Box, Button, Label, column, row
+from .icons import icon
+from .theme import font, theme
+
+Index = QModelIndex | QPersistentModelIndex
+_PAGE = 100  # chats
+_ROOT = QModelIndex()
+
+
+class ChatList(QAbstractListModel):
+    """Reads the library a page at a time, as the list is scrolled."""
+
+    renamed = Signal(object, str)
+
+    def __init__(self, library: Library) -> None:
+        super().__init__()
+        self.chats: list[SavedChat] = []
+        self._library, self._query, self._more = library, "", False
+
+    def reload(self, query: str) -> None:
+        count = max(len(self.chats), _PAGE) if query == self._query else _PAGE
+        self._query = query
+        chats = self._read(0, count)
+        self.beginResetModel()
+        self.chats = chats
+        self.endResetModel()
+
+    def _read(self, offset: int, limit: int) -> list[SavedChat]:
+        if self._query:
+            chats = self._library.search(self._query, limit=limit, offset=offset)
+        else:
+            chats = self._library.chats(limit=limit, offset=offset)
+        self._more = len(chats) == limit
+        return chats
+
+    def canFetchMore(self, parent: Index) -> bool:
+        return self._more
+
+    def fetchMore(self, parent: Index) -> None:
+        if page := self._read(len(self.chats), _PAGE):
+            self.beginInsertRows(_ROOT, len(self.chats), len(self.chats) + len(page) - 1)
+            self.chats += page
+            self.endInsertRows()
+
+    def rowCount(self, parent: Index = _ROOT) -> int:
+        return len(self.chats)
+
+    def flags(self, index: Index) -> Qt.ItemFlag:
+        return Qt.ItemFlag.ItemIsEnabled | Qt.ItemFlag.ItemIsSelectable | Qt.ItemFlag.ItemIsEditable
+
+    def data(self, index: Index, role: int = Qt.ItemDataRole.DisplayRole) -> str | None:
+        return (
+            self.chats[index.row()].title if role in (Qt.ItemDataRole.DisplayRole, Qt.ItemDataRole.EditRole) else None
+        )
+
+    def setData(self, index: Index, value: Any, role: int = Qt.ItemDataRole.EditRole) -> bool:
+        if value.strip() not in ("", self.data(index)):
+            self.renamed.emit(self.chats[index.row()].id, value.strip())
+        return True
+
+
+class _Row(QStyledItemDelegate):
+    def __init__(self, chats: ChatList) -> None:
+        super().__init__(chats)
+        self._chats = chats
+
+    def sizeHint(self, option: QStyleOptionViewItem, index: Index) -> QSize:
+        return QSize(0, 50)
+
+    def updateEditorGeometry(self, editor: QWidget, option: QStyleOptionViewItem, index: Index) -> None:
+        editor.setGeometry(option.rect.adjusted(10, 1, -10, -1))
+
+    def paint(self, painter: QPainter, option: QStyleOptionViewItem, index: Index) -> None:
+        chat, area = self._chats.chats[index.row()], option.rect.adjusted(10, 1, -10, -1)
+        selected = option.state & QStyle.StateFlag.State_Selected
+        if selected or option.state & QStyle.StateFlag.State_MouseOver:
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            painter.setPen(Qt.PenStyle.NoPen)
+            painter.setBrush(theme.colour("pressed" if selected else "hover"))
+            painter.drawRoundedRect(area, 8, 8)
+        detail = chat.snippet or f"{_day(chat.updated)} · {counted(chat.message_count, 'message')}"
+        for text, face, colour, baseline in (
+            (chat.title, font(13, QFont.Weight.Medium), "text", 21),
+            (detail, font(11), "muted", 37),
+        ):
+            painter.setFont(face)
+            painter.setPen(theme.colour(colour))
+            line = painter.fontMetrics().elidedText(
+                " ".join(text.split()), Qt.TextElideMode.ElideRight, area.width() - 20
+            )
+            painter.drawText(area.topLeft() + QPoint(10, baseline), line)
+
+
+class Sidebar(Box):
+    chosen = Signal(object)  # a chat's id, or None for a new chat
+    menu_wanted = Signal(QPoint)
+
+    def __init__(self, library: Library) -> None:
+        super().__init__(look="sidebar")
+        self.setFixedWidth(248)
+        self.chats = ChatList(library)
+        self._shown: int | None = None
+        self.search = QLineEdit(placeholderText="Search")
+        self.search.setAccessibleName("Search chats")
+        self.search.setProperty("look", "search")
+        self._glass = self.search.addAction(icon("search"), QLineEdit.ActionPosition.LeadingPosition)
+        self._clear = self.search.addAction(icon("close"), QLineEdit.ActionPosition.TrailingPosition)
+        self._clear.setText("Clear search")
+        self._clear.triggered.connect(self.search.clear)
+        pause = QTimer(self, singleShot=True, interval=120)
+        pause.timeout.connect(self.reload)
+        self.search.textChanged.connect(lambda: pause.start())
+
+        self._list = QListView(uniformItemSizes=True)
+        self._list.setMouseTracking(True)
+        self._list.setAccessibleName("Saved chats")
+        self._list.setModel(self.chats)
+        self._list.setItemDelegate(_Row(self.chats))
+        self._list.setVerticalScrollMode(QListView.ScrollMode.ScrollPerPixel)
+        self._list.setContextMenuPolicy(Qt.ContextMenuPolicy.CustomContextMenu)
+        self._list.customContextMenuRequested.connect(self._want_menu)
+        self._list.selectionModel().selectionChanged.connect(self._choose)
+        self._list.clicked.connect(lambda index: self.chosen.emit(self.chats.chats[index.row()].id))
+        self._empty = Label(look="caption", centre=True)
+
+        new = Button("New chat", lambda: self.chosen.emit(None), "icon", "compose")
+        top = column(row(8, Label("Chats", "title"), None, new, spacing=0), self.search, margins=(12, 12, 12, 2))
+        self.setLayout(column(top, self._empty, self._list, margins=(0, 0, 0, 6)))
+        theme.changed.connect(self._tint)
+        self.reload()
+
+    def reload(self) -> None:
+        if self._list.state() == QListView.State.EditingState:  # a reset would throw the typed name away
+            QTimer.singleShot(50, self, self.reload)
+            return
+        query = self.search.text().strip()
+        self.chats.reload(query)
+        self._clear.setVisible(bool(query))
+        self._empty.setText("\nNo chats match" if query else "\nYour chats will appear here")
+        self._empty.setVisible(not self.chats.chats)
+        self.select(self._shown)
+
+    def select(self, chat_id: int | None) -> None:
+        self._shown = chat_id
+        place = next((place for place, chat in enumerate(self.chats.chats) if chat.id == chat_id), -1)
+        self._list.setCurrentIndex(self.chats.index(place))
+
+    def begin_renaming(self) -> None:
+        if not self._list.selectedIndexes():
+            self.search.clear()
+            self.reload()
+        self._list.edit(self._list.currentIndex())
+
+    def _choose(self) -> None:
+        for index in self._list.selectedIndexes():
+            if (chat_id := self.chats.chats[index.row()].id) != self._shown:
+                self.chosen.emit(chat_id)
+
+    def _want_menu(self, point: QPoint) -> None:
+        if (index := self._list.indexAt(point)).isValid():
+            self._list.setCurrentIndex(index)
+            self.menu_wanted.emit(self._list.mapToGlobal(point))
+
+    def _tint(self) -> None:
+        self._glass.setIcon(icon("search"))
+        self._clear.setIcon(icon("close"))
+
+
+def _day(timestamp: float) -> str:
+    day, today = date.fromtimestamp(timestamp), date.today()
+    if (today - day).days in (0, 1):
+        return "Today" if day == today else "Yesterday"
+    return f"{day.day} {day:%b}" if day.year == today.year else f"{day.day} {day:%b %Y}"

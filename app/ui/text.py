@@ -1,0 +1,324 @@
+"""Selectable text that is as tall as its contents: plain, or Markdown that grows."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, takewhile
+
+from PySide6.QtCore import QMimeData, QPoint, QRectF, QSize, Qt, QUrl
+from PySide6.QtGui import (
+    QDesktopServices,
+    QFont,
+    QPainter,
+    QPaintEvent,
+    QResizeEvent,
+    QTextBlockFormat,
+    QTextCharFormat,
+    QTextCursor,
+    QTextFrameFormat,
+    QTextOption,
+    QTextTable,
+    QTextTableCellFormat,
+    QTextTableFormat,
+)
+from PySide6.QtWidgets import QSizePolicy, QTextBrowser
+
+from ..markdown import Line, Markdown, Span
+from .controls import CopyButton, discard
+from .theme import code_family, font, source_colour, theme
+
+Sources = tuple[tuple[str, int], ...]  # runs of (source, characters)
+
+_CODE_HEADER, _CODE_PADDING, _QUOTE_INDENT = 36, 14, 16  # pixels
+_HEADING_SCALES = {"h1": 1.4, "h2": 1.22, "h3": 1.08}
+_ALIGNMENTS = {"l": Qt.AlignmentFlag.AlignLeft, "c": Qt.AlignmentFlag.AlignHCenter, "r": Qt.AlignmentFlag.AlignRight}
+_ADDED_HEIGHT = QTextBlockFormat.LineHeightTypes.LineDistanceHeight.value
+_Move = QTextCursor.MoveOperation
+
+
+class TextView(QTextBrowser):
+    def __init__(self, name: str) -> None:
+        super().__init__(openLinks=False)
+        self.setAccessibleName(name)
+        self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
+        self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
+        self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.setFont(font(theme.text_size))
+        self.document().setDocumentMargin(0)
+        self.document().setUndoRedoEnabled(False)
+        self.document().documentLayout().documentSizeChanged.connect(self._fit)
+
+    def minimumSizeHint(self) -> QSize:
+        return QSize(0, 0)
+
+    def createMimeDataFromSelection(self) -> QMimeData:
+        """Copy text alone, or the dark theme's white letters would be pasted onto white pages."""
+        data = super().createMimeDataFromSelection()
+        text = data.text()
+        data.clear()
+        data.setText(text)
+        return data
+
+    def _fit(self) -> None:
+        self.setFixedHeight(math.ceil(self.document().size().height()))
+
+
+class PlainView(TextView):
+    """Text as it was typed, no wider than its longest line."""
+
+    def set_text(self, text: str) -> None:
+        self.setPlainText(text)
+        cursor, spacing = QTextCursor(self.document()), QTextBlockFormat()
+        cursor.select(QTextCursor.SelectionType.Document)
+        spacing.setLineHeight(3, _ADDED_HEIGHT)
+        cursor.mergeBlockFormat(spacing)
+        self.setMaximumWidth(self.fontMetrics().size(Qt.TextFlag.TextExpandTabs, text[:5000], 80).width() + 4)
+
+
+@dataclass
+class _CodeBox:
+    first: int  # the indexes of its "code_start" and "code_end" lines
+    last: int
+    button: CopyButton
+
+
+class MarkdownView(TextView):
+    """Rewrites only the lines that changed, and so keeps the selection."""
+
+    def __init__(self, name: str, colour: str = "text") -> None:
+        super().__init__(name)
+        self._colour = colour
+        self._markdown = Markdown()
+        self._ends: list[int] = []  # the document's end after each line was written
+        self._boxes: list[_CodeBox] = []
+        self._table: QTextTable | None = None  # the one that rows are added to
+        self._sources: Sources = ()
+        self._source_ends: list[int] = []
+        self._formats: dict[tuple[object, ...], QTextCharFormat] = {}
+        self.anchorClicked.connect(self._open)
+        self.highlighted.connect(lambda url: self.setToolTip(url.toString(QUrl.ComponentFormattingOption.FullyEncoded)))
+
+    def set_text(self, text: str, sources: Sources = ()) -> None:
+        """Show Markdown, tinted by where its characters came from if `sources` says so."""
+        retint = bool(sources) != bool(self._sources)
+        if text == self._markdown.text and not retint:
+            return
+        self._sources, self._source_ends = sources, list(accumulate(length for _, length in sources))
+        before = self._markdown.lines.copy()
+        keep = self._markdown.update(text) * (not retint)
+        selection = self.textCursor()
+        anchor, position = selection.anchor(), selection.position()
+
+        cursor = QTextCursor(self.document())
+        cursor.beginEditBlock()
+        if keep < len(before):
+            self._remove_from(keep, before[keep], cursor)
+        for index in range(keep, len(self._markdown.lines)):
+            self._write(index, cursor)
+        cursor.endEditBlock()
+
+        if anchor != position:
+            last = self.document().characterCount() - 1
+            selection.setPosition(min(anchor, last))
+            selection.setPosition(min(position, last), QTextCursor.MoveMode.KeepAnchor)
+            self.setTextCursor(selection)
+        self._place_buttons([box for box in self._boxes if box.first >= keep])
+
+    def _remove_from(self, index: int, line: Line, cursor: QTextCursor) -> None:
+        start = self._ends[index - 1] if index else 0
+        if line.kind == "row":
+            cursor.setPosition(start - 1)
+            self._table = table = cursor.currentTable()
+            rows = table.cellAt(cursor).row() + 1
+            table.removeRows(rows, table.rows() - rows)
+        cursor.setPosition(start)
+        cursor.movePosition(_Move.End, QTextCursor.MoveMode.KeepAnchor)
+        cursor.removeSelectedText()
+        del self._ends[index:]
+        while self._boxes and self._boxes[-1].first >= index:
+            discard(self._boxes.pop().button)
+
+    def _write(self, index: int, cursor: QTextCursor) -> None:
+        line = self._markdown.lines[index]
+        cursor.movePosition(_Move.End)
+        if line.kind in ("header", "row"):
+            self._write_row(line, cursor)
+        else:
+            # A document begins with an empty block, and so does whatever follows a table.
+            if index and self._markdown.lines[index - 1].kind not in ("header", "row"):
+                cursor.insertBlock()
+            cursor.setBlockFormat(_block_format(line))
+            cursor.setBlockCharFormat(self._format(line, Span("", 0)))
+            if line.kind == "item":
+                cursor.insertText(f"{line.label}\t", self._format(line, Span("", 0, colour="muted")))
+            elif line.kind in ("code_start", "code_end", "rule"):
+                cursor.insertText(" ")  # Qt hides an empty block next to a table
+            self._write_spans(line, line.cells[0], cursor)
+        if line.kind == "code_start":
+            button = CopyButton(partial(self._code, index), "quiet")
+            button.setParent(self.viewport())
+            self._boxes.append(_CodeBox(index, index, button))
+        elif line.kind == "code_end":
+            self._boxes[-1].last = index
+        self._ends.append(self.document().characterCount() - 1)
+
+    def _write_row(self, line: Line, cursor: QTextCursor) -> None:
+        if line.kind == "header":
+            shape = QTextTableFormat()
+            shape.setBorder(0)
+            shape.setBorderStyle(QTextFrameFormat.BorderStyle.BorderStyle_None)
+            shape.setCellSpacing(0)
+            shape.setTopMargin(6)
+            shape.setLeftMargin(_indent(line))
+            self._table = table = cursor.insertTable(1, len(line.cells), shape)
+        else:
+            assert self._table
+            table = self._table
+            table.appendRows(1)
+        edge = QTextTableCellFormat()
+        edge.setPadding(6)
+        edge.setLeftPadding(10)
+        edge.setRightPadding(10)
+        edge.setBottomBorder(1)
+        edge.setBottomBorderStyle(QTextFrameFormat.BorderStyle.BorderStyle_Solid)
+        edge.setBottomBorderBrush(theme.colour("outline" if line.kind == "header" else "line"))
+        for index, spans in enumerate(line.cells):
+            cell, alignment = table.cellAt(table.rows() - 1, index), QTextBlockFormat()
+            cell.setFormat(edge)
+            alignment.setAlignment(_ALIGNMENTS[line.label[index]])
+            inside = cell.firstCursorPosition()
+            inside.setBlockFormat(alignment)
+            self._write_spans(line, spans, inside)
+
+    def _write_spans(self, line: Line, spans: tuple[Span, ...], cursor: QTextCursor) -> None:
+        for span in spans:
+            for text, source in self._by_source(span):
+                cursor.insertText(text, self._format(line, span, source))
+
+    def _by_source(self, span: Span) -> Iterator[tuple[str, str]]:
+        done, run = 0, bisect_right(self._source_ends, span.start)
+        while done < len(span.text) and run < len(self._sources):
+            end = self._source_ends[run] - span.start
+            yield span.text[done:end], self._sources[run][0]
+            done, run = end, run + 1
+        if done < len(span.text):
+            yield span.text[done:], "target"
+
+    def _format(self, line: Line, span: Span, source: str = "target") -> QTextCharFormat:
+        key = (
+            line.kind,
+            line.kind == "heading" and line.label,
+            line.quotes,
+            span.styles,
+            span.colour,
+            span.link,
+            source,
+        )
+        if key not in self._formats:
+            self._formats[key] = _char_format(line, span, source, "muted" if line.quotes else self._colour)
+        return self._formats[key]
+
+    def _code(self, start: int) -> str:
+        lines = takewhile(lambda line: line.kind == "code", self._markdown.lines[start + 1 :])
+        return "\n".join("".join(span.text for span in line.cells[0]) for line in lines)
+
+    def _bounds(self, index: int) -> QRectF:
+        document = self.document()
+        bounds = document.documentLayout().blockBoundingRect(document.findBlock(self._ends[index]))
+        return QRectF(0, bounds.top(), self.viewport().width(), bounds.height())
+
+    def _place_buttons(self, boxes: list[_CodeBox]) -> None:
+        for box in boxes:
+            box.button.adjustSize()
+            top = self._bounds(box.first).top() + (_CODE_HEADER - box.button.height()) / 2
+            box.button.move(self.viewport().width() - box.button.width() - 5, round(top))
+            box.button.show()
+
+    def _open(self, url: QUrl) -> None:
+        if url.scheme() in ("http", "https"):
+            QDesktopServices.openUrl(url)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        if event.size().width() != event.oldSize().width():
+            self._place_buttons(self._boxes)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        """Draw what a text document cannot: rounded boxes behind code, rules, and the bars beside quotes."""
+        top, bottom = (
+            bisect_left(self._ends, self.cursorForPosition(QPoint(0, y)).position())
+            for y in (event.rect().top(), event.rect().bottom())
+        )
+        lines, visible = self._markdown.lines, range(max(top - 1, 0), min(bottom + 2, len(self._ends)))
+        with QPainter(self.viewport()) as painter:
+            for index in visible:
+                if lines[index].kind == "rule":
+                    bounds = self._bounds(index)
+                    painter.fillRect(QRectF(0, round(bounds.center().y()), bounds.width(), 1), theme.colour("line"))
+                elif lines[index].quotes:
+                    bounds = self._bounds(index)
+                    painter.fillRect(QRectF(0, bounds.top() - 4, 2, bounds.height() + 10), theme.colour("outline"))
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            painter.setFont(font(12))
+            for box in self._boxes:
+                if box.first < visible.stop and box.last >= visible.start:
+                    area = self._bounds(box.first).adjusted(_indent(lines[box.first]) + 0.5, 0.5, -0.5, 0)
+                    area.setBottom(self._bounds(box.last).top() + 9.5)
+                    painter.setPen(theme.colour("line"))
+                    painter.setBrush(theme.colour("code"))
+                    painter.drawRoundedRect(area, 10, 10)
+                    painter.setPen(theme.colour("muted"))
+                    header = QRectF(area.left() + _CODE_PADDING, area.top(), area.width() - 100, _CODE_HEADER)
+                    painter.drawText(header, Qt.AlignmentFlag.AlignVCenter, lines[box.first].label or "text")
+        super().paintEvent(event)
+
+
+def _indent(line: Line) -> float:
+    return line.lists * theme.text_size * 1.8 + line.quotes * _QUOTE_INDENT
+
+
+def _block_format(line: Line) -> QTextBlockFormat:
+    block, size = QTextBlockFormat(), theme.text_size
+    block.setLeftMargin(_indent(line))
+    block.setLineHeight(size * 0.35, _ADDED_HEIGHT)
+    block.setTopMargin(size * {"heading": 1.1, "item": 0.3, "code": 0, "code_end": 0}.get(line.kind, 0.7))
+    if line.kind == "item":
+        block.setTextIndent(-size * 1.5)
+        block.setTabPositions([QTextOption.Tab(size * 1.5, QTextOption.TabType.LeftTab)])
+    elif line.kind == "code":
+        block.setLeftMargin(_indent(line) + _CODE_PADDING)
+        block.setRightMargin(_CODE_PADDING)
+        block.setLineHeight(size * 0.15, _ADDED_HEIGHT)
+    elif line.kind in ("code_start", "code_end"):
+        # These blocks hold room for the box's header and its bottom edge.
+        block.setLineHeight((_CODE_HEADER if line.kind == "code_start" else 17) - 2, _ADDED_HEIGHT)
+    return block
+
+
+def _char_format(line: Line, span: Span, source: str, colour: str) -> QTextCharFormat:
+    size = theme.text_size * (_HEADING_SCALES.get(line.label, 1) if line.kind == "heading" else 1)
+    strong = "strong" in span.styles or line.kind in ("heading", "header")
+    face = font(round(size), QFont.Weight.DemiBold if strong else QFont.Weight.Normal)
+    face.setItalic("em" in span.styles)
+    face.setStrikeOut("s" in span.styles)
+    if line.kind in ("code_start", "code_end"):
+        face.setPixelSize(1)
+    elif line.kind == "code" or "code" in span.styles:
+        face.setFamilies([code_family()])
+        face.setPixelSize(round(size * 0.9))
+        face.setFeature(QFont.Tag("calt"), 0)  # a ligature would show "->" as an arrow
+
+    result = QTextCharFormat()
+    result.setFont(face)
+    result.setForeground(theme.colour("accent" if span.link else span.colour or colour))
+    if source != "target":
+        result.setBackground(theme.tint(source_colour(source)))
+    elif "code" in span.styles:
+        result.setBackground(theme.colour("fill"))
+    if span.link:
+        result.setAnchor(True)
+        result.setAnchorHref(span.link)
+    return result

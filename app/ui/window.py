@@ -1,0 +1,284 @@
+"""The main window, which joins the views to the workspace."""
+
+from pathlib import Path
+
+from PySide6.QtCore import QByteArray, QEvent, Qt, QTimer
+from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication
+from PySide6.QtWidgets import QDialog, QMainWindow, QMessageBox, QStackedWidget, QWidget
+
+import edgespec
+
+from ..engine import ModelChoice, Request
+from ..wording import model_name
+from ..workspace import Workspace
+from .banners import Banners, Toast, announce
+from .chat_page import ChatPage
+from .chat_settings import ChatSettings
+from .controls import Box, Button, Label, Logo, ShortLabel, centred, column, row
+from .files import Files
+from .menus import Menus
+from .models import ModelsPage
+from .sidebar import Sidebar
+from .speed import SpeedPanel
+from .theme import DEFAULT_TEXT_SIZE, TEXT_SIZES, theme
+from .transcript import TEXT_WIDTH
+
+# Milliseconds between redraws while a reply streams. On a small CPU, drawing takes its time from decoding.
+_TEXT_INTERVAL, _FIGURES_INTERVAL = 50, 330
+
+
+class Window(QMainWindow):
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self.workspace, self._preferences = workspace, workspace.preferences
+        self._apply_theme()
+        self.sidebar, self.speed = Sidebar(workspace.library), SpeedPanel()
+        self.page, self.models, self.banners = ChatPage(workspace), ModelsPage(), Banners(workspace.loader)
+        self.files = Files(self, workspace)
+        self._lay_out()
+        self._menus = Menus(self)
+        self._connect()
+        self.setWindowTitle("edgespec")
+        self.setAcceptDrops(True)
+        self.resize(1280, 820)
+        self.restoreGeometry(QByteArray.fromBase64(self._preferences.get("geometry", "").encode()))
+        self.sidebar.setVisible(self._preferences.get("sidebar", True))
+        self.speed.setVisible(self._preferences.get("speed", True))
+        self.speed.tint.setChecked(self._preferences.get("tint", False))
+        self._present()
+
+    def start(self, files: list[Path]) -> None:
+        """Show the window, then do what can wait until it has been drawn."""
+        if not self.workspace.loader.last_choice and not files:
+            self.show_models()
+        self.show()
+        self.page.setFocus()
+        QGuiApplication.processEvents()
+        self._build_plots()
+        for path in files:
+            self.files.open(path)
+        self.workspace.loader.survey()
+        self.workspace.loader.load_last()
+
+    def _lay_out(self) -> None:
+        self._title = ShortLabel(look="strong")
+        self._model = Button("", self._toggle_models, "chip", "model")
+        header = row(
+            Button("Show or hide chats", lambda: self.toggle(self.sidebar), "icon", "sidebar"),
+            4,
+            self._title,
+            None,
+            8,
+            self._model,
+            4,
+            Button("Chat settings", self.show_settings, "icon", "settings"),
+            Button("Show or hide speed", lambda: self.toggle(self.speed), "icon", "speed"),
+            spacing=2,
+            margins=(12, 11, 12, 11),
+        )
+        self._pages = QStackedWidget()
+        self._pages.addWidget(self.page)
+        self._pages.addWidget(self.models)
+        banners = centred(self.banners, TEXT_WIDTH + 16, (20, 0, 20, 0))
+        middle = Box(column(header, Box(look="rule"), banners, self._pages, spacing=0, grow=self._pages))
+        middle.setMinimumSize(440, 420)
+        self._toast = Toast(middle)
+        self._beside_chat = Box(row(self.speed))
+        self.setCentralWidget(Box(row(self.sidebar, middle, self._beside_chat, spacing=0, grow=middle)))
+
+    def _connect(self) -> None:
+        workspace, page = self.workspace, self.page
+        workspace.changed.connect(self._present)
+        workspace.listed.connect(self._present_list)
+        workspace.replied.connect(lambda reply: announce(self, reply.text))
+        workspace.needs_model.connect(self._ask_for_model)
+        workspace.failed.connect(self.banners.error)
+        workspace.noticed.connect(self.banners.notice)
+        workspace.loader.failed.connect(self.banners.error)
+        workspace.loader.changed.connect(self._present_models)
+        workspace.loader.surveyed.connect(self._present_models)
+        for interval, redraw in ((_TEXT_INTERVAL, self._present_text), (_FIGURES_INTERVAL, self._present_figures)):
+            timer = QTimer(self, singleShot=True, interval=interval)
+            timer.timeout.connect(redraw)
+            workspace.streamed.connect(lambda timer=timer: timer.isActive() or timer.start())
+
+        self.sidebar.chosen.connect(self.show_chat)
+        self.sidebar.menu_wanted.connect(self._menus.chat.popup)
+        self.sidebar.chats.renamed.connect(workspace.rename, Qt.ConnectionType.QueuedConnection)
+        page.composer.submitted.connect(self._send)
+        page.composer.attach_clicked.connect(self.files.ask_to_attach)
+        page.transcript.asked.connect(self.ask)
+        page.transcript.branched.connect(workspace.branch)
+        self.models.chosen.connect(self._load)
+        self.speed.compare_clicked.connect(self.compare)
+        self.speed.tint.toggled.connect(self._present_text)
+        self.files.attached.connect(page.composer.attach)
+        self.files.attached.connect(self._show_page)
+        self.files.imported.connect(self._show_page)
+        self.files.done.connect(self._toast.say)
+        QGuiApplication.styleHints().colorSchemeChanged.connect(self._follow_system, Qt.ConnectionType.QueuedConnection)
+
+    def show_chat(self, chat_id: int | None) -> None:
+        self.workspace.show(chat_id)
+        self._show_page()
+        if chat_id is None:
+            self.page.setFocus()
+
+    def show_models(self) -> None:
+        self._pages.setCurrentWidget(self.models)
+        self.workspace.loader.survey()
+        self._present_models()
+        self._present_header()
+
+    def show_settings(self) -> None:
+        loaded = self.workspace.loader.loaded
+        sheet = ChatSettings(
+            self, self.workspace.chat.conversation, loaded.recommended if loaded else edgespec.Settings()
+        )
+        sheet.saved.connect(self.workspace.configure)
+        sheet.open()
+
+    def show_about(self) -> None:
+        sheet = QDialog(self)
+        sheet.setWindowTitle("About edgespec")
+        sheet.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+        about = f"Version {edgespec.__version__}\nSpeculative decoding on MLX\nMIT licence. Uses Qt under the LGPL."
+        name = Label("edgespec", "display", centre=True)
+        sheet.setLayout(column(Logo(96), name, Label(about, "muted", centre=True), margins=(44, 24, 44, 28)))
+        sheet.show()
+
+    def ask(self, request: Request) -> None:
+        self._begin_request()
+        self.workspace.ask(request)
+
+    def compare(self) -> None:
+        self.speed.show()
+        self.workspace.ask(Request("compare"))
+
+    def toggle(self, panel: QWidget) -> None:
+        panel.setVisible(panel.isHidden())
+        self._present_figures()
+
+    def begin_search(self) -> None:
+        self.sidebar.show()
+        self.sidebar.search.setFocus()
+        self.sidebar.search.selectAll()
+
+    def begin_renaming(self) -> None:
+        self.sidebar.show()
+        self.sidebar.begin_renaming()
+
+    def delete_chat(self) -> None:
+        chat_id = self.workspace.chat.id
+        assert chat_id is not None
+        self.workspace.delete()
+        self._toast.say("Chat deleted", lambda: self.workspace.restore(chat_id))
+
+    def ask_to_erase(self) -> None:
+        question = "Erase the deleted chats? This cannot be undone."
+        if QMessageBox.question(self, "Erase Deleted Chats", question) == QMessageBox.StandardButton.Yes:
+            self.workspace.library.empty_trash()
+
+    def restyle(self, **preferences: object) -> None:
+        for name, value in preferences.items():
+            self._preferences.set(name, value)
+        self._apply_theme()
+        self.page.transcript.reset()
+        self._build_plots()
+        self._present()
+
+    def _apply_theme(self) -> None:
+        size = min(max(self._preferences.get("text_size", DEFAULT_TEXT_SIZE), TEXT_SIZES[0]), TEXT_SIZES[-1])
+        theme.apply(self._preferences.get("appearance", "system"), size)
+
+    def _follow_system(self, scheme: Qt.ColorScheme) -> None:
+        if (scheme == Qt.ColorScheme.Dark) != theme.dark:
+            self.restyle()
+
+    def _build_plots(self) -> None:
+        self.speed.build_plots()
+        self._present_figures()
+
+    def _send(self) -> None:
+        if self.workspace.chat.unsent.message and not self.workspace.job:
+            self._begin_request()
+            self.workspace.send()
+
+    def _begin_request(self) -> None:
+        self.banners.dismiss_all()
+        self._show_page()
+        self.page.transcript.follow()
+        self.page.setFocus()
+
+    def _load(self, choice: ModelChoice | None) -> None:
+        self.banners.dismiss_all()
+        self.workspace.load(choice)
+        if choice:
+            self._show_page()
+            self.page.setFocus()
+
+    def _ask_for_model(self) -> None:
+        self.show_models()
+        self.banners.notice("Choose a model first. Anything you wrote is still in the chat.")
+
+    def _toggle_models(self) -> None:
+        if self._pages.currentWidget() is self.models:
+            self._show_page()
+        else:
+            self.show_models()
+
+    def _show_page(self) -> None:
+        self._pages.setCurrentWidget(self.page)
+        self._present_header()
+
+    def _present(self) -> None:
+        self.page.present(self.speed.tint.isChecked())
+        self.sidebar.select(self.workspace.chat.id)
+        self._present_header()
+        self._present_figures()
+        self._menus.refresh()
+
+    def _present_text(self) -> None:
+        self.page.present_text(self.speed.tint.isChecked())
+
+    def _present_figures(self) -> None:
+        self.page.present_context()
+        if not self.speed.isHidden():
+            self.speed.present(self.workspace)
+
+    def _present_list(self) -> None:
+        self.sidebar.reload()
+        self._present_header()
+
+    def _present_models(self) -> None:
+        if self._pages.currentWidget() is self.models:
+            self.models.present(self.workspace.loader)
+
+    def _present_header(self) -> None:
+        loader, choosing = self.workspace.loader, self._pages.currentWidget() is self.models
+        self._beside_chat.setVisible(not choosing)
+        self._title.setText("Models" if choosing else " ".join(self.workspace.title.split()))
+        choice = loader.loaded.choice if loader.loaded else loader.loading
+        name = model_name(choice.model) if choice else "Choose a Model"
+        name = self.fontMetrics().elidedText(name, Qt.TextElideMode.ElideMiddle, 220)
+        self._model.present(*(("Back to the Chat", "close") if choosing else (name, "model")))
+
+    def changeEvent(self, event: QEvent) -> None:
+        super().changeEvent(event)
+        if event.type() == QEvent.Type.ActivationChange and self.isActiveWindow():
+            self.sidebar.reload()  # the terminal chat shares the library
+
+    def dragEnterEvent(self, event: QDragEnterEvent) -> None:
+        if any(url.isLocalFile() for url in event.mimeData().urls()):
+            event.acceptProposedAction()
+
+    def dropEvent(self, event: QDropEvent) -> None:
+        for url in event.mimeData().urls():
+            if url.isLocalFile():
+                self.files.drop(Path(url.toLocalFile()))
+
+    def closeEvent(self, event: QCloseEvent) -> None:
+        self._preferences.set("geometry", bytes(self.saveGeometry().toBase64().data()).decode())
+        self._preferences.set("sidebar", not self.sidebar.isHidden())
+        self._preferences.set("speed", not self.speed.isHidden())
+        self._preferences.set("tint", self.speed.tint.isChecked())

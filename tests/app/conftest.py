@@ -1,0 +1,23 @@
+import pytest
+
+from app.main import Application
+from tests.app.user import User
+from tests.tiny import make_model
+
+
+@pytest.fixture(scope="session")
+def qapp():
+    return Application()
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A tiny model with no end token that it can draw, so that a reply lasts until it is stopped."""
+    return str(make_model(tmp_path_factory.mktemp("model") / "tiny", max_position_embeddings=65536))
+
+
+@pytest.fixture
+def user(qtbot, monkeypatch):
+    user = User(qtbot, monkeypatch)
+    yield user
+    user.quit()

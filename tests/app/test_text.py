@@ -1,0 +1,109 @@
+import pytest
+from hypothesis import given, settings, strategies as st
+from PySide6.QtCore import Qt, QUrl
+from PySide6.QtGui import QDesktopServices, QGuiApplication
+from PySide6.QtWidgets import QPushButton
+
+from app import markdown
+from app.ui.text import MarkdownView
+from app.ui.theme import theme
+
+PIECES = ["word ", "🦉", "\n", "\n\n", "\r\n", "# ", "- ", "1. ", "> ", "    ", "**", "`", "```\n", "---\n", "===", "|"]
+PIECES += ["```python\n", "x = 1\n" * 30, "| a | b |\n", "|---|--:|\n", "[a](http://b)", "<b>", "&amp;", "\\*"]
+
+
+@pytest.fixture
+def view(qtbot):
+    view = MarkdownView("Reply")
+    qtbot.addWidget(view)
+    view.resize(500, 100)
+    view.show()
+    return view
+
+
+def fragments(view):
+    block = view.document().begin()
+    while block.isValid():
+        yield from ((item.fragment().text(), item.fragment().charFormat()) for item in block)
+        block = block.next()
+
+
+def shape(view):
+    boxes = [button for button in view.findChildren(QPushButton) if not button.isHidden()]
+    return view.document().toRawText(), [(text, form.font().key()) for text, form in fragments(view)], len(boxes)
+
+
+@settings(max_examples=120)
+@given(st.lists(st.sampled_from(PIECES), max_size=24).map("".join), st.integers(1, 40))
+def test_text_that_streams_in_ends_as_if_it_came_at_once(qapp, text, step):
+    streamed, whole = MarkdownView("Reply"), MarkdownView("Reply")
+    for end in range(step, len(text) + step, step):
+        streamed.set_text(text[:end])
+    whole.set_text(text)
+    assert shape(streamed) == shape(whole)
+
+
+@pytest.mark.parametrize(
+    "opening, line",
+    [("", "A paragraph.\n\n"), ("```python\n", "    x = f(1)  # y\n"), ("", "- item\n"), ("a|b\n-|-\n", "c|d\n")],
+)
+def test_a_late_update_parses_no_more_than_an_early_one(monkeypatch, opening, line):
+    parse, lengths = markdown._PARSER.parse, []
+    monkeypatch.setattr(markdown._PARSER, "parse", lambda text: lengths.append(len(text)) or parse(text))
+    document = markdown.Markdown()
+    for count in range(0, 600, 3):
+        document.update(opening + line * count)
+    assert max(lengths[100:]) <= max(lengths[:50])
+
+
+@pytest.mark.parametrize("text", ["List<int> a < b <b>c</b>", "<img src='file:///etc/passwd'>", "[a]: http://b"])
+def test_markup_shows_as_it_was_written(view, text):
+    view.set_text(text)
+    assert view.toPlainText() == text
+
+
+def test_a_leading_rule_hides_nothing(view):
+    view.set_text("---\ntitle: kept\n\n---\nafter")
+    assert view.toPlainText().split() == ["title:", "kept", "after"]
+
+
+def test_an_image_is_only_a_link(view):
+    view.set_text("![an owl](https://example.com/owl.png)")
+    ((text, form),) = fragments(view)
+    assert (text, form.isImageFormat(), form.anchorHref()) == ("an owl", False, "https://example.com/owl.png")
+
+
+def test_only_web_links_open(view, monkeypatch):
+    opened = []
+    monkeypatch.setattr(QDesktopServices, "openUrl", lambda url: opened.append(url.toString()))
+    for address in ("file:///bin/sh", "https://example.com", "smb://host/share"):
+        view.anchorClicked.emit(QUrl(address))
+    assert opened == ["https://example.com"]
+
+
+def test_code_is_coloured_and_copied_exactly(view, qtbot):
+    code = 'def f():\n\treturn "a\N{NO-BREAK SPACE}🦉"\n\n# end'
+    view.set_text(f"Before\n```python\n{code}\n```\nAfter")
+    colours = {text: form.foreground().color() for text, form in fragments(view)}
+    assert colours["def"] != colours["Before"]
+    qtbot.mouseClick(view.findChild(QPushButton), Qt.MouseButton.LeftButton)
+    assert QGuiApplication.clipboard().text() == code
+
+
+def test_a_selection_survives_more_text_and_copies_as_plain_text(view):
+    view.set_text("🦉 one **two** thr")
+    view.setTextCursor(view.document().find("two"))
+    view.set_text("🦉 one **two** three\n\nfour")
+    view.copy()
+    assert QGuiApplication.clipboard().mimeData().formats() == ["text/plain"]
+    assert QGuiApplication.clipboard().text() == "two"
+
+
+def test_tints_follow_the_characters_through_markup(view):
+    runs = [("target", "🦉 **a"), ("ngram", "b** c"), ("target", "\n```\nd"), ("model", "e\n```")]
+    text = "".join(part for _, part in runs)
+    view.set_text(text, tuple((source, len(part)) for source, part in runs))
+    for colour, expected in (("amber", "b c"), ("green", "e")):
+        assert "".join(t for t, form in fragments(view) if form.background().color() == theme.tint(colour)) == expected
+    view.set_text(text)
+    assert all(form.background().style() == Qt.BrushStyle.NoBrush for _, form in fragments(view))
