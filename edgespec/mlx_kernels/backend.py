@@ -11,6 +11,7 @@ import mlx.core as mx
 from edgespec.errors import InputError
 from edgespec.notices import notice_once
 
+MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
 BACKENDS = ("metal", "cpu", "mlx")
 _REMEDY = "install a C++20 compiler and reinstall edgespec to get them"
 
@@ -51,6 +52,6 @@ def native_problem() -> str | None:
         return f"the native kernels were not built; {_REMEDY}"
     except ImportError as error:
         return f"the native kernels do not load ({error}); {_REMEDY}"
-    if built_for != mx.__version__:
-        return f"the native kernels were built for MLX {built_for}, not {mx.__version__}; reinstall edgespec"
+    if built_for != MLX_VERSION:
+        return f"the native kernels were built for MLX {built_for}, not {MLX_VERSION}; reinstall edgespec"
     return None

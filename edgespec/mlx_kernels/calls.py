@@ -10,22 +10,28 @@ import mlx.core as mx
 import numpy as np
 
 from edgespec import limits
-from edgespec.errors import InputError
+from edgespec.errors import InputError, UsageError
 from edgespec.mlx_kernels.noise import noise_key
 
 NOT_FINITE = -1  # in place of a token: its row holds NaN or +inf
 NO_TOKEN = -2  # in place of a token: its row holds only -inf
 
-# The kernels know a strategy by its index here.
+# The kernels know a strategy by its index here, to which ACCEPT_ALL may be added.
 STRATEGIES = ("greedy", "target_match", "topp")
-GREEDY, TARGET_MATCH, TOPP, ACCEPT_ALL = range(4)
+GREEDY, TOPP, ACCEPT_ALL = 0, 2, 4
 
 _ROW = struct.Struct("<3f3IQ")
+_UNREAD_INTS, _UNREAD_FLOATS = mx.array([0]), mx.array([0.0])
 
 
 def _require(holds: bool, name: str, expected: str, value: object) -> None:
     if not holds:
         raise InputError(f"{name} must be {expected}, not {value!r}.")
+
+
+def vector(name: str, values: mx.array, size: int, dtype: mx.Dtype) -> mx.array:
+    _require(values.shape == (size,), name, f"of shape ({size},)", values.shape)
+    return values.astype(dtype)
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class Samples(NamedTuple):
     best: mx.array  # int32: the argmax
     confidence: mx.array  # float32: the draw's probability after filters; for a greedy row, in the plain softmax
     second: mx.array | None = None  # int32, given probes: the second-best token, or NO_TOKEN
-    probed: mx.array | None = None  # bool, given probes: whether the row's probe is a candidate
+    probed: mx.array | None = None  # int32, given probes: 1 if the row's probe is a candidate
     candidates: mx.array | None = None  # bool [rows, columns], on request: what the filters keep
 
 
@@ -69,25 +75,55 @@ class SampleCall(NamedTuple):
     logits: mx.array
     rows: Sequence[RowSettings]
     width: int
-    ids: mx.array | None
-    top_p: mx.array | None
-    probes: mx.array | None
-    confidence: bool
-    candidates: bool
+    ids: mx.array | None = None
+    top_p: mx.array | None = None
+    probes: mx.array | None = None
+    confidence: bool = True
+    candidates: bool = False
+
+    @property
+    def greedy(self) -> bool:
+        return all(row.greedy for row in self.rows)
 
     def table(self) -> mx.array:
-        """uint32 [rows, 8]: temperature, top-p and log(min-p) as float bits; top-k, width, confidence; noise key."""
-        packed = b"".join(map(self._packed, self.rows))
+        """uint32 [rows, 8]: temperature, top-p and log(min-p) as float bits; top-k, width, options; the noise key."""
+        asked = (
+            self.confidence,
+            self.ids is not None,
+            self.top_p is not None,
+            self.probes is not None,
+            self.candidates,
+        )
+        options = sum(1 << bit for bit, wanted in enumerate(asked) if wanted)
+        packed = b"".join(self._packed(row, options) for row in self.rows)
         return mx.array(np.frombuffer(packed, np.uint32).reshape(-1, 8))
 
-    def _packed(self, row: RowSettings) -> bytes:
+    def inputs(self) -> list[mx.array]:
+        """What a fused kernel takes. The table's options tell it which of the last three to read."""
+        return [
+            self.logits,
+            self.table(),
+            _UNREAD_INTS if self.ids is None else self.ids,
+            _UNREAD_FLOATS if self.top_p is None else self.top_p,
+            _UNREAD_INTS if self.probes is None else self.probes,
+        ]
+
+    def samples(self, outputs: Sequence[mx.array]) -> Samples:
+        """The outputs of a fused kernel, less those that were not asked for."""
+        tokens, best, confidence, second, probed, candidates = outputs
+        if self.probes is None:
+            return Samples(tokens, best, confidence, candidates=candidates if self.candidates else None)
+        return Samples(tokens, best, confidence, second, probed, candidates if self.candidates else None)
+
+    def _packed(self, row: RowSettings, options: int) -> bytes:
         if row.greedy:
-            return _ROW.pack(0, 1, -math.inf, 1, self.width, self.confidence, 0)
+            return _ROW.pack(0, 1, -math.inf, 1, self.width, options, 0)
         temperature = min(max(row.temperature, 1e-30), 1e30)  # well inside float32
         log_min_p = math.log(row.min_p) if row.min_p else -math.inf
         top_k = min(row.top_k or self.width, self.width)
-        key = noise_key(row.seed, row.position)
-        return _ROW.pack(temperature, row.top_p, log_min_p, top_k, self.width, self.confidence, key)
+        return _ROW.pack(
+            temperature, row.top_p, log_min_p, top_k, self.width, options, noise_key(row.seed, row.position)
+        )
 
 
 @dataclass(frozen=True)
@@ -120,9 +156,37 @@ class VerifyCall(NamedTuple):
     second: mx.array
     probed: mx.array
     # int32 [sequences, 7 + end tokens]: first draft token, first row, length, strategy, window, budget, paused,
-    # and the end tokens, padded with -1
+    # and the end tokens, padded with -1 to at least one
     claims: mx.array
     longest: int
+
+    @staticmethod
+    def pack(
+        drafts: mx.array, samples: Samples, claims: Sequence[Claim], accept_all: bool = False, reject_all: bool = False
+    ) -> "VerifyCall":
+        if not claims:
+            raise InputError("verify needs at least one claim.")
+        table, drafted = [], 0
+        most_ends = max(1, *(len(claim.end_tokens) for claim in claims))
+        for index, claim in enumerate(claims):
+            if claim.strategy == "topp" and samples.probed is None:
+                raise UsageError("The topp strategy needs samples drawn with probes=probes_for(drafts, claims).")
+            length = 0 if reject_all or claim.prefill else claim.length
+            strategy = STRATEGIES.index(claim.strategy) + ACCEPT_ALL * accept_all
+            budget = min(claim.budget, claim.length + 2)  # out of reach either way, but within int32
+            ends = [*claim.end_tokens, *[-1] * (most_ends - len(claim.end_tokens))]
+            table.append([drafted, drafted + index, length, strategy, claim.window, budget, int(claim.paused), *ends])
+            drafted += claim.length
+
+        drafts = vector("drafts", drafts, drafted, mx.int32)
+        tokens, best, second, probed = (
+            vector("Each of samples", samples.tokens if values is None else values, drafted + len(claims), mx.int32)
+            for values in (samples.tokens, samples.best, samples.second, samples.probed)
+        )
+        longest = max(claim.length for claim in claims)
+        return VerifyCall(
+            drafts if drafted else _UNREAD_INTS, tokens, best, second, probed, mx.array(table, mx.int32), longest
+        )
 
 
 class Verdict(NamedTuple):

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from edgespec.errors import EdgespecError, InputError, UsageError
-from edgespec.mlx_kernels import plain
+from edgespec.errors import EdgespecError, InputError
+from edgespec.mlx_kernels import extension, guard, metal, plain
+from edgespec.mlx_kernels.backend import BACKENDS, backend as default_backend, native_problem
 from edgespec.mlx_kernels.calls import (
-    ACCEPT_ALL,
     NO_TOKEN,
     NOT_FINITE,
-    STRATEGIES,
     Claim,
     RowSettings,
     SampleCall,
     Samples,
     Verdicts,
     VerifyCall,
+    vector,
 )
 
 _LOGIT_TYPES = (mx.float32, mx.float16, mx.bfloat16)
@@ -24,8 +24,9 @@ _MOST_COLUMNS = 2**24  # the Metal kernel ranks ties by three bytes of the colum
 
 
 def prepare(backend: str | None = None) -> None:
-    """Do the work of a first call now."""
-    mx.eval(sample(mx.zeros((1, 2)), [RowSettings()], backend=backend).tokens)
+    """Check the Metal kernels now, if they are in use and unchecked, so that no later call has to wait for it."""
+    for kernel in guard.KERNELS:
+        _implementation(kernel, backend)
 
 
 def sample(
@@ -55,14 +56,15 @@ def sample(
         raise InputError(f"There are {count} rows of logits but settings for {len(rows)}.")
     if vocabulary is not None and vocabulary < 1:
         raise InputError(f"vocabulary must be at least 1, not {vocabulary}.")
-    ids = None if ids is None else _vector("ids", ids, width, mx.int32)
-    top_p = None if top_p is None else _vector("top_p", top_p, count, mx.float32)
-    probes = None if probes is None else _vector("probes", probes, count, mx.int32)
+    ids = None if ids is None else vector("ids", ids, width, mx.int32)
+    top_p = None if top_p is None else vector("top_p", top_p, count, mx.float32)
+    probes = None if probes is None else vector("probes", probes, count, mx.int32)
     if vocabulary is not None and ids is not None:
         logits = mx.where(ids < vocabulary, logits, -mx.inf)
     elif vocabulary is not None:
         width = min(width, vocabulary)
-    return plain.sample(SampleCall(logits, rows, width, ids, top_p, probes, confidence, candidates))
+    call = SampleCall(logits, rows, width, ids, top_p, probes, confidence, candidates)
+    return _implementation("greedy" if call.greedy else "sample", backend).sample(call)
 
 
 def logprobs(
@@ -96,7 +98,7 @@ def logprobs(
         values = only_candidates(values, rows, top_p) / temperatures
     values = values - mx.logsumexp(values, axis=1, keepdims=True)
     count, width = values.shape
-    columns = mx.clip(_vector("tokens", tokens, count, mx.int32), 0, width - 1)
+    columns = mx.clip(vector("tokens", tokens, count, mx.int32), 0, width - 1)
     chosen = mx.where(columns == tokens, values[mx.arange(count), columns], -mx.inf)
     if not top:
         return chosen, mx.zeros((count, 0), mx.int32), mx.zeros((count, 0))
@@ -131,35 +133,8 @@ def verify(
     backend: str | None = None,
 ) -> Verdicts:
     """Decide what each sequence emits. `drafts` and `samples` hold those of all the claims, one after another."""
-    if not claims:
-        raise InputError("verify needs at least one claim.")
-    table, drafted = [], 0
-    most_ends = max(len(claim.end_tokens) for claim in claims)
-    for index, claim in enumerate(claims):
-        if claim.strategy == "topp" and samples.probed is None:
-            raise UsageError("The topp strategy needs samples drawn with probes=probes_for(drafts, claims).")
-        length = 0 if reject_all or claim.prefill else claim.length
-        strategy = ACCEPT_ALL if accept_all and length else STRATEGIES.index(claim.strategy)
-        budget = min(claim.budget, claim.length + 2)
-        ends = [*claim.end_tokens, *[-1] * (most_ends - len(claim.end_tokens))]
-        table.append([drafted, drafted + index, length, strategy, claim.window, budget, int(claim.paused), *ends])
-        drafted += claim.length
-
-    count = drafted + len(claims)
-    drafts = _vector("drafts", drafts, drafted, mx.int32)
-    tokens = _vector("samples.tokens", samples.tokens, count, mx.int32)
-    call = VerifyCall(
-        drafts if drafted else tokens,
-        tokens,
-        _vector("samples.best", samples.best, count, mx.int32),
-        tokens if samples.second is None else _vector("samples.second", samples.second, count, mx.int32),
-        mx.zeros(count, mx.bool_)
-        if samples.probed is None
-        else _vector("samples.probed", samples.probed, count, mx.bool_),
-        mx.array(table, mx.int32),
-        max(claim.length for claim in claims),
-    )
-    return Verdicts(plain.verify(call))
+    call = VerifyCall.pack(drafts, samples, claims, accept_all, reject_all)
+    return Verdicts(_implementation("verify", backend).verify(call))
 
 
 def check_token(token: int) -> int:
@@ -174,7 +149,14 @@ def check_token(token: int) -> int:
     return token
 
 
-def _vector(name: str, values: mx.array, size: int, dtype: mx.Dtype) -> mx.array:
-    if values.shape != (size,):
-        raise InputError(f"{name} must have the shape ({size},), not {values.shape}.")
-    return values.astype(dtype)
+def _implementation(kernel: str, name: str | None) -> guard.Implementation:
+    match name or default_backend():
+        case "metal":
+            return metal if guard.trusted(kernel) else plain
+        case "cpu":
+            if problem := native_problem():
+                raise InputError(f"The cpu back end cannot be used: {problem}.")
+            return extension
+        case "mlx":
+            return plain
+    raise InputError(f"backend must be one of {', '.join(BACKENDS)}, not {name!r}.")

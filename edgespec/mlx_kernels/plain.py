@@ -23,7 +23,7 @@ def sample(call: SampleCall) -> Samples:
     sound = mx.isfinite(peak)
     best = logits.argmax(axis=1, keepdims=True)
 
-    if all(row.greedy for row in call.rows):
+    if call.greedy:
         drawn, kept = best, columns == best
         mass = mx.exp(logits - peak).sum(axis=1, keepdims=True) if call.confidence else mx.ones_like(peak)
         confidence = 1 / mass
@@ -38,7 +38,8 @@ def sample(call: SampleCall) -> Samples:
     if call.probes is not None:
         others = mx.where(columns == best, -mx.inf, logits)
         second = mx.where(sound.squeeze(1) & (others.max(axis=1) > -mx.inf), ids[others.argmax(axis=1)], NO_TOKEN)
-        samples = samples._replace(second=second, probed=(kept & (ids == call.probes[:, None])).any(axis=1))
+        probed = (kept & (ids == call.probes[:, None])).any(axis=1)
+        samples = samples._replace(second=second, probed=probed.astype(mx.int32))
     if call.candidates:
         samples = samples._replace(candidates=mx.pad(kept, [(0, 0), (0, call.logits.shape[1] - call.width)]))
     return samples
@@ -79,6 +80,7 @@ def _leaders(logits: mx.array, weights: mx.array, top_k: mx.array, top_p: mx.arr
 
 def verify(call: VerifyCall) -> mx.array:
     first_draft, first_row, length, strategy, window, budget, paused = call.claims[:, :7].split(7, axis=1)
+    accept_all, strategy = strategy >= ACCEPT_ALL, strategy % ACCEPT_ALL
     step = mx.arange(call.longest + 1)
     rows = first_row + mx.minimum(step, length)
     draft = mx.where(step < length, call.drafts[mx.minimum(first_draft + step, call.drafts.size - 1)], NO_TOKEN)
@@ -87,10 +89,8 @@ def verify(call: VerifyCall) -> mx.array:
     # [sequences, step, later step]: a second-best token passes if the whole window after it is the target's best.
     in_window = (step > step[:, None]) & (step <= step[:, None] + window[..., None])
     confirmed = (in_window & ((draft == call.best[rows]) & (step < length))[:, None]).sum(axis=2) == window
-    plausible = call.probed[rows] | ((draft == call.second[rows]) & confirmed)
-    passes = (
-        (mx.where(strategy == TOPP, plausible, draft == own) | (strategy == ACCEPT_ALL)) & (draft >= 0) & (own >= 0)
-    )
+    plausible = (call.probed[rows] != 0) | ((draft == call.second[rows]) & confirmed)
+    passes = (mx.where(strategy == TOPP, plausible, draft == own) | accept_all) & (draft >= 0) & (own >= 0)
 
     agreed = _first(~passes)
     tokens = mx.where(step < agreed, draft, own)
