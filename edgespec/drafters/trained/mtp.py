@@ -1,0 +1,158 @@
+"""Multi-token prediction heads: one decoder layer of the target's own family, as mlx-lm defines it, for each head."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import deepseek_v3, glm4_moe, glm4_moe_lite, qwen3, qwen3_5, qwen3_next
+from mlx_lm.models.base import create_causal_mask
+
+from edgespec import limits
+from edgespec.drafters.trained.config import Config
+from edgespec.drafters.trained.state import Past
+from edgespec.drafters.trained.stepwise import StepNetwork
+from edgespec.drafters.trained.weights import Tensors, read_safetensors, weight_files
+from edgespec.models.model import Model
+from edgespec.models.protocols import FINAL
+
+FAMILIES: dict[str, tuple[Any, Any]] = {
+    "deepseek_v3": (deepseek_v3.Model, deepseek_v3.ModelArgs),
+    "glm4_moe": (glm4_moe.Model, glm4_moe.ModelArgs),
+    "glm4_moe_lite": (glm4_moe_lite.Model, glm4_moe_lite.ModelArgs),
+    "qwen3": (qwen3.Model, qwen3.ModelArgs),
+    "qwen3_5": (qwen3_5.TextModel, qwen3_5.TextModelArgs),
+    "qwen3_5_moe": (qwen3_5.TextModel, qwen3_5.TextModelArgs),
+    "qwen3_next": (qwen3_next.Model, qwen3_next.ModelArgs),
+}
+OFFSET_NORMS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")  # their vendor stores each norm's gain less one
+SIDE_FILES = ("mtp.safetensors", "mtp/weights.safetensors")
+
+IN_A_HEAD = re.compile(r"(^|\.)(mtp[._]|eh_proj\.)")
+EXTRA_LAYER = re.compile(r"(?:.*\.)?model\.layers\.(\d+)\.(.*)")
+HEAD_PREFIX = re.compile(r"^((.*\.)?mtp\.(layers\.0\.)?|mtp_layers\.0\.|layers\.0\.)")
+EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.(.*)")
+BORROWED = ("embed_tokens.", "lm_head.", "shared_head.head.", "verifier_")  # copies of the target's
+PARTS = {  # Qwen's, speculators' and DeepSeek's names for the parts around the layer
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "fc": "eh_proj",
+    "token_layernorm": "enorm",
+    "hidden_layernorm": "hnorm",
+    "input_proj": "eh_proj",
+    "final_layernorm": "norm",
+    "shared_head.norm": "norm",
+}
+
+
+def is_mtp(config: Config) -> bool:
+    """Whether it is the config of a head that is published without its model."""
+    return config.get("speculators_model_type") == "mtp" or config.get("model_type") == "qwen3_5_mtp"
+
+
+def head_files(folder: Path, config: Config) -> list[Path]:
+    """The side file that holds a model's head, or else those of its own files that do."""
+    named = config.get("mlx_lm_extra_tensors", {}).get("mtp_file")
+    present = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.safetensors")}
+    for name in (named, *SIDE_FILES):
+        if name in present:
+            return [present[name]]
+    shards = {path: read_safetensors(path)[0] for path in sorted(folder.glob("model*.safetensors"))}
+    if not any(IN_A_HEAD.search(name) for names in shards.values() for name in names):
+        return []
+    depth = config.count("num_hidden_layers")
+    return [path for path, names in shards.items() if any(_in_head(name, depth) for name in names)]
+
+
+class MTP(StepNetwork):
+    name = "mtp"
+    taps = (FINAL,)
+
+    def __init__(self, config: Config, target: Model) -> None:
+        super().__init__(config, target)
+        self.family = config.layer_type.removesuffix("_text")
+        if self.family not in FAMILIES:
+            config.unsupported(f"an MTP head of the {self.family} family")
+        if config.count("mtp_num_hidden_layers", 1, least=0) > 1:
+            config.unsupported("a Qwen MTP head of several layers")
+        config.check_width(config.count("hidden_size"), target)
+        count = config.count("num_nextn_predict_layers", 1, least=0) or 1
+        self.chained = count > 1
+        self.longest = count if self.chained else limits.DRAFT_TOKENS
+
+        # A model as deep as there are heads lends its layers and its conversion of weights. The rest is never computed.
+        model_class, args_class = FAMILIES[self.family]
+        model = model_class(args_class.from_dict(_arguments(config.layer_section, count)))
+        self.layers = list(model.model.layers)
+        self._sanitize = model.sanitize
+        hidden, eps = target.hidden_size, config.number("rms_norm_eps", 1e-6)
+        for layer in self.layers:
+            layer.enorm, layer.hnorm, layer.norm = (nn.RMSNorm(hidden, eps) for _ in range(3))
+            layer.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
+
+    def files(self, folder: Path) -> Sequence[Path]:
+        files = weight_files(folder) if is_mtp(self.config) else head_files(folder, self.config)
+        self.from_pytorch = files[0].suffix == ".bin" or read_safetensors(files[0])[1].get("format") == "pt"
+        return files
+
+    def adopt(self, tensors: Tensors) -> Tensors:
+        depth = self.config.count("num_hidden_layers")
+        named = {ours: tensor for name, tensor in tensors.items() if (ours := _our_name(name, depth))}
+        converted = self._sanitize({f"model.{name}": tensor for name, tensor in _stack_experts(named).items()})
+        tensors = {name.removeprefix("model."): tensor for name, tensor in converted.items()}
+        norms = {name: tensor for name, tensor in tensors.items() if name.endswith("norm.weight")}
+        # MLX's converters differ on adding the one. The gains around the projection are about 0.3 to 0.5, so without
+        # it they are negative. The other gains would not tell.
+        if self.family in OFFSET_NORMS and (self.from_pytorch or any(norm.mean() < 0.1 for norm in norms.values())):
+            tensors |= {name: norm.astype(mx.float32) + 1 for name, norm in norms.items()}
+        return tensors
+
+    def step(self, index: int, hidden: mx.array, tokens: mx.array, pasts: Sequence[Past]) -> mx.array:
+        head = index if self.chained else 0
+        layer, past = self.layers[head], pasts[head]
+        joined = mx.concatenate([layer.enorm(self.embed(tokens)), layer.hnorm(hidden)], axis=-1)
+        mask = create_causal_mask(tokens.size, past.offset - past.start) if tokens.size > 1 else None
+        return layer.norm(layer(layer.eh_proj(joined)[None], mask, past)[0])
+
+
+def _arguments(config: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """The config of a model whose layers are like the target's last: full attention, and experts if it has any."""
+    rope = dict(config.get("rope_parameters") or {})  # mlx-lm reads these keys where transformers 4 kept them
+    last = {"full_attention_interval": 1, "first_k_dense_replace": 0, "decoder_sparse_step": 1, "mlp_only_layers": []}
+    return {"rope_scaling": rope or None, **rope, **config, **last, "num_hidden_layers": count}
+
+
+def _in_head(name: str, depth: int) -> bool:
+    extra = EXTRA_LAYER.fullmatch(name)
+    return bool(IN_A_HEAD.search(name) or (extra and int(extra[1]) >= depth))
+
+
+def _our_name(name: str, depth: int) -> str | None:
+    """`layers.HEAD.PART`, or None for a tensor of the target's. A head's own file may give its names no prefix."""
+    if not _in_head(name, depth) and name.startswith(("model.", "language_model.", "vision_tower.")):
+        return None
+    extra = EXTRA_LAYER.fullmatch(name)
+    head, part = (int(extra[1]) - depth, extra[2]) if extra else (0, HEAD_PREFIX.sub("", name))
+    if part.startswith(BORROWED):
+        return None
+    module, dot, leaf = part.rpartition(".")
+    return f"layers.{head}.{PARTS.get(module, module)}{dot}{leaf}"
+
+
+def _stack_experts(tensors: Tensors) -> Tensors:
+    """mlx-lm keeps each projection of all the experts in one tensor. Checkpoints keep them singly, or gate with up."""
+    stacked: Tensors = {}
+    singles: dict[str, dict[int, mx.array]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        mlp, _, fused = name.partition(".experts.")
+        if single := EXPERT.fullmatch(name):
+            singles[f"{mlp}.switch_mlp.{single[3]}"][int(single[2])] = tensor
+        elif fused == "gate_up_proj":
+            gate, up = mx.split(tensor, 2, axis=1)
+            stacked[f"{mlp}.switch_mlp.gate_proj.weight"], stacked[f"{mlp}.switch_mlp.up_proj.weight"] = gate, up
+        else:
+            stacked[f"{mlp}.switch_mlp.down_proj.weight" if fused == "down_proj" else name] = tensor
+    return stacked | {name: mx.stack([experts[i] for i in sorted(experts)]) for name, experts in singles.items()}
