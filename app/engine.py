@@ -124,6 +124,8 @@ class Worker:
             report(self._update(chat))
 
     def compare(self, chat_id: int | None, shown: Conversation, cancel: threading.Event) -> Comparison:
+        if self._session and shown.model != self._session.model:
+            raise edgespec.UsageError(f"This reply came from {shown.model}. Load that model to compare it.")
         return self._open(chat_id, shown).compare(cancel=cancel)
 
     def branch(self, chat_id: int | None, shown: Conversation, count: int, title: str) -> int | None:
@@ -166,7 +168,7 @@ class Worker:
                 return chat.edit(request.index, request.text, cancel=cancel, **settings)
             case "regenerate":
                 return chat.regenerate(cancel=cancel, **settings)
-        return chat.continue_reply(cancel=cancel, **settings)
+        return chat.continue_reply(cancel=cancel)  # with the settings that the reply began with
 
     def _update(self, chat: edgespec.Chat, chunk: Chunk | None = None) -> Update:
         assert self._session

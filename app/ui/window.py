@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from PySide6.QtCore import QByteArray, QEvent, Qt, QTimer
-from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication
+from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication, QPaintEvent
 from PySide6.QtWidgets import QDialog, QMainWindow, QMessageBox, QStackedWidget, QWidget
 
 import edgespec
@@ -31,6 +31,7 @@ class Window(QMainWindow):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self.workspace, self._preferences = workspace, workspace.preferences
+        self._drawn = False
         self._apply_theme()
         self.sidebar, self.speed = Sidebar(workspace.library), SpeedPanel()
         self.page, self.models, self.banners = ChatPage(workspace), ModelsPage(), Banners(workspace.loader)
@@ -48,17 +49,20 @@ class Window(QMainWindow):
         self._present()
 
     def start(self, files: list[Path]) -> None:
-        """Show the window, then do what can wait until it has been drawn."""
         if not self.workspace.loader.last_choice and not files:
-            self.show_models()
+            self._show(self.models)
         self.show()
         self.page.setFocus()
-        QGuiApplication.processEvents()
-        self._build_plots()
         for path in files:
             self.files.open(path)
-        self.workspace.loader.survey()
-        self.workspace.loader.load_last()
+
+    def _finish_starting(self) -> None:
+        """The slow imports, which wait until the window has been drawn."""
+        self._build_plots()
+        loader = self.workspace.loader
+        loader.survey()
+        if not (loader.loaded or loader.loading):
+            loader.load_last()
 
     def _lay_out(self) -> None:
         self._title = ShortLabel(look="strong")
@@ -125,10 +129,8 @@ class Window(QMainWindow):
             self.page.setFocus()
 
     def show_models(self) -> None:
-        self._pages.setCurrentWidget(self.models)
         self.workspace.loader.survey()
-        self._present_models()
-        self._present_header()
+        self._show(self.models)
 
     def show_settings(self) -> None:
         loaded = self.workspace.loader.loaded
@@ -228,7 +230,11 @@ class Window(QMainWindow):
             self.show_models()
 
     def _show_page(self) -> None:
-        self._pages.setCurrentWidget(self.page)
+        self._show(self.page)
+
+    def _show(self, page: QWidget) -> None:
+        self._pages.setCurrentWidget(page)
+        self._present_models()
         self._present_header()
 
     def _present(self) -> None:
@@ -262,6 +268,11 @@ class Window(QMainWindow):
         name = model_name(choice.model) if choice else "Choose a Model"
         name = self.fontMetrics().elidedText(name, Qt.TextElideMode.ElideMiddle, 220)
         self._model.present(*(("Back to the Chat", "close") if choosing else (name, "model")))
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        if not self._drawn:
+            self._drawn = True
+            QTimer.singleShot(30, self, self._finish_starting)
 
     def changeEvent(self, event: QEvent) -> None:
         super().changeEvent(event)

@@ -12,7 +12,6 @@ def qapp():
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """A tiny model with no end token that it can draw, so that a reply lasts until it is stopped."""
     return str(make_model(tmp_path_factory.mktemp("model") / "tiny", max_position_embeddings=65536))
 
 

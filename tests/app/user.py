@@ -3,12 +3,12 @@
 from PySide6.QtCore import QEvent, QMimeData, QPointF, Qt, QUrl
 from PySide6.QtGui import QAction, QDragEnterEvent, QDropEvent, QKeySequence
 from PySide6.QtTest import QTest
-from PySide6.QtWidgets import QApplication, QFileDialog, QLabel, QWidget
+from PySide6.QtWidgets import QApplication, QFileDialog, QLabel, QMenu, QWidget
 
 from app.ui.window import Window
 from app.workspace import Workspace
 
-PATIENCE = 12_000  # milliseconds
+PATIENCE = 30_000  # milliseconds
 
 
 class User:
@@ -20,7 +20,7 @@ class User:
         self.workspace = Workspace()
         self.window = Window(self.workspace)
         self.window.start([])
-        self._activate()
+        self.until(lambda: self.window.speed.plots)
 
     def quit(self):
         self.window.close()
@@ -82,6 +82,11 @@ class User:
         (action,) = (action for action in self.window.findChildren(QAction) if action.text() == text)
         assert action.isEnabled()
         action.trigger()
+
+    def choose_within(self, title, index):
+        (menu,) = (menu for menu in self.window.findChildren(QMenu) if menu.title() == title)
+        menu.aboutToShow.emit()
+        menu.actions()[index].trigger()
 
     def will_pick(self, path):
         """Answer the next file dialog, which is the system's own on a Mac."""

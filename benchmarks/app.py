@@ -1,0 +1,149 @@
+"""How soon the app's window shows, how long it stalls while a reply streams, and what it costs decoding.
+
+    python -m benchmarks.app [start] [stream] [decode]
+
+It needs a display, such as Xvfb's. Each run is a new process, and the chats go to a temporary library.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from PySide6.QtCore import QEventLoop, Qt, QTimer
+
+import edgespec
+from app.engine import LoadedModel, ModelChoice, Update, Worker
+from app.main import Application
+from app.preferences import Unsent
+from app.ui.window import Window
+from app.workspace import Workspace
+from edgespec import Chunk, Conversation, Message, Settings, Stats
+
+PROMPT = "Write a Python class for a least-recently-used cache, with type hints and docstrings."
+CODE = "def mean(values: list[float]) -> float:\n    return sum(values) / len(values)  # not empty\n\n"
+PROSE = "The **mean** is the `sum` over the *count*, which suits most data that has no far outliers. " * 3
+MIXED = (
+    f"## Means\n\n{PROSE}\n\n- one item\n- another\n\n```python\n{CODE * 3}```\n\n| a | b |\n| - | - |\n| 1 | 2 |\n\n"
+)
+REPLIES = {"mixed": MIXED * 50, "code": "```python\n" + CODE * 400}
+REPLY_BYTES, CHUNKS_A_SECOND, EARLIER_MESSAGES = 30_000, 200, 200
+
+
+def start(window: Window, options: argparse.Namespace) -> float:
+    """The time at which the window has been drawn."""
+    drawn = []
+    window.sidebar.paintEvent = lambda event: QTimer.singleShot(0, lambda: drawn.append(time.time()))
+    window.start([])
+    _wait(lambda: drawn)
+    return drawn[0]
+
+
+def stream(window: Window, options: argparse.Namespace) -> float:
+    """The longest gap between turns of the event loop, while a scripted reply stands in for a model's."""
+    text, workspace = REPLIES[options.reply][:REPLY_BYTES], window.workspace
+
+    def reply(worker: Worker, chat_id: int, shown: Conversation, request: Any, cancel: Any, report: Any) -> None:
+        began, earlier = time.perf_counter(), (*shown.messages, Message("user", request.text))
+        for count, end in enumerate(range(0, len(text), options.chunk_size), 1):
+            time.sleep(max(began + count / CHUNKS_A_SECOND - time.perf_counter(), 0))
+            stats = Stats(prompt_tokens=1, generated_tokens=count, drafted=count, accepted=count // 2)
+            conversation = replace(shown, messages=(*earlier, Message("assistant", text[:end])))
+            report(Update(chat_id, conversation, 0, Chunk(token=1, seconds=time.perf_counter() - began, stats=stats)))
+
+    Worker.reply = reply
+    window.start([])
+    workspace.add(
+        Conversation(messages=(Message("user", PROMPT), Message("assistant", MIXED)) * (EARLIER_MESSAGES // 2))
+    )
+    window.show_chat(workspace.chat.id)
+    workspace.loader.loaded = LoadedModel(ModelChoice("scripted"), "", (), 8192, 0, Settings())
+    _wait(lambda: workspace.loader.catalogue)
+    turns = []
+    pulse = QTimer(interval=2, timerType=Qt.TimerType.PreciseTimer)
+    pulse.timeout.connect(lambda: turns.append(time.perf_counter()))
+    pulse.start()
+    _wait(lambda: turns)
+    _send(workspace)
+    return max(after - before for before, after in pairwise(turns))
+
+
+def decode(window: Window, options: argparse.Namespace) -> float:
+    window.start([])
+    window.show_chat(None)
+    window.workspace.load(ModelChoice(options.model))
+    window.workspace.configure(None, Settings(temperature=0, max_tokens=options.tokens))
+    _send(window.workspace)
+    return window.workspace.chat.stats.decode_tps
+
+
+def _send(workspace: Workspace) -> None:
+    workspace.chat.unsent = Unsent(PROMPT)
+    workspace.send()
+    _wait(lambda: not workspace.job)
+
+
+def _wait(condition: Callable[[], object]) -> None:
+    loop, poll = QEventLoop(), QTimer(interval=100)
+    poll.timeout.connect(lambda: condition() and loop.quit())
+    poll.start()
+    loop.exec()
+
+
+def _measure(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        edgespec.Library = partial(edgespec.Library, folder)
+        edgespec.set_default_model = lambda model: None
+        application, workspace = Application(), Workspace()
+        print({"start": start, "stream": stream, "decode": decode}[options.measure](Window(workspace), options))
+        workspace.close()
+        application.shutdown()
+
+
+def _output(*arguments: str) -> Any:
+    command = [sys.executable, "-m", *arguments]
+    return json.loads(subprocess.run(command, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE).stdout)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=["start", "stream", "decode"])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--tokens", type=int, default=160)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--chunk-size", type=int, default=4, help="characters in each scripted chunk")
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    parser.add_argument("--reply", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.measure:
+        return _measure(options)
+    measured = partial(_output, "benchmarks.app", *sys.argv[1:], "--measure")
+
+    if "start" in options.parts:
+        waits = [-time.time() + measured("start") for _ in range(options.runs)]
+        print(f"Window drawn after {statistics.median(waits):.2f} s (target: 1.5 s at most)", flush=True)
+    if "stream" in options.parts:
+        for name in REPLIES:
+            gap = measured("stream", "--reply", name)
+            print(f"Longest stall, {name} reply: {gap * 1000:.0f} ms (target: 100 ms at most)", flush=True)
+    if "decode" in options.parts:
+        generate = "edgespec", "generate", PROMPT, "-m", options.model, "--max-tokens", str(options.tokens), "--json"
+        ratios = []
+        for _ in range(options.runs):
+            in_terminal, in_app = _output(*generate)["stats"]["decode_tps"], measured("decode")
+            print(f"Command line {in_terminal:.1f} tokens/s, app {in_app:.1f}", flush=True)
+            ratios.append(in_app / in_terminal)
+        print(f"The app decodes at {statistics.median(ratios):.2f}× the command line's rate (target: 0.85× at least)")
+    return None
+
+
+if __name__ == "__main__":
+    main()
