@@ -4,13 +4,16 @@ from collections.abc import Callable
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.activations import swiglu
 
 from edgespec.drafters.trained.config import Sizes
 from edgespec.drafters.trained.state import Past
 
 
 class MLP(nn.Module):
-    def __init__(self, sizes: Sizes, activation: Callable[[mx.array], mx.array] = nn.silu) -> None:
+    """Gated by SiLU, unless another activation is given."""
+
+    def __init__(self, sizes: Sizes, activation: Callable[[mx.array], mx.array] | None = None) -> None:
         super().__init__()
         self.activation = activation
         self.gate_proj = nn.Linear(sizes.hidden, sizes.intermediate, bias=False)
@@ -18,7 +21,8 @@ class MLP(nn.Module):
         self.down_proj = nn.Linear(sizes.intermediate, sizes.hidden, bias=False)
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        return self.down_proj(self.activation(gate) * up if self.activation else swiglu(gate, up))
 
 
 class Attention(nn.Module):

@@ -5,14 +5,17 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_map_with_path
 
 from edgespec.drafters.protocol import DraftState
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.weights import Tensors, load_strictly, read_tensors, weight_files
 from edgespec.models.hub import content_hash
 from edgespec.models.model import Model
+from edgespec.models.native import accelerate
+from edgespec.models.quantizing import quantize
 
-PADDING = 512  # the most by which two copies of one vocabulary differ in size
+PADDING = 512  # the most by which one copy of a vocabulary may be longer than another
 
 
 class Network(nn.Module):
@@ -25,6 +28,7 @@ class Network(nn.Module):
     identity: str
     taps: tuple[int, ...]
     longest: int
+    free = False
 
     def __init__(self, config: Config, target: Model) -> None:
         super().__init__()
@@ -33,7 +37,7 @@ class Network(nn.Module):
         self.dtype = target.embed(mx.array([0])).dtype
         self.vocabulary = config.count("vocab_size", target.width)
         self.width = config.count("draft_vocab_size", self.vocabulary)  # of the logits
-        if abs(self.vocabulary - target.width) > PADDING:
+        if not target.vocabulary <= self.vocabulary <= target.width + PADDING:
             config.misfit(target, f"its vocabulary has {self.vocabulary} tokens, not {target.width}")
         if self.width > self.vocabulary:
             config.invalid("draft_vocab_size is larger than vocab_size")
@@ -46,8 +50,9 @@ class Network(nn.Module):
         return self.embed_tokens(ids).astype(self.dtype) if "embed_tokens" in self else self.target.embed(ids)
 
     def head(self, hidden: mx.array) -> mx.array:
-        """Logits, whose columns are the tokens `ids`."""
-        return self.lm_head(hidden) if "lm_head" in self else self.target.head(hidden)
+        """Logits, whose columns are the tokens `ids`, without the padding that only one of the two models has."""
+        logits = self.lm_head(hidden) if "lm_head" in self else self.target.head(hidden)
+        return logits[..., : min(self.width, self.target.width)]
 
     @property
     def ids(self) -> mx.array | None:
@@ -72,9 +77,17 @@ class Network(nn.Module):
         files = self.files(folder)
         load_strictly(self, self.adopt(read_tensors(files)), self.config.source)
         if self.dtype != mx.float32:  # two different 16-bit types would meet in float32, which is slower
-            self.set_dtype(self.dtype)
+            self.update(tree_map_with_path(self._cast, self.parameters()))
+        if bits:
+            quantize(self, bits)
+        if self.target.backend == "cpu":
+            accelerate(self)
         mx.eval(self.parameters())
         self.identity = f"{content_hash([folder / 'config.json', *files])}:{bits}:{self.target.identity}"
+
+    def _cast(self, path: str, parameter: mx.array) -> mx.array:
+        exact = path.endswith("e_score_correction_bias")  # in 16 bits, it would send tokens to other experts
+        return parameter if exact or not mx.issubdtype(parameter.dtype, mx.floating) else parameter.astype(self.dtype)
 
     def _reduced_ids(self, offsets: mx.array | None) -> mx.array:
         if offsets is None or offsets.shape != (self.width,):

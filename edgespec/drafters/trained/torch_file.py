@@ -49,7 +49,7 @@ class _Unpickler(pickle.Unpickler):
             case "collections", "OrderedDict":
                 return OrderedDict
             case "torch._utils", "_rebuild_tensor_v2":
-                return lambda storage, offset, shape, strides, *_: _view(*storage, offset, shape, strides)
+                return lambda *arguments: _view(*arguments[:4])  # the rest concern training
             case "torch._utils", "_rebuild_parameter":
                 return lambda tensor, *_: tensor
             case "torch", _ if name in STORAGES:
@@ -61,7 +61,8 @@ class _Unpickler(pickle.Unpickler):
         return self.archive.read(f"{self.root}/data/{key}"), STORAGES[storage]
 
 
-def _view(data: bytes, dtype: mx.Dtype, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> mx.array:
+def _view(storage: tuple[bytes, mx.Dtype], offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> mx.array:
+    data, dtype = storage
     size = dtype.size
     if math.prod(shape) * size > len(data):
         raise ValueError("a tensor is larger than its data")

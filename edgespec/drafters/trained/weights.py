@@ -84,7 +84,7 @@ def _stored_quantization(path: str, part: nn.Module, tensors: Tensors) -> dict[s
     inputs = part.weight.shape[-1]
     bits, group = packed.shape[-1] * 32 / inputs, inputs / scales.shape[-1]
     if scales.dtype == mx.uint8:
-        mode = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}.get((bits, group))  # type: ignore[arg-type]
+        mode = {(4, 16): "nvfp4", (4, 32): "mxfp4", (8, 32): "mxfp8"}.get((bits, group))
     else:
         mode = "affine" if bits in (2, 3, 4, 5, 6, 8) and group in (32, 64, 128) else None
     return {"bits": int(bits), "group_size": int(group), "mode": mode} if mode else False

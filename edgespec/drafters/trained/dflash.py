@@ -1,0 +1,148 @@
+"""DFlash drafts a whole block in one pass over the anchor and some mask tokens. The other block drafters extend it."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from edgespec import limits
+from edgespec.drafters.protocol import Context, Draft
+from edgespec.drafters.trained.block_layers import BlockLayer, GemmaLayer
+from edgespec.drafters.trained.config import Config
+from edgespec.drafters.trained.network import Network
+from edgespec.drafters.trained.state import CachedState
+from edgespec.models.model import Model
+from edgespec.models.native import native_ops
+from edgespec.models.protocols import FINAL
+
+ARCHITECTURES = {
+    "DFlashDraftModel": "dflash",
+    "DFlash2DraftModel": "dflash2",
+    "DSparkDraftModel": "dspark",
+    "Qwen3DSparkModel": "dspark",
+    "Gemma4DSparkModel": "dspark",
+    "LiLiCorrDraftModel": "lilicorr",
+}
+
+
+def block_kind(config: Config) -> str | None:
+    """Which block drafter a config describes, in any dialect."""
+    if config.speculators:
+        return str(config.get("speculators_model_type"))
+    kind = ARCHITECTURES.get(config.architecture)
+    return kind and str(config.get("projector_type", kind))
+
+
+@dataclass(frozen=True)
+class Block:
+    """What the backbone makes of one block. Row j is about the draft's token j."""
+
+    anchor: mx.array  # [1] id
+    hidden: mx.array  # [longest, hidden]
+    context: mx.array  # [1, hidden]: the fused features of the token before the anchor
+
+
+class DFlash(Network):
+    name = "dflash"
+    anchor_drafts = False  # whether the anchor's row is the first to draft, if the config does not say
+
+    def __init__(self, config: Config, target: Model) -> None:
+        super().__init__(config, target)
+        _refuse_variants(config)
+        sizes = config.sizes()
+        config.check_width(sizes.hidden, target)
+        self.taps = _taps(config, target)
+        # A `speculators` checkpoint that does not say is older than the choice, and its anchor does not draft.
+        default = self.anchor_drafts and not config.speculators
+        self.first_row = 0 if config.get("sample_from_anchor", config.get("shift_label", default)) else 1
+        self.block_size = config.count("block_size", least=self.first_row + 1)
+        if self.block_size - self.first_row > limits.DRAFT_TOKENS:
+            config.invalid(
+                f"its block_size of {self.block_size} is past the limit of {limits.DRAFT_TOKENS} draft tokens"
+            )
+        self.longest = self.block_size - self.first_row
+        self.mask_token = config.count("mask_token_id", least=0)
+        if self.mask_token >= min(self.vocabulary, target.width):
+            config.misfit(target, f"its mask token {self.mask_token} is not in the vocabulary")
+
+        gemma = config.architecture == "Gemma4DSparkModel"
+        self.embedding_scale = config.number("input_embedding_scale", sizes.hidden**0.5 if gemma else 1)
+        self.multiplier = config.number("output_multiplier", 1)
+        self.softcap = config.number("final_logit_softcapping", 0)
+        self.fc = nn.Linear(len(self.taps) * sizes.hidden, sizes.hidden, bias=False)
+        self.hidden_norm = nn.RMSNorm(sizes.hidden, sizes.eps)
+        layer = GemmaLayer if gemma else BlockLayer
+        self.layers = [layer(config, index) for index in range(config.count("num_hidden_layers"))]
+        self.norm = nn.RMSNorm(sizes.hidden, sizes.eps)
+
+    def begin(self) -> "BlockState":
+        return BlockState(self)
+
+    def write(self, block: Block, draft: Draft) -> None:
+        """Choose the draft's tokens. Here each row is drawn with no regard to the others."""
+        draft.draw(self.logits(block.hidden[: draft.room]), self.ids)
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        logits = self.head(hidden)
+        if self.multiplier != 1:
+            logits = logits * self.multiplier
+        return mx.tanh(logits / self.softcap) * self.softcap if self.softcap > 0 else logits
+
+    def candidate_count(self, key: str) -> int:
+        """How many of each row's best tokens a reranker reads. They index tables of the whole vocabulary."""
+        if self.width < self.vocabulary:
+            self.config.unsupported(f"a reduced vocabulary with {self.name}")
+        if self.config.count(key) > self.width:
+            self.config.invalid(f"{key} is larger than the vocabulary")
+        return self.config.count(key)
+
+
+class BlockState(CachedState):
+    def __init__(self, network: DFlash) -> None:
+        super().__init__(len(network.layers))
+        self.network = network
+
+    def propose(self, context: Context, draft: Draft) -> None:
+        if draft.room and (features := self.unread(context)) is not None:
+            with native_ops():
+                self.network.write(self._block(features, context.tokens[-1]), draft)
+
+    def _block(self, features: mx.array, anchor: int) -> Block:
+        """The whole block runs however few tokens are wanted, since each row was trained to see all the others."""
+        network = self.network
+        ids = mx.array([anchor] + [network.mask_token] * (network.block_size - 1))
+        fused = network.hidden_norm(network.fc(features))
+        hidden = network.embed(ids) * network.embedding_scale
+        for index, layer in enumerate(network.layers):
+            past, window = self.pasts[index], layer.self_attn.sight.window
+            if window and past.offset - past.start > 3 * window:  # the spare window serves a short rewind
+                past = self.pasts[index] = past.since(past.offset - 2 * window)
+            layer.self_attn.remember(fused, past)
+            hidden = layer(hidden, past)
+        return Block(ids[:1], network.norm(hidden[network.first_row :]), fused[-1:])
+
+
+def best_tokens(logits: mx.array, count: int) -> mx.array:
+    """The columns of the `count` highest logits of each row, best first."""
+    columns = mx.argpartition(-logits, count - 1, axis=-1)[:, :count]
+    order = mx.argsort(-mx.take_along_axis(logits, columns, axis=-1), axis=-1)
+    return mx.take_along_axis(columns, order, axis=-1).astype(mx.int32)
+
+
+def _taps(config: Config, target: Model) -> tuple[int, ...]:
+    if config.speculators:
+        return config.taps(config.get("aux_hidden_state_layer_ids"), target)
+    if config.count("num_target_layers", target.depth) != target.depth:
+        config.misfit(target, f"it is for a model of {config.get('num_target_layers')} layers, not {target.depth}")
+    taps = config.taps(config.get("target_layer_ids"), target, shift=1)
+    # The authors read transformers' hidden_states, whose last entry has been through the final norm.
+    return tuple(FINAL if tap == target.depth else tap for tap in taps)
+
+
+def _refuse_variants(config: Config) -> None:
+    if config.get("attention_mode", "gqa") not in ("gqa", "mha"):
+        config.unsupported(f"attention_mode {config.get('attention_mode')!r}")
+    if config.get("attention_value_scale", 1) != 1:
+        config.unsupported("attention_value_scale")
+    if "laguna" in config.layer_type:
+        config.unsupported("Laguna layers")
