@@ -42,3 +42,9 @@ class Conversation:
     bits: int | None = None  # the `bits` and `adapter` that it was loaded with
     adapter: str | None = None
     first_in_view: int = 0  # messages before this one no longer fit the model's context
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "messages", tuple(self.messages))
+        for name, kind in (("system", str | None), ("title", str), ("settings", Settings)):
+            if not isinstance(getattr(self, name), kind):
+                raise InputError(f"A conversation's {name} cannot be {type(getattr(self, name)).__name__}.")

@@ -13,20 +13,26 @@ _HEADROOM = 0.7  # the share of the GPU's working set that a preset may use, lea
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
-    """`bits` is what the target is quantized to while loading; None leaves it as stored. Sizes are approximate."""
+    """`bits` is what the target is quantized to while loading; None leaves it as stored. Sizes are estimates."""
 
     model: str
     drafter: str
     bits: int | None
+    draft_bits: int
     download_bytes: int
     memory_bytes: int
     apple_only: bool
 
 
 def _for_apple(model: str, drafter: str, download_gb: float, memory_gb: int) -> Preset:
-    sizes = int(download_gb * _GB), memory_gb * _GB
     return Preset(
-        model=model, drafter=drafter, bits=None, download_bytes=sizes[0], memory_bytes=sizes[1], apple_only=True
+        model=model,
+        drafter=drafter,
+        bits=None,
+        draft_bits=4,
+        download_bytes=int(download_gb * _GB),
+        memory_bytes=memory_gb * _GB,
+        apple_only=True,
     )
 
 
@@ -35,6 +41,7 @@ _PRESETS = (
         model="HuggingFaceTB/SmolLM2-1.7B-Instruct",
         drafter="HuggingFaceTB/SmolLM2-135M-Instruct",
         bits=8,
+        draft_bits=8,
         download_bytes=3_700_000_000,
         memory_bytes=2_600_000_000,
         apple_only=False,

@@ -65,10 +65,10 @@ def record_recurrences(module: nn.Module) -> bool:
     """Make the layers that can be replayed record their inputs, and say whether the model has any."""
     found = False
     for layer in module.modules():
-        kind = type(layer)
+        kind: Any = type(layer)
         if convolution := _MIXERS.get(f"{kind.__module__}.{kind.__name__}"):
             layer.__class__ = _recording_mixer(kind)
-            layer[convolution].__class__ = _recording_convolution(type(layer[convolution]))
+            layer[convolution].__class__ = _recording_convolution(layer[convolution].__class__)
             if "gated_delta_update" in (names := vars(sys.modules[kind.__module__])):
                 names["gated_delta_update"] = _recording_delta_rule
             found = True

@@ -56,10 +56,10 @@ class StockRunner:
 
     def _call(self, tokens: mx.array, layers: list[Any], taps: Sequence[int]) -> list[tuple[mx.array, mx.array | None]]:
         """Each sequence's logits and features."""
-        with (
-            native_ops() if self._layout.native else contextlib.nullcontext(),
-            self._trunk.tapped(taps) if taps else contextlib.nullcontext([]) as tapped,
-        ):
+        with contextlib.ExitStack() as stack:
+            if self._layout.native:
+                stack.enter_context(native_ops())
+            tapped = stack.enter_context(self._trunk.tapped(taps)) if taps else []
             logits = self._layout.module(tokens, cache=layers)
         features = mx.concatenate(tapped, axis=-1) if taps else None
         return [(logits[i], None if features is None else features[i]) for i in range(tokens.shape[0])]

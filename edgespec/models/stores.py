@@ -11,6 +11,10 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache
 from edgespec.models.protocols import Arrays
 
 
+def flattened(tree: Any) -> dict[str, Any]:
+    return dict(tree_flatten(tree))
+
+
 class Store(Protocol):
     trimmable: bool  # can return to any length with nothing saved
     keeps_rows: bool  # can keep the first rows of the latest pass and drop the rest
@@ -33,7 +37,7 @@ class Store(Protocol):
 
 
 class _Attention:
-    """Keys and values by position, as [1, heads, capacity, width] arrays or tuples of them. Going back copies nothing."""
+    """Keys and values by position, as [1, heads, capacity, width] or packed triples. Going back copies nothing."""
 
     trimmable = keeps_rows = True
     keys: Any
@@ -62,7 +66,7 @@ class _Attention:
             self.offset = length
 
     def _named(self) -> dict[str, mx.array]:
-        return {} if self.keys is None else dict(tree_flatten({"keys": self.keys, "values": self.values}))
+        return {} if self.keys is None else flattened({"keys": self.keys, "values": self.values})
 
     def _fill(self, arrays: Arrays, rows: int) -> None:
         if any(array.ndim != 4 or array.shape[2] != rows for array in arrays.values()):
@@ -130,7 +134,7 @@ class WindowStore(_Attention):
     ) -> mx.array | str | None:
         window, past = window_size or self.max_size, min(self.offset, self.max_size - 1)
         if past + count > window or (return_array and count > 1):
-            return create_causal_mask(count, past, window_size=window)  # type: ignore[no-any-return]
+            return create_causal_mask(count, past, window_size=window)
         return "causal" if count > 1 else None
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
@@ -198,10 +202,10 @@ class SnapshotStore:
         self.load(saved, length)
 
     def arrays(self) -> list[mx.array]:
-        return [leaf for _, leaf in tree_flatten(vars(self.handle)) if isinstance(leaf, mx.array)]
+        return [leaf for leaf in flattened(vars(self.handle)).values() if isinstance(leaf, mx.array)]
 
     def export(self) -> Arrays:
-        leaves = tree_flatten(vars(self.handle))
+        leaves = flattened(vars(self.handle)).items()
         counters = {f"{path}#": mx.array(leaf) for path, leaf in leaves if type(leaf) is int}
         return counters | {path: copy.copy(leaf) for path, leaf in leaves if isinstance(leaf, mx.array)}
 

@@ -65,6 +65,10 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._inner.decode(list(tokens), clean_up_tokenization_spaces=False))
 
+    def opens_thinking(self, prompt: Sequence[int]) -> bool:
+        """Whether a prompt ends inside a block of thinking that its template began."""
+        return self.thinking_marks is not None and self.decode(prompt[-8:]).rstrip().endswith(self.thinking_marks[0])
+
     def render(self, messages: list[dict[str, str]], *, reply: bool) -> str:
         """The chat template's text for these messages; with `reply`, up to where the assistant's answer begins."""
         try:

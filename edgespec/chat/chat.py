@@ -1,0 +1,258 @@
+"""A conversation that a model answers, with a cache that follows it through edits."""
+
+import contextlib
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from threading import Event
+from typing import TYPE_CHECKING, Any
+
+from edgespec.chat.messages import Conversation, Message
+from edgespec.chat.prompt_requests import next_request, user_message
+from edgespec.chat.records import conversation_to_dict
+from edgespec.errors import InputError, UsageError
+from edgespec.notices import notice
+from edgespec.session.comparing import compare
+from edgespec.session.results import TARGET, Chunk, Comparison, Reply
+from edgespec.session.saving import save_state
+from edgespec.session.sequence import Sequence
+from edgespec.session.settings import Settings
+from edgespec.session.state_file import StateFile, read_state
+
+if TYPE_CHECKING:
+    from edgespec.chat.session import Session
+
+Stream = Generator[Chunk, None, None]
+
+
+class Chat:
+    """Made by `Session.chat` and `Session.resume`. docs/python.md describes its members."""
+
+    def __init__(self, session: "Session", conversation: Conversation) -> None:
+        self.on_change: Callable[[Conversation], None] | None = None
+        self._session = session
+        self._conversation = conversation
+        self._sequence: Sequence | None = None
+        self._stream: weakref.ref[Stream] | None = None
+
+    @property
+    def conversation(self) -> Conversation:
+        return self._conversation
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return self._conversation.messages
+
+    @property
+    def system(self) -> str | None:
+        return self._conversation.system
+
+    @system.setter
+    def system(self, text: str | None) -> None:
+        self._change(system=text)
+
+    @property
+    def title(self) -> str:
+        return self._conversation.title
+
+    @title.setter
+    def title(self, text: str) -> None:
+        self._change(title=text)
+
+    @property
+    def settings(self) -> Settings:
+        return self._conversation.settings
+
+    @settings.setter
+    def settings(self, settings: Settings) -> None:
+        self._change(settings=settings)
+
+    @property
+    def context_tokens(self) -> int:
+        return len(sequence._state.tokens) if (sequence := self._live()) else 0
+
+    def stream(self, text: str, *, cancel: Event | None = None, **settings: Any) -> Stream:
+        """Add a user message, and yield the chunks of the reply."""
+        self._end_stream()
+        return self._answer((*self.messages, user_message(text)), self.settings.replace(**settings), cancel)
+
+    def send(self, text: str, *, cancel: Event | None = None, **settings: Any) -> Reply:
+        (last,) = deque(self.stream(text, cancel=cancel, **settings), maxlen=1)
+        assert last.reply is not None
+        return last.reply
+
+    def regenerate(self, *, cancel: Event | None = None, **settings: Any) -> Stream:
+        """Stream a new reply to the last user message, in place of what follows that."""
+        self._end_stream()
+        asked = [index for index, message in enumerate(self.messages) if message.role == "user"]
+        if not asked:
+            raise UsageError("There is no message to answer yet.")
+        return self._answer(self.messages[: asked[-1] + 1], self.settings.replace(**settings), cancel)
+
+    def edit(self, index: int, text: str, *, cancel: Event | None = None, **settings: Any) -> Stream:
+        """Replace a user message, drop what follows it, and stream a reply."""
+        self._end_stream()
+        earlier = self.messages[: self._index(index, "user")]
+        return self._answer((*earlier, user_message(text)), self.settings.replace(**settings), cancel)
+
+    def continue_reply(self, *, cancel: Event | None = None, **settings: Any) -> Stream:
+        """Stream more of the last reply, with its own seed and sampling: what it would have gone on to say."""
+        self._end_stream()
+        if len(self.messages) < 2 or self.messages[-1].role != "assistant":
+            raise UsageError("There is no reply to continue.")
+        begun = self.messages[-1]
+        own = (begun.settings or self.settings).replace(max_tokens=self.settings.max_tokens)
+        return self._answer(self.messages[:-1], own.replace(**settings), cancel, begun)
+
+    def branch(self, count: int | None = None) -> "Chat":
+        """A new chat with the first `count` messages and a copy of the cache."""
+        if count is not None and not 0 <= count <= len(self.messages):
+            raise InputError(f"A branch keeps from 0 to {len(self.messages)} messages, not {count}.")
+        messages = self.messages[:count]
+        first = self._conversation.first_in_view
+        branch = Chat(
+            self._session, replace(self._conversation, messages=messages, first_in_view=first * (first < len(messages)))
+        )
+        if sequence := self._live():
+            branch._sequence = sequence.fork()
+        return branch
+
+    def compare(self, index: int = -1, *, cancel: Event | None = None) -> Comparison:
+        """Decode a reply again with no drafter."""
+        self._end_stream()
+        index = self._index(index, "assistant")
+        message = self.messages[index]
+        if not (message.tokens and message.settings and message.stats and message.finish_reason):
+            raise UsageError("Only a reply that edgespec generated can be compared.")
+        settings = message.settings.replace(draft_tokens=0, max_tokens=len(message.tokens))
+        request, _ = next_request(self._session._model, self._viewed(self.messages[:index]), settings)
+        drafted = Reply(
+            text=message.content,
+            thinking=message.thinking,
+            tokens=list(message.tokens),
+            finish_reason=message.finish_reason,
+            seed=settings.seed or 0,
+            stats=message.stats,
+        )
+        live = self._live()
+        with live.fork() if live else self._session._start(request) as sequence:
+            return compare(sequence, request, drafted, cancel)
+
+    def save(self, path: str | os.PathLike[str], *, caches: bool = True) -> None:
+        sequence = self._live()
+        named = self._conversation if self._conversation.model else replace(self._conversation, **self._origin())
+        record = {"kind": "chat", "conversation": conversation_to_dict(named)}
+        save_state(path, record, sequence._idle("save") if sequence else None, caches=caches)
+
+    def load_caches(self, path: str | os.PathLike[str]) -> None:
+        """Take the caches of a state file. The next reply uses as much of them as agrees with the messages."""
+        self._adopt(read_state(path))
+
+    def close(self) -> None:
+        self._end_stream()
+        if self._sequence:
+            self._sequence.close()
+
+    def __enter__(self) -> "Chat":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _adopt(self, file: StateFile) -> None:
+        try:
+            restored = self._session._restored(file)
+        except InputError as error:  # the messages are the record; the ids only save time
+            notice(f"The conversation is read again: {error}")
+            return
+        if restored:
+            self.close()
+            self._sequence = restored
+
+    def _origin(self) -> dict[str, Any]:
+        model = self._session._model
+        return {"model": model.name, "bits": model.bits, "adapter": model.adapter}
+
+    def _live(self) -> Sequence | None:
+        return self._sequence if self._sequence and self._sequence._held else None
+
+    def _index(self, index: int, role: str) -> int:
+        if not -len(self.messages) <= index < len(self.messages) or self.messages[index].role != role:
+            raise InputError(f"Message {index} is not one of this chat's {role} messages.")
+        return index % len(self.messages)
+
+    def _change(self, **changes: Any) -> None:
+        self._conversation = replace(self._conversation, **changes)
+        if self.on_change:
+            self.on_change(self._conversation)
+
+    def _end_stream(self) -> None:
+        if stream := self._stream and self._stream():
+            stream.close()
+
+    def _viewed(self, messages: tuple[Message, ...]) -> Conversation:
+        """The conversation with these messages. Another model's context may hold more of them."""
+        first = self._conversation.first_in_view
+        holds = self._conversation.model == self._session.model and first < len(messages)
+        return replace(self._conversation, messages=messages, first_in_view=first if holds else 0)
+
+    def _answer(
+        self, messages: tuple[Message, ...], settings: Settings, cancel: Event | None, begun: Message | None = None
+    ) -> Stream:
+        viewed = self._viewed(messages)
+        request, first = next_request(self._session._model, viewed, settings, begun)
+        if sequence := self._live():
+            sequence._begin(request)
+        else:
+            sequence = self._sequence = self._session._start(request)
+        if first > viewed.first_in_view:
+            notice(f"The chat has outgrown the context, so the model no longer sees its first {first} messages.")
+        reply = replace(
+            begun or Message("assistant", ""),
+            tokens=request.prompt[len(request.prompt) - request.begun :],
+            settings=request.settings,
+            finish_reason="cancelled",
+            stats=None,
+        )
+        self._change(messages=(*messages, reply), first_in_view=first, **self._origin())
+        stream = self._follow(sequence, cancel)
+        self._stream = weakref.ref(stream)
+        return stream
+
+    def _follow(self, sequence: Sequence, cancel: Event | None) -> Stream:
+        """Keep the last message in step with the stream, however that ends."""
+        begun, state = self.messages[-1], sequence._state
+        try:
+            with contextlib.closing(sequence.stream(cancel=cancel)) as chunks:
+                for chunk in chunks:
+                    if chunk.token is not None or chunk.reply:
+                        self._change(messages=(*self.messages[:-1], _extended(self.messages[-1], chunk)))
+                    yield chunk
+        finally:
+            if (message := self.messages[-1]).stats is None:
+                reply = state.reply.reply
+                rest = Chunk(
+                    text=(begun.content + reply.text)[len(message.content) :],
+                    thinking=(begun.thinking + reply.thinking)[len(message.thinking) :],
+                    reply=reply,
+                )
+                ended = replace(_extended(message, rest), tokens=(*begun.tokens, *reply.tokens))
+                self._change(messages=(*self.messages[:-1], ended))
+
+
+def _extended(message: Message, chunk: Chunk) -> Message:
+    sources = message.sources or (((TARGET, len(message.content)),) if message.content else ())
+    if chunk.text:
+        same = bool(sources) and sources[-1][0] == chunk.source
+        sources = (*sources[: len(sources) - same], (chunk.source, len(chunk.text) + (sources[-1][1] if same else 0)))
+    return replace(
+        message,
+        content=message.content + chunk.text,
+        thinking=message.thinking + chunk.thinking,
+        tokens=message.tokens if chunk.token is None else (*message.tokens, chunk.token),
+        sources=sources,
+        finish_reason=chunk.reply.finish_reason if chunk.reply else "cancelled",
+        stats=chunk.reply.stats if chunk.reply else None,
+    )

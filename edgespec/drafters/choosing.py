@@ -1,0 +1,74 @@
+"""From the names that a user gives to loaded drafters."""
+
+import os
+from collections.abc import Sequence
+
+from edgespec.drafters.model import ModelDrafter, check_tokenizers
+from edgespec.drafters.ngram import NgramDrafter
+from edgespec.drafters.protocol import Drafter
+from edgespec.drafters.trained import is_trained, load_trained, own_head
+from edgespec.errors import InputError, ModelError
+from edgespec.models.hub import fetch, read_config
+from edgespec.models.model import Model, check_bits, load_model
+from edgespec.models.presets import preset_for
+from edgespec.models.progress import Report
+from edgespec.models.tokenizer import Tokenizer
+from edgespec.notices import notice
+
+DraftChoice = str | os.PathLike[str] | Drafter | Sequence[str | os.PathLike[str] | Drafter] | None
+
+
+def listed(choice: DraftChoice) -> list[str | Drafter]:
+    """The distinct drafters asked for, less "none"."""
+    items = choice if isinstance(choice, Sequence) and not isinstance(choice, str) else [choice or "none"]
+    names = list(dict.fromkeys(os.fspath(item) if isinstance(item, os.PathLike) else item for item in items))
+    if "none" in names and len(names) > 1:
+        raise InputError("The drafter 'none' cannot be combined with another. Leave one of them out.")
+    return [name for name in names if name != "none"]
+
+
+def load_drafters(choice: DraftChoice, target: Model, bits: int | None, progress: Report) -> dict[str, Drafter]:
+    """The drafters by name. A second of one kind gets a number after its name."""
+    check_bits("draft_bits", bits)
+    drafters: dict[str, Drafter] = {}
+    for item in listed(choice):
+        for drafter in _load(item, target, bits, progress) if isinstance(item, str) else [item]:
+            if all(drafter.identity != other.identity for other in drafters.values()):
+                number = sum(drafter.name == other.name for other in drafters.values())
+                drafters[f"{drafter.name}{number + 1 if number else ''}"] = drafter
+    return drafters
+
+
+def _load(name: str, target: Model, bits: int | None, progress: Report) -> list[Drafter]:
+    if name == "ngram":
+        return [NgramDrafter()]
+    if name == "auto":
+        return [NgramDrafter(), *_best_known(target, bits, progress)]
+    if name == "mtp":
+        head = own_head(target, bits=bits)
+        if head is None:
+            raise ModelError(f"{target.name} has no MTP head; most conversions drop it. Use auto, or name a drafter.")
+        return [head]
+    return [_load_network(name, target, bits, progress)]
+
+
+def _best_known(target: Model, bits: int | None, progress: Report) -> list[Drafter]:
+    try:
+        if head := own_head(target, bits=bits):
+            return [head]
+        if preset := preset_for(target.name):
+            return [_load_network(preset.drafter, target, bits or preset.draft_bits, progress)]
+    except ModelError as error:
+        notice(f"Drafting with n-grams alone: {error}")
+    return []
+
+
+def _load_network(name: str, target: Model, bits: int | None, progress: Report) -> Drafter:
+    folder = fetch(name, progress, weights=False)
+    config = read_config(folder)
+    if is_trained(config):
+        return load_trained(name, target, bits=bits, progress=progress)
+    check_tokenizers(name, Tokenizer(folder), target)
+    if bits is None and "quantization" in target.config and "quantization" not in config:
+        bits = 8  # a 16-bit draft model is too slow beside a quantized target
+    return ModelDrafter(load_model(name, bits=bits, progress=progress))

@@ -1,0 +1,58 @@
+"""Beam search, on forks of one sequence."""
+
+from dataclasses import replace
+
+from edgespec import limits
+from edgespec.errors import InputError
+from edgespec.session.reply import Request
+from edgespec.session.results import Beam
+from edgespec.session.runtime import Runtime
+from edgespec.session.sequence import Sequence
+
+_MOST_BEAMS = limits.LIVE_SEQUENCES // 2  # a step holds the old beams and the new
+_UNFILTERED = {"temperature": 1.0, "top_k": None, "top_p": None, "min_p": None, "top_p_decay": 1.0}
+
+
+def beam_search(runtime: Runtime, request: Request, width: int) -> list[Beam]:
+    """The `width` best endings found. Penalties and bans count in the scores; sampling settings play no part."""
+    if not isinstance(width, int) or not 1 <= width <= _MOST_BEAMS:
+        raise InputError(f"beams must be a whole number from 1 to {_MOST_BEAMS}, not {width!r}.")
+    settings = request.settings.replace(
+        **_UNFILTERED, strategy="target_match", draft_tokens=0, logprobs=2 * width, filtered_logprobs=True
+    )
+    live = {runtime._start(replace(request, settings=settings)): 0.0}  # each with the sum of its log-probabilities
+    done: list[Beam] = []
+    try:
+        while live and len(done) < width:
+            rounds = runtime.advance(list(live))
+            candidates = [
+                (total + logprob, token, parent)
+                for (parent, total), (chunk,) in zip(live.items(), rounds, strict=True)
+                for token, logprob in (chunk.logprobs.top if chunk.logprobs else ())
+            ]
+            if candidates:  # there are none while the prompt is read
+                parents, live = live, _best(sorted(candidates, key=lambda each: -each[0]), width, done)
+                for parent in parents:
+                    parent.close()
+    finally:
+        for sequence in live:
+            sequence.close()
+    return sorted(done, key=lambda beam: -beam.score)[:width]
+
+
+def _best(candidates: list[tuple[float, int, Sequence]], width: int, done: list[Beam]) -> dict[Sequence, float]:
+    live: dict[Sequence, float] = {}
+    for rank, (total, token, parent) in enumerate(candidates):
+        if len(live) == width:
+            break
+        child = parent.fork()
+        child._state.replace_anchor(token)
+        if not child.finished:
+            live[child] = total
+            continue
+        if rank < width:
+            reply = child.reply
+            score = total / len(reply.tokens)
+            done.append(Beam(text=reply.text, tokens=reply.tokens, finish_reason=reply.finish_reason, score=score))
+        child.close()
+    return live

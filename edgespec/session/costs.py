@@ -1,0 +1,103 @@
+"""What rounds and drafts cost on this machine, learnt from the rounds themselves."""
+
+from collections import deque
+from statistics import median, median_low
+from typing import Any
+
+import numpy as np
+
+_SAMPLES = 15
+_ASSUMED_ROW = 0.08  # before any measurement, a draft row adds this share of a plain round: low, so that it is tried
+_NEARBY = 6  # rounds are compared only with the last few, which ran on an equally busy machine
+
+
+class Curve:
+    """A cost that never falls as a count grows, from noisy samples. Past the last one, it goes on straight."""
+
+    def __init__(self, base: float, slope: float) -> None:
+        self._base, self._slope = base, slope
+        self._samples: dict[int, deque[float]] = {}
+        self._knots: tuple[np.ndarray, np.ndarray] | None = None
+
+    def __call__(self, counts: Any) -> Any:
+        if self._knots is None:
+            self._knots = self._fit()
+        return np.interp(counts, *self._knots)
+
+    def add(self, count: int, cost: float) -> None:
+        self._samples.setdefault(count, deque(maxlen=_SAMPLES)).append(cost)
+        self._knots = None
+
+    def age(self) -> None:
+        """Drop each count's oldest sample, so that one which looked dear is tried again in the end."""
+        self._samples = {count: deque(list(kept)[1:], _SAMPLES) for count, kept in self._samples.items() if kept}
+        self._knots = None
+
+    def export(self) -> list[tuple[int, float]]:
+        return [(count, round(cost, 6)) for count, kept in self._samples.items() for cost in kept]
+
+    def load(self, samples: Any) -> "Curve":
+        for count, cost in samples:
+            self.add(int(count), float(cost))
+        return self
+
+    def _fit(self) -> tuple[np.ndarray, np.ndarray]:
+        # One sample proves nothing: a first call may have compiled a kernel.
+        known = sorted((count, median_low(kept)) for count, kept in self._samples.items() if len(kept) > 1)
+        counts = [0, *(count for count, _ in known)]
+        costs = np.minimum.accumulate([max(cost, self._base) for _, cost in [(0, 0.0), *known]][::-1])[::-1]
+        slope = (costs[-1] - self._base) / counts[-1] if known else self._slope
+        far = 10**6
+        return np.array([*counts, counts[-1] + far]), np.append(costs, costs[-1] + far * slope)
+
+
+class RoundCosts:
+    """The time of a round by its number of draft rows, as a multiple of the same round with none.
+
+    Machines are noisy and contexts grow, so only ratios between neighbouring rounds are kept.
+    """
+
+    def __init__(self) -> None:
+        self._curves: dict[tuple[int, int], Curve] = {}
+        self._recent: deque[tuple[int, int, float]] = deque(maxlen=_NEARBY)  # sequences, draft rows, seconds
+        self._plain: deque[float] = deque(maxlen=9)
+        self.plain_seconds = 0.0  # what a plain round of the present batch takes now; 0 until a round is timed
+
+    @property
+    def plain_tps(self) -> float:
+        """The rate of the latest rounds of one sequence that really had no draft."""
+        return 1 / median(self._plain) if self._plain else 0.0
+
+    def curve(self, sequences: int, context: int) -> Curve:
+        """There is one for each doubling of the batch and of the context. A new one starts from its neighbour's."""
+        key = sequences.bit_length(), (context // 512).bit_length()
+        if key not in self._curves:
+            alike = [other for other in self._curves if other[0] == key[0]]
+            nearest = min(alike, key=lambda other: abs(other[1] - key[1]), default=None)
+            self._curves[key] = Curve(1, _ASSUMED_ROW).load(self._curves[nearest].export() if nearest else ())
+        return self._curves[key]
+
+    def observe(self, sequences: int, context: int, rows: int, seconds: float) -> None:
+        curve = self.curve(sequences, context)
+        if self._recent and self._recent[-1][0] != sequences:
+            self._recent.clear()
+        # A count is always priced from a smaller one, so every price leads back to the plain round.
+        if smaller := [past / curve(count) for _, count, past in self._recent if count < rows]:
+            curve.add(rows, seconds / median(smaller))
+        elif self._recent and self._recent[-1][1] > rows:
+            _, count, past = self._recent[-1]
+            curve.add(count, past / seconds * curve(rows))
+        self._recent.append((sequences, rows, seconds))
+        self.plain_seconds = median(past / curve(count) for _, count, past in self._recent)
+        if sequences == 1 and not rows:
+            self._plain.append(seconds)
+
+    def age(self) -> None:
+        for curve in self._curves.values():
+            curve.age()
+
+    def export(self) -> list[Any]:
+        return [[*key, curve.export()] for key, curve in self._curves.items()]
+
+    def load(self, exported: Any) -> None:
+        self._curves = {(int(a), int(b)): Curve(1, _ASSUMED_ROW).load(samples) for a, b, samples in exported}

@@ -1,0 +1,86 @@
+"""The figures of one reply, added up round by round."""
+
+import time
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+
+from edgespec.session.results import DrafterStats, Stats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    """One sequence's share of a round."""
+
+    drafter: str
+    drafted: int
+    accepted: int
+    emitted: int
+    draft_seconds: float
+    target_seconds: float
+    sample_seconds: float
+    rollback_seconds: float
+    began: float
+    ended: float
+    plain_tps: float
+
+
+class Tally:
+    def __init__(self, stats: Stats) -> None:
+        """`stats` holds what is known when the request is made."""
+        self.stats = stats
+        self.requested = time.perf_counter()
+        self._rounds: list[Round] = []
+        self._read, self._reading_seconds = 0, 0.0
+        self._emitted = 0  # by the rounds counted here; a resumed reply has more tokens than that
+
+    def add_reading(self, tokens: int, seconds: float) -> None:
+        self._read += tokens
+        self._reading_seconds += seconds
+        self.stats = replace(self.stats, prefill_tps=self._read / self._reading_seconds)
+
+    def add(self, round_: Round) -> None:
+        self._rounds.append(round_)
+        self._emitted += round_.emitted
+        stats, first = self.stats, self._rounds[0]
+        share = _added(stats.drafters.get(round_.drafter, DrafterStats()), round_)
+        self.stats = replace(
+            stats,
+            generated_tokens=stats.generated_tokens + round_.emitted,
+            rounds=stats.rounds + 1,
+            drafted=stats.drafted + round_.drafted,
+            accepted=stats.accepted + round_.accepted,
+            decode_tps=self._emitted / (round_.ended - first.began),
+            first_token_seconds=first.ended - self.requested,
+            plain_tps=round_.plain_tps,
+            drafters={**stats.drafters, round_.drafter: share},
+        )
+
+    def up_to(self, count: int) -> "Tally":
+        """A tally of the reply's first `count` tokens."""
+        stats = self.stats
+        earlier = min(count, stats.generated_tokens - self._emitted)
+        known = {name: getattr(stats, name) for name in ("prompt_tokens", "cached_tokens", "prefill_tps", "backend")}
+        tally = Tally(Stats(**known, generated_tokens=earlier))
+        tally.requested, tally._read, tally._reading_seconds = self.requested, self._read, self._reading_seconds
+        for round_ in self._rounds:
+            if not (left := count - tally.stats.generated_tokens):
+                break
+            tally.add(replace(round_, emitted=min(round_.emitted, left), accepted=min(round_.accepted, left)))
+        return tally
+
+
+def _added(share: DrafterStats, round_: Round) -> DrafterStats:
+    def counted(counts: tuple[int, ...], ones: int) -> tuple[int, ...]:
+        return tuple(map(sum, zip_longest(counts, [1] * ones + [0] * (round_.drafted - ones), fillvalue=0)))
+
+    return DrafterStats(
+        rounds=share.rounds + 1,
+        drafted=share.drafted + round_.drafted,
+        accepted=share.accepted + round_.accepted,
+        drafted_by_position=counted(share.drafted_by_position, round_.drafted),
+        accepted_by_position=counted(share.accepted_by_position, round_.accepted),
+        draft_seconds=share.draft_seconds + round_.draft_seconds,
+        target_seconds=share.target_seconds + round_.target_seconds,
+        sample_seconds=share.sample_seconds + round_.sample_seconds,
+        rollback_seconds=share.rollback_seconds + round_.rollback_seconds,
+    )
