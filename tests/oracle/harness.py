@@ -56,13 +56,12 @@ def each_case(what):
 
 
 def target_folder(name, scratch, head=None):
-    """A float32 copy of a target, in which rounding cannot decide a token, with the tensors of any head."""
+    """A float32 copy of a target, in which rounding cannot decide a token, with any head in a side file."""
     folder = scratch / name
     shutil.copytree(FIXTURES / "targets" / name, folder, dirs_exist_ok=True)
-    tensors = {}
-    for source in filter(None, (FIXTURES / "targets" / name, head)):
-        for path in source.glob("*.safetensors"):
-            tensors |= mx.load(str(path))
+    if head:
+        shutil.copy(head / "mtp.safetensors", folder)
+    tensors = mx.load(str(FIXTURES / "targets" / name / "model.safetensors"))
     wide = {key: tensor.astype(mx.float32) if tensor.dtype == mx.float16 else tensor for key, tensor in tensors.items()}
     mx.save_safetensors(str(folder / "model.safetensors"), wide)
     return str(folder)
@@ -84,3 +83,46 @@ def swap_arguments(monkeypatch, network, swap):
     state = type(network.begin())
     propose = state.propose
     monkeypatch.setattr(state, "propose", lambda self, context, draft: propose(self, *swap(context, draft)))
+
+
+class Watched:
+    """A draft that notes what each token was drawn from, with a column for each of the target's ids."""
+
+    def __init__(self, draft, length, width):
+        self.draft, self.length, self.width = draft, length, width
+        self.logits, self.confidence = [], []
+
+    @property
+    def room(self):
+        return self.length - len(self.logits)  # the loop's own draft may stop at an end token
+
+    def draw(self, logits, ids=None, confidence=None):
+        rows = np.full((len(logits), self.width), -np.inf, np.float32)
+        rows[:, slice(None) if ids is None else np.array(ids)] = logits.astype(mx.float32)
+        self.logits.extend(rows)
+        self.confidence.extend([] if confidence is None else confidence.tolist())
+        return self.draft.draw(logits, ids, confidence)
+
+
+def watch_logits(case, monkeypatch):
+    """Returns `check(session)`, which compares the oracle's logits with those of a drafter loaded from now on."""
+    expected, text, drafts = case.expected("logits"), case.texts[0], []
+    _, length, width = expected["logits"].shape
+
+    def watch(context, draft):
+        drafts.append(Watched(draft, length, width))
+        return context, drafts[-1]
+
+    def check(session):
+        sequence = session.sequence(text[:2], draft_tokens=length)
+        for anchor in expected["anchors"]:
+            sequence.restart(text[: anchor + 1], draft_tokens=length)
+            sequence.propose()
+            sequence.verify()
+            sequence.accept(0)
+        np.testing.assert_allclose([draft.logits for draft in drafts], expected["logits"], atol=2e-3)
+        confidence = expected.get("confidence", np.empty((len(drafts), 0)))
+        np.testing.assert_allclose([draft.confidence for draft in drafts], confidence, atol=1e-3)
+
+    after_loading(monkeypatch, lambda network: swap_arguments(monkeypatch, network, watch))
+    return check

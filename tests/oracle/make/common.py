@@ -160,7 +160,7 @@ def train(module, loss, texts, oracle, rate=1e-2):
         sum(map(loss, texts)).backward()
         torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
         optimizer.step()
-        if step % 20 == 0:
+        if step % 4 == 0:
             rounded(module)
             if (share := accepted_share(texts, oracle)) >= LEARNT:
                 print(f"{step} steps: {share:.0%} of drafted tokens are accepted")
