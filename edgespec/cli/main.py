@@ -10,13 +10,15 @@ import typer
 import edgespec
 from edgespec.cli import terminal
 from edgespec.cli.app import app
+from edgespec.cli.bench import bench
 from edgespec.cli.chat import chat
+from edgespec.cli.doctor import doctor
 from edgespec.cli.generate import generate
 from edgespec.cli.models import models
 from edgespec.cli.state import state
 from edgespec.errors import CancelledError, EdgespecError, InputError
 
-COMMANDS = (generate, chat, app, models, state)
+COMMANDS = (generate, chat, app, bench, models, state, doctor)
 
 
 def main() -> None:

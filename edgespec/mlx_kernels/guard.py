@@ -12,7 +12,8 @@ from typing import Protocol
 import mlx.core as mx
 import numpy as np
 
-from edgespec.mlx_kernels import metal, plain
+from edgespec import __version__
+from edgespec.mlx_kernels import extension, metal, plain
 from edgespec.mlx_kernels.backend import MLX_VERSION
 from edgespec.mlx_kernels.calls import STRATEGIES, Claim, RowSettings, SampleCall, Samples, VerifyCall
 from edgespec.notices import notice_once
@@ -65,6 +66,13 @@ def trusted(kernel: str) -> bool:
     return not problem
 
 
+def check_all(backend: str) -> list[Check]:
+    """Check each fused kernel of a back end afresh."""
+    if backend == "metal":
+        return [check_metal(kernel) for kernel in KERNELS]
+    return [check(kernel, extension) for kernel in KERNELS] if backend == "cpu" else []
+
+
 def check_metal(kernel: str) -> Check:
     """Check a Metal kernel afresh, and remember the result."""
     result = check(kernel, metal)
@@ -98,8 +106,8 @@ def race(*runners: Callable[[], None]) -> list[float]:
 
 def _key(kernel: str) -> str:
     text = "".join(map(metal.source, ("sample_header", "sample", "verify")))
-    chip = mx.device_info().get("device_name")
-    return f"{kernel} {hashlib.sha256(text.encode()).hexdigest()[:16]} {MLX_VERSION} {platform.release()} {chip}"
+    machine = f"{mx.device_info().get('device_name')} {platform.release()}"
+    return f"{kernel} {machine} {__version__} {MLX_VERSION} {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
 def _outputs(implementation: Implementation, call: Call) -> list[mx.array]:

@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+import edgespec
+from edgespec.cli.main import run
+from edgespec.mlx_kernels import extension, guard
+from edgespec.mlx_kernels.backend import backend, native_problem
+
+
+@pytest.fixture(autouse=True)
+def narrow_rows(monkeypatch):
+    monkeypatch.setattr(guard, "_CHECKED_WIDTH", 300)
+    monkeypatch.setattr(guard, "_TIMED_WIDTH", 300)
+
+
+def test_json_has_the_machine_and_each_kernels_check_and_timing(capsys, home):
+    assert run(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["backend"] == backend() and report["versions"]["edgespec"] == edgespec.__version__
+    assert report["hardware"]["memory_bytes"] > 0 and report["folders"]["data"] == str(home)
+    assert [check["kernel"] for check in report["kernels"]] == ([] if backend() == "mlx" else list(guard.KERNELS))
+    assert all(not check["fault"] and check["seconds"] and check["plain_seconds"] for check in report["kernels"])
+
+
+def test_the_mlx_back_end_has_nothing_to_check(capsys, monkeypatch):
+    monkeypatch.setenv("EDGESPEC_BACKEND", "mlx")
+    assert run(["doctor"]) == 0
+    assert "no fused kernels" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(bool(native_problem()), reason="the native kernels are not built")
+def test_a_wrong_native_kernel_is_shown_and_fails_the_command(capsys, monkeypatch):
+    verify = extension.verify
+    monkeypatch.setenv("EDGESPEC_BACKEND", "cpu")
+    monkeypatch.setattr(extension, "verify", lambda call: verify(call) + 1)
+    assert run(["doctor"]) == 1
+    out, err = capsys.readouterr()
+    assert out.count("agrees with plain MLX") == 2 and "gave other results" in out and "EDGESPEC_BACKEND=mlx" in err
