@@ -41,7 +41,7 @@ CREATE TABLE fragments (  -- text that has streamed in since its message was las
     content BLOB NOT NULL,
     thinking BLOB NOT NULL
 );
-CREATE VIRTUAL TABLE search USING fts5 (text, tokenize = 'trigram case_sensitive 1', columnsize = 0);
+CREATE VIRTUAL TABLE search USING fts5 (text, tokenize = 'trigram case_sensitive 1', detail = none, columnsize = 0);
 PRAGMA user_version = {VERSION}
 """
 

@@ -42,12 +42,13 @@ def change_details(sql: Connection, chat: int, changes: dict[str, Any]) -> None:
 
 def replace_from(sql: Connection, chat: int, start: int, messages: tuple[Message, ...]) -> None:
     """Make `messages[start:]` the end of the chat. Those that stood there stay behind as an earlier version."""
-    sql.execute(
+    dropping = sql.execute(
         "UPDATE messages SET dropped = (SELECT revision FROM chats WHERE id = :chat)"
         " WHERE chat = :chat AND dropped IS NULL AND position >= :start",
         {"chat": chat, "start": start},
     )
-    searching.forget(sql, chat, start)
+    if dropping.rowcount:
+        searching.forget(sql, chat, start)
     for position, message in enumerate(messages[start:], start):
         query = "INSERT INTO messages (chat, position, record) VALUES (?, ?, ?)"
         sql.execute(query, (chat, position, _dumps(message_to_dict(message))))
@@ -61,6 +62,7 @@ def replace_from(sql: Connection, chat: int, start: int, messages: tuple[Message
 def rewrite(sql: Connection, chat: int, position: int, message: Message) -> None:
     sql.execute(f"DELETE FROM fragments WHERE message = (SELECT id FROM messages WHERE {_AT})", (chat, position))
     sql.execute(f"UPDATE messages SET record = ? WHERE {_AT}", (_dumps(message_to_dict(message)), chat, position))
+    searching.forget(sql, chat, position, position + 1)
     searching.index(sql, chat, position, message.content)
 
 

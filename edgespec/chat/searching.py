@@ -22,23 +22,23 @@ def words_of(query: str) -> list[str]:
 
 
 def index(sql: Connection, chat: int, position: int, text: str) -> None:
-    sql.execute("INSERT OR REPLACE INTO search (rowid, text) VALUES (?, ?)", (_row(chat, position), fold(text)))
+    sql.execute("INSERT INTO search (rowid, text) VALUES (?, ?)", (_row(chat, position), fold(text)))
 
 
-def forget(sql: Connection, chat: int, start: int = 0) -> None:
-    sql.execute("DELETE FROM search WHERE rowid >= ? AND rowid < ?", (_row(chat, start), _row(chat + 1, 0)))
+def forget(sql: Connection, chat: int, start: int = 0, end: int = 2**_POSITION_BITS) -> None:
+    sql.execute("DELETE FROM search WHERE rowid >= ? AND rowid < ?", (_row(chat, start), _row(chat, end)))
 
 
 def condition(words: list[str]) -> tuple[str, list[str]]:
     """SQL that holds for the rows of `chats` that have every word, and its parameters."""
     tests, parameters = ["TRUE"], []
     for word in words:
-        if len(word) >= 3:
-            found = f"id IN (SELECT rowid >> {_POSITION_BITS} FROM search WHERE search MATCH ?)"
-            parameters += [word, '"' + word.replace('"', '""') + '"']
-        else:  # too short for the trigram index, as many Chinese and Japanese words are
-            found = f"EXISTS (SELECT 1 FROM search WHERE {_IN_CHAT} AND instr(text, ?))"
-            parameters += [word, word]
+        found = f"EXISTS (SELECT 1 FROM search WHERE {_IN_CHAT} AND instr(text, ?))"
+        # The index narrows the chats to read. Words of one or two characters, common in Chinese, must do without.
+        trigrams = [word[start : start + 3].replace('"', '""') for start in range(min(len(word) - 2, _MOST_WORDS))]
+        if trigrams:
+            found = f"+id IN (SELECT rowid >> {_POSITION_BITS} FROM search WHERE search MATCH ?) AND {found}"
+        parameters += [word, " ".join(f'"{trigram}"' for trigram in trigrams), word] if trigrams else [word, word]
         tests.append(f"(instr(searchable_title, ?) OR {found})")
     return " AND ".join(tests), parameters
 
