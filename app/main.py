@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from PySide6.QtCore import QEvent, QSocketNotifier
+from PySide6.QtCore import QEvent, QSocketNotifier, Qt
 from PySide6.QtGui import QFileOpenEvent, QIcon, QPixmap
-from PySide6.QtWidgets import QApplication
+from PySide6.QtWidgets import QApplication, QMessageBox
 
 import edgespec
 
@@ -48,6 +48,8 @@ def main() -> None:
         sys.exit(run([Path(name) for name in sys.argv[1:]]))
     except edgespec.EdgespecError as error:
         print(error, file=sys.stderr)
+        if QApplication.instance():  # started from Finder, nobody reads standard error
+            QMessageBox(QMessageBox.Icon.Critical, "edgespec", str(error), textFormat=Qt.TextFormat.PlainText).exec()
         sys.exit(2 if isinstance(error, edgespec.InputError) else 1)
 
 

@@ -97,7 +97,10 @@ class _Reader:
         self._cursor = 0
 
     def lines(self) -> list[Line]:
-        return list(self._blocks(SyntaxTreeNode(_PARSER.parse(self._source)), Line("text")))[self._skip :]
+        try:
+            return list(self._blocks(SyntaxTreeNode(_PARSER.parse(self._source)), Line("text")))[self._skip :]
+        except RecursionError:  # emphasis nested a thousand deep
+            return [Line("text", ((Span(self._source, self._shift),),))]
 
     def _blocks(self, parent: SyntaxTreeNode, base: Line) -> Iterator[Line]:
         for node in parent.children:
@@ -202,7 +205,10 @@ def _highlighted(code: str, language: str) -> Iterator[tuple[list[tuple[str, str
         return
     pieces: list[tuple[str, str]] = []
     self_contained = True
-    for _, token, text in _lexer(language).get_tokens_unprocessed(code.removesuffix("\n") + "\n"):
+    code = code.removesuffix("\n") + "\n"
+    tokens = [(token, text) for _, token, text in _lexer(language).get_tokens_unprocessed(code)]
+    faithful = "".join(text for _, text in tokens) == code  # a few lexers drop or rewrite what they are given
+    for token, text in tokens if faithful else [(Text, code)]:
         colour = _colour(token)
         for index, part in enumerate(text.split("\n")):
             if index:

@@ -41,6 +41,17 @@ class Trace:
             self.points.append(point)
 
 
+def mean_draft_length(stats: Stats) -> float:
+    rounds = sum(drafter.rounds for name, drafter in stats.drafters.items() if name != "target")
+    return stats.drafted / rounds if rounds else 0.0
+
+
+def level_points(stats: Stats) -> list[Point]:
+    """A saved reply has only its averages."""
+    averages = stats.decode_tps, stats.acceptance if stats.drafted else None, mean_draft_length(stats)
+    return [Point(seconds, *averages) for seconds in (0, 1)] if stats.decode_tps else []
+
+
 def acceptance_by_position(stats: Stats) -> list[float]:
     """For each position of a draft, the share of the tokens proposed there that were accepted."""
     drafters = stats.drafters.values()

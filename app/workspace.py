@@ -97,7 +97,7 @@ class Workspace(QObject):
         """Show a saved chat, or a new one. A reply to the chat that is left goes on."""
         if self.job and self.job.chat.id == chat_id:
             chat = self.job.chat
-        elif chat_id == self.chat.id:
+        elif chat_id == self.chat.id and (chat_id or not self.chat.conversation.messages):
             chat = self.chat
         else:
             conversation = Conversation() if chat_id is None else self.library.load(chat_id)

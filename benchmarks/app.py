@@ -34,7 +34,7 @@ PROSE = "The **mean** is the `sum` over the *count*, which suits most data that 
 MIXED = (
     f"## Means\n\n{PROSE}\n\n- one item\n- another\n\n```python\n{CODE * 3}```\n\n| a | b |\n| - | - |\n| 1 | 2 |\n\n"
 )
-REPLIES = {"mixed": MIXED * 50, "code": "```python\n" + CODE * 400}
+REPLIES = {"mixed": MIXED * 50, "code": "```python\n" + CODE * 400, "one-paragraph": PROSE * 120}
 REPLY_BYTES, CHUNKS_A_SECOND, EARLIER_MESSAGES = 30_000, 200, 200
 
 

@@ -18,6 +18,7 @@ class Editor(QTextEdit):
     """Grows with its text. Return submits it; with Shift or Option it starts a line."""
 
     submitted = Signal()
+    escaped = Signal()
 
     def __init__(self, name: str) -> None:
         super().__init__(acceptRichText=False, tabChangesFocus=True)
@@ -33,7 +34,9 @@ class Editor(QTextEdit):
         return self.document().toRawText().replace("\N{PARAGRAPH SEPARATOR}", "\n")
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
-        if event.key() not in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+        if event.key() == Qt.Key.Key_Escape:
+            self.escaped.emit()
+        elif event.key() not in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
             super().keyPressEvent(event)
         elif self.textCursor().block().layout().preeditAreaText():
             event.accept()  # this Return belongs to the input method

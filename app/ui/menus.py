@@ -48,11 +48,11 @@ class Menus:
         self._add(menu, "New Chat", lambda: window.show_chat(None), Key.New)
         self._add(menu, "Import…", files.ask_to_import, Key.Open)
         self._export = export = _submenu(menu, "Export")
-        self._conditions[export.menuAction()] = self._saved
+        self._conditions[export.menuAction()] = self._begun
         with_caches = partial(files.ask_to_export, "caches")
         self._add(export, "edgespec, with Caches…", with_caches, Key.Save, self._ready_to_save)
         for kind, text in _EXPORTS.items():
-            self._add(export, text, partial(files.ask_to_export, kind), when=self._saved)
+            self._add(export, text, partial(files.ask_to_export, kind), when=self._begun)
         self._add(menu, "Attach a Text File…", files.ask_to_attach, "Ctrl+Shift+A")
         menu.addSeparator()
         self._add(menu, "Chat Settings…", window.show_settings, "Ctrl+,", role=Role.PreferencesRole)
@@ -127,8 +127,11 @@ class Menus:
     def _saved(self) -> bool:
         return self._workspace.chat.id is not None
 
+    def _begun(self) -> bool:
+        return bool(self._workspace.chat.conversation.messages)  # on a full disk, it may not be saved
+
     def _idle(self) -> bool:
-        return self._saved() and not self._workspace.job
+        return self._begun() and not self._workspace.job
 
     def _ready_to_save(self) -> bool:
         return self._idle() and self._workspace.loader.loaded is not None

@@ -10,6 +10,7 @@ from ..wording import counted
 from .composer import Editor
 from .controls import Box, Button, CopyButton, ShortLabel, column, discard, row
 from .text import MarkdownView, PlainView
+from .theme import theme
 
 _CLIP_LINES, _CLIP_CHARACTERS = 12, 1200
 _ENDINGS = {"cancelled": "Stopped", "length": "Reached the length limit"}
@@ -44,6 +45,7 @@ class PromptView(MessageView):
         self._editing: Box | None = None
         self._layout = column(self._reading)
         self.setLayout(self._layout)
+        theme.changed.connect(self._fit_bubble)
         self._clip()
 
     def present(self, message: Message, *, last: bool, busy: bool, status: str | None, tinted: bool) -> None:
@@ -64,7 +66,10 @@ class PromptView(MessageView):
 
     def _show_text(self, text: str) -> None:
         self._text.set_text(text)
-        self._bubble.setMaximumWidth(self._text.maximumWidth() + 27)
+        self._fit_bubble()
+
+    def _fit_bubble(self) -> None:
+        self._bubble.setMaximumWidth(self._text.natural_width() + 27)  # with its margins
 
     def _begin_editing(self) -> None:
         editor = Editor("Edit your message")
@@ -76,9 +81,10 @@ class PromptView(MessageView):
                 self.asked.emit(Request("edit", editor.text(), self.index))
 
         editor.submitted.connect(submit)
+        editor.escaped.connect(self._end_editing)
         note = ShortLabel("What follows is kept under Chat ▸ Earlier Versions.", "caption")
         buttons = row(note, None, Button("Cancel", self._end_editing), Button("Send Edit", submit, "primary"))
-        self._editing = Box(column(editor, buttons, margins=(14, 12, 12, 12)), "composer")
+        self._editing = Box(column(Box(column(editor, buttons, margins=(14, 12, 12, 12)), "composer"), 14))
         self._layout.addWidget(self._editing)
         self._reading.hide()
         editor.setFocus()
@@ -86,8 +92,9 @@ class PromptView(MessageView):
 
     def _end_editing(self) -> None:
         assert self._editing
-        discard(self._editing)
         self._reading.show()
+        self._text.setFocus()
+        discard(self._editing)
 
 
 class ReplyView(MessageView):

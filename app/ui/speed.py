@@ -10,7 +10,7 @@ from PySide6.QtWidgets import QWidget
 
 from edgespec import Comparison, Stats
 
-from ..trace import tokens_by_source
+from ..trace import level_points, mean_draft_length, tokens_by_source
 from ..wording import duration, size, source_name
 from ..workspace import Workspace
 from .controls import Box, Button, Label, Scroller, Switch, clear, column, row
@@ -99,7 +99,6 @@ class SpeedPanel(Box):
     def present(self, workspace: Workspace) -> None:
         chat, loaded, job = workspace.chat, workspace.loader.loaded, workspace.shown_job
         stats = chat.stats or Stats()
-        drafting_rounds = sum(drafter.rounds for name, drafter in stats.drafters.items() if name != "target")
         self._rate.setText(f"{stats.decode_tps:.1f}")
         self._rate.setEnabled(stats.decode_tps > 0)
         self._gain.setVisible(bool(stats.decode_tps and stats.plain_tps and stats.drafted))
@@ -107,7 +106,7 @@ class SpeedPanel(Box):
         for name, known, text in (
             ("╌  Plain decoding", stats.plain_tps, f"{stats.plain_tps:.1f} tokens/s"),
             ("Acceptance", stats.drafted, f"{stats.acceptance:.0%} of {stats.drafted:,}"),
-            ("Draft length", stats.drafted, f"{stats.drafted / (drafting_rounds or 1):.1f} on average"),
+            ("Draft length", stats.drafted, f"{mean_draft_length(stats):.1f} on average"),
             ("First token", stats.first_token_seconds, duration(stats.first_token_seconds)),
             ("Prompt reading", stats.prefill_tps, f"{stats.prefill_tps:,.0f} tokens/s"),
             ("Reused from cache", stats.prompt_tokens, f"{stats.cached_tokens:,} of {stats.prompt_tokens:,}"),
@@ -116,7 +115,7 @@ class SpeedPanel(Box):
             self.figures[name].setText(text if known else _NOTHING)
             self.figures[name].setEnabled(bool(known))
         if self.plots:
-            self.plots.draw(chat.trace.points if chat.trace else (), stats)
+            self.plots.draw(chat.trace.points if chat.trace else level_points(stats), stats)
         self._present_legend(tokens_by_source(stats) if stats.generated_tokens else {})
         comparing = bool(job and job.request.action == "compare")
         self._compare.present("Decoding Without Drafts…" if comparing else "Compare with Plain Decoding")

@@ -50,6 +50,7 @@ class TextView(QTextBrowser):
         self.document().setDocumentMargin(0)
         self.document().setUndoRedoEnabled(False)
         self.document().documentLayout().documentSizeChanged.connect(self._fit)
+        theme.changed.connect(self._restyle)
 
     def minimumSizeHint(self) -> QSize:
         return QSize(0, 0)
@@ -62,12 +63,15 @@ class TextView(QTextBrowser):
         data.setText(text)
         return data
 
+    def _restyle(self) -> None:
+        self.setFont(font(theme.text_size))
+
     def _fit(self) -> None:
         self.setFixedHeight(math.ceil(self.document().size().height()))
 
 
 class PlainView(TextView):
-    """Text as it was typed, no wider than its longest line."""
+    """Text as it was typed."""
 
     def set_text(self, text: str) -> None:
         self.setPlainText(text)
@@ -75,7 +79,9 @@ class PlainView(TextView):
         cursor.select(QTextCursor.SelectionType.Document)
         spacing.setLineHeight(3, _ADDED_HEIGHT)
         cursor.mergeBlockFormat(spacing)
-        self.setMaximumWidth(self.fontMetrics().size(Qt.TextFlag.TextExpandTabs, text[:5000], 80).width() + 4)
+
+    def natural_width(self) -> int:
+        return self.fontMetrics().size(Qt.TextFlag.TextExpandTabs, self.toPlainText()[:5000], 80).width() + 4
 
 
 @dataclass
@@ -108,7 +114,15 @@ class MarkdownView(TextView):
             return
         self._sources, self._source_ends = sources, list(accumulate(length for _, length in sources))
         before = self._markdown.lines.copy()
-        keep = self._markdown.update(text) * (not retint)
+        unchanged = self._markdown.update(text)
+        self._rewrite(0 if retint else unchanged, before)
+
+    def _restyle(self) -> None:
+        super()._restyle()
+        self._formats.clear()
+        self._rewrite(0, self._markdown.lines)
+
+    def _rewrite(self, keep: int, before: list[Line]) -> None:
         selection = self.textCursor()
         anchor, position = selection.anchor(), selection.position()
 

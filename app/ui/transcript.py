@@ -1,6 +1,6 @@
 """The scrolling conversation. Earlier messages get their widgets only when scrolled to."""
 
-from PySide6.QtCore import QTimer, Signal
+from PySide6.QtCore import QCoreApplication, QEvent, Qt, QTimer, Signal
 from PySide6.QtGui import QResizeEvent
 
 from edgespec import Message
@@ -12,6 +12,7 @@ from .message import MessageView, PromptView, ReplyView
 TEXT_WIDTH = 740
 _BATCH = 8  # messages
 _NEAR_TOP = 400  # pixels
+_NESTING = 6  # layouts between a message's text and the scroll area
 
 
 class Transcript(Scroller):
@@ -22,6 +23,8 @@ class Transcript(Scroller):
         turns = column(spacing=6)
         super().__init__(column(centred(Box(turns), TEXT_WIDTH, (28, 22, 18, 12)), None))
         self.setAccessibleName("Conversation")
+        self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOn)  # so that lines do not wrap anew
+        self.verticalScrollBar().setEnabled(False)
         self._turns = turns
         self._views: list[MessageView] = []
         self._messages: tuple[Message, ...] = ()
@@ -59,6 +62,7 @@ class Transcript(Scroller):
             self._insert(len(self._views), index)
         for view in self._views[-2:] if only_last else self._views:
             self._present(view)
+        _settle_layouts()
 
     def _fits(self, view: MessageView) -> bool:
         return view.index < len(self._messages) and view.message.role == self._messages[view.index].role
@@ -84,10 +88,12 @@ class Transcript(Scroller):
             self._from_end = bar.maximum() - bar.value()
             for index in reversed(range(self._views[0].index)[-_BATCH:]):
                 self._present(self._insert(0, index))
+            _settle_layouts()
             self._earlier.start()
 
     def _hold_position(self) -> None:
         bar = self.verticalScrollBar()
+        bar.setEnabled(bar.maximum() > 0)
         if self._from_end is not None:
             bar.setValue(bar.maximum() - self._from_end)
         self._earlier.start()
@@ -103,3 +109,9 @@ class Transcript(Scroller):
         super().resizeEvent(event)
         self._to_end.move(self.width() // 2 - 15, self.height() - 40)
         self._earlier.start()
+
+
+def _settle_layouts() -> None:
+    """Qt passes a new height up one layout in each turn of its loop, and would draw the overlaps in between."""
+    for _ in range(_NESTING):
+        QCoreApplication.sendPostedEvents(None, QEvent.Type.LayoutRequest)

@@ -51,8 +51,9 @@ class Window(QMainWindow):
     def start(self, files: list[Path]) -> None:
         if not self.workspace.loader.last_choice and not files:
             self._show(self.models)
+        else:
+            self.page.setFocus()
         self.show()
-        self.page.setFocus()
         for path in files:
             self.files.open(path)
 
@@ -185,9 +186,8 @@ class Window(QMainWindow):
         for name, value in preferences.items():
             self._preferences.set(name, value)
         self._apply_theme()
-        self.page.transcript.reset()
+        self._present_text()
         self._build_plots()
-        self._present()
 
     def _apply_theme(self) -> None:
         size = min(max(self._preferences.get("text_size", DEFAULT_TEXT_SIZE), TEXT_SIZES[0]), TEXT_SIZES[-1])
@@ -202,7 +202,9 @@ class Window(QMainWindow):
         self._present_figures()
 
     def _send(self) -> None:
-        if self.workspace.chat.unsent.message and not self.workspace.job:
+        if self.workspace.job:
+            self._toast.say("Wait for the reply, or press Esc to stop it")
+        elif self.workspace.chat.unsent.message:
             self._begin_request()
             self.workspace.send()
 
@@ -217,7 +219,6 @@ class Window(QMainWindow):
         self.workspace.load(choice)
         if choice:
             self._show_page()
-            self.page.setFocus()
 
     def _ask_for_model(self) -> None:
         self.show_models()
@@ -233,7 +234,9 @@ class Window(QMainWindow):
         self._show(self.page)
 
     def _show(self, page: QWidget) -> None:
-        self._pages.setCurrentWidget(page)
+        if page is not self._pages.currentWidget():
+            self._pages.setCurrentWidget(page)
+            page.setFocus()
         self._present_models()
         self._present_header()
 

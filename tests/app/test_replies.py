@@ -3,6 +3,7 @@
 import json
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -76,7 +77,7 @@ def test_send_watch_stop_export_restart_import_and_continue(user, tmp_path):
 
 
 def test_the_app_and_the_command_line_agree_for_one_seed(user, model, capsys, monkeypatch):
-    monkeypatch.setattr("sys.stdin", None)
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True))
     user.load(model, drafter=model)
     user.configure({"Temperature": "0.8", "Seed": "7", "Longest reply, in tokens": "24", "Draft length": "3"})
     user.send("Hello")

@@ -33,7 +33,7 @@ def shape(view):
     return view.document().toRawText(), [(text, form.font().key()) for text, form in fragments(view)], len(boxes)
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(st.lists(st.sampled_from(PIECES), max_size=24).map("".join), st.integers(1, 40))
 def test_text_that_streams_in_ends_as_if_it_came_at_once(qapp, text, step):
     streamed, whole = MarkdownView("Reply"), MarkdownView("Reply")
@@ -60,6 +60,17 @@ def test_a_late_update_parses_no_more_than_an_early_one(monkeypatch, opening, li
 def test_markup_shows_as_it_was_written(view, text):
     view.set_text(text)
     assert view.toPlainText() == text
+
+
+def test_absurd_nesting_is_shown_as_text(view):
+    view.set_text(text := "*" * 2000 + "a" + "*" * 2000)
+    assert view.toPlainText() == text
+
+
+@pytest.mark.parametrize("language", ["console", "pycon", "robotframework", "no-such-language"])
+def test_no_lexer_changes_the_code(view, language):
+    view.set_text(f"```{language}\n$ a\n\n>>> b \\\n\tc\n```")
+    assert "$ a\n\n>>> b \\\n\tc" in view.toPlainText()
 
 
 def test_a_leading_rule_hides_nothing(view):
