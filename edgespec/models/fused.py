@@ -102,7 +102,7 @@ class FusedRunner:
 
 
 def fused_runner(module: nn.Module) -> Runner | None:
-    """The fused runner of an accelerated model, which shares its weights, or None if it has a part that is not fused."""
+    """A runner that shares an accelerated model's weights, or None if the model has a part that is not fused."""
     if type(module) not in (llama.Model, qwen2.Model, qwen3.Model):
         return None
     body = module.model

@@ -17,6 +17,9 @@ VERSION = 1
 # At 4 bits the embedding and the head lose more than the other layers, and keep 8.
 _SENSITIVE = ("embed_tokens", "lm_head")
 
+# With tied weights, mlx-lm's definitions of these multiply by the embedding's array, so it must stay in float.
+_FLOAT_EMBEDDING = {f"mlx_lm.models.{name}" for name in ("llama4_text", "minicpm", "seed_oss")}
+
 
 def quantize(module: nn.Module, bits: int) -> None:
     """Quantize the layers that can be, in place and one at a time. Those that already are stay as they are."""
@@ -41,8 +44,10 @@ def _plan(module: nn.Module, bits: int) -> deque[tuple[str, nn.Module, dict[str,
     """Paths, layers and arguments of `to_quantized`. mlx-lm's models opt in and out through these two attributes."""
     predicate = getattr(module, "quant_predicate", None) or (lambda path, layer: True)
     plan: deque[tuple[str, nn.Module, dict[str, Any]]] = deque()
-    for path, layer in tree_flatten(module.leaf_modules(), is_leaf=nn.Module.is_module):
+    for path, layer in dict(tree_flatten(module.leaf_modules(), is_leaf=nn.Module.is_module)).items():
         if not hasattr(layer, "to_quantized") or layer.weight.shape[-1] % 32:
+            continue
+        if path.endswith("embed_tokens") and type(module).__module__ in _FLOAT_EMBEDDING:
             continue
         width = layer.weight.shape[-1]
         scheme = {"group_size": 32 if width % 64 else 64, "bits": 8 if path.endswith(_SENSITIVE) else bits}

@@ -32,6 +32,8 @@ def load_weights(
     try:
         module, config = load_model(folder, lazy=True, trust_remote_code=False)
     except _UNREADABLE as error:
+        if "trust_remote_code" in str(error):
+            raise ModelError(f"The model in {folder} needs code of its own, which edgespec never runs.") from error
         raise ModelError(f"The model in {folder} cannot be loaded: {_brief(error)}") from error
     stored = config.get("quantization")
     if bits and stored and stored["bits"] != bits:
@@ -42,7 +44,7 @@ def load_weights(
     if adapter:
         _adapt(module, adapter, merge=not stored)
     if bits and not stored:
-        recipe = [fingerprint, bits, quantizing.VERSION, backend() == "cpu", mx.__version__, adapter and _hash(adapter)]
+        recipe = [fingerprint, bits, quantizing.VERSION, backend() == "cpu", adapter and _hash(adapter)]
         _quantize(module, bits, KeptWeights(hashlib.sha256(repr(recipe).encode()).hexdigest()), report)
     else:
         _read(module, report)

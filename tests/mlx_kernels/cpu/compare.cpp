@@ -1,0 +1,117 @@
+// Runs small models of awkward shapes on every instruction set of the machine, without MLX or Python. Each must agree
+// with the portable kernels, and with itself row by row. Every buffer has its exact size, for AddressSanitizer's sake.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <list>
+#include <random>
+
+#include "stack.h"
+
+using namespace edgespec;
+
+namespace {
+
+constexpr int kRows = 70, kVocabulary = 45;
+
+struct Case {
+  int hidden, inner, heads, key_heads, width, bits, group;
+  Format format;
+  float tolerance;  // of the error's norm over the logits'. int8 activations can round either way.
+};
+
+class Model {
+ public:
+  explicit Model(const Case& c) : case_(c) {
+    const int queries = c.heads * c.width, keys = c.key_heads * c.width;
+    for (int i = 0; i < 2; ++i) {
+      stack_.layers.push_back({gain(c.hidden), gain(c.hidden), gain(c.width), gain(c.width), matrix(queries, c.hidden),
+                               matrix(keys, c.hidden), matrix(keys, c.hidden), matrix(c.hidden, queries),
+                               matrix(c.inner, c.hidden), matrix(c.inner, c.hidden), matrix(c.hidden, c.inner)});
+    }
+    stack_.embedding = stack_.head = matrix(kVocabulary, c.hidden);
+    stack_.norm = gain(c.hidden);
+    stack_.head_width = c.width, stack_.epsilon = 1e-5f;
+    stack_.rope = {c.width / 2, c.bits == 4, static_cast<float*>(random(c.width / 2, 0, 1, Format::f32).data), 1};
+    stack_.cache_format = c.format == Format::f32 ? Format::f32 : Format::f16;
+    for (int32_t& token : tokens_) token = engine_() % kVocabulary;
+  }
+
+  std::vector<float> logits(int step) {
+    std::vector<float> logits(kRows * kVocabulary);
+    const size_t page = 4 * case_.key_heads * kPage * case_.width * size_of(stack_.cache_format);
+    void* pages[] = {allocate(page), allocate(page)};
+    for (int row = 0; row < kRows; row += step) {
+      const int rows = std::min(step, kRows - row);
+      const Numbers features{allocate(rows * 2 * case_.hidden * size_of(case_.format)), case_.format};
+      run(stack_, {{{tokens_ + row, rows, rows, row, pages}}, {1, kFinalTap}, &logits[row * kVocabulary], features});
+    }
+    return logits;
+  }
+
+ private:
+  void* allocate(size_t bytes) { return memory_.emplace_back(bytes).data(); }
+  Numbers numbers(size_t count, Format format) { return {allocate(count * size_of(format)), format}; }
+  uint32_t* words(size_t count) { return static_cast<uint32_t*>(allocate(4 * count)); }
+  Numbers gain(int count) { return random(count, 1, 0.2f, case_.format); }
+
+  Numbers random(int count, float mean, float deviation, Format format) {
+    std::vector<float> values(count);
+    for (float& value : values) value = std::normal_distribution(mean, deviation)(engine_);
+    const Numbers result = numbers(count, format);
+    with_isa([&]<Isa I> { convert<I>(values.data(), result, count); });
+    return result;
+  }
+
+  Matrix matrix(int outputs, int inputs) {
+    const Format format = case_.format;
+    const Numbers weights = random(outputs * inputs, 0, 1 / std::sqrt(inputs), format);
+    Matrix m{outputs, inputs, case_.bits, case_.group, weights, nullptr, random(outputs, 0, 0.1f, format)};
+    if (!m.bits) return m;
+    const int groups = outputs * inputs / m.group;
+    const Unpacked plain{words(outputs * inputs * m.bits / 32), numbers(groups, format), numbers(groups, format)};
+    with_isa([&]<Isa I> { quantize_groups<I>(weights, groups, m.group, m.bits, plain); });
+    m.codes = words(m.bits * m.plane_size());
+    m.weights = numbers(m.panels() * (inputs / m.group) * 2 * kPanel, format);
+    pack(plain, m);
+    return m;
+  }
+
+  const Case case_;
+  std::mt19937 engine_{1};
+  std::list<std::vector<char>> memory_;
+  Stack stack_;
+  int32_t tokens_[kRows];
+};
+
+float distance(const std::vector<float>& values, const std::vector<float>& expected) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < values.size(); ++i)
+    error += std::pow(values[i] - expected[i], 2), size += std::pow(expected[i], 2);
+  return std::sqrt(error / size);
+}
+
+}  // namespace
+
+int main() {
+  const Case cases[] = {
+      {37, 51, 3, 1, 7, 0, 0, Format::f32, 1e-5f},    {33, 17, 2, 2, 70, 0, 0, Format::f16, 2e-3f},
+      {50, 3, 4, 2, 18, 0, 0, Format::bf16, 2e-3f},   {96, 160, 4, 1, 24, 8, 32, Format::bf16, 3e-2f},
+      {64, 192, 16, 2, 4, 4, 64, Format::f16, 3e-2f}, {128, 128, 1, 1, 128, 8, 128, Format::f32, 3e-2f},
+  };
+  for (const std::string& isa : supported_isas()) {
+    for (const Case& c : cases) {
+      use_isa("portable");
+      const auto expected = Model(c).logits(kRows);
+      use_isa(isa);
+      Model model(c);
+      const auto together = model.logits(kRows);
+      const float error = distance(together, expected);
+      if (!(error < c.tolerance) || together != model.logits(1) || together != model.logits(7)) {
+        std::printf("%s fails at hidden size %d, with a relative error of %g\n", isa.c_str(), c.hidden, error);
+        return 1;
+      }
+    }
+    std::printf("%s agrees\n", isa.c_str());
+  }
+}

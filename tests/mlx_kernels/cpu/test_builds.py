@@ -1,0 +1,60 @@
+"""The kernels built on their own: for Arm under an emulator, and for this machine with sanitizers."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import edgespec.mlx_kernels
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the native kernels are for Linux only")
+
+SOURCES = Path(edgespec.mlx_kernels.__file__).parent / "cpu"
+COMMON = [Path(__file__).with_name("compare.cpp")] + [
+    SOURCES / f"{n}.cpp" for n in ("isa", "threads", "packing", "stack")
+]
+PER_SET = [SOURCES / f"{name}.simd.cpp" for name in ("attention", "matrix", "quantize", "rows")]
+SETS = {
+    "x86_64": {"portable": [], "avx2": ["-march=haswell"], "avx512": ["-march=cascadelake"]},
+    "aarch64": {"portable": [], "neon": ["-march=armv8.2-a+dotprod"]},
+}
+
+
+def need(*programs):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        pytest.skip(f"needs {' and '.join(missing)}")
+
+
+def build(folder, machine, *command):
+    command = [*command, "-std=c++20", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi", f"-I{SOURCES}"]
+    objects = []
+    for name, flags in SETS[machine].items():
+        (folder / name).mkdir()
+        defines = [f"-DEDGESPEC_ISA={name}", f"-DEDGESPEC_ISA_{name}"]
+        subprocess.run([*command, *flags, *defines, "-c", *PER_SET], cwd=folder / name, check=True)
+        objects += (folder / name).iterdir()
+    subprocess.run([*command, *COMMON, *objects, "-pthread", "-o", folder / "compare"], check=True)
+    return folder / "compare"
+
+
+def output(*command):
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"EDGESPEC_THREADS": "3"})
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.splitlines()
+
+
+def test_neon_agrees_with_the_portable_kernels_and_older_arm_cores_get_those(tmp_path):
+    need("aarch64-linux-gnu-g++", "qemu-aarch64")
+    program = build(tmp_path, "aarch64", "aarch64-linux-gnu-g++", "-O1", "-static")
+    assert output("qemu-aarch64", "-cpu", "cortex-a76", program) == ["portable agrees", "neon agrees"]
+    assert output("qemu-aarch64", "-cpu", "cortex-a53", program) == ["portable agrees"]
+
+
+def test_odd_shapes_stay_inside_their_buffers(tmp_path):
+    need("g++")
+    program = build(tmp_path, platform.machine(), "g++", "-Og", "-fsanitize=address", "--param=asan-stack=0")
+    assert output(program)[0] == "portable agrees"

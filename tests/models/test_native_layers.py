@@ -1,0 +1,118 @@
+import mlx.core as mx
+import pytest
+from mlx import nn
+from mlx.utils import tree_flatten
+from mlx_lm.models.switch_layers import SwitchLinear
+
+from edgespec.models.native import accelerate
+from tests.models.kernels import error, isa, needs_kernels, normal  # noqa: F401
+
+pytestmark = [needs_kernels, pytest.mark.usefixtures("isa")]
+
+# How far a result may be from float32's, through the rounding of its own format.
+ROUNDING = {mx.float32: 1e-5, mx.float16: 1e-3, mx.bfloat16: 8e-3}
+INT8 = 0.012
+
+
+def filled(layer, dtype=mx.float32):
+    layer.load_weights([(name, normal(*x.shape, dtype=dtype)) for name, x in tree_flatten(layer.parameters())])
+    return layer
+
+
+def check_rows(layer, x, expected, tolerance):
+    together = layer(x)
+    assert together.dtype == x.dtype
+    assert error(together, expected) < tolerance
+    for step in (1, 3, 6):
+        assert mx.array_equal(mx.concatenate([layer(x[i : i + step]) for i in range(0, len(x), step)]), together)
+
+
+@pytest.mark.parametrize("dtype", ROUNDING, ids=str)
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (37, 33), (130, 70)])
+def test_float_products_are_right_and_the_same_for_any_number_of_rows(dtype, inputs, outputs):
+    layer, x = filled(nn.Linear(inputs, outputs), dtype), normal(67, inputs, dtype=dtype)
+    expected = layer(x.astype(mx.float32))
+    accelerate(layer)
+    check_rows(layer, x, expected, ROUNDING[dtype])
+
+
+@pytest.mark.parametrize("dtype", ROUNDING, ids=str)
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("group", "outputs"), [(32, 5), (64, 64), (128, 97)])
+def test_quantized_products_are_right_and_the_same_for_any_number_of_rows(dtype, bits, group, outputs):
+    layer = filled(nn.Linear(3 * group, outputs), dtype).to_quantized(group, bits)
+    x = normal(67, 3 * group, dtype=dtype)
+    expected = layer(x.astype(mx.float32))
+    accelerate(layer)
+    check_rows(layer, x, expected, INT8)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_codes_do_not_saturate(bits, sign):
+    layer = nn.QuantizedLinear(128, 8, bias=False, group_size=128, bits=bits)
+    layer.weight, layer.scales, layer.biases = ~mx.zeros_like(layer.weight), mx.ones((8, 1)), mx.zeros((8, 1))
+    accelerate(layer)
+    assert layer(mx.full(128, sign * 127.0)).tolist() == pytest.approx([sign * 127 * 128 * (2**bits - 1)] * 8)
+
+
+def test_zeros_give_zeros_and_a_nan_spoils_its_own_row_only():
+    layer = filled(nn.Linear(64, 8, bias=False)).to_quantized(64, 8)
+    accelerate(layer)
+    x = mx.zeros((2, 64))
+    x[1, 40] = mx.nan
+    zeros, spoiled = layer(x)
+    assert not zeros.any()
+    assert mx.isnan(spoiled).all()
+
+
+@pytest.mark.parametrize("bits", [None, 4, 8])
+def test_an_embedding_looks_up_rows_and_serves_as_a_head(bits):
+    layer = filled(nn.Embedding(45, 128))
+    layer = layer.to_quantized(64, bits) if bits else layer
+    tokens, x = mx.array([[0, 44, 32], [31, -1, 7]]), normal(2, 3, 128)
+    rows, logits = layer(tokens), layer.as_linear(x)
+    accelerate(layer)
+    assert error(layer(tokens), rows) < 1e-6
+    assert error(layer.as_linear(x), logits) < INT8
+    assert mx.isnan(layer(mx.array([45]))).all()
+
+
+@pytest.mark.parametrize("bits", [None, 4, 8])
+def test_each_row_goes_through_its_own_experts(bits):
+    layer = filled(SwitchLinear(64, 32, 5))
+    layer = layer.to_quantized(32, bits) if bits else layer
+    x, experts = normal(4, 1, 1, 64), mx.array([[4, 0], [1, 4], [0, 3], [4, 4]])
+    expected = layer(x, experts)
+    accelerate(layer)
+    assert error(layer(x, experts), expected) < INT8
+    assert mx.array_equal(layer(x[1:2], experts[1:2]), layer(x, experts)[1:2])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_packed_weights_are_held_once_and_still_read_as_mlx_has_them(bits):
+    layer = filled(nn.Linear(1024, 250, bias=False), mx.bfloat16).to_quantized(64, bits)
+    before = dict(layer.parameters())
+    accelerate(layer)
+    assert sum(x.nbytes for x in layer.parameters().values()) < 1.05 * sum(x.nbytes for x in before.values())
+    assert mx.array_equal(layer.weight, before["weight"])
+    assert mx.array_equal(layer.scales, before["scales"])
+    assert mx.array_equal(layer.biases, before["biases"])
+
+
+@pytest.mark.parametrize("scheme", [{"bits": 3, "group_size": 64}, {"bits": 4, "group_size": 32, "mode": "mxfp4"}])
+def test_other_formats_stay_on_mlx(scheme):
+    layer, x = filled(nn.Linear(64, 8)).to_quantized(**scheme), normal(2, 64)
+    expected = layer(x)
+    accelerate(layer)
+    assert mx.array_equal(layer(x), expected)
+
+
+def test_strided_and_empty_inputs_work_and_a_wrong_width_is_refused():
+    layer, x = filled(nn.Linear(6, 5)), normal(12, 9)[::2].T
+    expected = layer(x)
+    accelerate(layer)
+    assert error(layer(x), expected) < 1e-5
+    assert layer(mx.zeros((0, 6))).tolist() == []
+    with pytest.raises(ValueError, match="does not fit"):
+        layer(normal(2, 7))

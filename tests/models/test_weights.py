@@ -1,0 +1,183 @@
+import json
+import shutil
+
+import mlx.core as mx
+import pytest
+from mlx import nn
+from mlx.utils import tree_flatten
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+from edgespec.errors import CancelledError, ModelError
+from edgespec.mlx_kernels.backend import native_problem
+from edgespec.models import weights_cache
+from edgespec.models.fused import fused_runner
+from edgespec.models.native import accelerate
+from edgespec.models.quantizing import quantize
+from tests.models.kernels import error, ids, isa, load, needs_kernels, normal  # noqa: F401
+from tests.tiny import make_model
+
+TOKENS = ids(9)[None]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return make_model(tmp_path / "model")
+
+
+def kept(home):
+    return list(home.glob("cache/weights/*"))
+
+
+def load_with_stages(folder, bits, adapter=None):
+    reports = []
+    module = load(folder, bits, adapter, lambda *report: reports.append(report))
+    assert reports[-1][1] == reports[-1][2]
+    return module(TOKENS), {stage for stage, _, _ in reports}
+
+
+def store_quantized(folder, bits):
+    module = load(folder)
+    nn.quantize(module, 64, bits)
+    module.save_weights(str(folder / "model.safetensors"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization": {"group_size": 64, "bits": bits}}))
+
+
+def write_adapter(folder, model, kind="lora", seed=0):
+    """Returns mlx-lm's logits with the adapter."""
+    module, parameters = load(model), {"rank": 4, "scale": 2.0, "dropout": 0.5}
+    module.freeze()
+    linear_to_lora_layers(module, 2, parameters, use_dora=kind == "dora")
+    trainable = tree_flatten(module.trainable_parameters())
+    weights = {name: 0.06 * normal(*x.shape, seed=seed) + name.endswith(".m") for name, x in trainable}
+    module.load_weights(list(weights.items()), strict=False)
+    folder.mkdir(exist_ok=True)
+    mx.save_safetensors(str(folder / "adapters.safetensors"), weights)
+    config = {"fine_tune_type": kind, "num_layers": 2, "lora_parameters": parameters}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    module.eval()
+    return module(TOKENS)
+
+
+@pytest.mark.parametrize("backend", ["", "mlx"])
+def test_weights_are_quantized_once_and_then_read_back(folder, monkeypatch, backend):
+    monkeypatch.setenv("EDGESPEC_BACKEND", backend)
+    (first, made), (second, read) = load_with_stages(folder, 8), load_with_stages(folder, 8)
+    assert (made, read) == ({"quantize"}, {"load"})
+    assert mx.array_equal(first, second)
+    assert 0 < error(first, load(folder)(TOKENS)) < 0.05
+    assert load_with_stages(folder, 4)[1] == {"quantize"}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: b"\xff" * 8 + data[8:],
+        lambda data: data.replace(b"lm_head", b"lm_hexd"),
+        lambda data: data.replace(b'"U32"', b'"I32"'),
+        lambda data: data[:-900] + bytes([data[-900] ^ 1]) + data[-899:],
+    ],
+)
+def test_a_damaged_copy_is_made_again_with_one_notice(folder, home, notices, damage):
+    expected = load(folder, 8)(TOKENS)
+    (path,) = kept(home)
+    path.write_bytes(damage(path.read_bytes()))
+    assert mx.array_equal(load(folder, 8)(TOKENS), expected)
+    assert load_with_stages(folder, 8)[1] == {"load"}
+    assert ["damaged" in sentence for sentence in notices()] == [True]
+
+
+def test_the_copy_used_longest_ago_makes_room(tmp_path, home, monkeypatch):
+    first, second, third = (make_model(tmp_path / name) for name in "abc")
+    load(first, 8)
+    monkeypatch.setattr(weights_cache, "CAP", int(2.5 * kept(home)[0].stat().st_size))
+    for model in (second, first, third):
+        load(model, 8)
+    assert len(kept(home)) == 2
+    assert load_with_stages(first, 8)[1] == {"load"}
+
+
+def test_a_full_disk_is_said_and_the_model_still_loads(folder, home, notices, monkeypatch):
+    usage = shutil.disk_usage(home)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert load_with_stages(folder, 8)[1] == {"quantize"}
+    assert not kept(home)
+    assert "nearly full" in notices()[0]
+
+
+def test_a_cancelled_load_keeps_nothing(folder, home):
+    def cancel(*_):
+        raise CancelledError
+
+    with pytest.raises(CancelledError):
+        load(folder, 8, report=cancel)
+    assert not kept(home)
+
+
+def test_stored_bits_are_used_as_they_are_and_others_refused(folder, home):
+    store_quantized(folder, 4)
+    assert mx.array_equal(load(folder, 4)(TOKENS), load(folder)(TOKENS))
+    assert not kept(home)
+    with pytest.raises(ModelError, match="stored at 4 bits"):
+        load(folder, 8)
+
+
+def test_code_shipped_with_a_model_is_not_run(tmp_path):
+    folder = make_model(tmp_path, model_file="custom.py")
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(ModelError, match="never runs"):
+        load(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora"])
+@pytest.mark.parametrize("base", ["float", "quantized on loading", "stored quantized"])
+def test_an_adapter_has_the_effect_that_it_has_in_mlx_lm(folder, tmp_path, kind, base):
+    if base == "stored quantized":
+        store_quantized(folder, 4)
+    expected = write_adapter(tmp_path / "adapter", folder, kind)
+    assert error(load(folder)(TOKENS), expected) > 0.25
+    module = load(folder, 8 if base == "quantized on loading" else None, tmp_path / "adapter")
+    if not native_problem():
+        accelerate(module)
+        assert (fused_runner(module) is None) == (base == "stored quantized")
+    assert error(module(TOKENS), expected) < (1e-3 if base == "float" else 0.06)
+
+
+def test_a_changed_adapter_is_quantized_afresh_and_one_of_another_model_refused(folder, tmp_path):
+    for seed in range(2):
+        write_adapter(tmp_path / "adapter", folder, seed=seed)
+        assert load_with_stages(folder, 8, tmp_path / "adapter")[1] == {"quantize"}
+    with pytest.raises(ModelError, match=r"adapter .* cannot be applied"):
+        load(make_model(tmp_path / "other", hidden_size=32), adapter=tmp_path / "adapter")
+
+
+def test_quantizing_follows_the_model_own_choices_and_skips_what_does_not_divide():
+    module = nn.Module()
+    module.plain, module.router, module.spared, module.lm_head = (nn.Linear(128, 4) for _ in range(4))
+    module.odd, module.done = nn.Linear(50, 4), nn.QuantizedLinear(64, 4, bits=6)
+    module.quant_predicate = lambda path, _: {"router": {"group_size": 64, "bits": 8}, "spared": False}.get(path, True)
+    quantize(module, 4)
+    bits = {name: layer.bits for name, layer in module.items() if "scales" in layer}
+    assert bits == {"plain": 4, "router": 8, "lm_head": 8, "done": 6}
+
+
+@needs_kernels
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16], ids=str)
+def test_searched_scales_lose_less_than_mlx_own(bits, dtype):
+    weight = mx.concatenate([0.05 * normal(40, 256), mx.zeros((1, 256)), mx.full((1, 256), 0.25)]).astype(dtype)
+    module = nn.Sequential(nn.Linear(256, 42))
+    module.layers[0].weight = weight
+    quantize(module, bits)
+    layer = module.layers[0]
+
+    def loss(codes, scales, biases):
+        return error(
+            mx.dequantize(codes, scales.astype(mx.float32), biases.astype(mx.float32), layer.group_size, bits), weight
+        )
+
+    assert loss(layer.weight, layer.scales, layer.biases) < 0.95 * loss(*mx.quantize(weight, layer.group_size, bits))
