@@ -17,6 +17,8 @@ Kind = Literal["text", "item", "heading", "rule", "code_start", "code", "code_en
 
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("reference")
 _LINE_END = re.compile(r"\r\n?|\n")
+_LONG_PARAGRAPH = 4000  # characters
+_SENTENCE_START, _WORD_START = (re.compile(before + r"(?=[^\W\d_])") for before in (r"(\n|[.!?] |。)", r"\s"))
 _OPEN_CODE_LINES = 24  # lexed together, so that most constructs are seen whole
 _CODE_COLOURS = {
     Comment: "muted",
@@ -113,6 +115,8 @@ class _Reader:
 
     def _block(self, node: SyntaxTreeNode, base: Line) -> Iterator[Line]:
         match node.type:
+            case "paragraph" if node.level == 0 and len(node.children[0].content) > _LONG_PARAGRAPH:
+                yield from self._pieces(node, base)
             case "paragraph":
                 yield replace(base, cells=(tuple(self._spans(node)),))
             case "heading":
@@ -133,6 +137,19 @@ class _Reader:
                 yield from self._table(node, base)
             case _:
                 yield from self._code(node, base)
+
+    def _pieces(self, paragraph: SyntaxTreeNode, base: Line) -> Iterator[Line]:
+        """A paragraph is parsed and laid out whole, so an endless one is cut, always before a letter."""
+        assert paragraph.map
+        start, end = self._cursor, self._start_of(paragraph.map[1])
+        while start < end:
+            least = start + _LONG_PARAGRAPH
+            cut = _SENTENCE_START.search(self._source, least, min(least + 500, end))
+            cut = cut or _WORD_START.search(self._source, least + 500, end)
+            self._cursor, stop = start, cut.end() if cut else end
+            spans = self._spans(SyntaxTreeNode(_PARSER.parseInline(self._source[start:stop].strip())))
+            yield replace(base, cells=(tuple(spans),), restart=Restart(start + self._shift))
+            start = stop
 
     def _spans(self, parent: SyntaxTreeNode, styles: tuple[str, ...] = (), link: str = "") -> Iterator[Span]:
         for node in parent.children:

@@ -6,6 +6,7 @@ It needs a display, such as Xvfb's. Each run is a new process, and the chats go 
 """
 
 import argparse
+import gc
 import json
 import statistics
 import subprocess
@@ -67,6 +68,7 @@ def stream(window: Window, options: argparse.Namespace) -> float:
     window.show_chat(workspace.chat.id)
     workspace.loader.loaded = LoadedModel(ModelChoice("scripted"), "", (), 8192, 0, Settings())
     _wait(lambda: workspace.loader.catalogue)
+    gc.freeze()  # as loading a model does
     turns = []
     pulse = QTimer(interval=2, timerType=Qt.TimerType.PreciseTimer)
     pulse.timeout.connect(lambda: turns.append(time.perf_counter()))

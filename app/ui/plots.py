@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 
 import pyqtgraph as pg
-from PySide6.QtCore import Qt
-from PySide6.QtGui import QBrush, QGradient, QLinearGradient
+from PySide6.QtCore import QObject, Qt
 from PySide6.QtWidgets import QSizePolicy
 
 from edgespec import Stats
@@ -36,13 +35,17 @@ class Plot(pg.PlotWidget):
         for side in ("left", "bottom"):
             axis = self.getAxis(side)
             axis.setStyle(tickFont=font(10), tickLength=0, tickAlpha=0, hideOverlappingLabels=False)
-            axis.setTextPen(theme.colour("faint"))
             axis.setPen(pg.mkPen((0, 0, 0, 0)))
         self.getAxis("left").setWidth(34)
-        self._rules = pg.PlotCurveItem(pen=pg.mkPen(theme.colour("line")), connect="pairs")
+        self._rules = pg.PlotCurveItem(connect="pairs")
         self.addItem(self._rules)
         self._tick_format, self._top = tick_format, 0.0
         self.setXRange(0, 1, padding=0)
+
+    def restyle(self) -> None:
+        self._rules.setPen(theme.colour("line"))
+        for side in ("left", "bottom"):
+            self.getAxis(side).setTextPen(theme.colour("faint"))
 
     def scale_to(self, top: float) -> None:
         if top != self._top:
@@ -57,14 +60,16 @@ class Plot(pg.PlotWidget):
 class TimePlot(Plot):
     def __init__(self, name: str, height: int, tick_format: str, colour: str) -> None:
         super().__init__(name, height, tick_format)
-        fade = QLinearGradient(0, 0, 0, 1)
-        fade.setCoordinateMode(QGradient.CoordinateMode.ObjectMode)
-        fade.setColorAt(0, theme.colour(colour, 0.02))
-        fade.setColorAt(1, theme.colour(colour, 0.25))
-        self._area = pg.PlotCurveItem(pen=None, brush=QBrush(fade), fillLevel=0)
-        self.curve = pg.PlotCurveItem(pen=pg.mkPen(theme.colour(colour), width=1.6), antialias=True, connect="finite")
+        self._colour = colour
+        self._area = pg.PlotCurveItem(pen=None, fillLevel=0)
+        self.curve = pg.PlotCurveItem(antialias=True, connect="finite")
         self.addItem(self._area)
         self.addItem(self.curve)
+
+    def restyle(self) -> None:
+        super().restyle()
+        self._area.setBrush(theme.colour(self._colour, 0.12))
+        self.curve.setPen(theme.colour(self._colour), width=2)
 
     def draw(self, times: list[float], values: list[float], top: float) -> None:
         self.scale_to(top)
@@ -72,8 +77,9 @@ class TimePlot(Plot):
         self._area.setData(times, [0 if math.isnan(value) else value for value in values])
 
 
-class Plots:
-    def __init__(self) -> None:
+class Plots(QObject):
+    def __init__(self, parent: QObject) -> None:
+        super().__init__(parent)
         self.rate = TimePlot("Tokens a second over time", 92, "g", "accent")
         self.acceptance = TimePlot("Acceptance over time", 48, ".0%", "green")
         self.length = TimePlot("Draft length over time", 42, "g", "amber")
@@ -82,11 +88,20 @@ class Plots:
         self.positions.getAxis("bottom").setStyle(tickTextOffset=0)
         self.positions.getAxis("bottom").setHeight(14)
         self.positions.scale_to(1)
-        self.bars = pg.BarGraphItem(x=[], height=[], width=0, pen=pg.mkPen(None), brush=theme.colour("green", 0.75))
+        self.bars = pg.BarGraphItem(x=[], height=[], width=0, pen=pg.mkPen(None))
         self.positions.addItem(self.bars)
         self._slots = 0
-        self.plain = pg.PlotCurveItem(pen=pg.mkPen(theme.colour("muted"), dash=[4, 4]))
+        self.plain = pg.PlotCurveItem()
         self.rate.addItem(self.plain)
+        self.all = self.rate, self.acceptance, self.positions, self.length
+        theme.changed.connect(self._restyle)
+        self._restyle()
+
+    def _restyle(self) -> None:
+        for plot in self.all:
+            plot.restyle()
+        self.bars.setOpts(brush=theme.colour("green", 0.75))
+        self.plain.setPen(theme.colour("muted"), dash=[4, 4])
 
     def draw(self, points: Sequence[Point], stats: Stats) -> None:
         start = points[0].seconds if points else 0

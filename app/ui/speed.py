@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .plots import Plots
 
 _NOTHING = "–"
+_PLAIN = "╌  Plain decoding"  # the key to the dashed line
 
 
 class Swatch(QWidget):
@@ -62,7 +63,7 @@ class SpeedPanel(Box):
         body = column(
             row(self._rate, unit, None, self._gain, spacing=6),
             self._slots[0],
-            self._figure("╌  Plain decoding"),
+            self._figure(_PLAIN),
             *_divider(),
             self._figure("Acceptance"),
             self._slots[1],
@@ -88,12 +89,10 @@ class SpeedPanel(Box):
         self.setLayout(column(row(Label("Speed", "title"), margins=(18, 16, 18, 4)), self._scroller, spacing=0))
 
     def build_plots(self) -> None:
-        """Make the plots, in the theme's present colours."""
         from .plots import Plots
 
-        self.plots = plots = Plots()
-        for slot, plot in zip(self._slots, (plots.rate, plots.acceptance, plots.positions, plots.length), strict=True):
-            clear(slot)
+        self.plots = Plots(self)
+        for slot, plot in zip(self._slots, self.plots.all, strict=True):
             slot.addWidget(plot)
 
     def present(self, workspace: Workspace) -> None:
@@ -104,7 +103,7 @@ class SpeedPanel(Box):
         self._gain.setVisible(bool(stats.decode_tps and stats.plain_tps and stats.drafted))
         self._gain.setText(f"{stats.decode_tps / (stats.plain_tps or 1):.2f}× plain")
         for name, known, text in (
-            ("╌  Plain decoding", stats.plain_tps, f"{stats.plain_tps:.1f} tokens/s"),
+            (_PLAIN, stats.plain_tps, f"{stats.plain_tps:.1f} tokens/s"),
             ("Acceptance", stats.drafted, f"{stats.acceptance:.0%} of {stats.drafted:,}"),
             ("Draft length", stats.drafted, f"{mean_draft_length(stats):.1f} on average"),
             ("First token", stats.first_token_seconds, duration(stats.first_token_seconds)),

@@ -59,7 +59,8 @@ class Window(QMainWindow):
 
     def _finish_starting(self) -> None:
         """The slow imports, which wait until the window has been drawn."""
-        self._build_plots()
+        self.speed.build_plots()
+        self._present_figures()
         loader = self.workspace.loader
         loader.survey()
         if not (loader.loaded or loader.loading):
@@ -187,7 +188,6 @@ class Window(QMainWindow):
             self._preferences.set(name, value)
         self._apply_theme()
         self._present_text()
-        self._build_plots()
 
     def _apply_theme(self) -> None:
         size = min(max(self._preferences.get("text_size", DEFAULT_TEXT_SIZE), TEXT_SIZES[0]), TEXT_SIZES[-1])
@@ -196,10 +196,6 @@ class Window(QMainWindow):
     def _follow_system(self, scheme: Qt.ColorScheme) -> None:
         if (scheme == Qt.ColorScheme.Dark) != theme.dark:
             self.restyle()
-
-    def _build_plots(self) -> None:
-        self.speed.build_plots()
-        self._present_figures()
 
     def _send(self) -> None:
         if self.workspace.job:
