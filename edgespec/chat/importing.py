@@ -12,10 +12,10 @@ from typing import Any
 
 from edgespec import limits
 from edgespec.chat.import_formats import MALFORMED, Skipped, is_message, read_conversation
-from edgespec.chat.messages import Conversation
+from edgespec.chat.messages import Conversation, Message
 from edgespec.chat.records import conversation_from_dict
 from edgespec.chat.text_files import decode_text, read_at_most, read_bytes, starts_with, too_big
-from edgespec.errors import InputError, StateError
+from edgespec.errors import InputError
 from edgespec.session.state_file import MAGIC, StateFile, read_state
 
 _GAP = re.compile(r"[\s\ufeff\x1a]*")  # joined files have byte-order marks inside, and DOS ends one with Ctrl-Z
@@ -33,7 +33,7 @@ def import_conversations(path: str | os.PathLike[str]) -> tuple[list[Conversatio
     faults: list[str] = []
     for name, data in _files(path):
         try:
-            values = json_values(decode_text(data, name), faults)
+            values = _json_values(decode_text(data, name), faults)
         except InputError as error:
             faults.append(str(error))
             continue
@@ -57,12 +57,14 @@ def import_conversations(path: str | os.PathLike[str]) -> tuple[list[Conversatio
 
 
 def conversation_in(state: StateFile) -> Conversation:
-    if state.record.get("kind") == "sequence":
-        raise StateError(f"{state.path} holds a bare sequence, not a chat. Open it with Session.resume_sequence.")
+    """A bare sequence has no turns, so its text becomes one message."""
+    match state.record:
+        case {"kind": "sequence", "sequence": {"text": str(text)}}:
+            return Conversation(messages=(Message("user", text),))
     return conversation_from_dict(state.record.get("conversation"))
 
 
-def json_values(text: str, faults: list[str]) -> list[Any]:
+def _json_values(text: str, faults: list[str]) -> list[Any]:
     """Each JSON value in a document or in JSON Lines. A line that cannot be read is added to `faults`."""
     decoder, values = json.JSONDecoder(strict=False), []
     try:

@@ -22,11 +22,10 @@ def chat(
     settings: SettingOptions,
 ) -> None:
     """Chat in the terminal. Type /help there for its commands."""
-    from edgespec.chat.importing import conversation_in
     from edgespec.chat.library import Library
     from edgespec.cli.chat_commands import converse
     from edgespec.cli.chat_room import Room
-    from edgespec.cli.saved import options_for
+    from edgespec.cli.saved import is_chat, origin_of
     from edgespec.session.state_file import read_state
 
     if latest + (saved is not None) + (resume is not None) > 1:
@@ -34,8 +33,9 @@ def chat(
     given = settings.given()
     if resume:
         state = read_state(resume)
-        conversation_in(state)  # refuses a bare sequence
-        model = options_for(state, model)
+        if not is_chat(state):
+            raise InputError(f"{resume} holds raw text, not a chat. Carry it on with `edgespec generate --resume`.")
+        model = model.following(**origin_of(state))
     elif latest or saved is not None:
         with Library() as library:
             if found := library.latest() if saved is None else library.get(saved):

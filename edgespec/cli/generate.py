@@ -45,7 +45,7 @@ def generate(
 ) -> None:
     """Answer one prompt, or a file of them."""
     from edgespec.cli.prompts import Prompt, read_requests
-    from edgespec.cli.saved import options_for, save_state
+    from edgespec.cli.saved import is_chat, origin_of, save_state
     from edgespec.session.state_file import check_writable, read_state
 
     arguments = [text for text in (prompt, argument) if text is not None]
@@ -61,7 +61,7 @@ def generate(
         check_writable(save)
     state = read_state(resume) if resume else None
     if state:
-        model, was_raw = options_for(state, model), state.record.get("kind") == "sequence"
+        model, was_raw = model.following(**origin_of(state)), not is_chat(state)
         if (raw and not was_raw) or (was_raw and system is not None):
             raise InputError(
                 f"{resume} holds {'raw text; leave out --system' if was_raw else 'a chat; leave out --raw'}."
@@ -119,14 +119,20 @@ def _continue_text(
     session: "Session", resume: Path | None, text: str, given: dict[str, Any], cancel: Cancel
 ) -> tuple["Sequence", Generator["Chunk", None, None]]:
     sequence = session.resume_sequence(resume) if resume else session.sequence(text, **given)
-    if resume and (text or given or sequence.finished):
+    if resume:
         sequence.restart([*sequence.tokens, *session.encode(text)], **sequence.settings.to_dict() | given)
     return sequence, sequence.stream(cancel=cancel)
 
 
-def _answer_all(session: "Session", requests: list[dict[str, Any]], **options: Any) -> None:
+def _answer_all(session: "Session", requests: dict[int, dict[str, Any]], **options: Any) -> None:
     start, tokens, drafted, accepted = time.perf_counter(), 0, 0, 0
-    for done, reply in enumerate(session.generate(requests, **options), 1):
+    replies = session.generate(requests.values(), **options)
+    for done, line in enumerate(requests, 1):
+        try:
+            reply = next(replies)
+        except InputError as error:
+            cause = str(error).removeprefix(f"Request {done}: ")
+            raise InputError(f"Line {line} was refused, and no later line was answered: {cause}") from None
         _print_json(reply.to_dict())
         terminal.status(f"Answered {done:,} of {len(requests):,}")
         tokens += reply.stats.generated_tokens

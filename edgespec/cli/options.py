@@ -60,14 +60,14 @@ class ModelOptions:
         """Load the session, showing its progress. With `remember`, its model becomes the default."""
         terminal.status("Loading")
         try:
-            session = edgespec.load(**vars(self) | {"draft": self.draft or "auto"}, progress=terminal.LoadReport())
+            session = edgespec.load(**vars(replace(self, draft=self.draft or ["auto"])), progress=terminal.LoadReport())
         finally:
             terminal.status("")
         if remember:
             edgespec.set_default_model(session.model)
         return session
 
-    def following(self, model: str, **saved: Any) -> "ModelOptions":
+    def following(self, model: str = "", **saved: Any) -> "ModelOptions":
         """With what a saved chat was loaded with as the defaults, unless another model was asked for."""
         from edgespec.models.presets import lasting_name
 

@@ -47,15 +47,15 @@ class Prompt:
         self._undecided = False
 
 
-def read_requests(path: Path, settings: dict[str, Any]) -> list[dict[str, Any]]:
-    """Every line of an `--input` file, checked before any is answered."""
+def read_requests(path: Path, settings: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    """The requests of an `--input` file by line number, all checked before any is answered."""
     piped = str(path) == "-"
     text = _standard_input(limits.IMPORT_BYTES) if piped else read_text(path, limit=limits.IMPORT_BYTES)
-    requests = []
+    requests, defaults = {}, Settings(**settings)
     for number, line in enumerate(text.split("\n"), 1):
         if line := line.strip().strip("\ufeff\x1a"):
             try:
-                requests.append(_request(line, Settings(**settings)))
+                requests[number] = _request(line, defaults)
             except InputError as error:
                 raise InputError(f"Line {number} of {'standard input' if piped else path}: {error}") from None
     if not requests:

@@ -1,10 +1,9 @@
-"""State files as `generate` and `chat` use them."""
+"""State files as the commands use them."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from edgespec.chat.importing import conversation_in
-from edgespec.cli.options import ModelOptions
 from edgespec.errors import EdgespecError
 from edgespec.notices import notice
 from edgespec.session.state_file import StateFile
@@ -13,9 +12,22 @@ if TYPE_CHECKING:
     from edgespec import Chat, Sequence
 
 
-def options_for(state: StateFile, asked: ModelOptions) -> ModelOptions:
-    conversation = conversation_in(state)
-    return asked.following(conversation.model, bits=conversation.bits, adapter=conversation.adapter)
+_ORIGIN = {"model": str, "bits": int, "kv_bits": int, "adapter": str}
+
+
+def origin_of(state: StateFile) -> dict[str, Any]:
+    """The arguments of `load` that the file was made with, as far as it records them."""
+    recorded = {**sequence_in(state), **(vars(conversation_in(state)) if is_chat(state) else {})}
+    return {name: recorded[name] for name, kind in _ORIGIN.items() if type(recorded.get(name)) is kind}
+
+
+def is_chat(state: StateFile) -> bool:
+    return state.record.get("kind") != "sequence"
+
+
+def sequence_in(state: StateFile) -> dict[str, Any]:
+    sequence = state.record.get("sequence")
+    return sequence if isinstance(sequence, dict) else {}
 
 
 def save_state(holder: "Chat | Sequence", path: Path) -> None:

@@ -72,11 +72,14 @@ def _convert(conversations: list["Conversation"], format: str | None, output: Pa
 
 def _describe_state(state: "StateFile") -> dict[str, Any]:
     from edgespec.chat.importing import conversation_in
+    from edgespec.cli.saved import is_chat, origin_of, sequence_in
 
-    description: dict[str, Any] = {"version": state.version, "kind": state.record.get("kind")}
-    conversation = conversation_in(state)
-    description |= {name: vars(conversation)[name] for name in ("title", "model", "bits", "adapter")}
-    description |= {"messages": len(conversation.messages), "settings": conversation.settings.to_dict()}
+    description = {"version": state.version, "kind": "chat" if is_chat(state) else "sequence"} | origin_of(state)
+    if is_chat(state):
+        chat = conversation_in(state)
+        description |= {"title": chat.title, "messages": len(chat.messages), "settings": chat.settings.to_dict()}
+    runs = [sequence_in(state).get(part) for part in ("prompt", "reply")]
+    description["tokens"] = sum(len(run) for run in runs if isinstance(run, list))
     caches = {
         name: {"bytes": stored.size, "intact": _is_intact(state, name)} for name, stored in state.sections.items()
     }
@@ -93,7 +96,7 @@ def _is_intact(state: "StateFile", name: str) -> bool:
 
 def _state_table(description: dict[str, Any]) -> str:
     caches, damaged = description.pop("caches"), description.pop("damaged")
-    description["settings"] = ", ".join(f"{name} {value}" for name, value in description["settings"].items())
+    description["settings"] = ", ".join(f"{name} {value}" for name, value in description.get("settings", {}).items())
     rows = [(name, value) for name, value in description.items() if value not in (None, "")]
     rows += [
         ("cache", f"{name}, {terminal.size(cache['bytes'])}, {'intact' if cache['intact'] else 'damaged'}")

@@ -31,9 +31,9 @@ def same(arrays, expected):
     )
 
 
-def damage(data, rng):
+def damage(data, rng, within=None):
     """Returns the damaged bytes and the place of the first change."""
-    place = rng.randrange(len(data))
+    place = rng.randrange(within or len(data))
     noise = rng.choice([rng.randbytes, bytes, lambda count: b"\xff" * count])(rng.randint(1, 40))
     changed = rng.choice(
         [

@@ -1,0 +1,180 @@
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+import edgespec as library
+from edgespec import import_conversations
+from tests.cli.conftest import ENDLESS, assert_refused
+from tests.tiny import END, make_model
+
+SHORT = {"max_tokens": 8, "logit_bias": {END: float("-inf")}}
+
+
+@pytest.fixture(scope="module")
+def session(model):
+    with library.load(model, draft="none") as session:
+        yield session
+
+
+def test_only_the_answer_goes_to_standard_output(edgespec, model, session):
+    result = edgespec("generate", "Hi", "-m", model, "--max-tokens", 8, *ENDLESS, "--draft", model, "--draft-tokens", 3)
+    assert (result.status, result.out) == (0, session.chat().send("Hi", **SHORT).text + "\n")
+    assert "tokens/s" in result.err and "acceptance 100%" in result.err
+    assert library.default_model() == str(model)
+
+
+def test_flags_reach_the_library_in_mlx_lms_spelling_too(answer, session):
+    flags = "--prompt Hi --system-prompt Brief --temp 0.9 --top-k 40 --seed 5 --repetition-penalty 1.3 --logprobs 2"
+    settings = {"temperature": 0.9, "top_k": 40, "seed": 5, "repetition_penalty": 1.3}
+    expected = session.chat(system="Brief").send("Hi", **settings, **SHORT)
+    reply = answer(*flags.split(), "--draft-model", "ngram", "--num-draft-tokens", 2)
+    assert (reply["tokens"], reply["seed"], len(reply["logprobs"])) == (expected.tokens, 5, 8)
+    stopped = answer(*flags.split(), "--stop-tokens", "{},{}".format(*expected.tokens[2:4]))
+    assert (stopped["tokens"], stopped["finish_reason"]) == (expected.tokens[:4], "stop")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin"),
+    [
+        ([], "Sum up:\n\nnaïve\n"),
+        (["-"], "Sum up:\r\n\r\nnaïve\r\n".encode("utf-16")),
+        (["Sum up:"], "naïve\n".encode("utf-8-sig")),
+        (["-", "--prompt", "Sum up:"], "naïve"),
+    ],
+)
+def test_standard_input_is_the_prompt_or_is_joined_to_it(answer, session, arguments, stdin):
+    assert answer(*arguments, stdin=stdin)["tokens"] == session.chat().send("Sum up:\n\nnaïve", **SHORT).tokens
+
+
+def test_an_idle_standard_input_is_not_waited_for(edgespec, model):
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as stdin, os.fdopen(writer, "w"):
+        result = edgespec("generate", "Hi", "-m", model, "--max-tokens", 2, stdin=stdin)
+    assert result.status == 0 and "left unread" in result.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "prompt is empty"),
+        ([" \n"], "prompt is empty"),
+        (["x" * 50_001], "50,000"),
+        (["\udcff"], "Unicode"),
+        (["Hi", "--temp", "nan"], "temperature"),
+        (["Hi", "--top-p", "2"], "top_p"),
+        (["Hi", "--logit-bias", "5"], "--logit-bias"),
+        (["Hi", "--stop-tokens", "a"], "--stop-tokens"),
+        (["Hi", "--bits", "3"], "4 or 8"),
+        (["Hi", "--beams", "0"], "beams"),
+        (["Hi", "-m", "./no/such/model"], "no/such/model"),
+        (["Hi", "-m", "."], "config.json"),
+        (["Hi", "--save", "no/folder/a"], "no/folder"),
+        (["Hi", "--resume", "absent"], "absent"),
+        (["Hi", "--input", "a"], "--input"),
+        (["Hi", "--raw", "--system", "S"], "--raw"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_bad_input_is_refused_with_its_cause(edgespec, model, arguments, cause):
+    assert_refused(edgespec("generate", "-m", model, *arguments), cause)
+
+
+def test_beams_print_the_best_of_several(answer, session):
+    found, expected = answer("Hi", "--beams", 3), session.beam_search("Hi", beams=3, **SHORT)
+    assert [beam["tokens"] for beam in found["beams"]] == [beam.tokens for beam in expected]
+    assert found["text"] == expected[0].text
+
+
+def test_control_characters_are_spelled_out_on_a_terminal_only(edgespec, model, monkeypatch):
+    arguments = ("generate", "Hi", "-m", model, "--max-tokens", 2, "--logit-bias", "27=99")
+    assert edgespec(*arguments).out == "\x1b\x1b\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert edgespec(*arguments).out == "\\x1b\\x1b\n"
+    assert "\x1b" not in edgespec("state", "\x1b]0;title\a").err
+
+
+REQUESTS = [
+    {"prompt": "naïve\u2028日本語", "max_tokens": 5},
+    {"messages": [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}], "temperature": 1, "seed": 3},
+    {"prompt": "Bye", "max_tokens": 1, "stop": None},
+]
+
+
+@pytest.mark.parametrize(("encoding", "gap"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n")])
+def test_input_lines_are_answered_in_order_however_they_were_saved(edgespec, model, session, tmp_path, encoding, gap):
+    data = gap.join(json.dumps(request, ensure_ascii=False) for request in REQUESTS).encode(encoding)
+    (tmp_path / "in").write_bytes(data)
+    for source in ("in", "-"):
+        result = edgespec("generate", "-m", model, "--input", source, "--max-tokens", 8, *ENDLESS, stdin=data)
+        expected = [reply.tokens for reply in session.generate(REQUESTS, **SHORT)]
+        assert [json.loads(line)["tokens"] for line in result.out.splitlines()] == expected
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *('{"prompt": ', "[1]", "{}", '{"prompt": 1}', '{"prompt": "a", "top_p": 2}', '{"prompt": "a", "tmp": 1}'),
+        *('{"messages": 1}', '{"messages": []}', '{"messages": [{"role": "tool", "content": "a"}]}'),
+    ],
+)
+def test_a_bad_input_line_is_named_before_any_is_answered(edgespec, model, line):
+    assert_refused(edgespec("generate", "-m", model, "--input", "-", stdin=f'{{"prompt": "a"}}\n\n{line}'), "Line 3")
+
+
+def test_an_input_line_that_the_model_refuses_is_named_after_the_earlier_results(edgespec, model):
+    lines = "\n\n".join(json.dumps({"prompt": prompt}) for prompt in ("a", "b" * 50_001, "c"))
+    result = edgespec("generate", "-m", model, "--input", "-", "--max-tokens", 2, stdin=lines)
+    assert (result.status, len(result.out.splitlines())) == (2, 1) and "Line 3" in result.err
+
+
+def test_a_resumed_chat_has_its_model_and_settings_and_reads_only_the_new_message(edgespec, answer, model, tmp_path):
+    first = answer("Hi", "--bits", 8, "--kv-bits", 8, "--temp", 1, "--seed", 4, "--system", "S", "--save", "a")
+    library.set_default_model(str(make_model(tmp_path / "other", seed=1)))
+    second = json.loads(edgespec("generate", "More", "--resume", "a", "--json").out)
+    with library.load(model, bits=8, kv_bits=8) as session:
+        chat = session.chat(system="S", temperature=1, seed=4, **SHORT)
+        assert [first["tokens"], second["tokens"]] == [chat.send(text).tokens for text in ("Hi", "More")]
+    assert second["stats"]["cached_tokens"] >= first["stats"]["prompt_tokens"] + 7
+    other = edgespec("generate", "More", "--resume", "a", "-m", "other")
+    assert other.status == 0 and "read again" in other.err
+
+
+@pytest.mark.parametrize("flags", [[], ["--raw"]], ids=["chat", "raw"])
+def test_resuming_with_no_prompt_carries_on_a_reply_that_was_cut_short(answer, flags):
+    flags = ["Hi", *flags, "--temp", 1, "--seed", 2, "--bits", 8, "--logit-bias", "65=6", "--logit-bias", "66=6"]
+    begun = answer(*flags, "--save", "a")
+    rest = answer("--resume", "a", *flags[-4:])
+    assert begun["tokens"] + rest["tokens"] == answer(*flags, "--max-tokens", 16)["tokens"]
+    assert rest["stats"]["cached_tokens"] > 0
+
+
+def test_where_caches_do_not_fit_the_text_is_saved_and_where_nothing_does_it_is_printed(
+    edgespec, model, session, monkeypatch, tmp_path
+):
+    def fsync(descriptor):
+        if os.fstat(descriptor).st_size > room:
+            raise OSError(28, "No space left on device")
+
+    text = session.chat().send("Hi", **SHORT).text
+    monkeypatch.setattr(os, "fsync", fsync)
+    for room, status, said in ((5000, 0, "only the text"), (0, 1, "No space left")):  # noqa: B007
+        result = edgespec("generate", "Hi", "-m", model, "--max-tokens", 8, *ENDLESS, "--save", "a")
+        assert (result.status, result.out) == (status, text + "\n") and said in result.err
+        assert import_conversations(tmp_path / "a")[0][0].messages[-1].content == text
+
+
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), ("closed pipe", 0)])
+def test_an_interrupted_reply_is_saved(start, model, tmp_path, ending, status):
+    process = start("generate", "Hi", "-m", model, "--logit-bias", "65=99", "--save", "a")
+    shown = process.stdout.read(5)
+    if status:
+        process.send_signal(ending)
+        shown += process.stdout.read()
+    process.stdout.close()
+    assert len(process.stderr.read().splitlines()) <= (2 if status else 0)
+    assert process.wait() == status
+    reply = import_conversations(tmp_path / "a")[0][0].messages[-1]
+    assert reply.finish_reason == "cancelled" and reply.content.startswith(shown.decode().strip())
