@@ -69,10 +69,10 @@ def _leaders(logits: mx.array, weights: mx.array, top_k: mx.array, top_p: mx.arr
     """What top-k and then top-p keep. Of equal logits, the first column ranks higher."""
     order = mx.argsort(-logits, axis=1)
     columns = mx.arange(logits.shape[1])
-    ranked = mx.where(columns < top_k, mx.take_along_axis(weights, order, axis=1), 0)
-    from_here = mx.cumsum(ranked, axis=1, reverse=True)  # small weights first, or rounding would lose them
-    total = from_here[:, :1]
-    within = (columns < top_k) & ((total - from_here < top_p * total) | (top_p >= 1))
+    # Summed as integers, since a running sum in float32 drifts over a whole vocabulary.
+    ranked = (mx.take_along_axis(weights, order, axis=1) * 2.0**36).astype(mx.int64) * (columns < top_k)
+    reached = mx.cumsum(ranked, axis=1)
+    within = (columns < top_k) & ((reached - ranked < top_p * reached[:, -1:]) | (top_p >= 1))
     last = mx.take_along_axis(order, mx.maximum(within.sum(axis=1, keepdims=True) - 1, 0), axis=1)
     floor = mx.take_along_axis(logits, last, axis=1)
     return (logits > floor) | ((logits == floor) & (columns <= last))

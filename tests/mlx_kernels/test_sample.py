@@ -129,6 +129,11 @@ def test_top_p_is_exact_on_a_flat_row(backend):
     assert (kept == (np.arange(151_936) < np.array([[75_968], [25_000], [75_969]]))).all()
 
 
+def test_top_p_does_not_drift_over_many_equal_weights(backend):
+    logits = (mx.arange(100_000) % 3).astype(mx.float32)[None]
+    assert_follows_the_rules(logits, [RowSettings(0.7, top_p=0.9)], backend)
+
+
 def test_ties_go_to_the_lowest_id_and_zeros_are_equal(backend):
     logits = mx.array([[-1, -0.0, 0.0, -0.0, 0.0]] * 2)
     samples = sample(logits, [RowSettings(), RowSettings(1, top_k=3)], candidates=True, backend=backend)
@@ -174,10 +179,10 @@ def test_a_draw_depends_on_neither_place_nor_neighbours_and_leaves_the_logits(ba
 
 
 def test_top_p_on_the_device_replaces_that_of_the_rows(backend):
-    rows = [RowSettings(1, top_p=0.9)] * 7 + [RowSettings()]
-    top_p = mx.array([0, 0.125, 0.25, 0.5, 0.51, 0.9, 1, 1])
-    samples = sample(mx.zeros((8, 16)), rows, top_p=top_p, candidates=True, backend=backend)
-    assert samples.candidates.sum(axis=1).tolist() == [1, 2, 4, 8, 9, 15, 16, 1]
+    rows = [RowSettings(1, top_p=0.9)] * 9 + [RowSettings()]
+    top_p = mx.array([math.nan, -1e9, 0, 0.125, 0.25, 0.5, 0.51, 0.9, 1, 1])
+    samples = sample(mx.zeros((10, 16)), rows, top_p=top_p, candidates=True, backend=backend)
+    assert samples.candidates.sum(axis=1).tolist() == [1, 1, 1, 2, 4, 8, 9, 15, 16, 1]
 
 
 @pytest.mark.parametrize("other", [RowSettings(), RowSettings(1)])

@@ -221,7 +221,7 @@ std::vector<mx::array> sample(std::vector<mx::array> inputs, bool candidates) {
       RowSampler& sampler = kept_by_thread;
       const ptrdiff_t start = ptrdiff_t(row) * columns;
       Settings settings = in[1].as<Settings>()[row];
-      if (settings.options & kTopP) settings.top_p = in[3].as<float>()[row];
+      if (settings.options & kTopP) settings.top_p = std::fmax(in[3].as<float>()[row], 0.0f);
       sampler.sample(in[0].numbers() + start, settings, settings.options & kIds ? in[2].as<int>() : nullptr);
 
       out[0].as<int>()[row] = sampler.token();

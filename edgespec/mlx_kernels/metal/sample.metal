@@ -17,7 +17,7 @@ float log_min_p = as_type<float>(uint(settings[2]));
 uint top_k = settings[3];
 uint width = settings[4];
 uint options = settings[5];
-float top_p = (options & ES_TOP_P) != 0 ? float(top_ps[row]) : as_type<float>(uint(settings[1]));
+float top_p = (options & ES_TOP_P) != 0 ? metal::max(float(top_ps[row]), 0.0f) : as_type<float>(uint(settings[1]));
 int probe = (options & ES_PROBES) != 0 ? int(probes[row]) : -1;
 bool mapped = (options & ES_IDS) != 0;
 
