@@ -87,14 +87,8 @@ class SampleCall(NamedTuple):
 
     def table(self) -> mx.array:
         """uint32 [rows, 8]: temperature, top-p and log(min-p) as float bits; top-k, width, options; the noise key."""
-        asked = (
-            self.confidence,
-            self.ids is not None,
-            self.top_p is not None,
-            self.probes is not None,
-            self.candidates,
-        )
-        options = sum(1 << bit for bit, wanted in enumerate(asked) if wanted)
+        given = (values is not None for values in (self.ids, self.top_p, self.probes))
+        options = sum(flag << bit for bit, flag in enumerate([self.confidence, *given, self.candidates]))
         packed = b"".join(self._packed(row, options) for row in self.rows)
         return mx.array(np.frombuffer(packed, np.uint32).reshape(-1, 8))
 
@@ -121,9 +115,8 @@ class SampleCall(NamedTuple):
         temperature = min(max(row.temperature, 1e-30), 1e30)  # well inside float32
         log_min_p = math.log(row.min_p) if row.min_p else -math.inf
         top_k = min(row.top_k or self.width, self.width)
-        return _ROW.pack(
-            temperature, row.top_p, log_min_p, top_k, self.width, options, noise_key(row.seed, row.position)
-        )
+        key = noise_key(row.seed, row.position)
+        return _ROW.pack(temperature, row.top_p, log_min_p, top_k, self.width, options, key)
 
 
 @dataclass(frozen=True)

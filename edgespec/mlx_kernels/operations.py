@@ -24,9 +24,13 @@ _MOST_COLUMNS = 2**24  # the Metal kernel ranks ties by three bytes of the colum
 
 
 def prepare(backend: str | None = None) -> None:
-    """Check the Metal kernels now, if they are in use and unchecked, so that no later call has to wait for it."""
-    for kernel in guard.KERNELS:
-        _implementation(kernel, backend)
+    """Check and compile the Metal kernels now, if they are in use, so that no round has to wait for that."""
+    if metal not in [_implementation(kernel, backend) for kernel in guard.KERNELS]:
+        return
+    # Each type of logits is a compilation of its own, and so is each side of 8 rows and of 8 draft tokens.
+    for dtype, length in zip(_LOGIT_TYPES, (0, 7, 8), strict=True):
+        samples = sample(mx.zeros((length + 1, 2), dtype), [RowSettings(1)] * (length + 1), backend=backend)
+        mx.eval(verify(samples.tokens[:length], samples, [Claim(length)], backend=backend).table)
 
 
 def sample(
@@ -47,15 +51,8 @@ def sample(
     index. `top_p` ([rows]) replaces the rows' own. `probes` ([rows]) are the tokens that the `topp` strategy asks
     about. Without `confidence`, a greedy row saves a pass and reports 1.
     """
-    if logits.ndim != 2 or logits.dtype not in _LOGIT_TYPES or not logits.size or logits.shape[1] > _MOST_COLUMNS:
-        raise InputError(
-            f"logits must be floats of shape [rows, 1 to {_MOST_COLUMNS} columns], not {logits.dtype} {logits.shape}."
-        )
+    _check_logits(logits, rows, vocabulary)
     count, width = logits.shape
-    if len(rows) != count:
-        raise InputError(f"There are {count} rows of logits but settings for {len(rows)}.")
-    if vocabulary is not None and vocabulary < 1:
-        raise InputError(f"vocabulary must be at least 1, not {vocabulary}.")
     ids = None if ids is None else vector("ids", ids, width, mx.int32)
     top_p = None if top_p is None else vector("top_p", top_p, count, mx.float32)
     probes = None if probes is None else vector("probes", probes, count, mx.int32)
@@ -83,19 +80,20 @@ def logprobs(
     They are those of the plain softmax or, if `filtered`, of the distribution that the row is drawn from.
     Where a row has fewer than `top` possible tokens, the rest are NO_TOKEN and -inf.
     """
+    _check_logits(logits, rows, vocabulary)
     if top < 0:
         raise InputError(f"top must be at least 0, not {top}.")
 
-    def only_candidates(values: mx.array, settings: Sequence[RowSettings], top_p: mx.array | None) -> mx.array:
+    def candidates(values: mx.array, settings: Sequence[RowSettings], top_p: mx.array | None) -> mx.array:
         kept = sample(values, settings, top_p=top_p, confidence=False, candidates=True, backend=backend).candidates
         assert kept is not None
-        return mx.where(kept, values, -mx.inf)
+        return kept
 
-    values = logits[..., :vocabulary].astype(mx.float32)
-    values = values - values.max(axis=-1, keepdims=True)
+    values = logits[:, :vocabulary].astype(mx.float32)
+    values = values - values.max(axis=1, keepdims=True)
     if filtered:
         temperatures = mx.array([[max(row.temperature, 1e-30)] for row in rows])
-        values = only_candidates(values, rows, top_p) / temperatures
+        values = mx.where(candidates(values, rows, top_p), values / temperatures, -mx.inf)
     values = values - mx.logsumexp(values, axis=1, keepdims=True)
     count, width = values.shape
     columns = mx.clip(vector("tokens", tokens, count, mx.int32), 0, width - 1)
@@ -103,10 +101,10 @@ def logprobs(
     if not top:
         return chosen, mx.zeros((count, 0), mx.int32), mx.zeros((count, 0))
 
-    # Top-k finds the best without sorting the row. All other columns go to one spare slot.
-    leads = only_candidates(values, [RowSettings(temperature=1, top_k=top)] * count, None) > -mx.inf
-    slots = mx.where(leads, mx.cumsum(leads.astype(mx.int32), axis=1) - 1, top)
-    ids = mx.put_along_axis(mx.full((count, top + 1), NO_TOKEN), slots, mx.arange(width)[None], axis=1)[:, :top]
+    # Top-k finds the best without sorting the row. All other columns go to slot 0, which is dropped.
+    leads = candidates(values, [RowSettings(temperature=1, top_k=top)] * count, None)
+    slots = mx.cumsum(leads.astype(mx.int32), axis=1) * leads
+    ids = mx.put_along_axis(mx.full((count, top + 1), NO_TOKEN), slots, mx.arange(width)[None], axis=1)[:, 1:]
     best = mx.where(ids >= 0, mx.take_along_axis(values, mx.maximum(ids, 0), axis=1), -mx.inf)
     order = mx.argsort(-best, axis=1)
     return chosen, mx.take_along_axis(ids, order, axis=1), mx.take_along_axis(best, order, axis=1)
@@ -147,6 +145,17 @@ def check_token(token: int) -> int:
     if token == NO_TOKEN:
         raise InputError("Every token is banned at this point. Loosen logit_bias, no_repeat_ngram or min_tokens.")
     return token
+
+
+def _check_logits(logits: mx.array, rows: Sequence[RowSettings], vocabulary: int | None) -> None:
+    if logits.ndim != 2 or logits.dtype not in _LOGIT_TYPES or not logits.size or logits.shape[1] > _MOST_COLUMNS:
+        raise InputError(
+            f"logits must be floats of shape [rows, 1 to {_MOST_COLUMNS} columns], not {logits.dtype} {logits.shape}."
+        )
+    if len(rows) != logits.shape[0]:
+        raise InputError(f"There are {logits.shape[0]} rows of logits but settings for {len(rows)}.")
+    if vocabulary is not None and vocabulary < 1:
+        raise InputError(f"vocabulary must be at least 1, not {vocabulary}.")
 
 
 def _implementation(kernel: str, name: str | None) -> guard.Implementation:
