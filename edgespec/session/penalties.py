@@ -87,9 +87,11 @@ class Penalties:
         if 0 < settings.no_repeat_ngram <= len(self._tokens) + draft.size:
             logits = logits + by_column(self._ngram_bans(draft, visible))
         if self._repeats:
-            factor = max(_bounded(settings.repetition_penalty), 1 / _LARGEST)
-            seen = by_column(self._counts(self._seen, 0, draft, visible)) > 0
-            logits = mx.where(seen, mx.where(logits > 0, logits / factor, logits * factor), logits)
+            # Of dividing and multiplying, a penalty is whichever lowers the logit. On a CPU, `where` is far slower.
+            penalty = settings.repetition_penalty
+            factor = _bounded(max(penalty, 1 / penalty))
+            factors = mx.clip(by_column(self._counts(self._seen, 0, draft, visible)) * factor, 1, factor)
+            logits = (mx.minimum if penalty > 1 else mx.maximum)(logits / factors, logits * factors)
         if self._charges:
             counts = by_column(self._counts(self._replied, self._prompt_length, draft, visible))
             presence, frequency = _bounded(settings.presence_penalty), _bounded(settings.frequency_penalty)
