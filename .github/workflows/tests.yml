@@ -19,7 +19,7 @@ jobs:
     container: debian:12
     timeout-minutes: 30
     steps:
-      - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git
+      - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git python3-dev python3-venv
       - uses: actions/checkout@v4
       - run: .ci/run
 
