@@ -50,7 +50,9 @@ def _plan(module: nn.Module, bits: int) -> deque[tuple[str, nn.Module, dict[str,
         if path.endswith("embed_tokens") and type(module).__module__ in _FLOAT_EMBEDDING:
             continue
         width = layer.weight.shape[-1]
-        scheme = {"group_size": 32 if width % 64 else 64, "bits": 8 if path.endswith(_SENSITIVE) else bits}
+        kept_bits = 8 if path.endswith(_SENSITIVE) else bits
+        # At 4 bits, groups of 64 lose more than llama.cpp's Q4_0 does.
+        scheme = {"group_size": 32 if kept_bits == 4 or width % 64 else 64, "bits": kept_bits}
         if choice := predicate(path, layer):
             scheme |= choice if isinstance(choice, dict) else {}
             if width % scheme["group_size"] == 0:

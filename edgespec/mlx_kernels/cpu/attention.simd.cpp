@@ -11,54 +11,59 @@
 namespace edgespec {
 namespace {
 
-constexpr int kQueries = 32;        // that share one reading of the keys and values
-constexpr int kKeys = 16;           // converted to float32 at a time
-constexpr int kSlice = 4 * kLanes;  // of a head's width, kept in registers; widths are padded to it
-constexpr int kAhead = 32;          // positions between a prefetch and its use
+constexpr int kQueries = 32;  // that share one reading of the keys and values
+constexpr int kKeys = 16;     // converted to float32 at a time
+constexpr int kSlice = 4;     // vectors of a result that stay in registers; a head is padded to a multiple of them
+constexpr int kStretch = 128, kStreams = 4;  // positions that are prefetched together, and in how many streams
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
+
+constexpr int parts_of(int width) { return round_up(ceil_div(width, kLanes), kSlice); }
+
+// kKeys positions of kLanes dimensions each. A block of keys or values is one of these for each such part of a head.
+using Tile = Floats[kKeys];
 
 EDGESPEC_INLINE void prefetch(const History& history, int position) {
   const char* row = static_cast<const char*>(history.at(position).data);
   for (size_t i = 0; i < history.width * size_of(history.format); i += kCacheLine) __builtin_prefetch(row + i);
 }
 
-EDGESPEC_INLINE void load_padded(Numbers from, int width, float* to) {
+// Puts the parts of a row `stride` vectors apart.
+EDGESPEC_INLINE void load_padded(Numbers from, int width, Floats* to, int stride) {
   int i = 0;
-  for (; i + kSlice <= width; i += kSlice) {
+  for (; i + kSlice * kLanes <= width; i += kSlice * kLanes) {
     EDGESPEC_UNROLL
-    for (int j = 0; j < kSlice; j += kLanes) store(to + i + j, load(from + (i + j)));
+    for (int v = 0; v < kSlice; ++v, to += stride) *to = load(from + (i + v * kLanes));
   }
-  for (; i < round_up(width, kSlice); i += kLanes) store(to + i, i < width ? load(from + i, width - i) : Floats{});
+  for (; i < parts_of(width) * kLanes; i += kLanes, to += stride)
+    *to = i < width ? load(from + i, width - i) : Floats{};
 }
 
-// Converts kKeys positions, with zeros for those from `end` on.
+// Converts the positions from `first` on. The next stretch is fetched meanwhile, as several streams.
 template <Format F>
-void load_block_as(History history, int first, int end, float* block) {
+void load_block_as(History history, int first, int end, Tile* block) {
   history.format = F;
-  const int padded = round_up(history.width, kSlice);
-  for (int position = first; position < first + kKeys; ++position, block += padded) {
-    if (position + kAhead < end) prefetch(history, position + kAhead);
-    if (position < end) {
-      load_padded(history.at(position), history.width, block);
-    } else {
-      std::fill_n(block, padded, 0.f);
-    }
+  for (int key = 0; key < kKeys; ++key) {
+    const unsigned position = first + key, within = position % kStretch;
+    const int upcoming = position - within + kStretch + within % kStreams * (kStretch / kStreams) + within / kStreams;
+    if (upcoming < end) prefetch(history, upcoming);
+    load_padded(history.at(std::min<int>(position, end - 1)), history.width, &block[0][key], kKeys);
   }
 }
 
-void load_block(const History& history, int first, int end, float* block) {
+void load_block(const History& history, int first, int end, Tile* block) {
   if (history.format == Format::f16) return load_block_as<Format::f16>(history, first, end, block);
   if (history.format == Format::bf16) return load_block_as<Format::bf16>(history, first, end, block);
   load_block_as<Format::f32>(history, first, end, block);
 }
 
-EDGESPEC_INLINE void score(const float* query, const float* keys, int width, float* scores) {
-  for (int first = 0; first < kKeys; first += kLanes, keys += kLanes * width) {
-    Floats dots[kLanes] = {};
-    for (int i = 0; i < width; i += kLanes) {
-      const Floats part = load(query + i);
+EDGESPEC_INLINE void score(const Floats* query, const Tile* keys, int parts, float* scores) {
+  for (int first = 0; first < kKeys; first += kLanes) {
+    Floats dots[kLanes];
+    EDGESPEC_UNROLL
+    for (int key = 0; key < kLanes; ++key) dots[key] = query[0] * keys[0][first + key];
+    for (int part = 1; part < parts; ++part) {
       EDGESPEC_UNROLL
-      for (int key = 0; key < kLanes; ++key) dots[key] = fma(part, load(keys + key * width + i), dots[key]);
+      for (int key = 0; key < kLanes; ++key) dots[key] = fma(query[part], keys[part][first + key], dots[key]);
     }
     store(scores + first, lane_sums(dots));
   }
@@ -78,42 +83,50 @@ float exponentiate(float* scores, int count, float scale) {
   return reduce(total, plus);
 }
 
-EDGESPEC_INLINE void mix(const float* weights, const float* values, int count, int width, float* out) {
-  for (int i = 0; i < width; i += kSlice) {
-    Floats sums[4];
+// Adds the values from `from` to `to` of a block, for queries whose weights lie `span` apart.
+template <int Queries>
+EDGESPEC_INLINE void mix(const float* weights, size_t span, const Tile* values, int from, int to, int parts,
+                         Floats* out) {
+  for (int part = 0; part < parts; part += kSlice) {
+    Floats sums[Queries * kSlice];
     EDGESPEC_UNROLL
-    for (int v = 0; v < 4; ++v) sums[v] = load(out + i + v * kLanes);
-    for (int key = 0; key < count; ++key) {
+    for (int i = 0; i < Queries * kSlice; ++i) sums[i] = out[i / kSlice * parts + part + i % kSlice];
+    for (int key = from; key < to; ++key) {
       EDGESPEC_UNROLL
-      for (int v = 0; v < 4; ++v)
-        sums[v] = fma(splat(weights[key]), load(values + key * width + i + v * kLanes), sums[v]);
+      for (int i = 0; i < Queries * kSlice; ++i) {
+        sums[i] = fma(splat(weights[i / kSlice * span + key]), values[part + i % kSlice][key], sums[i]);
+      }
     }
     EDGESPEC_UNROLL
-    for (int v = 0; v < 4; ++v) store(out + i + v * kLanes, sums[v]);
+    for (int i = 0; i < Queries * kSlice; ++i) out[i / kSlice * parts + part + i % kSlice] = sums[i];
   }
 }
 
 void attend_together(const Head& head, float scale) {
   const auto queries = head.queries;
-  const int count = queries.size(), key_width = round_up(head.keys.width, kSlice),
-            value_width = round_up(head.values.width, kSlice);
+  const int count = queries.size(), key_parts = parts_of(head.keys.width), value_parts = parts_of(head.values.width);
   int begin = queries[0].begin, end = queries[0].end;
   for (const Query& query : queries) begin = std::min(begin, query.begin), end = std::max(end, query.end);
   const size_t span = round_up(end - begin, kKeys) + kKeys;
 
-  const Scratch<float> scratch(count * (key_width + value_width + span) + kKeys * std::max(key_width, value_width));
-  float *vectors = scratch.get(), *outs = vectors + count * key_width, *scores = outs + count * value_width;
-  float* block = scores + count * span;
-  auto scores_at = [&](int q, int position) { return scores + q * span + (position - begin); };
+  const Scratch<Floats> scratch(count * (key_parts + value_parts + span / kLanes) +
+                                kKeys * std::max(key_parts, value_parts));
+  Floats *vectors = scratch.get(), *outs = vectors + count * key_parts, *scores = outs + count * value_parts;
+  Tile* block = reinterpret_cast<Tile*>(scores + count * span / kLanes);
+  auto scores_at = [&](int q, int position) {
+    return reinterpret_cast<float*>(scores) + q * span + (position - begin);
+  };
 
-  for (int position = begin; position < std::min(end, begin + kAhead); ++position) {
-    prefetch(head.keys, position), prefetch(head.values, position);
+  for (int i = 0; i < kStretch / 4; ++i) {
+    for (int position = begin + i; position < std::min(end, begin + kStretch); position += kStretch / 4) {
+      prefetch(head.keys, position), prefetch(head.values, position);
+    }
   }
-  for (int q = 0; q < count; ++q) load_padded(queries[q].vector, head.keys.width, vectors + q * key_width);
+  for (int q = 0; q < count; ++q) load_padded(queries[q].vector, head.keys.width, vectors + q * key_parts, 1);
   for (int first = begin; first < end; first += kKeys) {
     load_block(head.keys, first, end, block);
     for (int q = 0; q < count; ++q) {
-      if (first < queries[q].end) score(vectors + q * key_width, block, key_width, scores_at(q, first));
+      if (first < queries[q].end) score(vectors + q * key_parts, block, key_parts, scores_at(q, first));
     }
   }
 
@@ -126,18 +139,23 @@ void attend_together(const Head& head, float scale) {
     totals[q] = query.begin < query.end ? exponentiate(scores_at(q, query.begin), query.end - query.begin, scale) : 1;
   }
 
-  std::fill_n(outs, count * value_width, 0.f);
+  std::fill_n(outs, count * value_parts, Floats{});
   for (int first = begin; first < end; first += kKeys) {
     load_block(head.values, first, end, block);
+    auto sees_all = [&](int q) { return q < count && queries[q].begin <= first && first + kKeys <= queries[q].end; };
     for (int q = 0; q < count; ++q) {
-      const int from = std::max(first, queries[q].begin), to = std::min(first + kKeys, queries[q].end);
-      if (from < to)
-        mix(scores_at(q, from), block + (from - first) * value_width, to - from, value_width, outs + q * value_width);
+      if (sees_all(q) && sees_all(q + 1)) {
+        mix<2>(scores_at(q, first), span, block, 0, kKeys, value_parts, outs + q * value_parts);
+        ++q;
+      } else {
+        const int from = std::max(0, queries[q].begin - first), to = std::min(kKeys, queries[q].end - first);
+        mix<1>(scores_at(q, first), span, block, from, to, value_parts, outs + q * value_parts);
+      }
     }
   }
   for (int q = 0; q < count; ++q) {
     for (int i = 0; i < head.values.width; i += kLanes) {
-      store(queries[q].out + i, load(outs + q * value_width + i) / totals[q], head.values.width - i);
+      store(queries[q].out + i, outs[q * value_parts + i / kLanes] / totals[q], head.values.width - i);
     }
   }
 }

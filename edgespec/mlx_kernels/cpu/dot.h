@@ -14,8 +14,10 @@ namespace {
 template <int Bits>
 struct Dot {
   static constexpr int kOffset = 0;
-  __m512i sum{};
+  __m512i sum;
 
+  // The compiler would copy a zero from another register, which takes a turn from the arithmetic.
+  EDGESPEC_INLINE Dot() { asm volatile("vpxord %x0, %x0, %x0" : "=v"(sum)); }
   EDGESPEC_INLINE void add(Words codes, const int8_t* inputs) {
     sum = _mm512_dpbusd_epi32(sum, __m512i(codes), _mm512_set1_epi32(read<int32_t>(inputs)));
   }

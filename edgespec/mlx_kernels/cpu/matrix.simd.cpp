@@ -54,7 +54,7 @@ struct WeightBlock {
       EDGESPEC_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         float* sum = sums + row * kPanel + v * kLanes;
-        store(sum, fma(to_floats(dots[row][v].total()), scale[v] * x_scale, fma(bias[v], x_sum, load(sum))));
+        store(sum, fma(bias[v], x_sum, fma(to_floats(dots[row][v].total()), scale[v] * x_scale, load(sum))));
       }
     }
   }
@@ -79,7 +79,8 @@ void quantized_panel(const Matrix& matrix, int panel, const Activations& x, int 
       const WeightBlock<Bits> weights(words + lane, plane_size, scales + lane);
       int row = 0;
       for (; row + 4 <= rows; row += 4) weights.template apply<4>(inputs + row, sums[row] + lane);
-      for (; row < rows; ++row) weights.template apply<1>(inputs + row, sums[row] + lane);
+      if (rows & 2) weights.template apply<2>(inputs + row, sums[row] + lane);
+      if (rows & 1) weights.template apply<1>(inputs + rows - 1, sums[rows - 1] + lane);
     }
     if ((block & (group_blocks - 1)) == 0) scales = scales + 2 * kPanel;
   }
@@ -181,7 +182,7 @@ void quantize_row<kIsa>(const Activations& x, int row) {
     Ints sum{};
     for (int i = 0; i < kBlock; i += kLanes) {
       const Ints codes = Ints(Words(load(values + i) * inverse + kRounder) - Words(splat(kRounder)));
-      write(block.codes + i, __builtin_convertvector(codes, Vector<int8_t>));
+      write(block.codes + i, low_bytes(codes));
       sum += codes;
     }
     block.scale = scale;

@@ -97,7 +97,7 @@ void quantize_groups<kIsa>(Numbers weights, int count, int group, int bits, cons
     for (int i = 0; i < group; i += kLanes, bytes += kLanes * bits / 8) {
       const Ints codes = __builtin_convertvector(code_of((load(values + i) - grid.bias) * inverse, top), Ints);
       if (bits == 8) {
-        write(bytes, __builtin_convertvector(codes, Vector<uint8_t>));
+        write(bytes, low_bytes(codes));
       } else {
         const auto pairs = Vector<uint64_t, kLanes / 2>(codes);
         write(bytes, __builtin_convertvector(pairs | pairs >> 28, Vector<uint8_t, kLanes / 2>));

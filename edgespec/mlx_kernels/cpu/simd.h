@@ -48,6 +48,11 @@ EDGESPEC_INLINE void write(void* to, V value) {
 EDGESPEC_INLINE Floats splat(float value) { return value - Floats{}; }
 EDGESPEC_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
+// The low byte of each lane. GCC would do this lane by lane if asked in one step.
+EDGESPEC_INLINE Vector<uint8_t> low_bytes(Ints values) {
+  return __builtin_convertvector(__builtin_convertvector(values, Halves), Vector<uint8_t>);
+}
+
 // What differs between the sets. `pair_sums` adds neighbouring lanes: a's sums come first, then b's.
 #if defined(EDGESPEC_ISA_avx512)
 

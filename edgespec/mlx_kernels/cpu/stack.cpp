@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "attention.h"
 #include "scratch.h"
@@ -60,9 +61,7 @@ class Runner {
     tap(depth);
     parallel_for(count_, [&](int row) { normalize(row, stack_.norm, residual_[row]); });
     tap(kFinalTap);
-    const auto x =
-        prepare(normed_, scored.size(), [&](int i) { std::copy_n(residual_[scored[i]], hidden_, normed_[i]); });
-    project(x, {{&stack_.head, 0, stack_.head.outputs, 0, x.rows, pass_.logits}});
+    score(scored);
   }
 
  private:
@@ -137,6 +136,31 @@ class Runner {
     const auto y =
         prepare(gates_, count_, [&](int row) { swiglu<I>(gates_[row], ups_[row], gates_[row], gates_.width()); });
     project(y, {into(residual_, layer.down, true)});
+  }
+
+  // Rounding the head's input to int8 would be a fifth of a quantized model's whole error. So what the rounding loses
+  // goes through the head as a second row.
+  void score(const std::vector<int>& rows) {
+    const Matrix& head = stack_.head;
+    const int count = rows.size();
+    const Table inputs(2 * count, hidden_);
+    for (int row = 0; row < count; ++row) std::copy_n(residual_[rows[row]], hidden_, inputs[row]);
+    if (!head.bits) return project(inputs.first(count), {{&head, 0, head.outputs, 0, count, pass_.logits}});
+    const Activations x = inputs.first(2 * count);
+    parallel_for(count, [&](int row) {
+      quantize_row<I>(x, row);
+      for (int i = 0; i < hidden_; ++i) {
+        const Block& block = x.blocks[size_t(i / kBlock) * x.rows + row];
+        inputs[count + row][i] = inputs[row][i] - block.scale * block.codes[i % kBlock];
+      }
+      quantize_row<I>(x, count + row);
+    });
+    const Table outputs(x.rows, head.outputs);
+    project(x, {{&head, 0, head.outputs, 0, x.rows, outputs[0]}});
+    parallel_for(count, [&](size_t row) {
+      const float *first = outputs[row], *last = outputs[row + 1];
+      std::transform(first, last, outputs[count + row], pass_.logits + row * head.outputs, std::plus());
+    });
   }
 
   void normalize(int row, Numbers gain, float* out) { rms_norm<I>(residual_[row], gain, stack_.epsilon, out, hidden_); }
