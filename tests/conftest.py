@@ -1,3 +1,4 @@
+import functools
 import logging
 import os
 
@@ -32,3 +33,18 @@ def notices(caplog):
     notice_once.cache_clear()
     caplog.set_level(logging.WARNING, "edgespec")
     return lambda: [record.getMessage() for record in caplog.records if record.name == "edgespec"]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Returns the folder of a tiny model, made once for each set of `make_model` arguments. Do not change it."""
+    from tests.tiny import make_model
+
+    return functools.cache(lambda *args, **options: make_model(tmp_path_factory.mktemp("tiny"), *args, **options))
+
+
+@pytest.fixture(params=["default", "mlx"])
+def either_backend(request, monkeypatch):
+    """This machine's own back end, and then plain MLX, whose loop is the one that a Mac runs."""
+    if request.param == "mlx":
+        monkeypatch.setenv("EDGESPEC_BACKEND", "mlx")

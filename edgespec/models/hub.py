@@ -125,5 +125,7 @@ def _kind(folder: Path) -> str | None:
     trained = config.keys() & {"speculators_model_type", "draft_vocab_size"}
     if trained or any(word in described for word in _DRAFTER_WORDS):
         return "drafter"
-    generates = "causallm" in described or "lmhead" in described or "text_config" in config
+    generates = (
+        "causallm" in described or "architectures" not in config or "lmhead" in described or "text_config" in config
+    )
     return "model" if generates and any(folder.glob("model*.safetensors")) else None

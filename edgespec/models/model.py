@@ -6,7 +6,6 @@ import math
 import struct
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ import mlx.nn as nn
 
 from edgespec import limits
 from edgespec.errors import EdgespecError, InputError, ModelError
-from edgespec.mlx_kernels.backend import backend
+from edgespec.mlx_kernels.backend import MLX_VERSION, backend
 from edgespec.models.caches import Layout
 from edgespec.models.fused import fused_runner
 from edgespec.models.hub import content_hash, fetch, read_config
@@ -126,7 +125,7 @@ def load_model(
         raise ModelError(f"{name} cannot be loaded ({cause}). Check that mlx-lm supports it as given.") from error
     mx.clear_cache()
     tuned = adapter_folder and content_hash(adapter_folder.glob("adapter*"))
-    numerics = (fingerprint, bits, kv_bits, tuned, chosen, type(runner).__name__, NUMERICS, version("mlx"))
+    numerics = (fingerprint, bits, kv_bits, tuned, chosen, type(runner).__name__, NUMERICS, MLX_VERSION)
     return Model(
         name=name,
         bits=bits,

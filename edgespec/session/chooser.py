@@ -38,7 +38,7 @@ class Chooser:
         if state.reply.settings.draft_tokens is not None:
             return Draft(state, name, most)
         plan = self._pacer.plan(name, most, sequences=self._sequences, context=self.context, rows=self._rows)
-        return Draft(state, name, most, plan)
+        return Draft(state, name, plan.longest, plan)
 
     def _by_speed(self, state: SequenceState, free: list[Draft], networks: dict[str, Draft]) -> Draft | None:
         best, rival = None, 1.0
@@ -58,7 +58,7 @@ class Chooser:
         if name is None:
             return best
         draft = networks[name]
-        if draft.plan and state.model.backend != "cpu":  # its length must be fixed before it is drawn
+        if draft.plan and not draft.reads_each_draw:  # its length must be fixed before it is drawn
             draft.room = min(draft.room, max(1, draft.plan.best()[0], state.reply.settings.min_draft_tokens))
         return draft
 

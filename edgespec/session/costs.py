@@ -24,6 +24,11 @@ class Curve:
             self._knots = self._fit()
         return np.interp(counts, *self._knots)
 
+    @property
+    def reach(self) -> int:
+        """The largest count that has been measured."""
+        return max((count for count, kept in self._samples.items() if kept), default=0)
+
     def add(self, count: int, cost: float) -> None:
         self._samples.setdefault(count, deque(maxlen=_SAMPLES)).append(cost)
         self._knots = None
@@ -42,13 +47,17 @@ class Curve:
         return self
 
     def _fit(self) -> tuple[np.ndarray, np.ndarray]:
-        # One sample proves nothing: a first call may have compiled a kernel.
-        known = sorted((count, median_low(kept)) for count, kept in self._samples.items() if len(kept) > 1)
-        counts = [0, *(count for count, _ in known)]
-        costs = np.minimum.accumulate([max(cost, self._base) for _, cost in [(0, 0.0), *known]][::-1])[::-1]
-        slope = (costs[-1] - self._base) / counts[-1] if known else self._slope
-        far = 10**6
-        return np.array([*counts, counts[-1] + far]), np.append(costs, costs[-1] + far * slope)
+        # Each count's samples vote along with the straight line through all of them, so one odd sample (a busy
+        # moment, or a first call that compiled a kernel) moves nothing.
+        slopes = [(cost - self._base) / count for count, kept in self._samples.items() for cost in kept]
+        slope = max(0.0, median_low([*slopes, self._slope]))
+        counts = [0, *sorted(count for count, kept in self._samples.items() if kept)]
+        votes = [median([*self._samples.get(count, ()), *[self._base + slope * count] * 2]) for count in counts]
+        costs = np.maximum(votes, self._base)
+        costs = (np.maximum.accumulate(costs) + np.minimum.accumulate(costs[::-1])[::-1]) / 2
+        costs[0] = self._base
+        onward, far = max(slope, (costs[-1] - self._base) / max(1, counts[-1])), 10**6
+        return np.array([*counts, counts[-1] + far]), np.append(costs, costs[-1] + far * onward)
 
 
 class RoundCosts:

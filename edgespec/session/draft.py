@@ -43,13 +43,13 @@ class Draft:
             vocabulary=model.vocabulary,
             ids=ids,
             top_p=reply.penalties.top_p(self._tokens, self.length, count),
-            confidence=self._reads_each_draw or reply.settings.min_confidence > 0,
+            confidence=self.reads_each_draw or reply.settings.min_confidence > 0,
             backend=model.backend,
         )
         tokens = mx.maximum(samples.tokens, 0)  # a row that failed is only a poor guess
         self._append(tokens)
         self._unread.append(samples.confidence if confidence is None else confidence.astype(mx.float32))
-        if self._reads_each_draw:
+        if self.reads_each_draw:
             self._read()
             if self._stops_early() or (self.room and self.plan and not self.plan.continues(self.confidence)):
                 self.room = 0
@@ -102,7 +102,7 @@ class Draft:
         )
 
     @property
-    def _reads_each_draw(self) -> bool:
+    def reads_each_draw(self) -> bool:
         """A read costs nothing on a CPU, and lets the draft stop where the drafter begins to doubt."""
         return self.state.model.backend == "cpu"
 

@@ -18,6 +18,7 @@ _TRIAL_SHARE = 0.015  # of the time, spent on finding out whether an unused draf
 _USUAL_BACKLOG = 12  # rows that a drafter reads in the ordinary course of a round
 _PLAIN_EVERY = 64  # rounds; all prices are measured against plain rounds
 _AGE_EVERY = 100
+_UNMEASURED = 6  # draft tokens that may be tried with nothing known of their cost
 _ROUNDS = "rounds"  # the key of the target's costs, beside each drafter's identity
 
 
@@ -30,15 +31,19 @@ class Plan:
     drafting: np.ndarray
     replaying: float  # paid when a token is rejected
 
+    @property
+    def longest(self) -> int:
+        return len(self.verifying) - 1
+
     def best(self, confidence: Sequence[float] = ()) -> tuple[int, float]:
         """The length with the highest expected speed, and that speed. With `confidence`, of a draft already made."""
-        gained, price = self._expected(confidence, len(confidence) or len(self.verifying) - 1)
+        gained, price = self._expected(confidence, len(confidence) or self.longest)
         rates = (1 + gained) / (1 + price + (0 if confidence else self.drafting))
         return int(rates.argmax()), float(rates.max())
 
     def continues(self, confidence: Sequence[float]) -> bool:
         """Whether a longer draft than this is expected to beat a new round."""
-        gained, price = self._expected(confidence, len(self.verifying) - 1)
+        gained, price = self._expected(confidence, self.longest)
         drawn = len(confidence)
         spent = np.maximum(self.drafting, self.drafting[drawn])
         return int((gained - self.record.rate * (price + spent)).argmax()) > drawn
@@ -99,8 +104,9 @@ class Pacer:
 
     def plan(self, drafter: str, most: int, *, sequences: int, context: int, rows: int) -> Plan:
         """Price drafts of up to `most` tokens, in a round of `sequences` that already has `rows` draft rows."""
-        record, lengths = self.records[drafter], np.arange(most + 1)
-        multiples = self.costs.curve(sequences, context)(rows + lengths)
+        record, curve = self.records[drafter], self.costs.curve(sequences, context)
+        # Prices far past what has been measured are guesses, and a long draft is a dear way to find that out.
+        multiples = curve(rows + (lengths := np.arange(min(most, _UNMEASURED + 2 * curve.reach) + 1)))
         return Plan(
             record,
             verifying=(multiples - multiples[0]) * sequences,
@@ -157,8 +163,7 @@ class Pacer:
                 record.seconds.add(outcome.drawn, outcome.seconds)
             return outcome.seconds
         usual = min(float(record.seconds(outcome.drawn)), outcome.seconds)
-        per_row = (outcome.seconds - usual) / outcome.backlog
-        record.seconds_per_row = (per_row + (record.seconds_per_row or per_row)) / 2
+        record.catch_ups.append((outcome.seconds - usual) / outcome.backlog)
         return usual
 
     def _tokens_per_second(self, sequences: int) -> float:

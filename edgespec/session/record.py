@@ -1,6 +1,7 @@
 """How one drafter has been doing lately: what its drafts cost, and how likely they are to be accepted."""
 
 from bisect import bisect
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ class Record:
 
     def __init__(self) -> None:
         self.seconds = Curve(0, 0)  # of drafting, by the number of tokens drawn
-        self.seconds_per_row = 0.0  # of catching up
+        self.catch_ups: deque[float] = deque(maxlen=4)  # seconds per row
         self.balance = 1.5  # tokens gained lately, less their price
         self.allowance = 0.0  # what may be spent on trying it while it is not in use
         self._gained, self._price = 1.0, 0.3  # of a typical round
@@ -30,6 +31,11 @@ class Record:
     @property
     def parked(self) -> bool:
         return self.balance < 0
+
+    @property
+    def seconds_per_row(self) -> float:
+        """Of catching up. It errs low, since a drafter that seems too dear to wake is seldom measured again."""
+        return min(self.catch_ups) if len(self.catch_ups) > 1 else 0.0
 
     @property
     def rate(self) -> float:
@@ -63,8 +69,8 @@ class Record:
         self._price += 0.1 * (price - self._price)
 
     def export(self) -> dict[str, Any]:
-        return {"seconds": self.seconds.export(), "per_row": self.seconds_per_row}
+        return {"seconds": self.seconds.export(), "catch_ups": list(self.catch_ups)}
 
     def load(self, exported: Any) -> None:
         self.seconds = Curve(0, 0).load(exported["seconds"])
-        self.seconds_per_row = float(exported["per_row"])
+        self.catch_ups.extend(map(float, exported["catch_ups"]))

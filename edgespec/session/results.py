@@ -97,7 +97,7 @@ class Comparison:
     drafted: Reply
     plain: Reply
     first_difference: int | None = None  # the index of the first token that differs
-    logit_gap: float | None = None  # there, the plain run's token's logit minus the other's
+    logit_gap: float | None = None  # there, how far the plain run's token led the other, noise included
 
     @property
     def identical(self) -> bool:

@@ -1,0 +1,42 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+import edgespec
+from edgespec.cli.bench import PROMPTS, is_repetitive
+from edgespec.cli.main import run
+
+
+@pytest.fixture
+def bench(tiny):
+    return lambda *flags: run(["bench", "-m", str(tiny()), "--max-tokens", "6", "--repeats", "1", *flags])
+
+
+def test_every_kind_of_prompt_is_timed_both_ways(bench, tiny, capsys):
+    assert bench("--json", "--draft", str(tiny()), "--draft-tokens", "2") == 0
+    rows = json.loads(capsys.readouterr().out)["prompts"]
+    assert [row["kind"] for row in rows] == list(PROMPTS)
+    for row in rows:
+        assert (row["identical"], row["acceptance"]) == (True, 1)
+        assert row["speedup"] == pytest.approx(row["speculative_tps"] / row["plain_tps"])
+
+
+@pytest.mark.parametrize(("gap", "status"), [(0.01, 0), (2.0, 1)])
+def test_a_difference_is_shown_and_fails_only_beyond_rounding(bench, monkeypatch, capsys, gap, status):
+    compare = edgespec.Chat.compare
+    monkeypatch.setattr(
+        edgespec.Chat, "compare", lambda chat: replace(compare(chat), first_difference=3, logit_gap=gap)
+    )
+    assert bench("--kind", "code") == status
+    assert f"until 3 (logit gap {gap:.3f})" in capsys.readouterr().out
+
+
+def test_an_unknown_kind_is_refused(bench, capsys):
+    assert bench("--kind", "poem") == 2
+    assert "chat, code, maths, summary, edit" in capsys.readouterr().err
+
+
+def test_text_that_loops_is_flagged():
+    assert is_repetitive([*range(10)] * 6)
+    assert not is_repetitive([*range(50), *range(10)])

@@ -1,0 +1,162 @@
+"""Finding and loading models, and refusing what cannot be loaded."""
+
+import json
+import shutil
+import socket
+import threading
+from types import SimpleNamespace
+
+import mlx.core as mx
+import pytest
+from huggingface_hub import RepoFile, constants
+
+import edgespec
+from edgespec import CancelledError, InputError, ModelError
+from edgespec.models.hub import content_hash, fetch
+from edgespec.models.protocols import FINAL, Rows
+from tests.tiny import KINDS, make_model
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    """An empty Hugging Face cache, and a Hub that has one model. No socket can be opened."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(socket, "socket", None)
+    repository, hub = tmp_path / "models--owner--tiny", SimpleNamespace(fetched=[], gate=threading.Event())
+    hub.gate.set()
+
+    def list_repo_tree(self, name, recursive):
+        sizes = {file.name: file.stat().st_size for file in tiny().iterdir()} | {
+            "modeling.py": 5,
+            "pytorch_model.bin": 5,
+        }
+        return [RepoFile(path=path, size=size, oid="0") for path, size in sizes.items()]
+
+    def hf_hub_download(name, path, tqdm_class):
+        if path.endswith(".safetensors"):
+            hub.gate.wait()
+        tqdm_class(total=1).update(1)
+        hub.fetched.append(path)
+        for folder in ("refs", "snapshots/abc"):
+            (repository / folder).mkdir(parents=True, exist_ok=True)
+        (repository / "refs/main").write_text("abc")
+        return shutil.copy(tiny() / path, repository / "snapshots/abc")
+
+    monkeypatch.setattr("huggingface_hub.HfApi.list_repo_tree", list_repo_tree)
+    monkeypatch.setattr("edgespec.models.download.hf_hub_download", hf_hub_download)
+    return hub
+
+
+def test_a_download_reports_progress_and_is_not_repeated(hub, monkeypatch):
+    reports = []
+    edgespec.load("owner/tiny", progress=reports.append)
+    assert sorted(hub.fetched) == ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    (model,) = edgespec.local_models()
+    last = [report for report in reports if report.stage == "download"][-1]
+    assert (model.name, model.size_bytes, last.done) == ("owner/tiny", last.total, last.total)
+    monkeypatch.setattr("huggingface_hub.HfApi.list_repo_tree", None)
+    assert edgespec.load("owner/tiny").model == "owner/tiny"
+    assert len(hub.fetched) == 4
+
+
+def test_a_cancelled_download_is_not_taken_for_a_model(hub):
+    def cancel_at_the_weights(report):
+        if len(hub.fetched) == 3:
+            raise CancelledError
+
+    hub.gate.clear()
+    with pytest.raises(CancelledError):
+        fetch("owner/tiny", cancel_at_the_weights)
+    hub.gate.set()
+    assert edgespec.local_models() == []
+    assert (fetch("owner/tiny") / "model.safetensors").exists()
+
+
+def test_a_hub_that_cannot_be_reached_is_named_as_the_cause(hub, monkeypatch):
+    def fail(*args, **options):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr("huggingface_hub.HfApi.list_repo_tree", fail)
+    with pytest.raises(ModelError, match=r"could not be downloaded \(no route\)"):
+        edgespec.load("owner/tiny")
+
+
+def change_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def cut_weights(folder):
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (shutil.rmtree, "There is no folder"),
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "config.json cannot be read"),
+        (lambda folder: (folder / "model.safetensors").unlink(), r"no model\*.safetensors"),
+        (cut_weights, "damaged or incomplete"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{"), "tokenizer"),
+        (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
+        (lambda folder: change_config(folder, model_type="unheard_of"), "unheard_of"),
+        (lambda folder: change_config(folder, num_hidden_layers=3), "layers.2"),
+        (lambda folder: change_config(folder, model_file="custom.py"), "custom|code"),
+    ],
+)
+def test_a_broken_folder_is_refused_with_its_cause(tmp_path, damage, cause):
+    damage(make_model(tmp_path / "model"))
+    with pytest.raises(ModelError, match=cause):
+        edgespec.load(tmp_path / "model")
+
+
+def test_a_model_too_big_for_memory_is_refused_unless_it_is_quantized(tiny, monkeypatch):
+    monkeypatch.setattr(
+        "edgespec.models.model.total_memory", lambda: (tiny() / "model.safetensors").stat().st_size // 2
+    )
+    with pytest.raises(ModelError, match="Choose a smaller model, or fewer bits"):
+        edgespec.load(tiny())
+    assert edgespec.load(tiny(), bits=8).model
+
+
+@pytest.mark.parametrize("option", ["bits", "kv_bits", "draft_bits"])
+def test_only_4_and_8_bits_are_offered(tiny, option):
+    with pytest.raises(InputError, match=f"{option} must be 4 or 8, not 3"):
+        edgespec.load(tiny(), **{option: 3})
+
+
+def test_weights_are_known_by_their_content(tmp_path):
+    files = [
+        make_model(tmp_path / name, seed=seed) / "model.safetensors" for name, seed in (("a", 0), ("b", 0), ("c", 1))
+    ]
+    assert content_hash(files[:1]) == content_hash(files[1:2]) != content_hash(files[2:])
+
+
+def test_the_recommended_settings_and_end_tokens_come_from_the_generation_config(tmp_path):
+    config = {"temperature": 0.6, "top_k": -1, "top_p": 0.9, "eos_token_id": [257, 5]}
+    (make_model(tmp_path) / "generation_config.json").write_text(json.dumps(config))
+    session = edgespec.load(tmp_path)
+    assert session.recommended_settings.to_dict() == {"temperature": 0.6, "top_p": 0.9}
+    assert session.sequence("a", logit_bias={5: 100}).run().finish_reason == "eos"
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "model"),
+    [(None, "SmolLM2"), (5.3, "SmolLM2"), (10.6, "LFM2.5"), (12, "Qwen3-4B"), (17, "Qwen3-8B"), (27, "Qwen3.8-27B")],
+)
+def test_the_preset_follows_the_gpus_working_set(monkeypatch, gigabytes, model):
+    monkeypatch.setattr("edgespec.models.presets.gpu_working_set", lambda: gigabytes and gigabytes * 1e9)
+    assert model in edgespec.recommended_preset().model
+    assert edgespec.default_model() == edgespec.recommended_preset().model
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_taps_read_the_embedding_each_layer_and_the_last_norm(tiny, either_backend, kind):
+    model, ids = edgespec.load(tiny(kind))._model, mx.array([5, 6, 7])
+    output = model.runner.run([Rows(ids, model.runner.new_cache(), 3)], taps=(FINAL, 2, 0, 1))
+    final, second, embedded, first = mx.split(output.features, 4, axis=1)
+    assert mx.allclose(embedded, model.embed(ids) * (8 if kind == "gemma3" else 1), atol=1e-5)
+    assert mx.allclose(model.head(final), output.logits, atol=1e-3)
+    gain = final / mx.fast.rms_norm(second, None, 1e-5)  # the norm's own, and so the same for every row
+    assert mx.allclose(gain, gain[:1], atol=1e-2)
+    assert not mx.allclose(first, second) and not mx.allclose(first, embedded)

@@ -1,0 +1,64 @@
+"""What the loop owes a GPU: drafts that stay on the device, one read a round, overlapped steps and wired memory."""
+
+import mlx.core as mx
+import pytest
+
+import edgespec
+
+PROMPT = list(b"to be or not to be or not")
+
+
+@pytest.fixture(autouse=True)
+def plain_mlx(monkeypatch):
+    monkeypatch.setenv("EDGESPEC_BACKEND", "mlx")
+
+
+def watch(monkeypatch, session):
+    """Returns a list that grows by "read" at each read of an array, and by "pass" at each pass of the target."""
+    events = []
+
+    def noting(event, function):
+        return lambda *args, **options: events.append(event) or function(*args, **options)
+
+    for name in ("tolist", "item", "__int__", "__float__", "__bool__"):
+        monkeypatch.setattr(mx.array, name, noting("read", getattr(mx.array, name)))
+    monkeypatch.setattr(session._model.runner, "run", noting("pass", session._model.runner.run))
+    return events
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("settings", [{"draft_tokens": 4}, {"draft_tokens": 4, "repetition_penalty": 1.2}, {}])
+def test_the_host_reads_once_a_round(tiny, monkeypatch, kind, settings):
+    session = edgespec.load(tiny(kind), draft=["ngram", tiny(kind, seed=1)])
+    events = watch(monkeypatch, session)
+    stats = session.sequence(PROMPT, max_tokens=20, temperature=0.7, seed=1, **settings).run().stats
+    assert stats.drafters["model"].drafted
+    assert events.count("read") == stats.rounds
+
+
+def test_plain_decoding_launches_each_step_before_it_reads_the_last(tiny, monkeypatch):
+    session = edgespec.load(tiny(), draft="none")
+    events = watch(monkeypatch, session)
+    session.sequence([1], max_tokens=4).run()
+    assert events == ["pass", "pass", "read", "pass", "read", "pass", "read", "read"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "mamba2", "qwen3_5"])
+def test_a_queued_step_is_undone_by_a_save(tiny, tmp_path, kind):
+    session = edgespec.load(tiny(kind), draft="none")
+    settings = {"max_tokens": 12, "temperature": 1, "seed": 2}
+    sequence = session.sequence(PROMPT, **settings)
+    for _ in range(4):
+        session.advance([sequence])
+    sequence.save(tmp_path / "queued.edgespec")
+    whole = session.sequence(PROMPT, **settings).run().tokens
+    assert session.resume_sequence(tmp_path / "queued.edgespec").run().tokens == sequence.run().tokens == whole
+
+
+def test_memory_is_wired_while_a_session_is_open(tiny, monkeypatch):
+    limits = []
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 2**34})
+    monkeypatch.setattr(mx, "set_wired_limit", lambda size: limits.append(size) or 7)
+    with edgespec.load(tiny()):
+        assert limits == [2**34]
+    assert limits == [2**34, 7]

@@ -1,0 +1,140 @@
+"""The pacer in the real loop, on a simulated clock: machines and drafters with known costs and acceptance."""
+
+import random
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import edgespec
+from edgespec.models.model import load_model
+from edgespec.models.protocols import Mark, Output
+from tests.doubles import Knowing
+
+# The time of a pass by its rows, as a multiple of one row's. The Apple curves join published figures for 1 and 8 rows.
+MACHINES = {
+    "M4 Pro": lambda rows: 1 + (rows - 1) * 1.8 / 7,
+    "M5 Ultra": lambda rows: 1 + (rows - 1) * 0.2 / 7,
+    "tiles of four rows": lambda rows: 0.4 + 0.6 * -(-rows // 4),
+    "no gain from rows": lambda rows: rows,
+}
+TOKENS = 400
+
+
+class World(Knowing):
+    """A clock, a target that advances it, and a drafter that is right with the chance `chance(position)`."""
+
+    def __init__(self, machine, chance, draft_cost, row_cost=0.005, noise=0.1):
+        self.machine, self.chance, self.draft_cost, self.row_cost = machine, chance, draft_cost, row_cost
+        self.identity, self.noise = "simulated", noise
+        self.now = 0.0
+        self.seen = 0
+        self.random, self.slowdown = random.Random(1), lambda: 1
+
+    def spend(self, seconds):
+        self.now += seconds * self.slowdown() * self.random.lognormvariate(0, self.noise)
+
+    def backlog(self, context):
+        return len(context.tokens) - self.seen
+
+    def propose(self, context, draft):
+        self.spend(self.backlog(context) * self.row_cost)
+        self.seen = len(context.tokens)
+        while draft.room:
+            self.spend(self.draft_cost)
+            right = self.random.random() < self.chance(self.seen)
+            draft.draw(favouring(1 if right else 2))
+
+    def accept(self, count):
+        self.seen += count
+
+
+def favouring(token):
+    return mx.array(np.where(np.arange(8) == token, 2.0, 0.0)[None], mx.float32)
+
+
+@pytest.fixture
+def simulate(tiny, monkeypatch):
+    """Returns the time that each token came at, in plain steps. The target always says token 1."""
+
+    class Cache(SimpleNamespace):
+        trimmable = True
+
+        def mark(self, brief=False):
+            return Mark(self.length)
+
+        def restore(self, mark, rows=0):
+            self.length = mark.length + rows
+
+        def arrays(self):
+            return []
+
+    def run(world, backend="cpu", tokens=TOKENS):
+        def run_pass(batch, taps=()):
+            (rows,) = batch
+            rows.cache.length += rows.tokens.size
+            world.spend(world.machine(rows.tokens.size))
+            return Output(mx.broadcast_to(favouring(1), (rows.scored, 8)), None)
+
+        runner = SimpleNamespace(new_cache=lambda: Cache(length=0), run=run_pass)
+        session = edgespec.Session(replace(load_model(str(tiny()), progress=lambda _: None), runner=runner))
+        session._decoder._overlaps = False  # one clock cannot show two steps at once
+        monkeypatch.setattr("edgespec.session.draft.Draft.reads_each_draw", backend == "cpu")
+        session.set_draft(world)
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "perf_counter", lambda: world.now)
+            chunks = list(session.sequence([1], max_tokens=tokens).stream())
+        session.close()
+        return np.array([chunk.seconds for chunk in chunks])
+
+    return run
+
+
+def best_fixed_speed(machine, chance, draft_cost):
+    return max(sum(chance**i for i in range(n + 1)) / (machine(n + 1) + n * draft_cost) for n in range(33))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+@pytest.mark.parametrize("machine", ["M4 Pro", "M5 Ultra", "tiles of four rows"])
+@pytest.mark.parametrize("chance", [0.6, 0.9])
+def test_it_comes_close_to_the_best_fixed_length_without_being_told(simulate, backend, machine, chance):
+    times = simulate(World(MACHINES[machine], lambda _: chance, 0.06), backend)
+    assert TOKENS / times[-1] > 0.88 * best_fixed_speed(MACHINES[machine], chance, 0.06)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+@pytest.mark.parametrize(
+    ("machine", "chance", "draft_cost"),
+    [("M4 Pro", 0, 0.1), ("M5 Ultra", 0.8, 1.2), ("no gain from rows", 0.7, 0.05)],
+    ids=["useless", "expensive", "hopeless machine"],
+)
+def test_it_is_hardly_slower_than_plain_decoding_when_drafting_cannot_pay(
+    simulate, backend, machine, chance, draft_cost
+):
+    times = simulate(World(MACHINES[machine], lambda _: chance, draft_cost, noise=0), backend)
+    assert TOKENS / times[-1] > 0.97
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_it_parks_a_drafter_that_stops_paying_and_finds_it_again(simulate, backend):
+    world = World(MACHINES["M5 Ultra"], lambda position: 0 if 100 < position < 400 else 0.9, 0.1)
+    times = simulate(world, backend, tokens=700)
+    assert 200 / (times[400] - times[200]) > 0.95
+    assert 150 / (times[-1] - times[-151]) > 2
+
+
+def test_a_busy_spell_is_not_taken_for_a_dear_draft(simulate):
+    world = World(MACHINES["M4 Pro"], lambda _: 0.9, 0.05)
+    world.slowdown = lambda: 4 if 20 < world.seen < 120 else 1
+    times = simulate(world)
+    assert 200 / (times[-1] - times[-201]) > 0.85 * best_fixed_speed(MACHINES["M4 Pro"], 0.9, 0.05)
+
+
+def test_costs_are_remembered_for_the_next_session(simulate):
+    first, second = (
+        simulate(World(MACHINES["no gain from rows"], lambda _: 0.7, 0.05, noise=0), "gpu", 40) for _ in "12"
+    )
+    assert second[-1] < first[-1] - 1
