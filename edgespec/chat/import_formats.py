@@ -18,6 +18,7 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bard", "bing"), "assistant"),
 }
+_MOST_LEAVES = 100  # keeps the search for the longest branch linear
 _TOOLS = "tool calls and results"
 _ATTACHMENTS = "images and other attachments"
 
@@ -82,8 +83,8 @@ def _lm_studio(value: Json, skipped: Skipped) -> Iterator[Message]:
         if setting["key"] == "llm.prediction.systemPrompt":
             yield from _turn("system", setting["value"], "", skipped)
     for message in value["messages"]:
-        versions, selected = message["versions"], message.get("currentlySelected")
-        version = versions[selected if selected in range(len(versions)) else -1]
+        versions, selected = message["versions"], str(message.get("currentlySelected")).removesuffix(".0")
+        version = next((each for index, each in enumerate(versions) if str(index) == selected), versions[-1])
         skipped["messages on other branches"] += len(versions) - 1
         answer = [_text(version.get("content"), skipped)]
         thoughts: list[str] = []
@@ -117,16 +118,21 @@ FORMATS: list[tuple[Callable[[Json], bool], Callable[[Json, Skipped], Iterator[M
 
 
 def _branch(nodes: dict[Any, Json], leaf: object, skipped: Skipped) -> list[Json]:
-    """The path from the root of a tree to `leaf`, or else to its last leaf. A cycle or a lost parent ends it."""
-    if leaf not in nodes:
-        parents = {node.get("parent") for node in nodes.values()}
-        leaf = next((key for key in reversed(nodes) if key not in parents), next(reversed(nodes), None))
-    path = {}
-    while leaf in nodes and leaf not in path:
-        path[leaf] = nodes[leaf]
-        leaf = nodes[leaf].get("parent")
+    """The branch of a tree that ends at `leaf`; if the file does not say which, its longest."""
+    parents = {node.get("parent") for node in nodes.values()}
+    leaves = [leaf] if leaf in nodes else [key for key in reversed(nodes) if key not in parents] or list(nodes)[-1:]
+    path = max((_ancestry(nodes, key) for key in leaves[:_MOST_LEAVES]), key=len, default=[])
     skipped["messages on other branches"] += len(nodes) - len(path)
-    return list(reversed(path.values()))
+    return path[::-1]
+
+
+def _ancestry(nodes: dict[Any, Json], key: object) -> list[Json]:
+    """A node and its ancestors. A cycle or a lost parent ends them."""
+    path = {}
+    while key in nodes and key not in path:
+        path[key] = nodes[key]
+        key = nodes[key].get("parent")
+    return list(path.values())
 
 
 def _turn(speaker: object, content: str, thinking: str, skipped: Skipped) -> Iterator[Message]:
@@ -134,11 +140,14 @@ def _turn(speaker: object, content: str, thinking: str, skipped: Skipped) -> Ite
     if name not in _ROLES:
         is_tool = name.startswith(("tool", "function", "observation"))
         skipped[_TOOLS if is_tool else "messages with an unknown role"] += 1
+    elif not (content or thinking):
+        skipped["messages with no text"] += _ROLES[name] != "system"  # programs write an empty one for none
     elif _ROLES[name] != "assistant":
-        yield from [Message(_ROLES[name], content)] if content else []
-    elif content or thinking:
-        if not thinking and content.startswith("<think>") and "</think>" in content:
-            thinking, content = (part.strip() for part in content.removeprefix("<think>").split("</think>", 1))
+        yield Message(_ROLES[name], content)
+    elif not thinking and content.startswith("<think>") and "</think>" in content:
+        thinking, content = content.removeprefix("<think>").split("</think>", 1)
+        yield Message("assistant", content.strip(), thinking=thinking.strip())
+    else:
         yield Message("assistant", content, thinking=thinking)
 
 

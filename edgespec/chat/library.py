@@ -140,12 +140,13 @@ class Library:
         """Stop tracking a chat and write its caches. Returns whether all of its text is stored."""
         if chat not in self._tracked:
             raise UsageError("This chat is not tracked by this library. Call open or track first.")
-        recorder, opened, chat.on_change = self._tracked.pop(chat)
+        recorder, opened, _ = self._tracked[chat]
         recorder.store(chat.conversation)
         if stored := recorder.stored:
             unchanged = opened is not None and (opened.id, opened.revision) == (stored.id, stored.revision)
             if not (unchanged and self._caches.has(stored.id)) and chat.context_tokens:
                 self._caches.write(stored.id, chat.save)
+        chat.on_change = self._tracked.pop(chat).own_on_change  # last, so that an interrupted call leaves it tracked
         return not recorder.failing
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_BINARY = re.compile("[\x00-\x06\x0e-\x19]")  # leaves out the controls that logs hold, such as bell and escape
+_RARE_CONTROLS = re.compile("[\x00-\x06\x0e-\x19]")  # leaves out the controls that logs hold, such as bell and escape
 _LATIN = re.compile("[\t\n\r -~]")
 
 
@@ -75,11 +75,16 @@ def decode_text(data: bytes, name: str) -> str:
             remark = f"{name} is not Unicode text, so it was read as Windows-1252."
         else:
             remark = f"{name} has bytes that are not valid {encoding.removesuffix('-sig').upper()}, shown as \ufffd."
-        if not _BINARY.search(text):
+        if not _is_binary(text):
             notice(remark)
-    if _BINARY.search(text):
+    if _is_binary(text):
         raise InputError(f"{name} is not text. Save it as UTF-8 text first.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _is_binary(text: str) -> bool:
+    sample = text[:65536]
+    return "\0" in text or len(_RARE_CONTROLS.findall(sample)) > 1 + len(sample) // 32
 
 
 def _encoding(data: bytes) -> str:
@@ -94,7 +99,7 @@ def _encoding(data: bytes) -> str:
     scores = {
         name: len(_LATIN.findall(sample)) / len(sample)
         for name, sample in samples.items()
-        if not _BINARY.search(sample) and "\ufffd" not in sample[:-1]
+        if not _is_binary(sample) and "\ufffd" not in sample[:-1]
     }
     best = max(scores, key=scores.__getitem__, default="utf-8")
     return best if scores.get(best, 0) > 0.1 else "utf-8"

@@ -60,7 +60,7 @@ class _Quit(Exception):
 def _reply(start: Callable[..., Generator["Chunk", None, None]]) -> None:
     with cancelling() as cancel:
         reply = show_reply(start(cancel=cancel))
-    ending = " | stopped; /continue goes on" if reply.finish_reason in ("cancelled", "length") else ""
+    ending = "\nStopped. /continue goes on." if reply.finish_reason in ("cancelled", "length") else ""
     say(f"{figures(reply.stats)}{ending}\n", dim=True)
     if cancel.number != signal.SIGINT:
         cancel.exit_if_signalled()
@@ -128,7 +128,7 @@ def _set(room: Room, argument: str) -> None:
         name = "temperature" if name == "temp" else name.replace("-", "_")
         value: object = text or vars(Settings()).get(name)
         with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(text)
+            value = json.loads("0" + text if text.startswith(".") else text)
         room.chat.settings = room.chat.settings.replace(**{name: value})
     settings = ", ".join(f"{name} {json.dumps(value)}" for name, value in room.chat.settings.to_dict().items())
     say(settings or "Every setting is at its default.", dim=True)
@@ -183,7 +183,7 @@ def _save(room: Room, argument: str) -> None:
 
 
 def _import(room: Room, argument: str) -> None:
-    """Add the chats in a file, from edgespec or another program. A single one is opened."""
+    """Add the chats in a file, from edgespec or another program."""
     path = _path(_needed(argument, "/import FILE"))
     conversations, skipped = import_conversations(path)
     for sentence in skipped:

@@ -1,6 +1,7 @@
 """What the user types into the terminal chat, one message at a time."""
 
 import sys
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterable, Iterator
 
 from prompt_toolkit import PromptSession
@@ -62,7 +63,9 @@ def _piped() -> Iterator[str]:
     while data := sys.stdin.buffer.readline(limits.PROMPT_BYTES + 1):
         if len(data) > limits.PROMPT_BYTES:
             raise too_big("A line of standard input", limits.PROMPT_BYTES)
-        if b"\0" in data:  # UTF-16 or UTF-32, whose lines do not end at that byte
+        if b"\0" in data or data.startswith(
+            (BOM_UTF16_LE, BOM_UTF16_BE)
+        ):  # UTF-16 or UTF-32, whose lines do not end at that byte
             data += read_at_most(sys.stdin.buffer, limits.PROMPT_BYTES, "Standard input")
         for line in decode_text(data, "Standard input").removesuffix("\n").split("\n"):
             if line.endswith("\\"):

@@ -1,5 +1,6 @@
 """Prompts from arguments, standard input and `--input` files."""
 
+import errno
 import json
 import select
 import sys
@@ -43,7 +44,7 @@ class Prompt:
 
     def _read(self) -> None:
         text = _standard_input(limits.PROMPT_BYTES)
-        self._parts.append(text if self._raw else text.strip("\n"))
+        self._parts.append(text if self._raw else text.lstrip("\n").rstrip())
         self._undecided = False
 
 
@@ -65,7 +66,7 @@ def read_requests(path: Path, settings: dict[str, Any]) -> dict[int, dict[str, A
 
 def _request(line: str, defaults: Settings) -> dict[str, Any]:
     try:
-        request = json.loads(line, strict=False)
+        request = json.loads(line, strict=False, parse_float=_number)
     except (ValueError, RecursionError) as error:
         cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
         raise InputError(f"It is not JSON ({cause}). Put one whole object on each line.") from None
@@ -80,6 +81,12 @@ def _request(line: str, defaults: Settings) -> dict[str, Any]:
     return request
 
 
+def _number(text: str) -> float:
+    """A column with gaps comes out of a data frame as floats, so 5.0 must do as a count."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+
 def _messages(value: object) -> list[dict[str, str]]:
     """Messages in any spelling that an import takes, as long as none of their content would be left out."""
     skipped = Skipped()
@@ -88,7 +95,9 @@ def _messages(value: object) -> list[dict[str, str]]:
     except MALFORMED:
         raise InputError('"messages" must be a list of objects with "role" and "content".') from None
     if skipped.total():
-        raise InputError(f'"messages" can hold only text, but it has {" and ".join(+skipped)}.')
+        raise InputError(
+            f'"messages" must be text from system, user or assistant, but it has {" and ".join(+skipped)}.'
+        )
     if not conversation.messages:
         raise InputError('"messages" has no message to answer.')
     system = [{"role": "system", "content": conversation.system}] if conversation.system else []
@@ -96,7 +105,12 @@ def _messages(value: object) -> list[dict[str, str]]:
 
 
 def _standard_input(limit: int) -> str:
-    return decode_text(read_at_most(sys.stdin.buffer, limit, "Standard input"), "Standard input")
+    try:
+        return decode_text(read_at_most(sys.stdin.buffer, limit, "Standard input"), "Standard input")
+    except OSError as error:
+        if error.errno == errno.EBADF:  # as nohup leaves it
+            return ""
+        raise InputError(f"Cannot read standard input: {error.strerror}.") from error
 
 
 def _has_input(seconds: float) -> bool:

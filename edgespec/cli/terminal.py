@@ -98,9 +98,10 @@ def size(count: int) -> str:
 def figures(stats: "Stats") -> str:
     parts = [f"{stats.generated_tokens:,} tokens at {stats.decode_tps:.1f} tokens/s"]
     if stats.drafted:
-        parts.append(f"acceptance {stats.acceptance:.0%} ({stats.accepted:,} of {stats.drafted:,} drafted)")
-    cached = f", {stats.cached_tokens:,} cached," if stats.cached_tokens else ""
-    parts.append(f"prompt of {stats.prompt_tokens:,}{cached} at {stats.prefill_tps:.1f} tokens/s")
+        parts.append(f"acceptance {stats.acceptance:.0%} of {stats.drafted:,}")
+    cached = f" ({stats.cached_tokens:,} cached)" if stats.cached_tokens else ""
+    rate = f" at {stats.prefill_tps:.0f} tokens/s" if stats.prefill_tps else ""
+    parts.append(f"prompt {stats.prompt_tokens:,}{cached}{rate}")
     return " | ".join([*parts, stats.backend])
 
 

@@ -58,7 +58,7 @@ LM_STUDIO = {
     "systemPrompt": "",
     "perChatPredictionConfig": {"fields": [{"key": "llm.prediction.systemPrompt", "value": "Be brief."}]},
     "messages": [
-        {"currentlySelected": 0, "versions": [{"role": "user", "content": parts(ASK)}, {"role": "user"}]},
+        {"currentlySelected": "0", "versions": [{"role": "user", "content": parts(ASK)}, {"role": "user"}]},
         {"currentlySelected": 1, "versions": [{"role": "assistant"}, {"role": "assistant", "steps": STEPS}]},
     ],
 }
@@ -83,7 +83,7 @@ FILES = {  # name: (text, conversations)
     "openai messages by line": (lines(*OPENAI), 1),
     "sharegpt": (lines([SHAREGPT]), 1),
     "sharegpt by line": (lines(SHAREGPT, SHAREGPT), 2),
-    "chatgpt": (lines([CHATGPT, CHATGPT | {"current_node": None}]), 2),
+    "chatgpt": (lines([CHATGPT, {"mapping": dict(reversed(CHATGPT["mapping"].items()))}]), 2),
     "lm studio": (lines(LM_STUDIO), 1),
     "llama.cpp": (lines(LLAMA), 1),
     "llama.cpp array": (lines([LLAMA, LLAMA]), 2),
@@ -118,13 +118,16 @@ def test_every_format_is_told_by_content_however_it_was_saved(imported, name):
 
 
 def test_titles_are_kept_and_what_is_left_out_is_said(imported):
-    conversations, skipped = imported(lines(CHATGPT, LM_STUDIO, LLAMA, {"messages": []}, 7) + '{"messages": [{"ro')
+    conversations, skipped = imported(
+        lines(CHATGPT, LM_STUDIO, LLAMA, {"messages": [{"role": "user"}]}, 7) + '{"messages": [{"ro'
+    )
     assert [conversation.title for conversation in conversations] == ["Tokyo"] * 3
     assert sorted(skipped) == [
         "Skipped conversations with no text: 1.",
         "Skipped entries that are not conversations: 1.",
         "Skipped images and other attachments: 2.",
         "Skipped messages on other branches: 4.",
+        "Skipped messages with no text: 1.",
         "Skipped tool calls and results: 2.",
         "Skipped unreadable parts: 1. Line 6 is not valid JSON.",
     ]

@@ -57,7 +57,10 @@ def test_chats_are_listed_newest_first_in_pages(library):
     [
         *[(query, ["tea"]) for query in ("CAFE", "afé", "東京", "京", "東京タワー", "strasse 東京", "tea lait", "🦉")],
         *[(query, ["code"]) for query in ('"hi"', "a%_b", "NEAR(x*", "' OR", "-x:y", "%", "after\0nul", "\ud83e nul")],
-        *[(query, []) for query in ("tea NEAR", "a%b", "c_f", "zz", "xnul", "afterter", " ".join(map(str, range(5000))))],
+        *[
+            (query, [])
+            for query in ("tea NEAR", "a%b", "c_f", "zz", "xnul", "afterter", " ".join(map(str, range(5000))))
+        ],
         (" ", ["code", "tea"]),
     ],
     ids=lambda value: ascii(value)[:20],

@@ -163,6 +163,18 @@ def test_leaving_writes_the_caches_and_opening_uses_them(library, session, home)
         library.leave(chat)
 
 
+def test_ctrl_c_while_the_caches_are_written_leaves_the_chat_tracked(library, chat, monkeypatch):
+    def interrupt(path):
+        raise KeyboardInterrupt
+
+    chat.send("Hi")
+    monkeypatch.setattr(chat, "save", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        library.leave(chat)
+    chat.send("More")
+    assert library.load(library.id_of(chat)) == chat.conversation
+
+
 def test_the_cap_evicts_the_least_recently_used_caches_and_no_text(library, chat, session, home, notices):
     chat.send("Hi")
     chat.save(home / "file")

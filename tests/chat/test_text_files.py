@@ -4,7 +4,7 @@ import pytest
 
 from edgespec import InputError, read_text
 
-TEXT = "naïve 日本語 🦉\n\n\tsecond \x1b[1m line\u2028\n"
+TEXT = "naïve 日本語 🦉\n\n\tsecond \x1b[m\x0f line\u2028\n"
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])

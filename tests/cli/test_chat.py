@@ -7,7 +7,7 @@ import signal
 import sqlite3
 import subprocess
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -77,7 +77,7 @@ def test_edits_keep_what_they_replace(chat):
 
 
 def test_saved_chats_are_managed_by_commands(chat):
-    chat("apples", "/title Fruit", "/set temp=0.5", "/set stop a b", "/set max-tokens 3", "/system S", "/new", "cars")
+    chat("apples", "/title Fruit", "/set temp=.5", "/set stop a b", "/set max-tokens 3", "/system S", "/new", "cars")
     assert "Fruit" in chat("/search APPLE").err and "cars" in chat("/list").err
     chat("/open 1", "pears", "/set stop", "/delete 2")
     assert (stored()[0].system, stored()[0].settings.temperature, stored()[0].settings.stop) == ("S", 0.5, ())
@@ -99,7 +99,7 @@ def test_a_mistaken_command_is_explained_and_the_chat_goes_on(chat):
     mistakes = "/nope,/retry,/continue,/edit x,/open,/open x,/open 7,/delete,/versions 1,/branch 5,/title,/set nope 1"
     mistakes = [*mistakes.split(","), "/set top_p 2", "/save ~nobody0/a", "/import absent", "x" * 50_001]
     result = chat(*mistakes, "Hi")
-    assert len(result.err.strip().splitlines()) == len(mistakes) + 2
+    assert len(result.err.strip().splitlines()) == len(mistakes) + 3
     assert questions() == [["Hi"]]
     assert "/versions" in chat("/help").err
 
@@ -155,7 +155,9 @@ def test_on_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_reply(start, m
     process.send_signal(signal.SIGINT)
     wait_for(editing)
     os.write(ours, b"\x04")
-    wait_for(b"\x1b[?2004l")
+    with suppress(OSError):  # how Linux reports that the other end has closed
+        while os.read(ours, 1024):
+            pass
     assert process.wait() == 0
     os.close(ours)
     assert (questions(), stored()[0].messages[1].finish_reason) == ([["one\ntwo\n3\n4"]], "cancelled")

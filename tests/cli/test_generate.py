@@ -56,6 +56,11 @@ def test_an_idle_standard_input_is_not_waited_for(edgespec, model):
     assert result.status == 0 and "left unread" in result.err
 
 
+def test_a_standard_input_that_nohup_made_unreadable_is_empty(answer):
+    with os.fdopen(os.open(os.devnull, os.O_WRONLY)) as stdin:
+        assert answer("Hi", stdin=stdin)["tokens"] == answer("Hi")["tokens"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -122,6 +127,10 @@ def test_input_lines_are_answered_in_order_however_they_were_saved(edgespec, mod
 )
 def test_a_bad_input_line_is_named_before_any_is_answered(edgespec, model, line):
     assert_refused(edgespec("generate", "-m", model, "--input", "-", stdin=f'{{"prompt": "a"}}\n\n{line}'), "Line 3")
+
+
+def test_a_whole_number_may_be_written_with_a_point(answer):
+    assert len(answer("--input", "-", stdin='{"prompt": "a", "max_tokens": 2.0}')["tokens"]) == 2
 
 
 def test_an_input_line_that_the_model_refuses_is_named_after_the_earlier_results(edgespec, model):
