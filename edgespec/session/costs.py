@@ -8,6 +8,7 @@ import numpy as np
 
 _SAMPLES = 15
 _ASSUMED_ROW = 0.08  # before any measurement, a draft row adds this share of a plain round: low, so that it is tried
+_LEAST_SLOPE = 0.2  # of the assumed one. Noise can make rows look free, and they never are
 _NEARBY = 6  # rounds are compared only with the last few, which ran on an equally busy machine
 
 
@@ -50,7 +51,7 @@ class Curve:
         # Each count's samples vote along with the straight line through all of them, so one odd sample (a busy
         # moment, or a first call that compiled a kernel) moves nothing.
         slopes = [(cost - self._base) / count for count, kept in self._samples.items() for cost in kept]
-        slope = max(0.0, median_low([*slopes, self._slope]))
+        slope = max(self._slope * _LEAST_SLOPE, median_low(slopes)) if len(slopes) > 1 else self._slope
         counts = [0, *sorted(count for count, kept in self._samples.items() if kept)]
         votes = [median([*self._samples.get(count, ()), *[self._base + slope * count] * 2]) for count in counts]
         costs = np.maximum(votes, self._base)

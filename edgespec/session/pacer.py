@@ -15,10 +15,11 @@ from edgespec.session.record import Record
 from edgespec.storage import recall, remember
 
 _TRIAL_SHARE = 0.015  # of the time, spent on finding out whether an unused drafter would pay again
+_PROVEN_SHARE = 0.5  # and this much of the time that it used to save, so that one poor stretch does not bury it
 _USUAL_BACKLOG = 12  # rows that a drafter reads in the ordinary course of a round
 _PLAIN_EVERY = 64  # rounds; all prices are measured against plain rounds
 _AGE_EVERY = 100
-_UNMEASURED = 6  # draft tokens that may be tried with nothing known of their cost
+_UNMEASURED = 2  # draft tokens that may be tried with nothing known of their cost
 _ROUNDS = "rounds"  # the key of the target's costs, beside each drafter's identity
 
 
@@ -106,7 +107,8 @@ class Pacer:
         """Price drafts of up to `most` tokens, in a round of `sequences` that already has `rows` draft rows."""
         record, curve = self.records[drafter], self.costs.curve(sequences, context)
         # Prices far past what has been measured are guesses, and a long draft is a dear way to find that out.
-        multiples = curve(rows + (lengths := np.arange(min(most, _UNMEASURED + 2 * curve.reach) + 1)))
+        lengths = np.arange(min(most, _UNMEASURED + 2 * min(curve.reach, record.seconds.reach)) + 1)
+        multiples = curve(rows + lengths)
         return Plan(
             record,
             verifying=(multiples - multiples[0]) * sequences,
@@ -125,15 +127,13 @@ class Pacer:
         for name, plan in plans.items():
             record = plan.record
             catching_up = backlogs[name] * record.seconds_per_row * self._tokens_per_second(sequences)
-            record.allowance += _TRIAL_SHARE
+            record.allowance += _TRIAL_SHARE + _PROVEN_SHARE * record.merit
             if record.allowance >= catching_up + plan.drafting[1] + plan.verifying[1] > 0:
-                record.allowance = 0.0
+                record.allowance -= catching_up
                 return name
             repays = backlogs[name] <= _USUAL_BACKLOG or catching_up <= horizon * max(1 - 1 / record.rate, 0.05)
             if repays and not record.parked and record.rate >= fastest:
                 choice, fastest = name, record.rate
-        if choice:
-            self.records[choice].allowance = 0.0
         return choice
 
     def observe(

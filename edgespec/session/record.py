@@ -24,6 +24,7 @@ class Record:
         self.catch_ups: deque[float] = deque(maxlen=4)  # seconds per row
         self.balance = 1.5  # tokens gained lately, less their price
         self.allowance = 0.0  # what may be spent on trying it while it is not in use
+        self.merit = 0.0  # the share of the time that it has saved over the longer run
         self._gained, self._price = 1.0, 0.3  # of a typical round
         self._tries, self._hits = np.zeros((2, limits.DRAFT_TOKENS))
         self._binned = [(0.0, 0.0)] * (len(_CONFIDENCE_EDGES) + 1)  # tries, and hits beyond the confidence
@@ -65,8 +66,10 @@ class Record:
     def charge(self, gained: int, price: float) -> None:
         """Account for a round in which it drafted."""
         self.balance = min(max(self.balance + gained - price, _BALANCE[0]), _BALANCE[1])
+        self.allowance = max(min(0.0, self.allowance + gained - price), -_BALANCE[1]) if self.parked else 0.0
         self._gained += 0.1 * (gained - self._gained)
         self._price += 0.1 * (price - self._price)
+        self.merit = self.merit * 0.7 if self.parked else self.merit + 0.03 * (1 - 1 / self.rate - self.merit)
 
     def export(self) -> dict[str, Any]:
         return {"seconds": self.seconds.export(), "catch_ups": list(self.catch_ups)}

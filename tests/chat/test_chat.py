@@ -115,7 +115,10 @@ def test_a_comparison_shows_where_and_by_how_much_two_replies_part(tiny):
 
 def test_a_new_process_resumes_with_only_the_new_message_computed(session, chat, tmp_path):
     chat.save(tmp_path / "chat.edgespec")
-    program = "import edgespec, json, sys; print(json.dumps(edgespec.load(sys.argv[1]).resume(sys.argv[2]).send('third').to_dict()))"
+    program = (
+        "import edgespec, json, sys; chat = edgespec.load(sys.argv[1]).resume(sys.argv[2]);"
+        "print(json.dumps(chat.send('third').to_dict()))"
+    )
     output = subprocess.check_output([sys.executable, "-c", program, session.model, tmp_path / "chat.edgespec"])
     resumed = json.loads(output)
     assert resumed["tokens"] == chat.send("third").tokens

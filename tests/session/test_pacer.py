@@ -22,6 +22,7 @@ MACHINES = {
     "no gain from rows": lambda rows: rows,
 }
 TOKENS = 400
+LUCK = np.random.default_rng(0).random(1000)
 
 
 class World(Knowing):
@@ -45,8 +46,21 @@ class World(Knowing):
         self.seen = len(context.tokens)
         while draft.room:
             self.spend(self.draft_cost)
-            right = self.random.random() < self.chance(self.seen)
-            draft.draw(favouring(1 if right else 2))
+            draft.draw(favouring(1 if self.is_right(self.seen + draft.length) else 2))
+
+    def is_right(self, position):
+        return LUCK[position] < self.chance(position)
+
+    def best_fixed_speed(self, start=1):
+        """With hindsight, on the very tokens that it gets right."""
+
+        def seconds(length):
+            position = start
+            while position <= TOKENS:
+                position += 1 + next((i for i in range(length) if not self.is_right(position + i)), length)
+                yield self.machine(length + 1) + length * self.draft_cost
+
+        return (TOKENS + 1 - start) / min(sum(seconds(length)) for length in range(33))
 
     def accept(self, count):
         self.seen += count
@@ -93,16 +107,12 @@ def simulate(tiny, monkeypatch):
     return run
 
 
-def best_fixed_speed(machine, chance, draft_cost):
-    return max(sum(chance**i for i in range(n + 1)) / (machine(n + 1) + n * draft_cost) for n in range(33))
-
-
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 @pytest.mark.parametrize("machine", ["M4 Pro", "M5 Ultra", "tiles of four rows"])
 @pytest.mark.parametrize("chance", [0.6, 0.9])
 def test_it_comes_close_to_the_best_fixed_length_without_being_told(simulate, backend, machine, chance):
-    times = simulate(World(MACHINES[machine], lambda _: chance, 0.06), backend)
-    assert TOKENS / times[-1] > 0.88 * best_fixed_speed(MACHINES[machine], chance, 0.06)
+    world = World(MACHINES[machine], lambda _: chance, 0.06)
+    assert TOKENS / simulate(world, backend)[-1] > 0.85 * world.best_fixed_speed()
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
@@ -130,7 +140,7 @@ def test_a_busy_spell_is_not_taken_for_a_dear_draft(simulate):
     world = World(MACHINES["M4 Pro"], lambda _: 0.9, 0.05)
     world.slowdown = lambda: 4 if 20 < world.seen < 120 else 1
     times = simulate(world)
-    assert 200 / (times[-1] - times[-201]) > 0.85 * best_fixed_speed(MACHINES["M4 Pro"], 0.9, 0.05)
+    assert 200 / (times[-1] - times[-201]) > 0.85 * world.best_fixed_speed(start=201)
 
 
 def test_costs_are_remembered_for_the_next_session(simulate):
