@@ -37,7 +37,8 @@ class Chooser:
     def _unwritten(self, state: SequenceState, name: str, most: int) -> Draft:
         if state.reply.settings.draft_tokens is not None:
             return Draft(state, name, most)
-        plan = self._pacer.plan(name, most, sequences=self._sequences, context=self.context, rows=self._rows)
+        free = state.drafters[name].free
+        plan = self._pacer.plan(name, most, sequences=self._sequences, context=self.context, rows=self._rows, free=free)
         return Draft(state, name, plan.longest, plan)
 
     def _by_speed(self, state: SequenceState, free: list[Draft], networks: dict[str, Draft]) -> Draft | None:

@@ -103,11 +103,12 @@ class Pacer:
         """Whether it is time to measure one: often at first, then seldom."""
         return self._since_plain >= min(_PLAIN_EVERY, 4 + self._rounds)
 
-    def plan(self, drafter: str, most: int, *, sequences: int, context: int, rows: int) -> Plan:
+    def plan(self, drafter: str, most: int, *, sequences: int, context: int, rows: int, free: bool) -> Plan:
         """Price drafts of up to `most` tokens, in a round of `sequences` that already has `rows` draft rows."""
         record, curve = self.records[drafter], self.costs.curve(sequences, context)
         # Prices far past what has been measured are guesses, and a long draft is a dear way to find that out.
-        lengths = np.arange(min(most, _UNMEASURED + 2 * min(curve.reach, record.seconds.reach)) + 1)
+        measured = curve.reach if free else min(curve.reach, record.seconds.reach)
+        lengths = np.arange(min(most, _UNMEASURED + 2 * measured) + 1)
         multiples = curve(rows + lengths)
         return Plan(
             record,
