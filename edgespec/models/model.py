@@ -112,7 +112,10 @@ def load_model(
 
     try:
         fingerprint = content_hash([folder / "config.json", *files])
-        module, config = load_weights(folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, report=report)
+        prepare = accelerate if chosen == "cpu" else lambda layer: None
+        module, config = load_weights(
+            folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, report=report, prepare=prepare
+        )
         runner = _runner(module, chosen, kv_bits)
         # One token shows that the model runs, and pays the costs of a first pass before anything is timed.
         logits = runner.run([Rows(mx.array([0]), runner.new_cache(), 1)]).logits

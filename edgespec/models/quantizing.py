@@ -40,11 +40,16 @@ def quantized_layers(module: nn.Module, bits: int) -> Iterator[tuple[str, nn.Mod
         yield path, layer
 
 
+def leaves(module: nn.Module) -> dict[str, nn.Module]:
+    """The layers that hold no others, by path."""
+    return dict(tree_flatten(module.leaf_modules(), is_leaf=nn.Module.is_module))
+
+
 def _plan(module: nn.Module, bits: int) -> deque[tuple[str, nn.Module, dict[str, Any]]]:
     """Paths, layers and arguments of `to_quantized`. mlx-lm's models opt in and out through these two attributes."""
     predicate = getattr(module, "quant_predicate", None) or (lambda path, layer: True)
     plan: deque[tuple[str, nn.Module, dict[str, Any]]] = deque()
-    for path, layer in dict(tree_flatten(module.leaf_modules(), is_leaf=nn.Module.is_module)).items():
+    for path, layer in leaves(module).items():
         if not hasattr(layer, "to_quantized") or layer.weight.shape[-1] % 32:
             continue
         if path.endswith("embed_tokens") and type(module).__module__ in _FLOAT_EMBEDDING:

@@ -1,7 +1,8 @@
 """Reading a model's weights, with an adapter and quantized if asked."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from edgespec.errors import ModelError
 from edgespec.mlx_kernels.backend import backend
 from edgespec.models import quantizing
 from edgespec.models.weights_cache import KeptWeights
+from edgespec.notices import notice
 
 Report = Callable[[str, int, int], None]
+Prepare = Callable[[nn.Module], None]
 
 _ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 _ADAPTED = (lora.LoRALinear, lora.LoRAEmbedding, lora.LoRASwitchLinear, dora.DoRALinear, dora.DoRAEmbedding)
@@ -26,30 +29,53 @@ _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, Runtime
 
 
 def load_weights(
-    folder: Path, *, bits: int | None, adapter: Path | None, fingerprint: str, report: Report
+    folder: Path,
+    *,
+    bits: int | None,
+    adapter: Path | None,
+    fingerprint: str,
+    report: Report,
+    prepare: Prepare = lambda layer: None,
 ) -> tuple[nn.Module, dict[str, Any]]:
-    """The evaluated module and its config. `fingerprint` names the content of the folder's weights."""
-    try:
-        module, config = load_model(folder, lazy=True, trust_remote_code=False)
-    except _UNREADABLE as error:
-        if "trust_remote_code" in str(error):
-            raise ModelError(f"The model in {folder} needs code of its own, which edgespec never runs.") from error
-        raise ModelError(f"The model in {folder} cannot be loaded: {_brief(error)}") from error
+    """The evaluated module and its config. `fingerprint` names the content of the folder's weights.
+
+    `prepare` may be given each layer as soon as it is read. If it replaces the layer's arrays, the next layer is read
+    into the memory that they leave, which is much faster than into new memory.
+    """
+    module, config = _open(folder, adapter)
     stored = config.get("quantization")
     if bits and stored and stored["bits"] != bits:
         raise ModelError(
             f"The model is stored at {stored['bits']} bits, and quantizing it again to {bits} would only lose quality. "
             "Leave out the bits, or use its unquantized release."
         )
-    if adapter:
-        _adapt(module, adapter, merge=not stored)
     if bits and not stored:
         recipe = [fingerprint, bits, quantizing.VERSION, backend() == "cpu", adapter and _hash(adapter)]
-        _quantize(module, bits, KeptWeights(hashlib.sha256(repr(recipe).encode()).hexdigest()), report)
+        kept = KeptWeights(hashlib.sha256(repr(recipe).encode()).hexdigest())
+        if not kept.exists():
+            _quantize(module, bits, kept, report)
+        elif not _restore(module, bits, kept, report, prepare):
+            notice("The quantized weights kept on disk were damaged, so they are being made again.")
+            module, config = _open(folder, adapter)
+            _quantize(module, bits, kept, report)
     else:
-        _read(module, report)
+        for _, layer in _reporting("load", quantizing.leaves(module), report):
+            mx.eval(layer.parameters())
+            prepare(layer)
     mx.eval(module.parameters())
     mx.clear_cache()
+    return module, config
+
+
+def _open(folder: Path, adapter: Path | None) -> tuple[nn.Module, dict[str, Any]]:
+    try:
+        module, config = load_model(folder, lazy=True, trust_remote_code=False)
+    except _UNREADABLE as error:
+        if "trust_remote_code" in str(error):
+            raise ModelError(f"The model in {folder} needs code of its own, which edgespec never runs.") from error
+        raise ModelError(f"The model in {folder} cannot be loaded: {_brief(error)}") from error
+    if adapter:
+        _adapt(module, adapter, merge=not config.get("quantization"))
     return module, config
 
 
@@ -76,28 +102,29 @@ def _hash(adapter: Path) -> list[str]:
     return [hashlib.sha256((adapter / name).read_bytes()).hexdigest() for name in _ADAPTER_FILES]
 
 
-def _read(module: nn.Module, report: Report) -> None:
-    arrays = list(_arrays(module).values())
-    done, total = 0, sum(array.nbytes for array in arrays)
-    for array in arrays:
-        mx.eval(array)
-        done += array.nbytes
-        report("load", done, total)
-
-
 def _quantize(module: nn.Module, bits: int, kept: KeptWeights, report: Report) -> None:
     layers = dict(quantizing.quantized_layers(module, bits))
-    done, total, fresh = 0, sum(array.nbytes for layer in layers.values() for array in _arrays(layer).values()), False
-    for path, layer in layers.items():
-        if found := kept.read(path, _arrays(layer)):
-            layer.update(found)
-        else:
-            mx.eval(layer.parameters())
-            fresh = True
-        done += sum(array.nbytes for array in _arrays(layer).values())
-        report("quantize" if fresh else "load", done, total)
-    if fresh:
-        kept.write({path: _arrays(layer) for path, layer in layers.items()})
+    for _, layer in _reporting("quantize", layers, report):
+        mx.eval(layer.parameters())
+    kept.write({path: _arrays(layer) for path, layer in layers.items()})
+
+
+def _restore(module: nn.Module, bits: int, kept: KeptWeights, report: Report, prepare: Prepare) -> bool:
+    """False if the kept weights turn out to be damaged, which leaves the module half done."""
+    for path, layer in _reporting("load", dict(quantizing.quantized_layers(module, bits)), report):
+        try:
+            layer.update(kept.read(path, _arrays(layer)))
+        except _UNREADABLE:
+            return False
+        prepare(layer)
+    return True
+
+
+def _reporting(stage: str, layers: dict[str, nn.Module], report: Report) -> Iterator[tuple[str, nn.Module]]:
+    sizes = [sum(array.nbytes for array in _arrays(layer).values()) for layer in layers.values()]
+    for item, done in zip(layers.items(), accumulate(sizes), strict=True):
+        yield item
+        report(stage, done, sum(sizes))
 
 
 def _arrays(module: nn.Module) -> dict[str, mx.array]:

@@ -1,8 +1,10 @@
 """Quantized weights kept on disk, so that a model is quantized once. They can be deleted at any time."""
 
 import contextlib
+import os
 import shutil
 from collections.abc import Mapping
+from functools import cached_property
 from typing import cast
 
 import mlx.core as mx
@@ -22,31 +24,19 @@ class KeptWeights:
 
     def __init__(self, key: str) -> None:
         self._path = cache_folder() / "weights" / f"{key}.safetensors"
-        self._arrays: dict[str, mx.array] = {}
-        self._checksums: dict[str, str] = {}
-        self._usable = self._path.is_file()
-        if self._usable:
-            with contextlib.suppress(OSError):
-                self._path.touch()
-            try:
-                self._arrays, self._checksums = cast(tuple, mx.load(str(self._path), return_metadata=True))
-            except (OSError, ValueError, RuntimeError):
-                self._give_up()
 
-    def read(self, layer: str, expected: Arrays) -> dict[str, mx.array] | None:
-        """A layer's arrays, evaluated, if they are whole and shaped like those expected."""
-        if not self._usable:
-            return None
-        with contextlib.suppress(KeyError, OSError, RuntimeError):
-            found = {name: self._arrays.pop(f"{layer}.{name}") for name in expected}
-            if all(
-                (array.shape, array.dtype) == (expected[name].shape, expected[name].dtype)
-                and _checksum(array) == self._checksums[f"{layer}.{name}"]
-                for name, array in found.items()
-            ):
-                return found
-        self._give_up()
-        return None
+    def exists(self) -> bool:
+        return os.access(self._path, os.R_OK)
+
+    def read(self, layer: str, expected: Arrays) -> dict[str, mx.array]:
+        """A layer's arrays, once. Raises ValueError, KeyError or MLX's errors unless they are whole and as expected."""
+        arrays, checksums = self._content
+        found = {name: arrays.pop(f"{layer}.{name}") for name in expected}
+        for name, array in found.items():
+            fits = (array.shape, array.dtype) == (expected[name].shape, expected[name].dtype)
+            if not fits or _checksum(array) != checksums[f"{layer}.{name}"]:
+                raise ValueError(f"{layer}.{name} is damaged.")
+        return found
 
     def write(self, layers: Mapping[str, Arrays]) -> None:
         arrays = {f"{layer}.{name}": array for layer, parts in layers.items() for name, array in parts.items()}
@@ -57,9 +47,11 @@ class KeptWeights:
         except (OSError, RuntimeError) as error:
             notice(f"The quantized weights were not kept ({error}), so the next start will quantize them again.")
 
-    def _give_up(self) -> None:
-        notice("The quantized weights kept on disk were damaged, so they are being made again.")
-        self._usable, self._arrays = False, {}
+    @cached_property
+    def _content(self) -> tuple[dict[str, mx.array], dict[str, str]]:
+        with contextlib.suppress(OSError):
+            os.utime(self._path)
+        return cast(tuple, mx.load(str(self._path), return_metadata=True))
 
     def _make_room(self, size: int) -> None:
         if size > CAP:
@@ -78,4 +70,6 @@ class KeptWeights:
 
 def _checksum(array: mx.array) -> str:
     """A plain sum catches flipped bits and lost stretches, at a small part of a hash's cost in start-up time."""
-    return str(np.asarray(array if array.dtype == mx.uint32 else array.view(mx.uint8)).sum(dtype=np.uint32))
+    words = array if array.dtype == mx.uint32 else array.view(mx.uint8)
+    mx.eval(words)  # here, where a failure to read is an ordinary exception
+    return str(np.asarray(words).sum(dtype=np.uint32))

@@ -184,7 +184,7 @@ def test_a_real_model_is_within_a_kl_of_a_hundredth_of_the_same_weights_in_float
             scales, biases = layer.scales.astype(mx.float32), layer.biases.astype(mx.float32)
             target.weight = mx.dequantize(layer.weight, scales, biases, layer.group_size, layer.bits)
     plain.set_dtype(mx.float32)
-    expected = plain(tokens[None])[0]
+    expected = read(fuse(plain), tokens)  # which the tests above hold to mlx-lm's, and is far quicker
     assert mean_kl(expected, read(fuse(module), tokens)) < 0.01
     with native_ops():
         assert mean_kl(expected, module(tokens[None])[0]) < 0.01

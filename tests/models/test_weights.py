@@ -13,6 +13,7 @@ from edgespec.models import weights_cache
 from edgespec.models.fused import fused_runner
 from edgespec.models.native import accelerate
 from edgespec.models.quantizing import quantize
+from edgespec.models.weights import load_weights
 from tests.models.kernels import error, ids, isa, load, needs_kernels, normal  # noqa: F401
 from tests.tiny import make_model
 
@@ -87,6 +88,21 @@ def test_a_damaged_copy_is_made_again_with_one_notice(folder, home, notices, dam
     assert mx.array_equal(load(folder, 8)(TOKENS), expected)
     assert load_with_stages(folder, 8)[1] == {"load"}
     assert ["damaged" in sentence for sentence in notices()] == [True]
+
+
+@needs_kernels
+def test_layers_can_be_packed_as_they_are_read_even_if_a_later_one_is_damaged(folder, home):
+    def logits():
+        options = {"bits": 8, "adapter": None, "fingerprint": "a", "report": lambda *_: None}
+        module, _ = load_weights(folder, prepare=accelerate, **options)
+        accelerate(module)
+        return module(TOKENS)
+
+    expected = logits()
+    assert mx.array_equal(logits(), expected)
+    (path,) = kept(home)
+    path.write_bytes(path.read_bytes().replace(b"layers.1.mlp", b"layers.1.xxx"))
+    assert mx.array_equal(logits(), expected)
 
 
 def test_the_copy_used_longest_ago_makes_room(tmp_path, home, monkeypatch):

@@ -20,10 +20,13 @@ template <class VisitWords, class VisitNumbers>
 void pair_up(const Matrix& matrix, const Unpacked& plain, VisitWords visit_words, VisitNumbers visit_numbers) {
   parallel_for(matrix.panels(), [&](int panel) {
     const size_t first = size_t(panel) * kPanel, words = matrix.blocks() * matrix.bits, plane = matrix.plane_size();
+    const int bits = matrix.bits;
     const int lanes = std::min<int>(kPanel, matrix.outputs - first), groups = matrix.inputs / matrix.group;
-    for (size_t word = 0; word < words; ++word) {
-      uint32_t* packed = matrix.codes_at(panel, word / matrix.bits) + word % matrix.bits * plane;
-      for (int lane = 0; lane < lanes; ++lane) visit_words(packed[lane], plain.codes[(first + lane) * words + word]);
+    for (int block = 0; block < matrix.blocks(); ++block) {
+      uint32_t *packed = matrix.codes_at(panel, block), *row = plain.codes + first * words + block * bits;
+      for (int lane = 0; lane < lanes; ++lane, row += words) {
+        for (int word = 0; word < bits; ++word) visit_words(packed[word * plane + lane], row[word]);
+      }
     }
     for (int group = 0; group < groups; ++group) {
       const Numbers packed = matrix.scales_at(panel, group);

@@ -31,13 +31,19 @@ def need(*programs):
 
 def build(folder, machine, *command):
     command = [*command, "-std=c++20", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi", f"-I{SOURCES}"]
-    objects = []
+
+    def compiled(name, sources, flags=()):
+        """Several sources as one, since their headers take longer than they do."""
+        text = "".join(f'#include "{source}"\n' for source in sources)
+        subprocess.run(
+            [*command, *flags, "-c", "-xc++", "-", "-o", folder / f"{name}.o"], input=text, text=True, check=True
+        )
+        return folder / f"{name}.o"
+
+    objects = [compiled("common", COMMON)]
     for name, flags in SETS[machine].items():
-        (folder / name).mkdir()
-        defines = [f"-DEDGESPEC_ISA={name}", f"-DEDGESPEC_ISA_{name}"]
-        subprocess.run([*command, *flags, *defines, "-c", *PER_SET], cwd=folder / name, check=True)
-        objects += (folder / name).iterdir()
-    subprocess.run([*command, *COMMON, *objects, "-pthread", "-o", folder / "compare"], check=True)
+        objects.append(compiled(name, PER_SET, [*flags, f"-DEDGESPEC_ISA={name}", f"-DEDGESPEC_ISA_{name}"]))
+    subprocess.run([*command, *objects, "-pthread", "-o", folder / "compare"], check=True)
     return folder / "compare"
 
 
@@ -49,12 +55,12 @@ def output(*command):
 
 def test_neon_agrees_with_the_portable_kernels_and_older_arm_cores_get_those(tmp_path):
     need("aarch64-linux-gnu-g++", "qemu-aarch64")
-    program = build(tmp_path, "aarch64", "aarch64-linux-gnu-g++", "-O1", "-static")
+    program = build(tmp_path, "aarch64", "aarch64-linux-gnu-g++", "-static")
     assert output("qemu-aarch64", "-cpu", "cortex-a76", program) == ["portable agrees", "neon agrees"]
     assert output("qemu-aarch64", "-cpu", "cortex-a53", program) == ["portable agrees"]
 
 
 def test_odd_shapes_stay_inside_their_buffers(tmp_path):
     need("g++")
-    program = build(tmp_path, platform.machine(), "g++", "-Og", "-fsanitize=address", "--param=asan-stack=0")
+    program = build(tmp_path, platform.machine(), "g++", "-fsanitize=address", "--param=asan-stack=0")
     assert output(program)[0] == "portable agrees"
