@@ -29,7 +29,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time plain against speculative decoding, and check that the tokens are equal."""
-    given = {"max_tokens": 128, "seed": 1} | settings.given()
+    given: dict[str, Any] = {"max_tokens": 128, "seed": 1} | settings.given()
     for kind in set(kinds or ()) - PROMPTS.keys():
         raise InputError(f"--kind must be one of {', '.join(PROMPTS)}, not {kind!r}.")
     if repeats < 1:

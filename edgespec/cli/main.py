@@ -3,7 +3,8 @@
 import io
 import os
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -27,7 +28,7 @@ def main() -> None:
         if stream is None:  # closed by whoever started us
             setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
         elif mode == "w" and isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
     status = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         try:
@@ -39,17 +40,18 @@ def main() -> None:
 
 def run(arguments: list[str]) -> int:
     """Run one command line and return its exit status."""
+    chosen = [command for command in COMMANDS if [command.__name__] == arguments[:1]]
+    name = " ".join(["edgespec", *arguments[: len(chosen)]])
     try:
-        with terminal.showing_notices():
-            program = _program()
-            with program.make_context("edgespec", list(arguments) or ["--help"]) as context:
-                program.invoke(context)
+        program = _program(*chosen)
+        words = arguments[len(chosen) :] if arguments else ["--help"]
+        with terminal.showing_notices(), program.make_context(name, words) as context:
+            program.invoke(context)
         return 0
     except typer.Exit as exit:
         return exit.exit_code
     except typer.TyperException as error:
-        command = [word for word in arguments[:1] if word in (each.__name__ for each in COMMANDS)]
-        return _fail(f"{error.format_message()}\nSee `{' '.join(['edgespec', *command])} --help`.", 2)
+        return _fail(f"{error.format_message()}\nSee `{name} --help`.", 2)
     except (KeyboardInterrupt, CancelledError, typer.Abort):
         return _fail("Interrupted.", 130)
     except BrokenPipeError:
@@ -59,7 +61,9 @@ def run(arguments: list[str]) -> int:
     except MemoryError:
         return _fail("Out of memory. Try --bits, --kv-bits or a smaller model.", 1)
     except OSError as error:
-        return _fail(f"{error.strerror or error}: {error.filename}" if error.filename else str(error), 1)
+        return _fail(
+            f"{error.strerror or error}: {error.filename}" if error.filename else f"{error.strerror or error}.", 1
+        )
     except Exception as error:
         if sys.flags.dev_mode:
             raise
@@ -72,16 +76,15 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def _program() -> "typer.core.TyperGroup":
-    program = typer.Typer(
-        add_completion=False,
-        rich_markup_mode=None,  # rich would double the time that --help takes
-        context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
-    )
-    program.callback()(_top)
-    for command in COMMANDS:
-        program.command()(command)
-    return typer.main.get_group(program)
+def _program(chosen: Callable[..., None] | None = None) -> Any:
+    """One command, or else all. Going through the group, or formatting with rich, would double the time of --help."""
+    layout = {"help_option_names": ["--help", "-h"], "max_content_width": 120}
+    program = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=layout)
+    if not chosen:
+        program.callback()(_top)
+    for command in [chosen] if chosen else COMMANDS:
+        program.command(context_settings=layout)(command)
+    return typer.main.get_command(program)
 
 
 def _print_version(asked: bool) -> None:

@@ -16,7 +16,7 @@ def test_help_imports_nothing_heavy():
 import sys
 from edgespec.cli.main import run
 assert not any(run([*name, "--help"]) for name in [[], *{[[command.__name__] for command in COMMANDS]}])
-assert not sys.modules.keys() & {{"mlx", "numpy", "huggingface_hub", "PySide6", "prompt_toolkit", "rich", "sqlite3"}}
+assert not sys.modules.keys() & {{"mlx", "numpy", "huggingface_hub", "PySide6", "prompt_toolkit", "rich", "pydantic"}}
 """
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
 

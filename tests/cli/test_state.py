@@ -31,6 +31,12 @@ assert run(["state", "a"]) == run(["state", "a", "--to", "markdown"]) == 0 and "
     assert b"sequence" in printed and b"Once upon" in printed
 
 
+def test_a_pipe_gets_utf_8_in_any_locale(start, monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    (tmp_path / "in").write_text(json.dumps(CHATGPT))
+    assert json.load(start("state", "in", "--to", "json").stdout)["messages"][-1]["content"] == ANSWER
+
+
 def test_another_programs_export_is_listed_and_converted(edgespec, tmp_path):
     (tmp_path / "in.json").write_text(json.dumps([CHATGPT, CHATGPT | {"title": "Second"}]))
     listed = edgespec("state", "in.json")
