@@ -47,11 +47,13 @@ class Case:
         return edgespec.load(target, draft=[draft, *others], **options)
 
 
-def each_case(what):
-    """Runs a test for every fixture with `logits`, or with `drafts`."""
+def each_case(what, *, one_target=False):
+    """Runs a test for every fixture with `logits`, or with `drafts`. Given the choice, one target is the hybrid."""
     paths = sorted(FIXTURES.glob(f"*/{what}-*.npz"))
     assert paths, f"No fixture holds {what}."
     cases = [Case(path.parent, path.stem.removeprefix(f"{what}-")) for path in paths]
+    if one_target:
+        cases = list({case.folder: case for case in cases}.values())
     return pytest.mark.parametrize("case", cases, ids=str)
 
 

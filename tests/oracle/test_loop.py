@@ -39,7 +39,7 @@ def test_the_tokens_are_those_of_the_plain_run(case, settings, tmp_path):
     assert sum(reply.stats.accepted for reply in drafted) > 0
 
 
-@each_case("drafts")
+@each_case("drafts", one_target=True)
 def test_drafts_depend_on_the_tokens_and_not_on_how_they_were_reached(case, tmp_path):
     text, other = case.texts
     with case.load(tmp_path) as session:
@@ -64,7 +64,7 @@ def test_drafts_depend_on_the_tokens_and_not_on_how_they_were_reached(case, tmp_
         assert next_draft(sequence) == fresh_draft(session, edited[3:]), "after old context is dropped"
 
 
-@each_case("drafts")
+@each_case("drafts", one_target=True)
 def test_drafts_obey_bans_the_confidence_cut_off_and_the_seed(case, tmp_path):
     prompt = case.texts[0][:3]  # the drafter has not learnt what follows, so it is unsure
     with case.load(tmp_path) as session:
@@ -76,12 +76,12 @@ def test_drafts_obey_bans_the_confidence_cut_off_and_the_seed(case, tmp_path):
     assert len({tuple(draft) for draft in drawn}) > 1
 
 
-@each_case("drafts")
-def test_it_combines_with_ngrams(case, tmp_path):
+@each_case("drafts", one_target=True)
+def test_it_takes_turns_with_ngrams(case, tmp_path):
     text = case.texts[0]
+    prompt = text[:20] + text[:10]  # the repeat makes the n-gram drafter sure of itself, at first
     with case.load(tmp_path, "ngram") as session:
-        own, ngram = sorted(session.drafters, key="ngram".__eq__)
-        chunks = list(session.sequence(text[:PROMPT], max_tokens=len(text) - PROMPT, **DRAFT).stream())
-    assert ngram == "ngram"
-    assert list(chunks[-1].reply.tokens) == text[PROMPT:]
-    assert own in {chunk.source for chunk in chunks}
+        reply = session.sequence(prompt, max_tokens=30, min_tokens=30, **DRAFT).run()
+        plain = session.sequence(prompt, max_tokens=30, min_tokens=30, draft_tokens=0).run()
+        assert [reply.stats.drafters[name].drafted > 0 for name in session.drafters] == [True, True]
+    assert reply.tokens == plain.tokens

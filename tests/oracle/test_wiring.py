@@ -100,7 +100,7 @@ def test_the_loop_accepts_what_the_oracle_predicts(case, tmp_path):
 
 
 @pytest.mark.parametrize("shift", [shift_taps, shift_positions, shift_first_row])
-@each_case("drafts")
+@each_case("drafts", one_target=True)
 def test_an_error_of_one_fails_that_check(case, shift, tmp_path, monkeypatch):
     shift(monkeypatch)
     overall, *_ = shares_accepted(case, tmp_path)

@@ -44,7 +44,6 @@ class OrderedHead(nn.Module):
 
 class Assistant(Network):
     name = "assistant"
-    taps = (FINAL,)
     longest = limits.DRAFT_TOKENS
 
     def __init__(self, config: Config, target: Model) -> None:
@@ -52,6 +51,7 @@ class Assistant(Network):
         if not str(target.config.get("model_type")).startswith("gemma4"):
             config.misfit(target, "it reads the cache of a Gemma 4 model")
         config.check_width(config.count("backbone_hidden_size", 1536), target)
+        self.taps = (FINAL,)
         all_shared = {"num_kv_shared_layers": config.count("num_hidden_layers"), "hidden_size_per_layer_input": 0}
         args = gemma4_text.ModelArgs.from_dict({**config.layer_section, **all_shared})
         theirs = gemma4_text.ModelArgs.from_dict(target.config)

@@ -92,14 +92,15 @@ class BlockLayer(nn.Module):
     def __init__(self, config: Config, index: int) -> None:
         super().__init__()
         sizes = config.sizes()
-        if config.get("hidden_act", "silu") != "silu":
-            config.unsupported(f"the activation {config.get('hidden_act')!r}")
+        activation = config.get("hidden_act", "silu")
+        if activation not in ("silu", "gelu_pytorch_tanh"):
+            config.unsupported(f"the activation {activation!r}")
         # Of rotations given by layer type, `speculators` trains every layer with the sliding one.
         rope = config.rope(sizes.head_dim, layer_type="sliding_attention")
         self.input_layernorm = nn.RMSNorm(sizes.hidden, sizes.eps)
         self.self_attn = BlockAttention(config, sizes, rope, Sight.of(config, index))
         self.post_attention_layernorm = nn.RMSNorm(sizes.hidden, sizes.eps)
-        self.mlp = MLP(sizes)
+        self.mlp = MLP(sizes, None if activation == "silu" else nn.gelu_approx)
         convolved = config.get("conv_kernel_size")
         self.attention_conv = Convolution(config, sizes.hidden) if convolved else _directly
         self.mlp_conv = Convolution(config, sizes.hidden) if convolved else _directly

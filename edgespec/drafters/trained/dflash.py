@@ -21,8 +21,10 @@ ARCHITECTURES = {
     "DSparkDraftModel": "dspark",
     "Qwen3DSparkModel": "dspark",
     "Gemma4DSparkModel": "dspark",
+    "Lfm2DSparkDraftModel": "dspark",
     "LiLiCorrDraftModel": "lilicorr",
 }
+STRETCH = 64  # logits
 
 
 def block_kind(config: Config) -> str | None:
@@ -65,8 +67,10 @@ class DFlash(Network):
         if self.mask_token >= min(self.vocabulary, target.width):
             config.misfit(target, f"its mask token {self.mask_token} is not in the vocabulary")
 
+        # Gemma scales its embeddings, and so do its drafters, except those that `speculators` trained.
         gemma = config.architecture == "Gemma4DSparkModel"
-        self.embedding_scale = config.number("input_embedding_scale", sizes.hidden**0.5 if gemma else 1)
+        scaled = gemma or (target.config["model_type"].startswith("gemma") and not config.speculators)
+        self.embedding_scale = config.number("input_embedding_scale", sizes.hidden**0.5 if scaled else 1)
         self.multiplier = config.number("output_multiplier", 1)
         self.softcap = config.number("final_logit_softcapping", 0)
         self.fc = nn.Linear(len(self.taps) * sizes.hidden, sizes.hidden, bias=False)
@@ -123,10 +127,16 @@ class BlockState(CachedState):
 
 
 def best_tokens(logits: mx.array, count: int) -> mx.array:
-    """The columns of the `count` highest logits of each row, best first."""
-    columns = mx.argpartition(-logits, count - 1, axis=-1)[:, :count]
-    order = mx.argsort(-mx.take_along_axis(logits, columns, axis=-1), axis=-1)
-    return mx.take_along_axis(columns, order, axis=-1).astype(mx.int32)
+    """The columns of the `count` highest logits of each row, best first.
+
+    They lie in the `count` stretches with the highest peaks, so only those are sorted, not the whole vocabulary.
+    """
+    rows, width = logits.shape
+    padded = mx.pad(logits, [(0, 0), (0, -width % STRETCH)], constant_values=-mx.inf)
+    stretches = mx.argsort(-padded.reshape(rows, -1, STRETCH).max(-1), axis=-1)[:, :count].astype(mx.int32)
+    columns = (stretches[..., None] * STRETCH + mx.arange(STRETCH)).reshape(rows, -1)
+    order = mx.argsort(-mx.take_along_axis(padded, columns, axis=-1), axis=-1)[:, :count]
+    return mx.minimum(mx.take_along_axis(columns, order, axis=-1), width - 1)  # padding outranks only NaN
 
 
 def _taps(config: Config, target: Model) -> tuple[int, ...]:
@@ -144,5 +154,8 @@ def _refuse_variants(config: Config) -> None:
         config.unsupported(f"attention_mode {config.get('attention_mode')!r}")
     if config.get("attention_value_scale", 1) != 1:
         config.unsupported("attention_value_scale")
+    for option in ("enable_qwen35_gated_q_proj", "log_snr_conditioning"):
+        if config.get(option):
+            config.unsupported(option)
     if "laguna" in config.layer_type:
         config.unsupported("Laguna layers")

@@ -43,14 +43,16 @@ class DSpark(DFlash):
         self.rank = config.count("markov_rank", 0, least=0)
         if self.rank:
             self.markov_head = MarkovHead(config, self.rank, target.hidden_size, self.vocabulary, self.width)
-        self.confidence_sees_token = bool(config.get("confidence_head_with_markov"))
-        if config.get("enable_confidence_head", config.number("confidence_head_alpha", 0) > 0):
-            if self.confidence_sees_token and not self.rank:
-                config.invalid("confidence_head_with_markov needs a markov_rank")
-            self.confidence_head = {"proj": nn.Linear(target.hidden_size + self.rank * self.confidence_sees_token, 1)}
 
     def adopt(self, tensors: Tensors) -> Tensors:
-        return super().adopt({name.removeprefix("logit_head."): tensor for name, tensor in tensors.items()})
+        """Not every config describes its confidence head, so the tensors do."""
+        tensors = {name.removeprefix("logit_head."): tensor for name, tensor in tensors.items()}
+        weight, hidden = tensors.get("confidence_head.proj.weight"), self.target.hidden_size
+        sees_token = weight is not None and weight.shape != (1, hidden)
+        self.confidence_sees_token = self.config.get("confidence_head_with_markov", sees_token)
+        if weight is not None or self.config.get("enable_confidence_head"):
+            self.confidence_head = {"proj": nn.Linear(hidden + self.rank if self.confidence_sees_token else hidden, 1)}
+        return super().adopt(tensors)
 
     def write(self, block: Block, draft: Draft) -> None:
         hidden = block.hidden[: draft.room]

@@ -34,7 +34,7 @@ class EagleLayer(nn.Module):
         super().__init__()
         sizes = config.sizes()
         self.window = window
-        self.norm_before_residual = config.speculators and config.get("norm_before_residual", False)
+        self.norm_before_residual = config.get("norm_before_residual", False)
         self.input_layernorm = nn.RMSNorm(sizes.hidden, sizes.eps)
         self.hidden_norm = nn.RMSNorm(sizes.hidden, sizes.eps) if fused else None
         rope = config.rope(sizes.head_dim, layer_type="sliding_attention", partial=config.speculators)
@@ -81,12 +81,8 @@ class Eagle3(StepNetwork):
         self.input_norm = nn.RMSNorm(features, sizes.eps) if config.get("norm_before_fc") else nn.Identity()
         self.fc_norm = [nn.RMSNorm(target.hidden_size, sizes.eps) for _ in self.taps if config.get("fc_norm")]
         self.fc = nn.Linear(features, sizes.hidden, bias=False)
-
-        # The one flag has two meanings. In speculators, true makes the next step read the normed output. In
-        # SpecForge, false leaves the output norm out altogether.
         self.norm = nn.RMSNorm(sizes.hidden, sizes.eps)
-        self.norm_each_step = config.speculators and config.get("norm_output", False)
-        self.norm_for_head = not self.norm_each_step if config.speculators else config.get("norm_output", True)
+        self.norm_output = config.get("norm_output", False)  # EAGLE 3.1: the next step reads the normed output
 
     def adopt(self, tensors: Tensors) -> Tensors:
         return super().adopt({name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()})
@@ -101,10 +97,10 @@ class Eagle3(StepNetwork):
         embedded = self.embed(tokens)
         for layer, past in zip(self.layers, pasts, strict=True):
             hidden = layer(hidden, embedded, past, index)
-        return self.norm(hidden) if self.norm_each_step else hidden
+        return self.norm(hidden) if self.norm_output else hidden
 
     def logits(self, hidden: mx.array) -> mx.array:
-        return self.head(self.norm(hidden) if self.norm_for_head else hidden)
+        return self.head(hidden if self.norm_output else self.norm(hidden))
 
 
 def _taps(config: Config, target: Model) -> tuple[int, ...]:
@@ -116,7 +112,10 @@ def _taps(config: Config, target: Model) -> tuple[int, ...]:
         # SpecForge counts layers' outputs and starts at 1; others count their inputs and start at 2. SGLang tells
         # them apart in this way.
         return config.taps(ids, target, shift=int(ids[0] == 1))
-    return config.taps([2, target.depth // 2, target.depth - 3], target)
+    low, middle, high = 2, target.depth // 2, target.depth - 3
+    if not low < middle < high:
+        config.misfit(target, f"it reads a low, a middle and a high layer, and the target has only {target.depth}")
+    return low, middle, high
 
 
 def _layers(config: Config) -> list[nn.Module]:

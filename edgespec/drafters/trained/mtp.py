@@ -55,11 +55,11 @@ def is_mtp(config: Config) -> bool:
 
 def head_files(folder: Path, config: Config) -> list[Path]:
     """The side file that holds a model's head, or else those of its own files that do."""
-    named = config.get("mlx_lm_extra_tensors", {}).get("mtp_file")
-    present = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.safetensors")}
-    for name in (named, *SIDE_FILES):
-        if name in present:
-            return [present[name]]
+    extra = config.get("mlx_lm_extra_tensors")
+    named = [str(extra.get("mtp_file"))] if isinstance(extra, Mapping) else []
+    for name in map(Path, (*named, *SIDE_FILES)):
+        if not name.is_absolute() and ".." not in name.parts and (folder / name).is_file():
+            return [folder / name]
     shards = {path: read_safetensors(path)[0] for path in sorted(folder.glob("model*.safetensors"))}
     if not any(IN_A_HEAD.search(name) for names in shards.values() for name in names):
         return []
@@ -69,10 +69,11 @@ def head_files(folder: Path, config: Config) -> list[Path]:
 
 class MTP(StepNetwork):
     name = "mtp"
-    taps = (FINAL,)
+    from_pytorch: bool  # so no converter for MLX has changed the norms; known once the files are
 
     def __init__(self, config: Config, target: Model) -> None:
         super().__init__(config, target)
+        self.taps = (FINAL,)
         self.family = config.layer_type.removesuffix("_text")
         if self.family not in FAMILIES:
             config.unsupported(f"an MTP head of the {self.family} family")
@@ -101,7 +102,10 @@ class MTP(StepNetwork):
     def adopt(self, tensors: Tensors) -> Tensors:
         depth = self.config.count("num_hidden_layers")
         named = {ours: tensor for name, tensor in tensors.items() if (ours := _our_name(name, depth))}
-        converted = self._sanitize({f"model.{name}": tensor for name, tensor in _stack_experts(named).items()})
+        try:
+            converted = self._sanitize({f"model.{name}": tensor for name, tensor in _stack_experts(named).items()})
+        except (LookupError, ValueError) as error:
+            self.config.invalid(f"its MTP head's experts or attention have other shapes ({error})")
         tensors = {name.removeprefix("model."): tensor for name, tensor in converted.items()}
         norms = {name: tensor for name, tensor in tensors.items() if name.endswith("norm.weight")}
         # MLX's converters differ on adding the one. The gains around the projection are about 0.3 to 0.5, so without

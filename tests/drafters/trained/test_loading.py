@@ -6,7 +6,7 @@ import pytest
 
 import edgespec
 from edgespec import ModelError
-from tests.oracle.harness import FIXTURES, PROMPT, Case, target_folder
+from tests.oracle.harness import FIXTURES, PROMPT, Case, target_folder, watch_logits
 
 TEXT = Case(FIXTURES / "dflash-trained", "dense").texts[0]
 
@@ -76,6 +76,7 @@ def test_the_kind_is_told_from_the_config_and_survives_quantizing(kind, session)
         ("dflash2", {"selector_top_k": 65}, "selector_top_k is larger than the vocabulary"),
         ("dflash2-speculators", {"draft_vocab_size": 40}, "uses a reduced vocabulary with dflash2"),
         ("dspark", {"architectures": ["Qwen35DSparkModel"]}, "uses the architecture 'Qwen35DSparkModel'"),
+        ("dspark", {"log_snr_conditioning": True}, "uses log_snr_conditioning"),
         ("dspark", {"markov_head_type": "mamba"}, "uses the Markov head 'mamba'"),
         ("lilicorr", {"lilicorr_logit_scale": None}, "lilicorr_logit_scale must be a number"),
     ],
@@ -92,6 +93,7 @@ def test_a_drafter_that_cannot_work_is_refused_from_its_config_alone(name, entri
         ("dflash", lambda t: t | {"g_proj.weight": mx.zeros(2)}, "unexpected g_proj.weight"),
         ("dflash", lambda t: t | {"fc.weight": mx.zeros((32, 96))}, r"fc.weight \(\[32, 96\], not \[32, 64\]\)"),
         ("dspark", lambda t: {k: v for k, v in t.items() if "markov" not in k}, "missing markov_head.markov_w1"),
+        ("dspark", lambda t: {k: v for k, v in t.items() if "confidence" not in k}, "missing confidence_head"),
         ("dflash-speculators", lambda t: {k: v for k, v in t.items() if "lm_head" not in k}, "missing lm_head"),
         ("dflash-speculators", lambda t: {k: v for k, v in t.items() if k != "d2t"}, "needs a tensor d2t of 40"),
         ("dflash-speculators", lambda t: t | {"d2t": t["d2t"] + 30}, "tokens that the target lacks"),
@@ -132,3 +134,25 @@ def test_a_vocabulary_padded_further_than_the_targets_changes_nothing(kind, sess
     sizes = {"vocab_size": 72, "draft_vocab_size": 72}
     wider = acceptance(session, altered(f"{kind}-trained", padded, **sizes))
     assert wider == acceptance(session, FIXTURES / f"{kind}-trained")
+
+
+def test_liquid_ais_dialect_rotates_adjacent_pairs_and_leaves_its_confidence_head_unsaid(session, altered, monkeypatch):
+    def interleaved(tensors):
+        for name in [name for name in tensors if name.split(".")[-2][:2] in ("q_", "k_")]:
+            tensors[name] = mx.unflatten(tensors[name], 0, (-1, 2, 4)).swapaxes(1, 2).flatten(0, 2)
+        return tensors
+
+    unsaid = dict.fromkeys(["projector_type", "enable_confidence_head", "confidence_head_with_markov"])
+    entries = {"architectures": ["Lfm2DSparkDraftModel"], "rope_is_neox_style": False} | unsaid
+    check = watch_logits(Case(FIXTURES / "dspark-specforge", "dense"), monkeypatch)
+    session.set_draft(altered("dspark-specforge", interleaved, **entries))
+    check(session)
+
+
+def test_a_gemma_targets_embeddings_are_scaled_unless_the_config_gives_a_scale(altered, tmp_path):
+    def drafts(**entries):
+        session.set_draft(altered("dflash-trained", num_target_layers=None, **entries))
+        return [list(session.sequence(TEXT[:length], draft_tokens=3).propose()) for length in (3, 6, 9)]
+
+    with edgespec.load(target_folder("gemma", tmp_path), draft="none") as session:
+        assert drafts() == drafts(input_embedding_scale=32**0.5) != drafts(input_embedding_scale=1)

@@ -204,7 +204,7 @@ class ModelOpt(Oracle):
     def __init__(self, layers, **options):
         head = {"hidden_size": 16, "num_layers": 2, "num_heads": 2, "mlp_ratio": 1.5, "candidate_topk": 4}
         head |= {"factor_dim": 12, "vector_eps": 1e-4, "logit_scale": 8.0}
-        architecture = LAYERS | layers | {f"lilicorr_{key}": value for key, value in head.items()}
+        architecture = LAYERS | {f"lilicorr_{key}": value for key, value in head.items()} | layers
         options |= {
             "dflash_architecture_config": architecture | {"projector_type": "lilicorr", "target_layer_ids": TAPS},
             "dflash_block_size": BLOCK,

@@ -14,6 +14,7 @@ from targets import all_texts
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 5}
 SLIDING = MIXED | {"layer_types": ["sliding_attention"] * 2}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 16}
+GELU = {"hidden_act": "gelu_pytorch_tanh"}
 SCALED = {"input_embedding_scale": 1.5, "output_multiplier": 0.7, "final_logit_softcapping": 4.0}
 CONVOLVED = {"conv_kernel_size": 3, "conv_group_size": 8}
 SELECTED = CONVOLVED | {"selector_rank": 8, "selector_top_k": 6}
@@ -21,13 +22,15 @@ CONFIDENT = {"markov_rank": 8, "enable_confidence_head": True, "confidence_head_
 
 RANDOM = {
     "dflash": lambda: ZLab("DFlash", MIXED | {"rope_parameters": YARN, "attention_bias": True}, SCALED, taps=[0, 3]),
-    "dflash-speculators": lambda: Speculators("DFlash", MIXED, draft_vocab_size=40),
+    "dflash-speculators": lambda: Speculators("DFlash", MIXED | GELU, draft_vocab_size=40),
     "dflash2": lambda: ZLab("DFlash2", SLIDING | {"is_causal": False}, SELECTED | SCALED),
     "dflash2-speculators": lambda: Speculators("DFlash2", SLIDING, **SELECTED),
     "dspark": lambda: DeepSpec("Qwen3", markov_head_type="vanilla", **CONFIDENT),
     "dspark-gemma": lambda: DeepSpec("Gemma4", markov_rank=0, enable_confidence_head=True),
     "dspark-specforge": lambda: SpecForge(markov_head_type="rnn", **CONFIDENT),
     "dspark-speculators": lambda: Speculators("DSpark", {}, draft_vocab_size=40, markov_head_type="gated", **CONFIDENT),
+    "dspark-speculators-row1": lambda: Speculators("DSpark", {}, sample_from_anchor=False, **CONFIDENT),
+    "lilicorr-causal": lambda: ModelOpt({"lilicorr_hidden_size": 32}, dflash_draft_attention="causal"),
     "lilicorr": lambda: ModelOpt(CONVOLVED, dflash_swa_window_size=5, dflash_attention_sink=True),
 }
 TRAINED = {
