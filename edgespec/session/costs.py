@@ -16,7 +16,8 @@ class Curve:
     """A cost that never falls as a count grows, from noisy samples. Past the last one, it goes on straight."""
 
     def __init__(self, base: float, slope: float) -> None:
-        self._base, self._slope = base, slope
+        self._base, self._least_slope = base, slope * _LEAST_SLOPE
+        self._assumed = slope  # while there are too few samples
         self._samples: dict[int, deque[float]] = {}
         self._knots: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -36,6 +37,7 @@ class Curve:
 
     def age(self) -> None:
         """Drop each count's oldest sample, so that one which looked dear is tried again in the end."""
+        self._assumed = max(self._least_slope, 0.9 * self._slope())
         self._samples = {count: deque(list(kept)[1:], _SAMPLES) for count, kept in self._samples.items() if kept}
         self._knots = None
 
@@ -47,13 +49,18 @@ class Curve:
             self.add(int(count), float(cost))
         return self
 
+    def _slope(self) -> float:
+        slopes = [(cost - self._base) / count for count, kept in self._samples.items() for cost in kept]
+        return max(self._least_slope, median_low(slopes)) if len(slopes) > 1 else self._assumed
+
     def _fit(self) -> tuple[np.ndarray, np.ndarray]:
         # Each count's samples vote along with the straight line through all of them, so one odd sample (a busy
         # moment, or a first call that compiled a kernel) moves nothing.
-        slopes = [(cost - self._base) / count for count, kept in self._samples.items() for cost in kept]
-        slope = max(self._slope * _LEAST_SLOPE, median_low(slopes)) if len(slopes) > 1 else self._slope
+        slope = self._slope()
         counts = [0, *sorted(count for count, kept in self._samples.items() if kept)]
-        votes = [median([*self._samples.get(count, ()), *[self._base + slope * count] * 2]) for count in counts]
+        # One of the line's two votes is a little lower, so that a cheap place on a stepped curve is believed sooner.
+        line = [(self._base + slope * count, self._base + slope * max(count - 1, 0.85 * count)) for count in counts]
+        votes = [median([*self._samples.get(count, ()), *pair]) for count, pair in zip(counts, line, strict=True)]
         costs = np.maximum(votes, self._base)
         costs = (np.maximum.accumulate(costs) + np.minimum.accumulate(costs[::-1])[::-1]) / 2
         costs[0] = self._base

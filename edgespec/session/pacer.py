@@ -14,8 +14,10 @@ from edgespec.session.costs import RoundCosts
 from edgespec.session.record import Record
 from edgespec.storage import recall, remember
 
-_TRIAL_SHARE = 0.015  # of the time, spent on finding out whether an unused drafter would pay again
+_TRIAL_SHARE = 0.012  # of the time, spent on finding out whether an unused drafter would pay again
+_HOPELESS_SHARE = 0.003  # the same, for one too dear to pay even if it were always right, in case that was noise
 _PROVEN_SHARE = 0.5  # and this much of the time that it used to save, so that one poor stretch does not bury it
+_PROMISING = 1.2  # an expected speed at which a few unlucky rounds do not park a drafter
 _USUAL_BACKLOG = 12  # rows that a drafter reads in the ordinary course of a round
 _PLAIN_EVERY = 64  # rounds; all prices are measured against plain rounds
 _AGE_EVERY = 100
@@ -35,6 +37,11 @@ class Plan:
     @property
     def longest(self) -> int:
         return len(self.verifying) - 1
+
+    @property
+    def hopeless(self) -> bool:
+        """Whether every token of every draft would cost as much as it could gain."""
+        return bool(np.all(self.verifying + self.drafting >= 0.97 * np.arange(self.longest + 1)))
 
     def best(self, confidence: Sequence[float] = ()) -> tuple[int, float]:
         """The length with the highest expected speed, and that speed. With `confidence`, of a draft already made."""
@@ -128,12 +135,14 @@ class Pacer:
         for name, plan in plans.items():
             record = plan.record
             catching_up = backlogs[name] * record.seconds_per_row * self._tokens_per_second(sequences)
-            record.allowance += _TRIAL_SHARE + _PROVEN_SHARE * record.merit
+            hopeless = plan.hopeless
+            record.allowance += _HOPELESS_SHARE if hopeless else _TRIAL_SHARE + _PROVEN_SHARE * record.merit
             if record.allowance >= catching_up + plan.drafting[1] + plan.verifying[1] > 0:
                 record.allowance -= catching_up
                 return name
             repays = backlogs[name] <= _USUAL_BACKLOG or catching_up <= horizon * max(1 - 1 / record.rate, 0.05)
-            if repays and not record.parked and record.rate >= fastest:
+            losing = hopeless or (record.parked and plan.best()[1] < _PROMISING)
+            if repays and not losing and record.rate >= fastest:
                 choice, fastest = name, record.rate
         return choice
 
@@ -153,17 +162,15 @@ class Pacer:
             self.records[outcome.drafter].charge(outcome.accepted, spent * self._tokens_per_second(sequences))
         if self._rounds % _AGE_EVERY == 0:
             self.costs.age()
-            for record in self.records.values():
-                record.seconds.age()
 
     def _learn_drafting(self, outcome: Outcome) -> float:
         """Returns the seconds of drafting, less those of any long catching up."""
         record = self.records[outcome.drafter]
-        if outcome.backlog <= _USUAL_BACKLOG:
+        usual = float(record.seconds(outcome.drawn))
+        if outcome.backlog <= _USUAL_BACKLOG or outcome.seconds < usual:
             if outcome.drawn:
                 record.seconds.add(outcome.drawn, outcome.seconds)
             return outcome.seconds
-        usual = min(float(record.seconds(outcome.drawn)), outcome.seconds)
         record.catch_ups.append((outcome.seconds - usual) / outcome.backlog)
         return usual
 

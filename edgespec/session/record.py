@@ -76,4 +76,5 @@ class Record:
 
     def load(self, exported: Any) -> None:
         self.seconds = Curve(0, 0).load(exported["seconds"])
+        self.seconds.age()  # so that a drafter timed in a busy spell is not shunned for ever
         self.catch_ups.extend(map(float, exported["catch_ups"]))
