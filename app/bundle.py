@@ -38,9 +38,13 @@ def write_bundle(folder: Path) -> Path:
 
 def _launcher() -> bytes:
     exports = [f"export {name}={shlex.quote(os.environ[name])}" for name in _KEPT_VARIABLES if name in os.environ]
-    return os.fsencode(
-        "\n".join(["#!/bin/sh", *exports, f'exec {shlex.quote(sys.executable)} -P -m edgespec_app "$@"\n'])
-    )
+    lines = [
+        "#!/bin/sh",
+        'export CFProcessPath="$0"',  # or the main bundle, which names the app and takes its files, would be Python's
+        *exports,
+        f'exec {shlex.quote(sys.executable)} -P -m edgespec_app "$@"',
+    ]
+    return os.fsencode("\n".join(lines) + "\n")
 
 
 def _info() -> bytes:
@@ -49,6 +53,7 @@ def _info() -> bytes:
         {
             "CFBundleName": "edgespec",
             "CFBundleIdentifier": _IDENTIFIER,
+            "CFBundleInfoDictionaryVersion": "6.0",
             "CFBundleExecutable": "edgespec",
             "CFBundleIconFile": "edgespec",
             "CFBundlePackageType": "APPL",
@@ -62,7 +67,7 @@ def _info() -> bytes:
                 {
                     "UTTypeIdentifier": _CHAT_TYPE,
                     "UTTypeDescription": "edgespec chat",
-                    "UTTypeConformsTo": ["public.data"],
+                    "UTTypeConformsTo": ["public.data", "public.content"],
                     "UTTypeTagSpecification": {"public.filename-extension": ["edgespec"]},
                 }
             ],

@@ -26,7 +26,8 @@ class Application(QApplication):
     def __init__(self) -> None:
         self._waiting: list[Path] = []
         self._open: Callable[[Path], None] = self._waiting.append
-        super().__init__(["edgespec"])
+        # macOS sends Python's own arguments as files to open. Qt drops those that it finds among these.
+        super().__init__(["edgespec", *sys.orig_argv[1:]])
         self.setStyle("Fusion")  # the style sheet then gives the same look everywhere
         self.setWindowIcon(QIcon(QPixmap.fromImage(logo(256))))
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Literal
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from markdown_it.tree import SyntaxTreeNode
 from pygments.lexer import Lexer
 from pygments.lexers import TextLexer, get_lexer_by_name
@@ -15,7 +16,13 @@ from pygments.util import ClassNotFound
 
 Kind = Literal["text", "item", "heading", "rule", "code_start", "code", "code_end", "header", "row"]
 
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("reference")
+# Markdown would take the backslashes out of LaTeX, and show 2*3*4 as 234.
+_MATHS = re.compile(
+    r"""\\\( .{1,2000}? \\\) | \\\[ .{1,2000}? \\\] | \$\$ .{1,2000}? \$\$
+    | \$ [^\s$`] [^$`\n]{0,400} (?<!\s) \$ (?!\w)
+    | (?<=[\w)]) (\* (?=[\w(]) | \*\* (?=\d))""",
+    re.ASCII | re.DOTALL | re.VERBOSE,
+)
 _LINE_END = re.compile(r"\r\n?|\n")
 _LONG_PARAGRAPH = 4000  # characters
 _SENTENCE_START, _WORD_START = (re.compile(before + r"(?=[^\W\d_])") for before in (r"(\n|[.!?] |。)", r"\s"))
@@ -34,6 +41,21 @@ _CODE_COLOURS = {
     Operator.Word: "violet",
     String: "green",
 }
+
+
+def _keep_maths(state: StateInline, silent: bool) -> bool:
+    if not (found := _MATHS.match(state.src, state.pos, state.posMax)):
+        return False
+    for index, line in enumerate([] if silent else found[0].split("\n")):
+        if index:
+            state.push("softbreak", "br", 0)
+        state.push("text", "", 0).content = line
+    state.pos = found.end()
+    return True
+
+
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("reference")
+_PARSER.inline.ruler.before("escape", "maths", _keep_maths)
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,8 @@ class ChatSettings(QDialog):
         try:
             settings = Settings(**others).replace(**typed)
         except InputError as error:
-            self._problem.setText(str(error))
+            name, _, rest = str(error).partition(" ")
+            self._problem.setText(f"{_FIELDS[name][0] if name in _FIELDS else name} {rest}")
             return
         system = self._system.toPlainText()
         self.saved.emit(system if system.strip() else None, settings)

@@ -48,6 +48,7 @@ class Editor(QTextEdit):
 
     def _size_text(self) -> None:
         self.setFont(font(theme.text_size))
+        self.viewport().setFont(self.font())  # the placeholder's
 
     def _fit(self) -> None:
         height = math.ceil(self.document().size().height())

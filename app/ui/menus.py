@@ -36,6 +36,8 @@ class Menus:
             fill(bar.addMenu(title))
         menu = bar.addMenu("Window")
         self._add(menu, "Minimize", window.showMinimized, "Ctrl+M")
+        self._add(menu, "Zoom", lambda: window.showNormal() if window.isMaximized() else window.showMaximized())
+        menu.addSeparator()
         self._add(menu, "Models", window.show_models, "Ctrl+L")
         self._add(bar.addMenu("Help"), "About edgespec", window.show_about, role=Role.AboutRole)
 
@@ -48,7 +50,6 @@ class Menus:
         self._add(menu, "New Chat", lambda: window.show_chat(None), Key.New)
         self._add(menu, "Import…", files.ask_to_import, Key.Open)
         self._export = export = _submenu(menu, "Export")
-        self._conditions[export.menuAction()] = self._begun
         with_caches = partial(files.ask_to_export, "caches")
         self._add(export, "edgespec, with Caches…", with_caches, Key.Save, self._ready_to_save)
         for kind, text in _EXPORTS.items():
@@ -70,9 +71,11 @@ class Menus:
 
     def _view(self, menu: QMenu) -> None:
         window = self._window
-        self._add(menu, "Show or Hide Chats", lambda: window.toggle(window.sidebar), "Ctrl+Alt+S")
-        self._add(menu, "Show or Hide Speed", lambda: window.toggle(window.speed), "Ctrl+Alt+I")
-        self._add(menu, "Colour Tokens by Source", window.speed.tint.toggle, "Ctrl+T")
+        self._add(menu, "Show or Hide Chats", partial(window.panels.toggle, "sidebar"), "Ctrl+Alt+S")
+        self._add(menu, "Show or Hide Speed", partial(window.panels.toggle, "speed"), "Ctrl+Alt+I")
+        tint = self._add(menu, "Colour Tokens by Source", window.speed.tint.toggle, "Ctrl+T")
+        tint.setCheckable(True)
+        window.speed.tint.toggled.connect(tint.setChecked)
         menu.addSeparator()
         bigger = self._add(menu, "Bigger Text", lambda: window.restyle(text_size=theme.text_size + 1))
         bigger.setShortcuts([QKeySequence("Ctrl++"), QKeySequence("Ctrl+=")])
@@ -95,7 +98,6 @@ class Menus:
         )
         versions = _submenu(menu, "Earlier Versions")
         versions.aboutToShow.connect(partial(self._list_versions, versions))
-        self._conditions[versions.menuAction()] = self._saved
         menu.addSeparator()
         rename = self._add(menu, "Rename", window.begin_renaming, when=self._saved)
         duplicate = self._add(menu, "Duplicate", workspace.duplicate, "Ctrl+D", self._saved)
@@ -106,8 +108,8 @@ class Menus:
         deleted.aboutToShow.connect(partial(self._list_deleted, deleted))
 
     def _list_versions(self, menu: QMenu) -> None:
-        assert self._workspace.chat.id is not None
-        versions = self._workspace.library.earlier_versions(self._workspace.chat.id)[:20]
+        chat_id = self._workspace.chat.id
+        versions = [] if chat_id is None else self._workspace.library.earlier_versions(chat_id)[:20]
         self._list(menu, [(_describe(version), partial(self._workspace.add, version)) for version in versions])
 
     def _list_deleted(self, menu: QMenu) -> None:
@@ -155,6 +157,7 @@ class Menus:
 
 
 def _submenu(menu: QMenu, title: str) -> QMenu:
+    """A Mac opens a submenu even if it is disabled, so only its items may have conditions."""
     submenu = menu.addMenu(title)
     submenu.menuAction().setMenuRole(Role.NoRole)
     return submenu

@@ -186,6 +186,7 @@ class MarkdownView(TextView):
             shape.setBorderStyle(QTextFrameFormat.BorderStyle.BorderStyle_None)
             shape.setCellSpacing(0)
             shape.setTopMargin(6)
+            shape.setBottomMargin(theme.text_size)
             shape.setLeftMargin(_indent(line))
             self._table = table = cursor.insertTable(1, len(line.cells), shape)
         else:
@@ -291,7 +292,7 @@ class MarkdownView(TextView):
 
 
 def _indent(line: Line) -> float:
-    return line.lists * theme.text_size * 1.8 + line.quotes * _QUOTE_INDENT
+    return line.lists * theme.text_size * 2 + line.quotes * _QUOTE_INDENT
 
 
 def _block_format(line: Line) -> QTextBlockFormat:
@@ -300,8 +301,8 @@ def _block_format(line: Line) -> QTextBlockFormat:
     block.setLineHeight(size * 0.35, _ADDED_HEIGHT)
     block.setTopMargin(size * {"heading": 1.1, "item": 0.3, "code": 0, "code_end": 0}.get(line.kind, 0.7))
     if line.kind == "item":
-        block.setTextIndent(-size * 1.5)
-        block.setTabPositions([QTextOption.Tab(size * 1.5, QTextOption.TabType.LeftTab)])
+        block.setTextIndent(-size * 1.8)
+        block.setTabPositions([QTextOption.Tab(size * 1.8, QTextOption.TabType.LeftTab)])
     elif line.kind == "code":
         block.setLeftMargin(_indent(line) + _CODE_PADDING)
         block.setRightMargin(_CODE_PADDING)

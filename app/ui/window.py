@@ -18,6 +18,7 @@ from .controls import Box, Button, Label, Logo, ShortLabel, centred, column, row
 from .files import Files
 from .menus import Menus
 from .models import ModelsPage
+from .panels import Panels
 from .sidebar import Sidebar
 from .speed import SpeedPanel
 from .theme import DEFAULT_TEXT_SIZE, TEXT_SIZES, theme
@@ -43,8 +44,6 @@ class Window(QMainWindow):
         self.setAcceptDrops(True)
         self.resize(1280, 820)
         self.restoreGeometry(QByteArray.fromBase64(self._preferences.get("geometry", "").encode()))
-        self.sidebar.setVisible(self._preferences.get("sidebar", True))
-        self.speed.setVisible(self._preferences.get("speed", True))
         self.speed.tint.setChecked(self._preferences.get("tint", False))
         self._present()
 
@@ -69,16 +68,17 @@ class Window(QMainWindow):
     def _lay_out(self) -> None:
         self._title = ShortLabel(look="strong")
         self._model = Button("", self._toggle_models, "chip", "model")
+        settings = Button("Chat settings", self.show_settings, "icon", "settings")
+        speed = Button("Show or hide speed", lambda: self.panels.toggle("speed"), "icon", "speed")
+        self._chat_tools = Box(row(4, settings, speed, spacing=2))
         header = row(
-            Button("Show or hide chats", lambda: self.toggle(self.sidebar), "icon", "sidebar"),
+            Button("Show or hide chats", lambda: self.panels.toggle("sidebar"), "icon", "sidebar"),
             4,
             self._title,
             None,
             8,
             self._model,
-            4,
-            Button("Chat settings", self.show_settings, "icon", "settings"),
-            Button("Show or hide speed", lambda: self.toggle(self.speed), "icon", "speed"),
+            self._chat_tools,
             spacing=2,
             margins=(12, 11, 12, 11),
         )
@@ -87,10 +87,9 @@ class Window(QMainWindow):
         self._pages.addWidget(self.models)
         banners = centred(self.banners, TEXT_WIDTH + 16, (20, 0, 20, 0))
         middle = Box(column(header, Box(look="rule"), banners, self._pages, spacing=0, grow=self._pages))
-        middle.setMinimumSize(440, 420)
         self._toast = Toast(middle)
-        self._beside_chat = Box(row(self.speed))
-        self.setCentralWidget(Box(row(self.sidebar, middle, self._beside_chat, spacing=0, grow=middle)))
+        self.panels = Panels(self.sidebar, middle, self.speed, self._preferences)
+        self.setCentralWidget(self.panels)
 
     def _connect(self) -> None:
         workspace, page = self.workspace, self.page
@@ -100,7 +99,7 @@ class Window(QMainWindow):
         workspace.needs_model.connect(self._ask_for_model)
         workspace.failed.connect(self.banners.error)
         workspace.noticed.connect(self.banners.notice)
-        workspace.loader.failed.connect(self.banners.error)
+        workspace.loader.failed.connect(self._explain_load)
         workspace.loader.changed.connect(self._present_models)
         workspace.loader.surveyed.connect(self._present_models)
         for interval, redraw in ((_TEXT_INTERVAL, self._present_text), (_FIGURES_INTERVAL, self._present_figures)):
@@ -108,6 +107,7 @@ class Window(QMainWindow):
             timer.timeout.connect(redraw)
             workspace.streamed.connect(lambda timer=timer: timer.isActive() or timer.start())
 
+        self.panels.changed.connect(self._present_figures)
         self.sidebar.chosen.connect(self.show_chat)
         self.sidebar.menu_wanted.connect(self._menus.chat.popup)
         self.sidebar.chats.renamed.connect(workspace.rename, Qt.ConnectionType.QueuedConnection)
@@ -156,20 +156,16 @@ class Window(QMainWindow):
         self.workspace.ask(request)
 
     def compare(self) -> None:
-        self.speed.show()
+        self.panels.want("speed")
         self.workspace.ask(Request("compare"))
 
-    def toggle(self, panel: QWidget) -> None:
-        panel.setVisible(panel.isHidden())
-        self._present_figures()
-
     def begin_search(self) -> None:
-        self.sidebar.show()
+        self.panels.want("sidebar")
         self.sidebar.search.setFocus()
         self.sidebar.search.selectAll()
 
     def begin_renaming(self) -> None:
-        self.sidebar.show()
+        self.panels.want("sidebar")
         self.sidebar.begin_renaming()
 
     def delete_chat(self) -> None:
@@ -216,6 +212,12 @@ class Window(QMainWindow):
         if choice:
             self._show_page()
 
+    def _explain_load(self, sentence: str) -> None:
+        """The remedy is on the Models page. A user who is reading a chat, or has begun to write, is left there."""
+        self.banners.error(sentence)
+        if not (self.workspace.messages or self.workspace.chat.unsent.message):
+            self._show(self.models)
+
     def _ask_for_model(self) -> None:
         self.show_models()
         self.banners.notice("Choose a model first. Anything you wrote is still in the chat.")
@@ -261,7 +263,8 @@ class Window(QMainWindow):
 
     def _present_header(self) -> None:
         loader, choosing = self.workspace.loader, self._pages.currentWidget() is self.models
-        self._beside_chat.setVisible(not choosing)
+        self.panels.withhold("speed" if choosing else "")
+        self._chat_tools.setVisible(not choosing)
         self._title.setText("Models" if choosing else " ".join(self.workspace.title.split()))
         choice = loader.loaded.choice if loader.loaded else loader.loading
         name = model_name(choice.model) if choice else "Choose a Model"
@@ -289,6 +292,4 @@ class Window(QMainWindow):
 
     def closeEvent(self, event: QCloseEvent) -> None:
         self._preferences.set("geometry", bytes(self.saveGeometry().toBase64().data()).decode())
-        self._preferences.set("sidebar", not self.sidebar.isHidden())
-        self._preferences.set("speed", not self.speed.isHidden())
         self._preferences.set("tint", self.speed.tint.isChecked())

@@ -32,12 +32,13 @@ def test_the_bundle_names_its_launcher_icon_and_document_type(tmp_path):
 
 def test_the_launcher_starts_this_python_with_the_shells_folders(tmp_path, monkeypatch):
     python = tmp_path / "it's a $python"
-    python.write_text('#!/bin/sh\necho "$HF_HOME|$*"\n')
+    python.write_text('#!/bin/sh\necho "$CFProcessPath|$HF_HOME|$*"\n')
     python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(python))
     monkeypatch.setenv("HF_HOME", "/Volumes/My Disk")
     launcher = write_bundle(tmp_path) / "Contents/MacOS/edgespec"
-    assert subprocess.check_output([launcher], env={}, text=True) == "/Volumes/My Disk|-P -m edgespec_app\n"
+    printed = subprocess.check_output([launcher], env={}, text=True)
+    assert printed == f"{launcher}|/Volumes/My Disk|-P -m edgespec_app\n"
 
 
 def test_installing_needs_a_mac(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """What the window does with no model loaded."""
 
 import json
+import sys
 
 import pytest
 from PySide6.QtCore import Qt, QUrl
@@ -142,7 +143,7 @@ def test_unsent_text_stays_with_its_chat_and_outlives_the_app(user):
 def test_settings_are_checked_and_kept_with_the_chat(user):
     add(user, "Owls", "Tell me", "They hunt")
     user.configure({"System prompt": "Be brief.", "Top-p": "2"})
-    assert user.sees("top_p must be a number from 0 to 1")
+    assert user.sees("Top-p must be a number from 0 to 1")
     user.type("Top-p", "0,9")
     user.click("Save")
     assert (user.saved().system, user.saved().settings) == ("Be brief.", edgespec.Settings(top_p=0.9))
@@ -191,6 +192,28 @@ def test_the_system_can_open_a_file(user, qapp, tmp_path):
     user.until(lambda: user.titles() == ["Hello there"] and user.sees("bad.edgespec"))
 
 
+def test_qt_knows_the_arguments_that_a_mac_sends_as_files(qapp):
+    assert qapp.arguments()[1:] == sys.orig_argv[1:]
+
+
+def test_a_new_chat_has_no_earlier_versions(user):
+    user.choose_within("Earlier Versions", 0)
+    assert not user.titles()
+
+
+def test_a_narrow_window_shows_the_panel_asked_for_last(user):
+    def shown():
+        return user.window.sidebar.isVisible(), user.window.speed.isVisible()
+
+    user.press("Ctrl+N")
+    user.window.resize(720, 500)
+    user.until(lambda: shown() == (True, False))
+    user.click("Show or hide speed")
+    assert (shown(), user.window.width()) == ((False, True), 720)
+    user.window.resize(1200, 500)
+    user.until(lambda: shown() == (True, True))
+
+
 def test_the_look_and_the_geometry_are_remembered(user):
     add(user, "Owls", "Tell me", "They hunt")
     height = user.find("Reply").height()
@@ -198,8 +221,9 @@ def test_the_look_and_the_geometry_are_remembered(user):
     user.press("Ctrl+=")
     user.choose("Dark")
     user.click("Show or hide speed")
-    user.until(lambda: user.window.resize(720, 500) or user.window.width() == 720)
-    user.restart()
+    user.window.resize(720, 500)
+    user.quit()
+    user.start(size=None)
     user.open_chat("Owls")
     user.until(lambda: user.find("Reply").height() > height)
     assert (theme.dark, theme.text_size, user.window.width()) == (True, 16, 720)
@@ -216,7 +240,8 @@ def test_every_control_has_an_accessible_name(user):
     add(user, "Owls", "Tell me", "```\ncode\n```")
     user.press("Ctrl+L")
     user.find("Precision")
-    user.click("Chat settings")
+    user.press("Ctrl+,")
+    user.find("System prompt")
     kinds = (QPushButton, Switch, QLineEdit, QComboBox, QTextEdit, QPlainTextEdit)
     controls = [control for kind in kinds for control in user.window.findChildren(kind)]
     assert [c for c in controls if not c.accessibleName() and not isinstance(c.parent(), QComboBox)] == []

@@ -9,7 +9,7 @@ from app.ui.text import MarkdownView
 from app.ui.theme import theme
 
 PIECES = ["word ", "🦉", "\n", "\n\n", "\r\n", "# ", "- ", "1. ", "> ", "    ", "**", "`", "```\n", "---\n", "===", "|"]
-PIECES += ["```python\n", "x = 1\n" * 30, "| a | b |\n", "|---|--:|\n", "[a](http://b)", "<b>", "&amp;", "\\*"]
+PIECES += ["```python\n", "x = 1\n" * 30, "| a | b |\n", "|---|--:|\n", "[a](http://b)", "<b>", "&amp;", "\\*", "$$"]
 
 
 @pytest.fixture
@@ -66,6 +66,15 @@ def test_a_late_update_parses_no_more_than_an_early_one(monkeypatch, opening, li
 def test_markup_shows_as_it_was_written(view, text):
     view.set_text(text)
     assert view.toPlainText() == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["2*3*4", "(a+b)*c*(d)", "2**3 + 4**5", r"\(a_{1} \\ b_{2}\)", "\\[\n\\{x\\}\n\\]", r"$\{a\}_1 *b*$", "$$*x*$$"],
+)
+def test_mathematics_keeps_every_sign(view, text):
+    view.set_text(f"**So** {text}, for $5 *or* $6")
+    assert view.toPlainText() == f"So {text}, for $5 or $6"
 
 
 @pytest.mark.parametrize("phrase", ["Some *more* words. ", "word ", "文。"])

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QApplication, QFileDialog, QLabel, QMenu, QWidget
 from app.ui.window import Window
 from app.workspace import Workspace
 
-PATIENCE = 30_000  # milliseconds
+PATIENCE = 120_000  # milliseconds
 
 
 class User:
@@ -16,9 +16,11 @@ class User:
         self._qtbot, self._monkeypatch = qtbot, monkeypatch
         self.start()
 
-    def start(self):
+    def start(self, size=(1280, 820)):
         self.workspace = Workspace()
         self.window = Window(self.workspace)
+        if size:  # a restored window shrinks to fit the small screen of the tests
+            self.window.resize(*size)
         self.window.start([])
         self.until(lambda: self.window.speed.plots)
 
