@@ -1,6 +1,8 @@
 import functools
+import gc
 import logging
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +10,21 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    """An install goes on when the extension fails to build, and then its tests would only skip."""
+    from edgespec.mlx_kernels.backend import native_problem
+
+    if os.environ.get("CI") and sys.platform == "linux" and native_problem():
+        pytest.exit(native_problem(), 1)
+
+
+def pytest_collection_finish():
+    """Closing a session collects garbage, and would walk through all that the libraries hold each time."""
+    import edgespec.chat.session  # noqa: F401
+
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
