@@ -7,6 +7,7 @@ _SOURCES = {
     "model": "Draft model",
     "ngram": "N-grams",
     "mtp": "MTP",
+    "assistant": "Assistant",
     "eagle3": "EAGLE-3",
     "dflash": "DFlash",
     "dflash2": "DFlash2",

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import platformdirs
+
+_ABANDONED_SECONDS = 3600  # a partial file this old was left by a process that was killed
 
 
 def data_folder() -> Path:
@@ -26,10 +29,14 @@ def cache_folder() -> Path:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file that takes the place of `path` only once it is whole and on the disk."""
     path = path.resolve()  # through a link, so that the link stays one
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    with contextlib.suppress(OSError):
+        for left in path.parent.glob(".edgespec-*.partial"):
+            if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
+                left.unlink()
+    partial = path.with_name(f".edgespec-{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):  # no earlier file, or a file system without modes
                 partial.chmod(path.stat().st_mode)
             yield file
             file.flush()

@@ -3,16 +3,13 @@
 import contextlib
 import os
 import shutil
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgespec.errors import EdgespecError
+from edgespec.errors import EdgespecError, StateError
 from edgespec.notices import notice
-from edgespec.session.state_file import writing
-
-_ABANDONED_SECONDS = 3600  # a partial file this old was left by a process that was killed
+from edgespec.session.state_file import StateFile, read_state, writing
 
 
 @dataclass(frozen=True)
@@ -25,16 +22,17 @@ class CacheFolder:
     def has(self, chat: int) -> bool:
         return os.access(self._path(chat), os.R_OK)
 
-    def read(self, chat: int, load: Callable[[Path], None]) -> None:
+    def read(self, chat: int) -> StateFile | None:
         if not self.has(chat):
-            return
-        try:
-            load(self._path(chat))
-        except EdgespecError:
-            notice("This chat's cache is damaged, so the chat will be read again.")
-            self.discard(chat)
+            return None
         with contextlib.suppress(OSError):
             os.utime(self._path(chat))  # eviction goes by last use
+        try:
+            return read_state(self._path(chat))
+        except StateError:
+            notice("This chat's cache is damaged, so the chat will be read again.")
+            self.discard(chat)
+            return None
 
     def write(self, chat: int, save: Callable[[Path], None]) -> None:
         try:
@@ -65,14 +63,11 @@ class CacheFolder:
 
     def _evict(self) -> None:
         with contextlib.suppress(OSError):  # another process may be evicting too
-            files = {path: path.stat() for path in self.folder.iterdir()}
+            files = {path: path.stat() for path in self.folder.glob("*.edgespec")}
             total = 0
             for path, status in sorted(files.items(), key=lambda file: -file[1].st_mtime_ns):
-                if path.suffix == ".edgespec":
-                    total += status.st_size
-                    if total > self.cap_bytes:
-                        path.unlink(missing_ok=True)
-                elif path.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                total += status.st_size
+                if total > self.cap_bytes:
                     path.unlink(missing_ok=True)
 
     def _path(self, chat: int) -> Path:

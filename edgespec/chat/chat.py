@@ -2,40 +2,37 @@
 
 import contextlib
 import os
-import weakref
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import replace
 from threading import Event
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from edgespec.chat.messages import Conversation, Message
-from edgespec.chat.prompt_requests import next_request, user_message
+from edgespec.chat.prompt_requests import fingerprint, next_request, user_message
 from edgespec.chat.records import conversation_to_dict
 from edgespec.errors import InputError, UsageError
+from edgespec.interrupts import uninterrupted
 from edgespec.notices import notice
 from edgespec.session.comparing import compare
 from edgespec.session.results import TARGET, Chunk, Comparison, Reply
 from edgespec.session.saving import save_state
-from edgespec.session.sequence import Sequence
+from edgespec.session.sequence import Sequence, Stream
 from edgespec.session.settings import Settings
-from edgespec.session.state_file import StateFile, read_state
+from edgespec.session.state_file import StateFile
 
 if TYPE_CHECKING:
     from edgespec.chat.session import Session
-
-Stream = Generator[Chunk, None, None]
 
 
 class Chat:
     """Made by `Session.chat` and `Session.resume`. docs/python.md describes its members."""
 
     def __init__(self, session: "Session", conversation: Conversation) -> None:
-        self.on_change: Callable[[Conversation], None] | None = None
+        self._on_change: Callable[[Conversation], None] | None = None  # set by the library that tracks it
         self._session = session
         self._conversation = conversation
         self._sequence: Sequence | None = None
-        self._stream: weakref.ref[Stream] | None = None
 
     @property
     def conversation(self) -> Conversation:
@@ -126,8 +123,13 @@ class Chat:
         message = self.messages[index]
         if not (message.tokens and message.settings and message.stats and message.finish_reason):
             raise UsageError("Only a reply that edgespec generated can be compared.")
-        settings = message.settings.replace(draft_tokens=0, max_tokens=len(message.tokens))
-        request, _ = next_request(self._session._model, self._viewed(self.messages[:index]), settings)
+        model, settings = self._session._model, message.settings.replace(max_tokens=len(message.tokens))
+        request, _ = next_request(model, self._viewed(self.messages[:index]), settings, Message("assistant", ""))
+        if fingerprint(model, request) != message.fingerprint:
+            raise UsageError(
+                "This reply cannot be replayed, since the model, its settings or the text that it sees have changed. "
+                "Regenerate it first."
+            )
         drafted = Reply(
             text=message.content,
             thinking=message.thinking,
@@ -142,38 +144,26 @@ class Chat:
 
     def save(self, path: str | os.PathLike[str], *, caches: bool = True) -> None:
         sequence = self._live()
-        named = self._conversation if self._conversation.model else replace(self._conversation, **self._origin())
+        named = self._conversation if self._conversation.model else replace(self._conversation, **self._session._origin)
         record = {"kind": "chat", "conversation": conversation_to_dict(named)}
         save_state(path, record, sequence._idle("save") if sequence else None, caches=caches)
 
-    def load_caches(self, path: str | os.PathLike[str]) -> None:
-        """Take the caches of a state file. The next reply uses as much of them as agrees with the messages."""
-        self._adopt(read_state(path))
-
     def close(self) -> None:
-        self._end_stream()
         if self._sequence:
             self._sequence.close()
 
-    def __enter__(self) -> "Chat":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def _adopt(self, file: StateFile) -> None:
+        """Take a file's caches. The next reply uses as much of them as agrees with the messages."""
         try:
-            restored = self._session._restored(file)
+            self._sequence = self._session._restored(file)
         except InputError as error:  # the messages are the record; the ids only save time
             notice(f"The conversation is read again: {error}")
-            return
-        if restored:
-            self.close()
-            self._sequence = restored
-
-    def _origin(self) -> dict[str, Any]:
-        model = self._session._model
-        return {"model": model.name, "bits": model.bits, "adapter": model.adapter}
 
     def _live(self) -> Sequence | None:
         return self._sequence if self._sequence and self._sequence._held else None
@@ -183,14 +173,15 @@ class Chat:
             raise InputError(f"Message {index} is not one of this chat's {role} messages.")
         return index % len(self.messages)
 
+    @uninterrupted()
     def _change(self, **changes: Any) -> None:
         self._conversation = replace(self._conversation, **changes)
-        if self.on_change:
-            self.on_change(self._conversation)
+        if self._on_change:
+            self._on_change(self._conversation)
 
     def _end_stream(self) -> None:
-        if stream := self._stream and self._stream():
-            stream.close()
+        if self._sequence:
+            self._sequence._end_stream()
 
     def _viewed(self, messages: tuple[Message, ...]) -> Conversation:
         """The conversation with these messages. Another model's context may hold more of them."""
@@ -201,8 +192,8 @@ class Chat:
     def _answer(
         self, messages: tuple[Message, ...], settings: Settings, cancel: Event | None, begun: Message | None = None
     ) -> Stream:
-        viewed = self._viewed(messages)
-        request, first = next_request(self._session._model, viewed, settings, begun)
+        model, viewed = self._session._model, self._viewed(messages)
+        request, first = next_request(model, viewed, settings, begun)
         if sequence := self._live():
             sequence._begin(request)
         else:
@@ -215,17 +206,18 @@ class Chat:
             settings=request.settings,
             finish_reason="cancelled",
             stats=None,
+            fingerprint=fingerprint(model, request, begun),
         )
-        self._change(messages=(*messages, reply), first_in_view=first, **self._origin())
-        stream = self._follow(sequence, cancel)
-        self._stream = weakref.ref(stream)
-        return stream
+        with uninterrupted():
+            self._change(messages=(*messages, reply), first_in_view=first, **self._session._origin)
+            return sequence._open_stream(self._follow(sequence, cancel))
 
     def _follow(self, sequence: Sequence, cancel: Event | None) -> Stream:
         """Keep the last message in step with the stream, however that ends."""
         begun, state = self.messages[-1], sequence._state
         try:
             with contextlib.closing(sequence.stream(cancel=cancel)) as chunks:
+                yield Chunk()
                 for chunk in chunks:
                     if chunk.token is not None or chunk.reply:
                         self._change(messages=(*self.messages[:-1], _extended(self.messages[-1], chunk)))

@@ -3,11 +3,12 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from sqlite3 import Connection, Row
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Self
+from weakref import WeakKeyDictionary
 
 from edgespec import storage
 from edgespec.chat import rows, searching
@@ -38,12 +39,6 @@ class SavedChat:
     snippet: str = ""  # in search results, the text around a match
 
 
-class _Tracked(NamedTuple):
-    recorder: Recorder
-    opened: Stored | None
-    own_on_change: Callable[[Conversation], None] | None
-
-
 class Library:
     """Saved chats. One object belongs to one thread; any number of them may share a folder."""
 
@@ -52,7 +47,7 @@ class Library:
         caches = storage.cache_folder() if folder is None else self.folder / "cache"
         self._caches = CacheFolder(caches / "chats", cache_bytes)
         self._database = Database(self.folder / "chats.sqlite")
-        self._tracked: dict[Chat, _Tracked] = {}
+        self._recorders: WeakKeyDictionary[Chat, Recorder] = WeakKeyDictionary()
         with contextlib.suppress(EdgespecError):  # a full disk must not keep anyone from reading
             self._tidy()
 
@@ -122,38 +117,45 @@ class Library:
             row = _row(sql, id)
             stored = Stored(id, row["revision"], rows.conversation_of(sql, row))
         chat = session.chat(stored.conversation)
-        self._caches.read(id, chat.load_caches)
-        return self._track(chat, stored)
+        if file := self._caches.read(id):
+            chat._adopt(file)
+        self._record(chat, stored)
+        return chat
 
     def track(self, chat: "Chat") -> "Chat":
         """Store a chat that is not in the library yet, from its first message on."""
-        if chat not in self._tracked:
-            self._track(chat, None)
-            self._tracked[chat].recorder.store(chat.conversation)
+        if chat not in self._recorders:
+            if chat._on_change:
+                raise UsageError("Another Library tracks this chat. Call its leave first.")
+            self._record(chat, None).store(chat.conversation)
         return chat
 
     def id_of(self, chat: "Chat") -> int | None:
-        stored = self._tracked[chat].recorder.stored if chat in self._tracked else None
+        stored = self._recorders[chat].stored if chat in self._recorders else None
         return stored.id if stored else None
 
     def leave(self, chat: "Chat") -> bool:
         """Stop tracking a chat and write its caches. Returns whether all of its text is stored."""
-        if chat not in self._tracked:
+        if chat not in self._recorders:
             raise UsageError("This chat is not tracked by this library. Call open or track first.")
-        recorder, opened, _ = self._tracked[chat]
+        recorder = self._recorders[chat]
         recorder.store(chat.conversation)
         if stored := recorder.stored:
+            opened = recorder.opened
             unchanged = opened is not None and (opened.id, opened.revision) == (stored.id, stored.revision)
             if not (unchanged and self._caches.has(stored.id)) and chat.context_tokens:
                 self._caches.write(stored.id, chat.save)
-        chat.on_change = self._tracked.pop(chat).own_on_change  # last, so that an interrupted call leaves it tracked
+        del self._recorders[chat]  # last, so that an interrupted call leaves it tracked
+        chat._on_change = None
         return not recorder.failing
 
     def close(self) -> None:
-        for chat, tracked in self._tracked.items():
-            chat.on_change = tracked.own_on_change
-        self._tracked.clear()
-        self._database.close()
+        """Leave every tracked chat."""
+        try:
+            for chat in list(self._recorders):
+                self.leave(chat)
+        finally:
+            self._database.close()
 
     def __enter__(self) -> Self:
         return self
@@ -161,17 +163,10 @@ class Library:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _track(self, chat: "Chat", stored: Stored | None) -> "Chat":
-        recorder, own_on_change = Recorder(self._database, stored), chat.on_change
-
-        def on_change(conversation: Conversation) -> None:
-            recorder.on_change(conversation)
-            if own_on_change:
-                own_on_change(conversation)
-
-        chat.on_change = on_change
-        self._tracked[chat] = _Tracked(recorder, stored, own_on_change)
-        return chat
+    def _record(self, chat: "Chat", stored: Stored | None) -> Recorder:
+        recorder = self._recorders[chat] = Recorder(self._database, stored)
+        chat._on_change = recorder.on_change
+        return recorder
 
     def _tidy(self) -> None:
         """Make searchable the replies that a killed process left in pieces, and drop old trash."""

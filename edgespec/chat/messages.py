@@ -21,6 +21,7 @@ class Message:
     settings: Settings | None = field(default=None, kw_only=True)  # with the seed that was used
     finish_reason: FinishReason | None = field(default=None, kw_only=True)  # "cancelled" while it streams
     stats: Stats | None = field(default=None, kw_only=True)
+    fingerprint: str = field(default="", kw_only=True)  # of the weights, prompt and settings that gave `tokens`
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:
@@ -45,6 +46,8 @@ class Conversation:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "messages", tuple(self.messages))
+        if not all(issubclass(kind, Message) for kind in set(map(type, self.messages))):
+            raise InputError("Each of a conversation's messages must be a Message.")
         for name, kind in (("system", str | None), ("title", str), ("settings", Settings)):
             if not isinstance(getattr(self, name), kind):
                 raise InputError(f"A conversation's {name} cannot be {type(getattr(self, name)).__name__}.")

@@ -1,5 +1,6 @@
 """From a conversation to the token ids that the model sees."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,14 +13,17 @@ from edgespec.notices import notice_once
 from edgespec.session.state import shared_length
 
 _PLACE = "\ue000edgespec\ue001"  # stands for a reply, to find where a template puts it
-_REPLY_ROOM = 1024  # tokens kept free for a reply of no set length, or a quarter of the context if that is less
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # an import may hold an emoji that was cut in two
 _AFTER_DROPPING = 0.6  # of the context. Dropping turns means reading the rest again, so it is done seldom
 
 
-def fit(model: Model, conversation: Conversation, reply_tokens: int | None) -> tuple[list[int], int]:
-    """The prompt for the next reply, and the first message in it: later than before if the chat has outgrown it."""
+def fit(model: Model, conversation: Conversation, room: int, begun: int = 0) -> tuple[list[int], int]:
+    """The prompt for the next reply, and the first message in it.
+
+    That is later than before unless `room` tokens are free beside the `begun` that the reply has already.
+    """
     messages, context = conversation.messages, model.context_length
-    first = conversation.first_in_view if conversation.first_in_view < len(messages) else 0
+    first = conversation.first_in_view
 
     def prompt_from(start: int) -> list[int]:
         return prompt_ids(model, conversation.system, messages[start:])
@@ -29,9 +33,9 @@ def fit(model: Model, conversation: Conversation, reply_tokens: int | None) -> t
             ids = prompt_from(start)
         except TooLongError:
             return None
-        return ids if len(ids) <= most else None
+        return ids if len(ids) + begun <= most else None
 
-    if ids := within(first, context - min(reply_tokens or _REPLY_ROOM, context // 4)):
+    if ids := within(first, context - room):
         return ids, first
     starts = [first, *(index for index in range(first + 1, len(messages)) if messages[index].role == "user")]
     fitting = bisect_left(starts[:-1], True, key=lambda start: bool(within(start, _AFTER_DROPPING * context)))
@@ -48,12 +52,12 @@ def waypoints(model: Model, system: str | None, messages: Sequence[Message], pro
 def prompt_ids(model: Model, system: str | None, messages: Sequence[Message], *, reply: bool = True) -> list[int]:
     """An unchanged reply keeps the ids that it was generated as, which tokenizing its text might not give."""
     tokenizer, messages = model.tokenizer, _merged(messages)
-    text = _render(tokenizer, system, messages, reply)
+    text = whole_characters(_render(tokenizer, system, messages, reply))
     plain = tokenizer.encode(text, start=not tokenizer.has_template, most=model.context_length)
     if not any(message.tokens for message in messages) or not tokenizer.has_template:
         return plain
     blanked = [replace(message, content=_PLACE) if message.tokens else message for message in messages]
-    frames = _render(tokenizer, system, blanked, reply).split(_PLACE)
+    frames = whole_characters(_render(tokenizer, system, blanked, reply)).split(_PLACE)
     ids: list[int] = []
     done = at = 0  # characters of the text that are tokenized, and that are accounted for
     for frame, message in zip(frames, (message for message in messages if message.tokens), strict=False):
@@ -76,6 +80,10 @@ def own_tokens(tokenizer: Tokenizer, message: Message) -> list[int]:
     if tokens and tokens[-1] in tokenizer.end_tokens:
         tokens.pop()
     return tokens if tokens and max(tokens) < tokenizer.size else []
+
+
+def whole_characters(text: str) -> str:
+    return _HALF_CHARACTER.sub("\ufffd", text)
 
 
 def _content_end(text: str, start: int, content: str) -> int | None:

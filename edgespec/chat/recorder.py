@@ -9,6 +9,7 @@ from edgespec.chat import rows
 from edgespec.chat.database import Database
 from edgespec.chat.messages import Conversation, Message
 from edgespec.errors import EdgespecError
+from edgespec.interrupts import uninterrupted
 from edgespec.notices import notice
 
 
@@ -24,7 +25,7 @@ class Recorder:
     """Writes only what differs from `stored`, so that what other connections changed meanwhile stands."""
 
     def __init__(self, database: Database, stored: Stored | None) -> None:
-        self.stored = stored
+        self.opened = self.stored = stored
         self.failing = False
         self._database = database
 
@@ -32,6 +33,7 @@ class Recorder:
         if not (self.failing and _is_streaming(conversation)):  # each try at a locked database takes seconds
             self.store(conversation)
 
+    @uninterrupted()
     def store(self, conversation: Conversation) -> None:
         """Bring the library up to date, or say that it could not be. This never raises."""
         if conversation == self.stored.conversation if self.stored else not conversation.messages:

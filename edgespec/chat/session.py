@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from edgespec.chat.prompt_requests import Item, item_request
 from edgespec.chat.records import conversation_from_dict
 from edgespec.drafters.choosing import DraftChoice, listed
 from edgespec.errors import InputError, StateError
-from edgespec.models.model import check_bits, load_model
+from edgespec.models.model import Model, check_bits, load_model
 from edgespec.models.presets import default_model, lasting_name, preset_for
 from edgespec.models.progress import Report, ignore
 from edgespec.session.beams import beam_search
@@ -25,7 +25,8 @@ from edgespec.session.sequence import Sequence
 from edgespec.session.settings import Settings
 from edgespec.session.state_file import read_state
 
-_BATCH_TOKENS = 8192  # further requests wait while the live ones hold this many, which bounds their caches
+_BATCH_TOKENS = 8192  # further requests wait while the live ones are expected to hold this many
+_USUAL_REPLY = 256  # tokens
 
 
 def load(
@@ -62,6 +63,10 @@ def release_thread() -> None:
 class Session(Runtime):
     """Made by `load`. docs/python.md describes its members."""
 
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._origin: dict[str, Any] = {"model": model.name, "bits": model.bits, "adapter": model.adapter}
+
     def chat(self, conversation: Conversation | None = None, *, system: str | None = None, **settings: Any) -> Chat:
         """A new chat, or one that carries on a conversation."""
         self._open()
@@ -84,7 +89,7 @@ class Session(Runtime):
         self, requests: Iterable[Item], *, raw: bool = False, system: str | None = None, **settings: Any
     ) -> Generator[Reply, None, None]:
         """Yield a reply to each request, in order. A request that is refused raises after the replies before it."""
-        if isinstance(requests, str):
+        if isinstance(requests, str | Mapping):
             raise InputError("generate takes a list of prompts. For one, write generate([prompt]).")
         return self._replies(iter(requests), Settings().replace(**settings), raw, system)
 
@@ -128,5 +133,5 @@ class Session(Runtime):
             raise refusal
 
     def _has_room(self, live: Iterable[Sequence]) -> bool:
-        lengths = [len(sequence._state.tokens) for sequence in live]
+        lengths = [len(each._state.tokens) + min(each._state.reply.budget, _USUAL_REPLY) for each in live]
         return not lengths or (len(self._sequences) < limits.LIVE_SEQUENCES and sum(lengths) < _BATCH_TOKENS)

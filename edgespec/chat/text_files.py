@@ -1,26 +1,13 @@
-"""Text as people really save it: in any Unicode encoding, with any line ends."""
+"""Text as people really save it: with or without a byte-order mark, in UTF-8 or UTF-16, with any line ends."""
 
-import codecs
 import contextlib
+import json
 import os
-import re
 from pathlib import Path
 from typing import IO
 
 from edgespec import limits
 from edgespec.errors import InputError
-from edgespec.notices import notice
-
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_RARE_CONTROLS = re.compile("[\x00-\x06\x0e-\x19]")  # leaves out the controls that logs hold, such as bell and escape
-_LATIN = re.compile("[\t\n\r -~]")
 
 
 def read_text(path: str | os.PathLike[str], *, limit: int = limits.PROMPT_BYTES) -> str:
@@ -64,42 +51,10 @@ def too_big(name: str, limit: int) -> InputError:
 
 
 def decode_text(data: bytes, name: str) -> str:
-    encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode(encoding, errors="replace")
-        damaged = text.count("\ufffd")
-        if encoding == "utf-8" and len(text) - len(text.encode("ascii", "ignore")) < 2 * damaged:
-            text = data.decode("cp1252", errors="replace")  # most of what is not ASCII is not UTF-8 either
-            remark = f"{name} is not Unicode text, so it was read as Windows-1252."
-        else:
-            remark = f"{name} has bytes that are not valid {encoding.removesuffix('-sig').upper()}, shown as \ufffd."
-        if not _is_binary(text):
-            notice(remark)
-    if _is_binary(text):
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not text in UTF-8 or UTF-16, at byte {error.start:,}. Save it as UTF-8.") from None
+    if "\0" in text:
         raise InputError(f"{name} is not text. Save it as UTF-8 text first.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _is_binary(text: str) -> bool:
-    sample = text[:65536]
-    return "\0" in text or len(_RARE_CONTROLS.findall(sample)) > 1 + len(sample) // 32
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    start = data[:4096]
-    if b"\0" not in start or len(data) % 2:
-        return "utf-8"
-    # With no mark, the right wide encoding is the one that turns the zero bytes into Latin letters and spaces.
-    samples = {name: start.decode(name, "replace") for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")}
-    scores = {
-        name: len(_LATIN.findall(sample)) / len(sample)
-        for name, sample in samples.items()
-        if not _is_binary(sample) and "\ufffd" not in sample[:-1]
-    }
-    best = max(scores, key=scores.__getitem__, default="utf-8")
-    return best if scores.get(best, 0) > 0.1 else "utf-8"

@@ -10,7 +10,7 @@ from edgespec.cli.options import flag
 
 
 def app(
-    files: Annotated[list[Path] | None, typer.Argument(metavar="FILE...", help="Chats to import and open.")] = None,
+    files: Annotated[list[Path] | None, typer.Argument(metavar="FILE", help="Chats to import and open.")] = None,
     install: Annotated[
         bool, flag(None, "On a Mac, put edgespec.app in your Applications folder.", "--install")
     ] = False,

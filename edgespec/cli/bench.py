@@ -28,7 +28,7 @@ def bench(
     repeats: Annotated[int, flag("N", "Runs of each side, taken in turn. Default: 3.")] = 3,
     as_json: Json = False,
 ) -> None:
-    """Time plain against speculative decoding, and check that the tokens are equal."""
+    """Time plain against speculative decoding, and compare the tokens."""
     given: dict[str, Any] = {"max_tokens": 128, "seed": 1} | settings.given()
     for kind in set(kinds or ()) - PROMPTS.keys():
         raise InputError(f"--kind must be one of {', '.join(PROMPTS)}, not {kind!r}.")

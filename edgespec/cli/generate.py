@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from edgespec.cli import terminal
-from edgespec.cli.options import Json, ModelOptions, SettingOptions, System, flag, grouped
+from edgespec.cli.options import Json, JsonSettingOptions, ModelOptions, System, flag, grouped
 from edgespec.cli.replies import show_reply
 from edgespec.cli.signals import Cancel, cancelling
 from edgespec.errors import InputError
@@ -35,13 +35,15 @@ def generate(
     prompt: Annotated[str | None, flag("TEXT", "The prompt, as a flag.", "--prompt", "-p")] = None,
     model: ModelOptions,
     system: System = None,
-    raw: Annotated[bool, flag(None, "Continue the text, with no chat template.", "--raw")] = False,
+    raw: Annotated[
+        bool, flag(None, "Continue the text, with no chat template.", "--raw", "--ignore-chat-template")
+    ] = False,
     save: Annotated[Path | None, flag("FILE", "Write the conversation and its caches.")] = None,
     resume: Annotated[Path | None, flag("FILE", "Carry on a saved conversation, by default with its model.")] = None,
     input: Annotated[Path | None, flag("FILE", "Answer JSON Lines of requests, with one JSON result each.")] = None,
     beams: Annotated[int | None, flag("N", "Search with N beams and print the best.")] = None,
     as_json: Json = False,
-    settings: SettingOptions,
+    settings: JsonSettingOptions,
 ) -> None:
     """Answer one prompt, or a file of them."""
     from edgespec.cli.prompts import Prompt, read_requests

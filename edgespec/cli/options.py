@@ -54,7 +54,7 @@ class ModelOptions:
     ] = None
     draft_bits: Annotated[int | None, flag("4|8", "Quantize the drafter while loading.")] = None
     kv_bits: Annotated[int | None, flag("4|8", "Quantize the cache of full-attention layers.")] = None
-    adapter: Annotated[str | None, flag("FOLDER", "A LoRA adapter from mlx-lm.", "--adapter-path")] = None
+    adapter: Annotated[str | None, flag("FOLDER", "A LoRA adapter from mlx-lm.", "--adapter", "--adapter-path")] = None
 
     def load(self, *, remember: bool = False) -> "edgespec.Session":
         """Load the session, showing its progress. With `remember`, its model becomes the default."""
@@ -78,7 +78,7 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class SettingOptions:
-    """A flag for each field of `Settings`. None means that it was not given."""
+    """Flags for the fields of `Settings`. None means that it was not given."""
 
     max_tokens: Annotated[int | None, flag("N", "End the reply after N tokens.")] = None
     min_tokens: Annotated[int | None, flag("N", "Allow no end token before N tokens.")] = None
@@ -104,9 +104,6 @@ class SettingOptions:
     penalty_window: Annotated[int | None, flag("N", "Penalize only the last N tokens.")] = None
     no_repeat_ngram: Annotated[int | None, flag("N", "Never repeat a run of N tokens.")] = None
     logit_bias: Annotated[list[str] | None, flag("ID=X", "Add X to a token's logit; -inf bans it. Repeats.")] = None
-
-    logprobs: Annotated[int | None, flag("N", "In JSON, each token's log-probability and the best N.")] = None
-    filtered_logprobs: Annotated[bool | None, flag(None, "Take those after the filters.", "--filtered-logprobs")] = None
 
     strategy: Annotated[str | None, flag("NAME", "How to verify: target_match (default), greedy or topp (lossy).")] = (
         None
@@ -140,6 +137,14 @@ class SettingOptions:
             ) from None
         edgespec.Settings(**given)
         return given
+
+
+@dataclass(frozen=True)
+class JsonSettingOptions(SettingOptions):
+    """With the settings that show only in JSON."""
+
+    logprobs: Annotated[int | None, flag("N", "In JSON, each token's log-probability and the best N.")] = None
+    filtered_logprobs: Annotated[bool | None, flag(None, "Take those after the filters.", "--filtered-logprobs")] = None
 
 
 System = Annotated[str | None, flag("TEXT", "A system prompt.", "--system", "--system-prompt")]

@@ -19,9 +19,11 @@ def state(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A state file, or another program's export.")],
     to: Annotated[
         Literal["markdown", "json", "edgespec"] | None,
-        flag("FORMAT", "Convert to markdown, json (OpenAI-style) or edgespec.", "--to", "--format"),
+        flag("FORMAT", "Convert to markdown, json (OpenAI-style) or edgespec.", "--to"),
     ] = None,
-    output: Annotated[Path | None, flag("FILE", "Convert into this file, by its suffix.", "--output", "-o")] = None,
+    output: Annotated[
+        Path | None, flag("FILE", "Convert into this file. Its suffix is the default format.", "--output", "-o")
+    ] = None,
     number: Annotated[int | None, flag("N", "Take only the Nth chat of a file with several.", "--chat")] = None,
     as_json: Annotated[bool, flag(None, "Print the description, not the chat, as JSON.", "--json")] = False,
 ) -> None:

@@ -54,10 +54,10 @@ def _load(name: str, target: Model, bits: int | None, progress: Report) -> list[
 
 def _best_known(target: Model, bits: int | None, progress: Report) -> list[Drafter]:
     try:
-        if head := own_head(target, bits=bits):
-            return [head]
         if preset := preset_for(target.name):
             return [_load_network(preset.drafter, target, bits or preset.draft_bits, progress)]
+        if head := own_head(target, bits=bits):
+            return [head]
     except ModelError as error:
         notice(f"Drafting with n-grams alone: {error}")
     return []
@@ -67,7 +67,7 @@ def _load_network(name: str, target: Model, bits: int | None, progress: Report) 
     folder = fetch(name, progress, weights=False)
     config = read_config(folder)
     if is_trained(config):
-        return load_trained(name, target, bits=bits, progress=progress)
+        return load_trained(name, config, target, bits=bits, progress=progress)
     check_tokenizers(name, Tokenizer(folder), target)
     if bits is None and "quantization" in target.config and "quantization" not in config:
         bits = 8  # a 16-bit draft model is too slow beside a quantized target

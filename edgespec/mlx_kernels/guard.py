@@ -16,7 +16,7 @@ from edgespec import __version__
 from edgespec.mlx_kernels import extension, metal, plain
 from edgespec.mlx_kernels.backend import MLX_VERSION
 from edgespec.mlx_kernels.calls import STRATEGIES, Claim, RowSettings, SampleCall, Samples, VerifyCall
-from edgespec.notices import notice_once
+from edgespec.notices import notice
 from edgespec.storage import recall, remember
 
 # "greedy" is the sampler on greedy rows alone. Plain MLX then has no sort to do, so the race may go the other way.
@@ -55,14 +55,10 @@ class Check:
 
 @cache
 def trusted(kernel: str) -> bool:
-    """Whether to use this Metal kernel. It is checked only once for each machine and version."""
+    """Whether to use this Metal kernel. It is checked, and a fallback is said, once for each machine and version."""
     problem = recall("kernels", _key(kernel))
-    if not isinstance(problem, str):
-        problem = check_metal(kernel).problem
-    if problem:
-        notice_once(
-            f"The Metal {kernel} kernel {problem}, so plain MLX is used instead; `edgespec doctor` checks it again."
-        )
+    if not isinstance(problem, str) and (problem := check_metal(kernel).problem):
+        notice(f"The Metal {kernel} kernel {problem}, so plain MLX is used instead; `edgespec doctor` checks it again.")
     return not problem
 
 

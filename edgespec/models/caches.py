@@ -18,7 +18,8 @@ class Layout:
     """How one model's caches are made."""
 
     module: nn.Module
-    kv_bits: int | None
+    kv_bits: int | None = None
+    unpacks: bool = True  # attention is given floats, and not the quantized cache itself
     native: bool  # attention runs on the native kernel
     recorded: bool  # its recurrent layers record their inputs
 
@@ -29,7 +30,7 @@ class Layout:
     def _full_attention(self, original: KVCache) -> Store:
         if self.kv_bits is None:
             return FullStore()
-        return UnpackingStore(self.kv_bits) if self.native else QuantizedStore(bits=self.kv_bits)
+        return UnpackingStore(self.kv_bits) if self.unpacks else QuantizedStore(bits=self.kv_bits)
 
 
 _STORES: dict[type, Callable[[Layout, Any], Store | None]] = {

@@ -4,7 +4,12 @@ import contextlib
 import os
 import platform
 import sys
+from collections.abc import Callable
 from pathlib import Path
+
+from edgespec.notices import notice
+
+_wired_before: list[int] = []  # the wired limit that each holder found
 
 
 def is_apple_silicon() -> bool:
@@ -30,6 +35,29 @@ def gpu_working_set() -> int | None:
     return int(size) if size else None
 
 
+def wire_memory(name: str) -> Callable[[], None]:
+    """Keep a GPU's weights resident, without which macOS pages them, until every holder has called the result."""
+    import mlx.core as mx
+
+    size = mx.device_info().get("max_recommended_working_set_size")
+    if size is None:
+        return lambda: None
+    if mx.get_active_memory() > 0.9 * int(size):
+        notice(f"{name} nearly fills the memory that the GPU can keep resident, so it may be slow.")
+
+    def release() -> None:
+        mx.synchronize()
+        mx.set_wired_limit(_wired_before.pop())
+
+    mx.synchronize()  # the limit must not change while anything runs
+    _wired_before.append(mx.set_wired_limit(int(size)))
+    return release
+
+
 def machine_key() -> str:
     """Tells apart the machines, and thread counts, that may share one home folder."""
+    if is_apple_silicon():  # whose host name changes with the network
+        import mlx.core as mx
+
+        return f"{mx.device_info().get('device_name')} {os.cpu_count()}"
     return f"{platform.node()} {platform.machine()} {os.cpu_count()} {os.environ.get('EDGESPEC_THREADS', '')}".strip()

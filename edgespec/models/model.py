@@ -1,10 +1,11 @@
 """A loaded model: its weights, its tokenizer and the fastest way to run it here."""
 
+import contextlib
 import hashlib
 import json
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,18 +20,20 @@ from edgespec.models.caches import Layout
 from edgespec.models.fused import fused_runner
 from edgespec.models.hub import content_hash, fetch, read_config
 from edgespec.models.machine import total_memory
-from edgespec.models.native import NUMERICS, accelerate
+from edgespec.models.native import NUMERICS, accelerate, uncovered_formats
 from edgespec.models.progress import Progress, Report
 from edgespec.models.protocols import Rows, Runner
 from edgespec.models.recurrent import record_recurrences
 from edgespec.models.stock import StockRunner
-from edgespec.models.stores import flattened
+from edgespec.models.stores import UnpackingStore, flattened
 from edgespec.models.taps import Trunk
 from edgespec.models.tokenizer import Tokenizer
 from edgespec.models.weights import load_weights
+from edgespec.notices import notice
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 _EMBEDDINGS = ("embed_tokens", "embeddings", "embedding", "wte", "tok_embeddings", "word_embeddings")
+_MISFIT = (TypeError, ValueError, AttributeError)  # what a model raises when given a cache that it does not expect
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,7 +59,12 @@ class Model:
     @cached_property
     def context_length(self) -> int:
         declared = [self.config[key] for key in _CONTEXT_KEYS if isinstance(self.config.get(key), int)]
-        return min([*(length for length in declared[:1] if length > 0), limits.SEQUENCE_TOKENS])
+        length = declared[0] if declared and declared[0] > 0 else limits.SEQUENCE_TOKENS
+        # Qwen's way to a longer context is to add YaRN to the config, and leave the declared length as it was.
+        rope = self.config.get("rope_scaling") or self.config.get("rope_parameters")
+        if isinstance(rope, dict) and "yarn" in (rope.get("type"), rope.get("rope_type")):
+            length = max(length, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", 0)))
+        return min(length, limits.SEQUENCE_TOKENS)
 
     @property
     def prompt_step(self) -> int:
@@ -116,16 +124,13 @@ def load_model(
         module, config = load_weights(
             folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, report=report, prepare=prepare
         )
-        runner = _runner(module, chosen, kv_bits)
-        # One token shows that the model runs, and pays the costs of a first pass before anything is timed.
-        logits = runner.run([Rows(mx.array([0]), runner.new_cache(), 1)]).logits
-        assert logits is not None
-        mx.eval(logits)
+        runner, width = _runner(name, module, chosen == "cpu", kv_bits)
     except EdgespecError:
         raise
     except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:240]
-        raise ModelError(f"{name} cannot be loaded ({cause}). Check that mlx-lm supports it as given.") from error
+        raise ModelError(
+            f"{name} cannot be loaded ({_cause(error)}). Check that mlx-lm supports it as given."
+        ) from error
     mx.clear_cache()
     tuned = adapter_folder and content_hash(adapter_folder.glob("adapter*"))
     numerics = (fingerprint, bits, kv_bits, tuned, chosen, type(runner).__name__, NUMERICS, MLX_VERSION)
@@ -141,7 +146,7 @@ def load_model(
         runner=runner,
         backend=chosen,
         identity=hashlib.sha256(repr(numerics).encode()).hexdigest(),
-        width=logits.shape[-1],
+        width=width,
     )
 
 
@@ -150,16 +155,48 @@ def check_bits(label: str, value: object) -> None:
         raise InputError(f"{label} must be 4 or 8, not {value!r}.")
 
 
-def _runner(module: nn.Module, chosen: str, kv_bits: int | None) -> Runner:
-    native = chosen == "cpu"
+def _runner(name: str, module: nn.Module, native: bool, kv_bits: int | None) -> tuple[Runner, int]:
+    """The fastest runner that works for this model, and the width of its logits."""
     if native:
         accelerate(module)
+        if formats := ", ".join(sorted(uncovered_formats(module))):
+            notice(f"The native kernels do not cover some layers of {name} ({formats}), which run many times slower.")
     # mlx-lm keeps some arrays, such as RoPE's frequencies, outside the parameters.
     mx.eval([leaf for leaf in flattened(module).values() if isinstance(leaf, mx.array)])
-    fused = fused_runner(module) if native and kv_bits is None else None
-    return fused or StockRunner(
-        Layout(module=module, kv_bits=kv_bits, native=native, recorded=record_recurrences(module))
-    )
+    layout = Layout(module=module, native=native, recorded=record_recurrences(module))
+    runner = (fused_runner(module) if native and kv_bits is None else None) or StockRunner(layout)
+    width = _first_pass(runner)
+    return runner if kv_bits is None else _with_quantized_cache(name, replace(layout, kv_bits=kv_bits)), width
+
+
+def _with_quantized_cache(name: str, layout: Layout) -> Runner:
+    """Many of mlx-lm's models cannot attend to a quantized cache as it is, and only trying tells which."""
+    runner = StockRunner(layout)
+    if not any(isinstance(store, UnpackingStore) for store in runner.new_cache().stores):
+        notice(f"{name} has no full-attention layers, so its cache is not quantized.")
+        return runner
+    try:
+        _first_pass(runner)
+    except _MISFIT as error:
+        raise ModelError(f"The cache of {name} cannot be quantized ({_cause(error)}). Leave out kv_bits.") from error
+    if not layout.native:
+        with contextlib.suppress(*_MISFIT):
+            _first_pass(direct := StockRunner(replace(layout, unpacks=False)))
+            return direct
+        notice(f"{name} must unpack its quantized cache at each step, which saves memory but costs time.")
+    return runner
+
+
+def _first_pass(runner: Runner) -> int:
+    """One token shows that the model runs, and pays the costs of a first pass before anything is timed."""
+    logits = runner.run([Rows(mx.array([0]), runner.new_cache(), 1)]).logits
+    assert logits is not None
+    mx.eval(logits)
+    return logits.shape[-1]
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:240]
 
 
 def _adapter_folder(adapter: str) -> Path:
@@ -172,10 +209,12 @@ def _adapter_folder(adapter: str) -> Path:
 
 def _check_memory(name: str, files: list[Path], bits: int | None) -> None:
     needed = sum(_loaded_bytes(file, bits) for file in files)
-    if needed > 0.9 * total_memory():
+    held = mx.get_active_memory()  # by a draft model's target, or by another session
+    if held + needed > 0.9 * total_memory():
+        beside = f" beside the {held / 1e9:.1f} GB already loaded" if held >= 1e8 else ""
         raise ModelError(
-            f"{name} needs {needed / 1e9:.1f} GB for its weights, and this machine has {total_memory() / 1e9:.1f} GB. "
-            "Choose a smaller model, or fewer bits."
+            f"{name} needs {needed / 1e9:.1f} GB for its weights{beside}, and this machine has "
+            f"{total_memory() / 1e9:.1f} GB. Choose a smaller model, or fewer bits."
         )
 
 

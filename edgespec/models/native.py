@@ -12,7 +12,7 @@ from mlx import nn
 from mlx_lm.models import activations
 
 from edgespec.mlx_kernels.backend import backend, native
-from edgespec.models.native_layers import convert
+from edgespec.models.native_layers import Native, convert
 
 # Raised whenever a kernel's results change, since caches saved before then no longer continue exactly.
 NUMERICS = 1
@@ -30,6 +30,15 @@ def accelerate(module: nn.Module) -> None:
             layer.__class__ = _WRAPPED[type(layer)]
         else:
             convert(layer)
+
+
+def uncovered_formats(module: nn.Module) -> set[str]:
+    """The formats of the quantized layers that `accelerate` left to MLX."""
+    return {
+        f"{layer.bits}-bit {layer.mode} in groups of {layer.group_size}"
+        for layer in module.modules()
+        if hasattr(layer, "mode") and "scales" in layer and not isinstance(layer, Native)
+    }
 
 
 @contextmanager

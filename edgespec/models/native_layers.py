@@ -26,6 +26,7 @@ class Native(nn.Module):
 
     def adopt(self) -> None:
         """Finish the change of class."""
+        raise NotImplementedError
 
     @staticmethod
     def covers(layer: nn.Module) -> bool:
@@ -33,7 +34,7 @@ class Native(nn.Module):
 
 
 class _Float(Native):
-    """Float weights are read as they are."""
+    """Float weights are read in MLX's own layout."""
 
     @property
     def matrix(self) -> Any:
@@ -42,6 +43,11 @@ class _Float(Native):
     @staticmethod
     def covers(layer: nn.Module) -> bool:
         return native().covers(layer.weight) and _whole_panels(layer)
+
+    def adopt(self) -> None:
+        # mlx-lm transposes or splits some checkpoints' weights, and such a view would be copied at every call.
+        self.weight = mx.contiguous(self["weight"])
+        mx.eval(self["weight"])
 
 
 class _Packed(Native):

@@ -1,18 +1,19 @@
-"""Rolling back gated-delta and short-convolution layers by replaying only their recurrence.
+"""Rolling back gated-delta, state-space and short-convolution layers by replaying only their recurrence.
 
 During a short pass each such layer records what fed its state. Keeping the first rows of that pass is then a slice of
-the convolution's input and one more call of the delta rule; no projection runs again.
+the convolution's input and one more call of the update rule; no projection runs again.
 """
 
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import gated_delta
+from mlx_lm.models import gated_delta, ssm
 from mlx_lm.models.cache import ArraysCache
 
 from edgespec import limits
@@ -25,14 +26,18 @@ _MIXERS = {
     "mlx_lm.models.qwen3_next.Qwen3NextGatedDeltaNet": "conv1d",
     "mlx_lm.models.lfm2.ShortConv": "conv",
     "mlx_lm.models.lfm2_moe.ShortConv": "conv",
+    "mlx_lm.models.falcon_h1.FalconH1Mixer": "conv1d",
+    "mlx_lm.models.granitemoehybrid.GraniteMoeHybridMamba2Mixer": "conv1d",
+    "mlx_lm.models.nemotron_h.NemotronHMamba2Mixer": "conv1d",
 }
-_PER_ROW = 5  # the delta rule's leading arguments, q, k, v, a and b, have one row per token
+# An update rule: the places of those of its arguments that have one row per token
+_RULES = {gated_delta.gated_delta_update: (0, 1, 2, 3, 4), ssm.ssm_update: (0, 2, 3, 5)}
 
 
 @dataclass
 class _Tape:
     convolved: mx.array | None = None  # [1, kernel - 1 + rows, channels]: the old tail, then the new rows
-    delta: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    update: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None = None
 
 
 _recording: ContextVar[_Tape | None] = ContextVar("recording", default=None)
@@ -55,10 +60,10 @@ class RecurrentStore(SnapshotStore):
             return
         tape = self.handle.tape
         self.handle[0] = mx.contiguous(tape.convolved[:, rows : rows + self.handle[0].shape[1]])
-        if tape.delta:
-            arguments, options = tape.delta
-            kept = [argument[:, :rows] for argument in arguments[:_PER_ROW]]
-            self.handle[1] = gated_delta.gated_delta_update(*kept, *arguments[_PER_ROW:], **options)[1]
+        if tape.update:
+            rule, arguments, options = tape.update
+            kept = [each[:, :rows] if place in _RULES[rule] else each for place, each in enumerate(arguments)]
+            self.handle[1] = rule(*kept, **options)[1]
 
 
 def record_recurrences(module: nn.Module) -> bool:
@@ -69,22 +74,24 @@ def record_recurrences(module: nn.Module) -> bool:
         if convolution := _MIXERS.get(f"{kind.__module__}.{kind.__name__}"):
             layer.__class__ = _recording_mixer(kind)
             layer[convolution].__class__ = _recording_convolution(layer[convolution].__class__)
-            if "gated_delta_update" in (names := vars(sys.modules[kind.__module__])):
-                names["gated_delta_update"] = _recording_delta_rule
+            names = vars(sys.modules[kind.__module__])
+            names |= {rule.__name__: partial(_recording_rule, rule) for rule in _RULES if rule.__name__ in names}
             found = True
     return found
 
 
 @cache
 def _recording_mixer(kind: Any) -> type:
-    def call(self: nn.Module, x: mx.array, mask: mx.array | None = None, cache: Any = None) -> Any:
+    def call(self: nn.Module, *arguments: Any, **options: Any) -> Any:
+        x, *others = *arguments, *options.values()  # the families order and name these differently
         tape = None
-        if isinstance(cache, _TapedCache):
-            cache.tape = _Tape()
-            tape = cache.tape if x.shape[1] <= limits.DRAFT_TOKENS + 1 else None
+        for given in others:
+            if isinstance(given, _TapedCache):
+                given.tape = _Tape()
+                tape = given.tape if x.shape[1] <= limits.DRAFT_TOKENS + 1 else None
         before = _recording.set(tape)
         try:
-            return kind.__call__(self, x, mask, cache)
+            return kind.__call__(self, *arguments, **options)
         finally:
             _recording.reset(before)
 
@@ -101,7 +108,7 @@ def _recording_convolution(kind: Any) -> type:
     return type(kind.__name__, (kind,), {"__call__": call})
 
 
-def _recording_delta_rule(*arguments: Any, **options: Any) -> Any:
+def _recording_rule(rule: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     if tape := _recording.get():
-        tape.delta = arguments, options
-    return gated_delta.gated_delta_update(*arguments, **options)
+        tape.update = rule, arguments, options
+    return rule(*arguments, **options)

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 
+from edgespec.models.batching import SharedLayer, attend_separately
 from edgespec.models.caches import LayeredCache, Layout
 from edgespec.models.native import native_ops
 from edgespec.models.protocols import Output, Rows
@@ -21,6 +22,8 @@ class StockRunner:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._shares = all(type(layer) is FullStore for layer in self.new_cache().layers)
+        if self._shares:
+            attend_separately(layout.module)
 
     def new_cache(self) -> LayeredCache:
         return LayeredCache(self._layout)
@@ -44,11 +47,11 @@ class StockRunner:
         marks = [rows.cache.mark() for rows in batch]
         tokens = mx.stack([mx.pad(rows.tokens, (0, max(counts) - rows.tokens.size)) for rows in batch])
         offsets = mx.array([mark.length for mark in marks])
-        layers = [_Padded(stores, counts, offsets) for stores in zip(*map(_layers, batch), strict=True)]
+        layers = [SharedLayer(stores, counts, offsets) for stores in zip(*map(_layers, batch), strict=True)]
         try:
             return self._call(tokens, layers, taps)
-        except (TypeError, ValueError, AttributeError) as error:
-            notice(f"This model cannot run several sequences in one pass ({error}), so they take turns.")
+        except (TypeError, ValueError, AttributeError):
+            notice("This model cannot run several sequences in one pass, so they take turns.")
             self._shares = False
             for rows, mark in zip(batch, marks, strict=True):
                 rows.cache.restore(mark)
@@ -67,28 +70,6 @@ class StockRunner:
     @cached_property
     def _trunk(self) -> Trunk:
         return Trunk(self._layout.module)
-
-
-class _Padded:
-    """One layer's stores of several sequences, seen as one cache whose rows are padded on the right."""
-
-    def __init__(self, stores: Sequence[FullStore], counts: list[int], offsets: mx.array) -> None:
-        self._stores, self._counts, self.offset = stores, counts, offsets
-        self._width = max(store.offset + count for store, count in zip(stores, counts, strict=True))
-
-    def make_mask(self, count: int, window_size: int | None = None, return_array: bool = False) -> mx.array:
-        distance = (self.offset[:, None] + mx.arange(count))[:, None, :, None] - mx.arange(self._width)
-        return (distance >= 0) & (distance < window_size) if window_size else distance >= 0
-
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
-        fetched = [
-            store.update_and_fetch(keys[i : i + 1, :, :count], values[i : i + 1, :, :count])
-            for i, (store, count) in enumerate(zip(self._stores, self._counts, strict=True))
-        ]
-        return tuple(mx.concatenate([self._padded(part) for part in parts]) for parts in zip(*fetched, strict=True))
-
-    def _padded(self, part: mx.array) -> mx.array:
-        return mx.pad(part, [(0, 0), (0, 0), (0, self._width - part.shape[2]), (0, 0)])
 
 
 def _layers(rows: Rows) -> list[Any]:

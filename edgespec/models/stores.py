@@ -87,12 +87,14 @@ class QuantizedStore(_Attention, QuantizedKVCache):
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
         widths = (keys.shape[-1], values.shape[-1])
+        if odd := [width for width in widths if width % 32]:
+            raise ValueError(f"its heads are {odd[0]} wide, which is not a multiple of 32")
         self.group_size = 64 if all(width % 64 == 0 for width in widths) else 32
         return super().update_and_fetch(keys, values)
 
 
 class UnpackingStore(_Attention):
-    """A `QuantizedStore` that hands out floats, for the native attention kernel."""
+    """A `QuantizedStore` that hands out floats, for attention that cannot read it as it is."""
 
     def __init__(self, bits: int) -> None:
         self._packed = QuantizedStore(bits=bits)
@@ -156,7 +158,8 @@ class WindowStore(_Attention):
         return self._latest(self.max_size)
 
     def save(self, brief: bool) -> Arrays:
-        return {} if brief else self.export()
+        # A copy, since a slice would keep the whole buffer alive.
+        return {} if brief else {name: mx.contiguous(rows) for name, rows in self.export().items()}
 
     def restore(self, saved: Arrays, length: int, rows: int) -> None:
         if saved and not rows:

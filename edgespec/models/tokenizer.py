@@ -13,6 +13,8 @@ from edgespec.errors import InputError, ModelError
 from edgespec.models.hub import read_config
 
 _SLICE = 2**19  # characters
+# gpt-oss thinks in one channel and answers in another. Its template refuses a message that holds these marks.
+_ANALYSIS, _FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
 
 
 class TooLongError(InputError):
@@ -26,6 +28,8 @@ class Tokenizer:
             self._inner: Any = load_tokenizer(folder, {"trust_remote_code": False}, eos_token_ids=declared or None)
             self.table: dict[str, int] = self._inner.get_vocab()
         except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise ModelError(f"The tokenizer in {folder} needs its own code, which edgespec never runs.") from error
             cause = " ".join(str(error).split())[:200]
             raise ModelError(f"The tokenizer in {folder} cannot be read ({cause}). Download it again.") from error
         # With no tokenizer files, Transformers makes up an empty tokenizer from the model's type.
@@ -41,6 +45,9 @@ class Tokenizer:
         self.thinking_marks: tuple[str, str] | None = (
             (self._inner.think_start, self._inner.think_end) if self._inner.has_thinking else None
         )
+        self._channels = {"<|channel|>", "<|message|>"} <= self.table.keys()
+        if self._channels:
+            self.thinking_marks = _ANALYSIS, f"<|end|><|start|>assistant{_FINAL}"
 
     @cached_property
     def identity(self) -> str:
@@ -71,6 +78,8 @@ class Tokenizer:
 
     def render(self, messages: list[dict[str, str]], *, reply: bool) -> str:
         """The chat template's text for these messages; with `reply`, up to where the assistant's answer begins."""
+        if self._channels:  # a reply that did not think begins with a mark
+            messages = [turn | {"content": turn["content"].removeprefix(_FINAL)} for turn in messages]
         try:
             return str(self._inner.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply))
         except Exception as error:

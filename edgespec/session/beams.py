@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from edgespec import limits
 from edgespec.errors import InputError
-from edgespec.session.reply import Request
+from edgespec.session.reply import ReplyWriter, Request
 from edgespec.session.results import Beam
 from edgespec.session.runtime import Runtime
 from edgespec.session.sequence import Sequence
@@ -24,6 +24,7 @@ def beam_search(runtime: Runtime, request: Request, width: int) -> list[Beam]:
     done: list[Beam] = []
     try:
         while live and len(done) < width:
+            before = {parent: parent._state.reply.fork() for parent in live}
             rounds = runtime.advance(list(live))
             candidates = [
                 (total + logprob, token, parent)
@@ -31,7 +32,7 @@ def beam_search(runtime: Runtime, request: Request, width: int) -> list[Beam]:
                 for token, logprob in (chunk.logprobs.top if chunk.logprobs else ())
             ]
             if candidates:  # there are none while the prompt is read
-                parents, live = live, _best(sorted(candidates, key=lambda each: -each[0]), width, done)
+                parents, live = live, _best(sorted(candidates, key=lambda each: -each[0]), before, width, done)
                 for parent in parents:
                     parent.close()
     finally:
@@ -40,13 +41,15 @@ def beam_search(runtime: Runtime, request: Request, width: int) -> list[Beam]:
     return sorted(done, key=lambda beam: -beam.score)[:width]
 
 
-def _best(candidates: list[tuple[float, int, Sequence]], width: int, done: list[Beam]) -> dict[Sequence, float]:
+def _best(
+    candidates: list[tuple[float, int, Sequence]], before: dict[Sequence, ReplyWriter], width: int, done: list[Beam]
+) -> dict[Sequence, float]:
     live: dict[Sequence, float] = {}
     for rank, (total, token, parent) in enumerate(candidates):
         if len(live) == width:
             break
         child = parent.fork()
-        child._state.replace_anchor(token)
+        child._state.replace_anchor(before[parent], token)
         if not child.finished:
             live[child] = total
             continue

@@ -16,8 +16,7 @@ from edgespec.session.trial import Trial
 
 def compare(sequence: Sequence, request: Request, drafted: Reply, cancel: Event | None = None) -> Comparison:
     """`sequence` is used up. If the plain run is cancelled, only the tokens that it reached are compared."""
-    request = replace(request, settings=request.settings.replace(draft_tokens=0))
-    sequence._begin(request)
+    sequence._begin(replace(request, settings=request.settings.replace(draft_tokens=0)))
     plain = sequence.run(cancel=cancel)
     same = shared_length(drafted.tokens, plain.tokens)
     if same == min(len(drafted.tokens), len(plain.tokens)):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 
+from edgespec.interrupts import uninterrupted
 from edgespec.mlx_kernels import Verdict
 from edgespec.models.model import Model
 from edgespec.session.chooser import Chooser
@@ -28,11 +29,10 @@ class Decoder:
         self._last_ended = 0.0
         self._rounds = 0
 
+    @uninterrupted()
     def advance(self, states: Sequence[SequenceState]) -> list[list[Chunk]]:
         """Read one step of each unfinished prompt, and give every other sequence at least one more token."""
         ready = [state for state in states if not state.unread]
-        if self._queued and self._queued.states != ready:
-            self.settle()
         chunks = {}
         for state in states:
             if state.unread:
@@ -43,6 +43,7 @@ class Decoder:
                 chunks |= dict(zip(ready, self._round(ready), strict=True))
         return [chunks[state] for state in states]
 
+    @uninterrupted()
     def settle(self) -> None:
         """Undo the queued step, so that every cache agrees with its tokens."""
         if self._queued:
@@ -50,10 +51,13 @@ class Decoder:
             self._queued = None
 
     @contextlib.contextmanager
-    def transaction(self, states: Sequence[SequenceState]) -> Iterator[None]:
-        """After any error or interrupt in the block, the sequences are as they were before it."""
+    def transaction(self, states: Sequence[SequenceState], launched: Trial | None = None) -> Iterator[None]:
+        """After any error in the block, the sequences are as they were before it, and before a `launched` trial."""
+        if self._queued and self._queued.states != states:
+            self.settle()
         counts = [len(state.reply.tokens) for state in states]
-        marks = self._queued.marks if self._queued else [state.cache.mark(brief=True) for state in states]
+        launched = launched or self._queued
+        marks = launched.marks if launched else [state.cache.mark(brief=True) for state in states]
         try:
             yield
         except BaseException:
@@ -109,12 +113,7 @@ class Decoder:
         return self.pacer.needs_plain_round or not any(state.reply.tokens for state in states)
 
     def _may_queue(self, drafts: Sequence[Draft]) -> bool:
-        replies = [draft.state.reply for draft in drafts]
-        return (
-            self._overlaps
-            and all(draft.drafter == TARGET for draft in drafts)
-            and all(reply.budget > 1 and not reply.penalties.active for reply in replies)
-        )
+        return self._overlaps and all(draft.drafter == TARGET and draft.state.reply.budget > 1 for draft in drafts)
 
     def _learn(self, commits: Sequence[Commit], context: int) -> None:
         first = commits[0].round

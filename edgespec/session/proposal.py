@@ -23,8 +23,6 @@ class Proposal:
             check_ids(tuple(tokens), state.model)
             if len(tokens) > limits.DRAFT_TOKENS:
                 raise InputError(f"A draft has at most {limits.DRAFT_TOKENS} tokens, not {len(tokens)}.")
-        while state.unread:
-            state.read()
         self._decoder, self._state, self._began = decoder, state, time.perf_counter()
         self._judged: tuple[Trial, Verdict] | None = None
         with decoder.transaction([state]):
@@ -42,7 +40,9 @@ class Proposal:
             raise UsageError(f"{count} tokens cannot be accepted: the target agrees with {verdict.accepted}.")
         if count is not None and count < verdict.accepted:
             verdict = Verdict(verdict.tokens[: count + 1], count, ended=False)
-        return self._decoder.commit(trial, [verdict], self._began)[0].chunks()
+        self._judged = None
+        with self._decoder.transaction([self._state], trial):
+            return self._decoder.commit(trial, [verdict], self._began)[0].chunks()
 
     def withdraw(self) -> None:
         if self._judged:

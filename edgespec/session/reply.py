@@ -1,7 +1,12 @@
 """A reply as it grows: its tokens, its text, and when it ends."""
 
+import copy
 import secrets
+from array import array
 from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
 
 from edgespec.errors import InputError
 from edgespec.mlx_kernels import RowSettings
@@ -12,6 +17,8 @@ from edgespec.session.results import FinishReason, Logprobs, Reply, Stats
 from edgespec.session.settings import Settings
 from edgespec.session.tally import Tally
 from edgespec.session.text import Characters, Stops, Thinking
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,10 +70,10 @@ class ReplyWriter:
         marks = tokenizer.thinking_marks if request.chat else None
         self._characters = Characters(tokenizer.decode, [] if request.chat else before[-4:])
         self._thinking = Thinking(marks, opened=request.chat and tokenizer.opens_thinking(before))
-        self._stops = Stops(self.settings.stop)
         self.penalties = Penalties(self.settings, before, tokenizer.end_tokens, model.width)
         self.penalties.extend(begun)
         self.begun_text = "".join(self._thinking.add(self._characters.add(token))[0] for token in begun)
+        self._stops, self._begun = Stops(self.settings.stop, self.begun_text), tuple(begun)
 
     @property
     def budget(self) -> int:
@@ -107,7 +114,7 @@ class ReplyWriter:
         text = self._stops.add(text)
         self._text.append(text)
         self._thought.append(thinking)
-        if self._stops.found or any(tuple(self.tokens[-len(run) :]) == run for run in self.settings.stop_tokens):
+        if self._stops.found or any(map(self._ends_with, self.settings.stop_tokens)):
             rest = self.finish("stop")
         elif not self.budget:
             rest = self.finish("length")
@@ -127,6 +134,10 @@ class ReplyWriter:
         self._thought.append(thinking)
         return text, thinking
 
+    def fork(self) -> "ReplyWriter":
+        """What `up_to` gives for all of the tokens, without going through them again."""
+        return _copied(self)
+
     def up_to(self, count: int, settings: Settings | None = None) -> "ReplyWriter":
         """A new writer with the first `count` tokens. Other settings may end it sooner."""
         writer = ReplyWriter(self._model, replace(self.request, settings=settings or self.settings))
@@ -137,3 +148,17 @@ class ReplyWriter:
             writer.add(token, known[index] if known else None)
         writer.tally = self.tally.up_to(len(writer.tokens))
         return writer
+
+    def _ends_with(self, run: tuple[int, ...]) -> bool:
+        return (*self._begun[-len(run) :], *self.tokens[-len(run) :])[-len(run) :] == run
+
+
+def _copied(part: T) -> T:
+    """A copy of a writer, or of one of its parts, that shares nothing that a token changes."""
+    twin = copy.copy(part)
+    for name, value in vars(part).items():
+        if isinstance(value, list | set | array | np.ndarray):
+            setattr(twin, name, copy.copy(value))
+        elif isinstance(value, Characters | Thinking | Stops | Penalties | Tally):
+            setattr(twin, name, _copied(value))
+    return twin

@@ -1,5 +1,6 @@
 """What decoding gives back: chunks while it runs, and a reply with its figures at the end."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -69,7 +70,11 @@ class Reply:
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints. `thinking` and `logprobs` are there only when they hold something."""
-        return {name: value for name, value in asdict(self).items() if value or name not in ("thinking", "logprobs")}
+        whole = asdict(self)
+        for row in whole["logprobs"]:
+            if row["logprob"] == -math.inf:  # which JSON cannot spell
+                row["logprob"] = None
+        return {name: value for name, value in whole.items() if value or name not in ("thinking", "logprobs")}
 
 
 @dataclass(frozen=True, kw_only=True)

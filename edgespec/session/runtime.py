@@ -15,10 +15,10 @@ from edgespec.drafters.choosing import DraftChoice, load_drafters
 from edgespec.drafters.protocol import Drafter
 from edgespec.errors import InputError, StateError, UsageError
 from edgespec.mlx_kernels import prepare
+from edgespec.models.machine import wire_memory
 from edgespec.models.model import Model
 from edgespec.models.progress import Report, ignore
 from edgespec.models.tokenizer import generation_config
-from edgespec.notices import notice
 from edgespec.session.decoder import Decoder
 from edgespec.session.reply import Request, check_ids
 from edgespec.session.results import Chunk
@@ -43,7 +43,8 @@ class Runtime:
         self._drafters: dict[str, Drafter] = {}
         self._sequences: weakref.WeakSet[Sequence] = weakref.WeakSet()
         self._costs_saved = time.monotonic()
-        self._wired_before = _wire_memory(model.name)
+        self._unwire = weakref.finalize(self, wire_memory(model.name))
+        self._unwire.atexit = False
         prepare(model.backend)
 
     @property
@@ -101,6 +102,8 @@ class Runtime:
         given = list(sequences)
         if len(set(given)) < len(given) or any(sequence._runtime is not self for sequence in given):
             raise UsageError("A round takes sequences of this session, each of them once.")
+        for sequence in given:
+            sequence._end_stream()
         active = [sequence for sequence in given if not sequence.finished and not sequence.paused]
         chunks = dict(zip(active, self._decoder.advance([each._usable("advance") for each in active]), strict=True))
         return [chunks.get(sequence, []) for sequence in given]
@@ -113,8 +116,7 @@ class Runtime:
         self._decoder.pacer.save()
         self._loaded, self._drafters = None, {}
         _free_memory()
-        if self._wired_before is not None:
-            mx.set_wired_limit(self._wired_before)
+        self._unwire()
 
     def __enter__(self) -> Self:
         return self
@@ -157,17 +159,6 @@ class Runtime:
         if self._loaded and time.monotonic() > self._costs_saved + _SAVE_COSTS_EVERY:
             self._decoder.pacer.save()
             self._costs_saved = time.monotonic()
-
-
-def _wire_memory(name: str) -> int | None:
-    """Keep a GPU's weights resident, without which macOS pages them. Returns the limit that held before."""
-    size = mx.device_info().get("max_recommended_working_set_size")
-    if size is None:
-        return None
-    if mx.get_active_memory() > 0.9 * int(size):
-        notice(f"{name} nearly fills the memory that the GPU can keep resident, so it may be slow.")
-    mx.synchronize()  # the limit must not change while anything runs
-    return mx.set_wired_limit(int(size))
 
 
 def _free_memory() -> None:

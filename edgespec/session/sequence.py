@@ -5,11 +5,12 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from threading import Event
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from edgespec.errors import InputError, UsageError
+from edgespec.interrupts import uninterrupted
 from edgespec.models.model import Model
 from edgespec.models.protocols import Mark
 from edgespec.session.proposal import Proposal
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from edgespec.session.runtime import Runtime
 
 Prompt = str | Iterable[int]
+Stream = Generator[Chunk, None, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +60,7 @@ class Sequence:
         self._held: SequenceState | None = state
         self._proposal: Proposal | None = None
         self._checkpoints: weakref.WeakSet[Checkpoint] = weakref.WeakSet()
-        self._stream: weakref.ref[Generator[Chunk, None, None]] | None = None
+        self._stream: weakref.ref[Stream] | None = None
         runtime._admit(self)
 
     @property
@@ -77,13 +79,10 @@ class Sequence:
     def reply(self) -> Reply:
         return self._state.reply.reply
 
-    def stream(self, *, cancel: Event | None = None) -> Generator[Chunk, None, None]:
+    def stream(self, *, cancel: Event | None = None) -> Stream:
         """Decode to the end. Closing the stream cancels the reply at the last token that it yielded."""
-        self._idle("stream")
-        self._end_stream()
-        stream = self._chunks(cancel or Event())
-        self._stream = weakref.ref(stream)
-        return stream
+        self._taken("stream")
+        return self._open_stream(self._chunks(cancel or Event()))
 
     def run(self, *, cancel: Event | None = None) -> Reply:
         deque(self.stream(cancel=cancel), maxlen=0)
@@ -99,12 +98,15 @@ class Sequence:
         self._checkpoints.add(checkpoint)
         return checkpoint
 
+    @uninterrupted()
     def restore(self, checkpoint: Checkpoint) -> None:
         """Go back to a checkpoint, withdrawing any pending proposal. Later checkpoints become invalid."""
         if checkpoint not in self._checkpoints:
             raise UsageError("This checkpoint is another sequence's, or the sequence has since gone back past it.")
         self._end_stream()
-        self._withdraw()
+        if self._proposal:
+            self._proposal.withdraw()
+            self._proposal = None
         if checkpoint not in self._checkpoints:
             raise UsageError("This checkpoint lay past the last token of a stream that was left unfinished.")
         self._checkpoints.discard(checkpoint)  # for good, if the rest fails
@@ -114,25 +116,30 @@ class Sequence:
     def fork(self, **settings: Any) -> "Sequence":
         """An independent copy. It keeps the seed, and so gives the same tokens, unless a setting is changed."""
         state = self._idle("fork").fork()
-        if settings:
-            changed = Request(prompt=state.reply.request.prompt, settings=self.settings.replace(**settings))
+        if settings or state.reply.finish_reason == "cancelled":
+            changed = replace(state.reply.request, settings=self.settings.replace(**settings))
             state.reply = state.reply.up_to(len(state.reply.tokens), changed.checked(state.model).settings)
             state.cut(len(state.reply.tokens))
         return Sequence(self._runtime, state)
 
     def propose(self, tokens: Iterable[int] | None = None) -> list[int]:
         """Begin a round with the drafter's draft, or with `tokens`. Returns the draft, less what cannot be emitted."""
-        state = self._idle("propose")
+        state = self._taken("propose")
         if self.finished:
             raise UsageError("This sequence has finished. Restore a checkpoint, or restart it.")
         given = None if tokens is None else _ids(tokens, "A draft must be token ids")
-        self._proposal = Proposal(self._runtime._decoder, state, given)
+        while state.unread:
+            self._runtime._decoder.advance([state])
+        with uninterrupted():
+            self._proposal = Proposal(self._runtime._decoder, state, given)
         return list(self._proposal.tokens)
 
+    @uninterrupted()
     def verify(self) -> int:
         """How many tokens of the pending proposal the target agrees with. Nothing is committed."""
         return self._pending().verify()
 
+    @uninterrupted()
     def accept(self, count: int | None = None) -> list[Chunk]:
         """Commit the agreed tokens, or the first `count` of them, and the target's next token."""
         chunks = self._pending().accept(count)
@@ -149,7 +156,7 @@ class Sequence:
             self._held = self._proposal = None
             self._checkpoints.clear()
 
-    def __enter__(self) -> "Sequence":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -172,21 +179,20 @@ class Sequence:
         self._runtime._decoder.settle()
         return state
 
+    def _taken(self, action: str) -> SequenceState:
+        """The state, with no stream open on it either."""
+        self._end_stream()
+        return self._idle(action)
+
     def _pending(self) -> Proposal:
         if self._proposal is None:
             self._usable("go on")  # a closed sequence says so
             raise UsageError("No proposal is pending. Call propose first.")
         return self._proposal
 
-    def _withdraw(self) -> None:
-        if self._proposal:
-            self._proposal.withdraw()
-            self._proposal = None
-
+    @uninterrupted()
     def _begin(self, request: Request) -> None:
-        self._usable("begin a new reply")
-        self._end_stream()
-        self._idle("begin a new reply").begin(request)
+        self._taken("begin a new reply").begin(request)
         self._checkpoints.clear()
 
     def _cut(self, count: int, mark: Mark | None = None) -> None:
@@ -194,18 +200,25 @@ class Sequence:
         self._state.cut(count, mark)
         self._checkpoints -= {later for later in self._checkpoints if later.length > len(self._state.tokens)}
 
+    def _open_stream(self, stream: Stream) -> Stream:
+        """Skip a stream's blank first chunk. A generator that has not begun would not clean up when it is closed."""
+        next(stream)
+        self._stream = weakref.ref(stream)
+        return stream
+
     def _end_stream(self) -> None:
         if stream := self._stream and self._stream():
             stream.close()
 
-    def _chunks(self, cancel: Event) -> Generator[Chunk, None, None]:
+    def _chunks(self, cancel: Event) -> Stream:
         delivered, waiting = len(self._state.reply.tokens), deque[Chunk]()
         try:
+            yield Chunk()
             while waiting or not self.finished:
                 if cancel.is_set():
                     waiting = deque([self._cancel(delivered)])
                 elif not waiting:
-                    waiting += self._runtime._decoder.advance([self._usable("stream")])[0]
+                    waiting += self._runtime._decoder.advance([self._state])[0]
                 chunk = waiting.popleft()
                 delivered += chunk.token is not None
                 yield chunk
@@ -216,7 +229,7 @@ class Sequence:
         finally:
             self._runtime._save_costs()
 
+    @uninterrupted()
     def _cancel(self, delivered: int) -> Chunk:
-        self._withdraw()
         self._cut(delivered)
         return self._state.chunk(*self._state.reply.finish("cancelled"))

@@ -108,9 +108,9 @@ class SequenceState:
             self._round = None
         self._go_back(length, length - 1)
 
-    def replace_anchor(self, token: int) -> None:
-        """Change the reply's last token, which no cache has read."""
-        self.reply = self.reply.up_to(len(self.reply.tokens) - 1)
+    def replace_anchor(self, before: ReplyWriter, token: int) -> None:
+        """Change the reply's last token, which no cache has read. `before` is the reply without it."""
+        self.reply = before.fork()
         self.reply.add(token)
         self._go_back(len(self.tokens) - 1, self.cache.length)
         self.tokens.append(token)
@@ -120,7 +120,7 @@ class SequenceState:
         fork.tokens, fork.marks, fork.cache, fork._round = self.tokens[:], self.marks[:], self.cache.fork(), None
         fork.drafts = {name: draft.fork() for name, draft in self.drafts.items()}
         fork.features = {name: features.fork() for name, features in self.features.items()}
-        fork.reply = self.reply.up_to(len(self.reply.tokens))
+        fork.reply = self.reply.fork()
         return fork
 
     def _go_back(self, length: int, cached: int) -> None:
@@ -154,7 +154,7 @@ class SequenceState:
         per_tap, column = rows.shape[1] // len(self.taps), 0
         for name, drafter in self.drafters.items():
             if width := per_tap * len(drafter.taps):
-                own = rows[:, column : column + width]
+                own = mx.contiguous(rows[:, column : column + width])  # a view would keep the whole pass alive
                 mx.async_eval(own)  # or the rows of a parked drafter would each hold on to a graph
                 self.features[name].write(position, own)
                 column += width

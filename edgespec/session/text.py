@@ -75,19 +75,26 @@ class Thinking:
 class Stops:
     """Holds back text for as long as it may be the start of a stop string."""
 
-    def __init__(self, strings: Sequence[str]) -> None:
+    def __init__(self, strings: Sequence[str], before: str = "") -> None:
+        """`before` has been shown already, but a stop string may still begin in it."""
         self._strings = strings
-        self.held = ""
+        self._open = before[self._settled(before) :]
+        self._shown = len(self._open)  # how much of that
         self.found = False
 
+    @property
+    def held(self) -> str:
+        return self._open[self._shown :]
+
     def add(self, text: str) -> str:
-        text, self.held = self.held + text, ""
-        if starts := [start for stop in self._strings if (start := text.find(stop)) >= 0]:
-            self.found = True
-            return text[: min(starts)]
-        shown = len(text) - max((_overlap(text, stop) for stop in self._strings), default=0)
-        self.held = text[shown:]
-        return text[:shown]
+        text, shown = self._open + text, self._shown
+        starts = [start for stop in self._strings if (start := text.find(stop)) >= 0]
+        self.found, end = bool(starts), min(starts) if starts else self._settled(text)
+        self._open, self._shown = text[end:], max(0, shown - end)
+        return text[shown:end]
+
+    def _settled(self, text: str) -> int:
+        return len(text) - max((_overlap(text, stop) for stop in self._strings), default=0)
 
 
 def _overlap(text: str, mark: str) -> int:

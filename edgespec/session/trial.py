@@ -41,11 +41,9 @@ class Trial:
         self._logits, self._features = output.logits, output.features
         self._judge(mx.concatenate([NO_TOKENS, *tokens]))
         for draft, drawn in zip(self.drafts, tokens, strict=True):
-            if (
-                draft.length
-            ):  # waiting here, where the graph is already built, tells the drafter's time from the target's
+            if draft.length:
                 began = time.perf_counter()
-                mx.eval(drawn)
+                mx.eval(drawn)  # waiting here, where the graph is built, tells the drafter's time from the target's
                 draft.seconds += time.perf_counter() - began
         mx.async_eval(self._logits)
         mx.async_eval(self.verdicts.table, self._features)
@@ -127,9 +125,10 @@ class Trial:
 
     def _penalize(self) -> None:
         adjusted, top_p = [], []
-        for draft, span in zip(self.drafts, self._spans, strict=True):
+        for index, (draft, span) in enumerate(zip(self.drafts, self._spans, strict=True)):
             penalties = draft.state.reply.penalties
-            adjusted.append(penalties.adjust(self._logits[span], draft.tokens, 0))
-            decayed = penalties.top_p(draft.tokens, 0, draft.length + 1)
+            unread = self._anchors[index : index + 1] if self._ahead else draft.tokens
+            adjusted.append(penalties.adjust(self._logits[span], unread, self._ahead))
+            decayed = penalties.top_p(unread, self._ahead, draft.length + 1)
             top_p.append(mx.array([row.top_p for row in self._rows[span]]) if decayed is None else decayed)
         self._adjusted, self._top_p = mx.concatenate(adjusted), mx.concatenate(top_p)

@@ -1,8 +1,11 @@
 """A chat reads again only what changed, on every kind of cache."""
 
+import gc
 import json
 import subprocess
 import sys
+import weakref
+from dataclasses import replace
 
 import pytest
 
@@ -103,12 +106,81 @@ def test_a_comparison_replays_without_drafting_and_changes_nothing(session, chat
     assert (chat.conversation, computed(chat.send("third"))) == (before, turn("third"))
 
 
+def test_a_comparison_replays_a_continued_reply_whole_or_says_why_it_cannot(tiny):
+    chat = edgespec.load(tiny()).chat(**SETTINGS)
+    chat.send("go", seed=None)
+    list(chat.continue_reply(max_tokens=3, draft_tokens=2))
+    assert chat.compare().plain.text == chat.messages[1].content
+    for change in (lambda: list(chat.continue_reply(seed=2)), lambda: setattr(chat, "system", "Other.")):
+        list(chat.regenerate())
+        change()
+        with pytest.raises(UsageError, match="cannot be replayed"):
+            chat.compare()
+    list(chat.regenerate())
+    with pytest.raises(UsageError, match="cannot be replayed"):
+        edgespec.load(tiny(seed=1)).chat(chat.conversation).compare()
+
+
+def test_a_reply_that_reaches_the_end_of_the_context_goes_on_without_the_oldest_turns(tiny, notices):
+    chat = edgespec.load(tiny(max_position_embeddings=200)).chat(**SETTINGS | {"max_tokens": None})
+    chat.send("a" * 40, max_tokens=12)
+    whole = chat.branch().send("b").text
+    chat.send("b", max_tokens=80)
+    list(chat.continue_reply())
+    assert (chat.messages[3].content, chat.compare().identical, notices()) == (whole, True, [])
+    assert last(chat.continue_reply()).text
+    assert (chat.context_tokens, chat.conversation.first_in_view, len(notices())) == (200, 2, 1)
+    with pytest.raises(InputError, match="fills the model's context of 200 tokens"):
+        chat.continue_reply()
+    assert chat.send("c").text
+
+
+@pytest.mark.parametrize("stop", [{"stop": "cde"}, {"stop_tokens": [list(b"cde")]}])
+def test_a_stop_holds_across_the_place_where_a_reply_was_continued(tiny, stop):
+    session, script = scripted(tiny())
+    chat = session.chat(**stop)
+    stream = chat.stream("go", max_tokens=4)
+    script.start, script.tokens = chat.context_tokens, list(b"abcdefg")
+    assert last(stream).text == "abcd"
+    rest = last(chat.continue_reply())
+    assert (rest.tokens, rest.finish_reason) == (list(b"e"), "stop")
+
+
+@pytest.mark.parametrize(("content", "written"), [("", "<think>\nhmm"), ("Yes", "<think>\nhmm\n</think>\n\nYes")])
+def test_a_reply_without_ids_continues_from_its_thinking_and_its_text(tmp_path, content, written):
+    write_tokenizer(make_model(tmp_path), TEMPLATE, [*SPECIAL, "<think>", "</think>"])
+    session = edgespec.load(tmp_path)
+    messages = Message("user", "cut \ud83e"), Message("assistant", content, thinking="hmm")
+    chat = session.chat(Conversation(messages=messages), **SETTINGS)
+    rest = last(chat.continue_reply())
+    assert session.decode(chat._sequence.tokens[:-12]).endswith(
+        f"cut \ufffd<|im_end|>\n<|im_start|>assistant\n{written}"
+    )
+    assert (chat.messages[1].thinking, chat.messages[1].content) == (f"hmm{rest.thinking}", content + rest.text)
+    assert bool(rest.text) == bool(content)
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_closed_or_dropped_session_lets_go_of_its_model_at_once(tiny, either_backend, monkeypatch, closed):
+    session = edgespec.load(tiny(), draft=tiny(seed=1))
+    chat, model = session.chat(**SETTINGS), weakref.ref(session._model)
+    stream = chat.stream("go", draft_tokens=0)
+    shown = "".join(next(stream).text for _ in range(3))
+    monkeypatch.setattr(gc, "collect", lambda: 0)
+    if closed:
+        session.close()
+        assert (chat.messages[1].content, chat.messages[1].stats.generated_tokens) == (shown, 2)
+    else:
+        del session, chat, stream
+    assert model() is None
+
+
 def test_a_comparison_shows_where_and_by_how_much_two_replies_part(tiny):
     session = edgespec.load(tiny())
     chat = session.chat()
     reply = chat.send("go", max_tokens=5, logprobs=2)
     (_, best), (second, runner_up) = reply.logprobs[3].top
-    changed = Message(**vars(chat.messages[1]) | {"tokens": (*reply.tokens[:3], second)})
+    changed = replace(chat.messages[1], tokens=(*reply.tokens[:3], second))
     comparison = session.chat(Conversation(messages=(chat.messages[0], changed))).compare()
     assert (comparison.first_difference, comparison.logit_gap) == (3, pytest.approx(best - runner_up, abs=1e-3))
 

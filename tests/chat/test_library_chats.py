@@ -56,10 +56,12 @@ def test_each_chunk_is_stored_before_it_is_yielded(library, other, chat):
     assert other.search(chat.messages[1].content) and not other.earlier_versions(library.id_of(chat))
 
 
-def test_an_abandoned_reply_is_stored_with_its_tokens(library, chat):
+@pytest.mark.parametrize("chunks", [0, 4])
+def test_an_abandoned_reply_is_stored_with_its_tokens(library, chat, chunks):
     with contextlib.closing(chat.stream("Hi")) as stream:
-        list(islice(stream, 4))
-    assert chat.messages[1].tokens and library.load(library.id_of(chat)) == chat.conversation
+        list(islice(stream, chunks))
+    assert chat.messages[1].stats.generated_tokens == len(chat.messages[1].tokens) == max(0, chunks - 1)
+    assert library.load(library.id_of(chat)) == chat.conversation
 
 
 def test_opening_the_library_in_mid_reply_disturbs_nothing(library, chat, notices):
@@ -149,11 +151,9 @@ def test_a_failure_to_store_is_said_once_and_made_up_for(session, monkeypatch, h
 
 
 def test_leaving_writes_the_caches_and_opening_uses_them(library, session, home):
-    seen = []
-    chat = session.chat(**LETTERS)
-    chat.on_change = seen.append
-    library.track(chat).send("Hi")
-    assert seen[-1] == chat.conversation and not list(home.rglob("*.edgespec"))
+    chat = library.track(session.chat(**LETTERS))
+    chat.send("Hi")
+    assert not list(home.rglob("*.edgespec"))
     library.leave(chat)
     expected = chat.send("More")
     for saved in (library.latest(), library.duplicate(library.latest().id)):
@@ -161,6 +161,22 @@ def test_leaving_writes_the_caches_and_opening_uses_them(library, session, home)
         assert (reply.tokens, reply.stats.cached_tokens) == (expected.tokens, expected.stats.cached_tokens)
     with pytest.raises(UsageError, match="not tracked"):
         library.leave(chat)
+
+
+def test_closing_the_library_leaves_its_chats(other, session):
+    with Library() as library:
+        chat = library.track(session.chat(**LETTERS))
+        chat.send("Hi")
+        with pytest.raises(UsageError, match="Another Library"):
+            other.track(chat)
+    assert other.open(other.latest().id, session).send("More").stats.cached_tokens
+
+
+def test_a_chat_that_is_dropped_gives_up_its_place_in_the_session(library, chat, session, notices):
+    chat.send("Hi")
+    library.leave(chat)
+    assert all(library.open(library.latest().id, session).context_tokens for _ in range(65))
+    assert not notices()
 
 
 def test_ctrl_c_while_the_caches_are_written_leaves_the_chat_tracked(library, chat, monkeypatch):

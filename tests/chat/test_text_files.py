@@ -15,17 +15,11 @@ def test_every_unicode_encoding_and_line_end_reads_alike(tmp_path, notices, enco
     assert (read_text(tmp_path / "a"), notices()) == (TEXT, [])
 
 
-@pytest.mark.parametrize(
-    ("data", "text", "said"),
-    [
-        ("café “x”".encode("cp1252"), "café “x”", "Windows-1252"),
-        ("日本語🦉".encode()[:-1], "日本語\ufffd", "not valid UTF-8"),
-    ],
-)
-def test_a_guess_or_a_repair_is_said(tmp_path, notices, data, text, said):
+@pytest.mark.parametrize(("data", "place"), [("café “x”".encode("cp1252"), 3), ("日本語🦉".encode()[:-1], 9)])
+def test_other_bytes_are_refused_with_their_place(tmp_path, data, place):
     (tmp_path / "a").write_bytes(data)
-    assert read_text(tmp_path / "a") == text
-    assert [said in sentence for sentence in notices()] == [True]
+    with pytest.raises(InputError, match=f"at byte {place}. Save it as UTF-8"):
+        read_text(tmp_path / "a")
 
 
 @pytest.mark.parametrize(

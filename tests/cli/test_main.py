@@ -7,7 +7,7 @@ import pytest
 
 import edgespec as library
 from edgespec.cli.main import COMMANDS
-from edgespec.cli.options import SettingOptions
+from edgespec.cli.options import JsonSettingOptions
 from tests.cli.conftest import assert_refused
 
 
@@ -32,7 +32,7 @@ def test_a_usage_error_points_to_the_help(edgespec, arguments):
 
 
 def test_every_setting_has_a_flag():
-    assert {field.name for field in fields(SettingOptions)} == {field.name for field in fields(library.Settings)}
+    assert {field.name for field in fields(JsonSettingOptions)} == {field.name for field in fields(library.Settings)}
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,7 @@ def test_a_loss_is_remembered_until_the_kernel_is_checked_again(fused, monkeypat
     guard.trusted.cache_clear()
     fused.clear()
     assert drawn("metal") == drawn("mlx") and not fused
+    assert len(notices()) == 1
 
     guard.check_metal("sample")
     guard.trusted.cache_clear()

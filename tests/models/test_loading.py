@@ -111,12 +111,15 @@ def test_a_broken_folder_is_refused_with_its_cause(tmp_path, damage, cause):
 
 
 def test_a_model_too_big_for_memory_is_refused_unless_it_is_quantized(tiny, monkeypatch):
-    monkeypatch.setattr(
-        "edgespec.models.model.total_memory", lambda: (tiny() / "model.safetensors").stat().st_size // 2
-    )
+    memory = (tiny() / "model.safetensors").stat().st_size // 2
+    monkeypatch.setattr("edgespec.models.model.total_memory", lambda: memory)
+    monkeypatch.setattr(mx, "get_active_memory", lambda: 0)
     with pytest.raises(ModelError, match="Choose a smaller model, or fewer bits"):
         edgespec.load(tiny())
     assert edgespec.load(tiny(), bits=8).model
+    monkeypatch.setattr(mx, "get_active_memory", lambda: 2 * 10**9)
+    with pytest.raises(ModelError, match=r"beside the 2\.0 GB already loaded"):
+        edgespec.load(tiny(), bits=8)
 
 
 @pytest.mark.parametrize("option", ["bits", "kv_bits", "draft_bits"])

@@ -36,11 +36,11 @@ class Case:
     def expected(self, what):
         return dict(np.load(self.folder / f"{what}-{self.target}.npz"))
 
-    def prepare(self, scratch):
+    def prepare(self, scratch, dtype=mx.float32):
         """The target's folder, and what `draft=` calls the drafter."""
         if (self.folder / "config.json").exists():
-            return target_folder(self.target, scratch), str(self.folder)
-        return target_folder(self.target, scratch, self.folder), "mtp"
+            return target_folder(self.target, scratch, dtype=dtype), str(self.folder)
+        return target_folder(self.target, scratch, self.folder, dtype), "mtp"
 
     def load(self, scratch, *others, **options):
         target, draft = self.prepare(scratch)
@@ -57,15 +57,15 @@ def each_case(what, *, one_target=False):
     return pytest.mark.parametrize("case", cases, ids=str)
 
 
-def target_folder(name, scratch, head=None):
-    """A float32 copy of a target, in which rounding cannot decide a token, with any head in a side file."""
+def target_folder(name, scratch, head=None, dtype=mx.float32):
+    """A copy of a target, with any head in a side file. In float32, rounding cannot decide a token."""
     folder = scratch / name
     shutil.copytree(FIXTURES / "targets" / name, folder, dirs_exist_ok=True)
     if head:
         shutil.copy(head / "mtp.safetensors", folder)
     tensors = mx.load(str(FIXTURES / "targets" / name / "model.safetensors"))
-    wide = {key: tensor.astype(mx.float32) if tensor.dtype == mx.float16 else tensor for key, tensor in tensors.items()}
-    mx.save_safetensors(str(folder / "model.safetensors"), wide)
+    cast = {key: tensor.astype(dtype) if tensor.dtype == mx.float16 else tensor for key, tensor in tensors.items()}
+    mx.save_safetensors(str(folder / "model.safetensors"), cast)
     return str(folder)
 
 

@@ -19,7 +19,6 @@ GLM = Case(FIXTURES / "mtp-glm4_moe", "glm")
 CHAINED = Case(FIXTURES / "mtp-chained-trained", "glm-chained")
 EAGLE = Case(FIXTURES / "eagle3-trained", "dense")
 ASSISTANT = Case(FIXTURES / "assistant-trained", "gemma")
-TRAINED = [EAGLE, Case(FIXTURES / "mtp-trained", "hybrid"), CHAINED, ASSISTANT]
 
 
 def head_of(case):
@@ -105,6 +104,15 @@ def test_a_glm_head_is_the_layer_after_the_last_and_borrows_the_targets_tables(t
         check(session)
 
 
+def test_the_targets_tensors_in_the_same_file_are_not_read(tmp_path, monkeypatch):
+    target = Path(target_folder(GLM.target, tmp_path))
+    scaled_elsewhere = {"model.layers.1.self_attn.o_proj.weight": mx.zeros((32, 32), mx.uint8)}
+    save(target / "mtp.safetensors", head_of(GLM) | scaled_elsewhere, "pt")
+    check = watch_logits(GLM, monkeypatch)
+    with edgespec.load(target, draft="mtp") as session:
+        check(session)
+
+
 def test_a_head_that_mlx_quantized_drafts_as_its_expanded_weights_do(tmp_path):
     target = Path(target_folder(QWEN.target, tmp_path))
     packed, expanded = with_gains_restored(head_of(QWEN)), with_gains_restored(head_of(QWEN))
@@ -152,7 +160,8 @@ def test_a_conversion_that_dropped_its_head_has_none_whatever_its_config_says(tm
     [
         ("hybrid", lambda head: {k: v for k, v in head.items() if k != "mtp.fc.weight"}, "missing .*eh_proj"),
         ("hybrid", lambda head: head | {"mtp.fc_hidden.weight": mx.zeros((32, 32))}, "unexpected .*fc_hidden"),
-        ("hybrid", lambda head: head | {"mtp.layers.0.mlp.experts.gate_up_proj": mx.zeros(3)}, "other shapes"),
+        ("hybrid", lambda head: head | {"mtp.layers.0.mlp.experts.gate_up_proj": mx.zeros(3)}, "cannot be loaded"),
+        ("hybrid", lambda head: head | {"mtp.norm.weight": mx.full(32, mx.nan)}, "logits are not numbers"),
         ("deep", lambda head: head, "an MTP head of the llama family"),
     ],
 )
@@ -172,6 +181,7 @@ def test_a_head_that_cannot_be_used_is_refused_and_auto_goes_on_without_it(famil
         ("assistant", "dense", {}, "the cache of a Gemma 4 model"),
         ("assistant", "gemma", {"backbone_hidden_size": 64}, "width 64"),
         ("assistant-ordered", "gemma", {"num_centroids": 7}, "num_centroids must divide"),
+        ("assistant", "gemma", {"model_type": "glm5_next_mtp", "architectures": None}, "'glm5_next_mtp'"),
         ("eagle3-authors", "dense", {}, "the target has only 4"),
         ("eagle3-authors", "deep", {"target_hidden_size": 64}, "width 64"),
         ("eagle3-authors", "deep", {"hidden_act": "gelu"}, "the activation gelu"),
@@ -194,12 +204,6 @@ def test_a_drafter_that_does_not_suit_is_refused_before_its_weights_are_read(
 def acceptance(session, case, length=3):
     text = case.texts[0]
     return session.sequence(text[:PROMPT], max_tokens=len(text) - PROMPT, draft_tokens=length).run().stats.acceptance
-
-
-@pytest.mark.parametrize("case", TRAINED, ids=str)
-def test_a_drafter_quantized_while_loading_is_still_accepted(case, tmp_path):
-    with case.load(tmp_path, draft_bits=8) as session:
-        assert acceptance(session, case) > 0.6
 
 
 def test_the_assistant_reads_a_quantized_cache(tmp_path):

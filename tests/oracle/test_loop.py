@@ -77,6 +77,12 @@ def test_drafts_obey_bans_the_confidence_cut_off_and_the_seed(case, tmp_path):
 
 
 @each_case("drafts", one_target=True)
+def test_a_drafter_quantized_while_loading_is_still_accepted(case, tmp_path):
+    with case.load(tmp_path, draft_bits=8) as session:
+        assert session.sequence(case.texts[0][:PROMPT], max_tokens=30, **DRAFT).run().stats.acceptance > 0.6
+
+
+@each_case("drafts", one_target=True)
 def test_it_takes_turns_with_ngrams(case, tmp_path):
     text = case.texts[0]
     prompt = text[:20] + text[:10]  # the repeat makes the n-gram drafter sure of itself, at first

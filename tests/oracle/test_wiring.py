@@ -66,12 +66,15 @@ def shift_positions(monkeypatch):
         features.write(context.features.start, mx.concatenate([rows[:1], rows[:-1]]))
         return replace(context, features=features), draft
 
-    def remember(self, context, past):
-        past.update_and_fetch(*self.keys_and_values(context, past.offset + 1))
+    def block(self, x, past, original=BlockAttention.block):
+        past.start -= 1
+        mixed = original(self, x, past)
+        past.start += 1
+        return mixed
 
     def change(network):
         if isinstance(network, DFlash):
-            monkeypatch.setattr(BlockAttention, "remember", remember)
+            monkeypatch.setattr(BlockAttention, "block", block)
         else:
             swap_arguments(monkeypatch, network, late)
 

@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 
 import edgespec
+from tests.tiny import END
 
 PROMPT = list(b"to be or not to be or not")
 
@@ -36,11 +37,31 @@ def test_the_host_reads_once_a_round(tiny, monkeypatch, kind, settings):
     assert events.count("read") == stats.rounds
 
 
-def test_plain_decoding_launches_each_step_before_it_reads_the_last(tiny, monkeypatch):
+@pytest.mark.parametrize("penalty", [1, 1.2])
+def test_plain_decoding_launches_each_step_before_it_reads_the_last(tiny, monkeypatch, penalty):
     session = edgespec.load(tiny(), draft="none")
     events = watch(monkeypatch, session)
-    session.sequence([1], max_tokens=4).run()
+    session.sequence([1], max_tokens=4, repetition_penalty=penalty).run()
     assert events == ["pass", "pass", "read", "pass", "read", "pass", "read", "read"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 3, "frequency_penalty": 1, "penalty_window": 3},
+        {"no_repeat_ngram": 2, "min_tokens": 9, "logit_bias": {97: 30, 98: 30, END: 60}},
+        {"top_p": 0.9, "top_p_decay": 0.5, "top_p_reset": 97, "logit_bias": {97: 5}, "seed": 1},
+    ],
+)
+def test_the_penalties_of_a_queued_step_see_the_token_that_is_still_unread(tiny, settings):
+    session = edgespec.load(tiny(), draft="none")
+    queued, stepped = (
+        session.sequence(PROMPT, max_tokens=20, logprobs=2, filtered_logprobs=True, **settings) for _ in "ab"
+    )
+    while not stepped.finished:
+        stepped.propose([])
+        stepped.accept()
+    assert queued.run().logprobs == stepped.reply.logprobs
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "mamba2", "qwen3_5"])

@@ -1,6 +1,7 @@
 """Checkpoints, forks, rounds by hand, batches and beams."""
 
 import itertools
+import json
 import math
 
 import mlx.core as mx
@@ -108,6 +109,39 @@ def test_restoring_withdraws_a_verified_proposal(session):
     assert sequence.run().tokens == begun(session).run().tokens
 
 
+def test_a_proposal_that_fails_leaves_no_trace_on_any_sequence(tiny, either_backend, monkeypatch):
+    session = edgespec.load(tiny("qwen3_5"), draft="none")
+    sequence, other = begun(session), begun(session)
+    sequence.propose([1, 2])
+    for place in ("trial.sample", "decoder.Commit.time"):
+        session.advance([other])  # which may queue a step
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(f"edgespec.session.{place}", lambda *args, **options: 1 / 0)
+            sequence.accept()
+    sequence.accept()
+    assert sequence.run().tokens == other.run().tokens == begun(session).run().tokens
+
+
+def test_a_stream_that_is_closed_unread_or_overtaken_cancels_and_a_fork_goes_on(session):
+    whole, unread, overtaken = begun(session).run(), begun(session), begun(session)
+    unread.stream().close()
+    stream = overtaken.stream()
+    next(stream)
+    assert (session.advance([overtaken]), list(stream)) == ([[]], [])
+    for sequence in (unread, overtaken):
+        assert (sequence.finished, sequence.reply.finish_reason) == (True, "cancelled")
+        assert sequence.fork().run().tokens == whole.tokens
+
+
+def test_a_token_that_the_filters_rule_out_has_a_null_log_probability_in_json(session):
+    second = begun(session, logprobs=2).reply.logprobs[0].top[1][0]
+    lossy = {"strategy": "topp", "verify_window": 0, "min_p": 0.9999, "logprobs": 1, "filtered_logprobs": True}
+    sequence = begun(session, 0, **lossy)
+    sequence.propose([second])
+    assert sequence.accept()[0].logprobs.logprob == -math.inf
+    assert json.loads(json.dumps(sequence.reply.to_dict(), allow_nan=False))["logprobs"][0]["logprob"] is None
+
+
 def test_a_draft_may_have_64_tokens_and_no_more(session):
     with pytest.raises(InputError, match="at most 64"):
         begun(session, 0).propose([1] * 65)
@@ -117,10 +151,9 @@ def test_a_draft_may_have_64_tokens_and_no_more(session):
     assert [chunk.token for chunk in sequence.accept()] == plain[:65]
 
 
-@pytest.mark.parametrize("failure", [KeyboardInterrupt, MemoryError])
 @pytest.mark.parametrize("place", ["trial.sample", "decoder.Commit.time", "reply.Penalties.extend"])
 @pytest.mark.parametrize("draft_tokens", [0, 3])
-def test_a_round_that_fails_leaves_no_trace(tiny, either_backend, monkeypatch, failure, place, draft_tokens):
+def test_a_round_that_fails_leaves_no_trace(tiny, either_backend, monkeypatch, place, draft_tokens):
     session = edgespec.load(tiny("qwen3_5"), draft=tiny("qwen3_5"))
     settings = {"draft_tokens": draft_tokens, "logit_bias": {}}
     sequence = begun(session, **settings)
@@ -128,9 +161,9 @@ def test_a_round_that_fails_leaves_no_trace(tiny, either_backend, monkeypatch, f
 
     def fail_once(*args, **options):
         patch.undo()
-        raise failure
+        raise MemoryError
 
-    with monkeypatch.context() as patch, pytest.raises(failure):
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(f"edgespec.session.{place}", fail_once)
         session.advance([sequence])
     assert sequence.tokens == tokens

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import signal
 import struct
@@ -155,4 +156,8 @@ write_state(sys.argv[1], {{"text": "x" * 100_000}}, {{}})
     assert (result.returncode, path.read_bytes()) == (status, before)
     if status == 1:
         assert "EdgespecError: Cannot write" in result.stderr
-        assert list(path.parent.iterdir()) == [path]
+    else:  # a later save sweeps up what was left
+        (left,) = set(path.parent.iterdir()) - {path}
+        os.utime(left, (0, 0))
+        write_state(path, RECORD, {})
+    assert list(path.parent.iterdir()) == [path]

@@ -1,6 +1,7 @@
 """Drafters trained to read the target's hidden states."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from edgespec.drafters.protocol import Drafter
@@ -13,8 +14,8 @@ from edgespec.drafters.trained.eagle import Eagle3, is_eagle3
 from edgespec.drafters.trained.lilicorr import LiLiCorr
 from edgespec.drafters.trained.mtp import MTP, head_files, is_mtp
 from edgespec.drafters.trained.network import Network
-from edgespec.errors import ModelError
-from edgespec.models.hub import fetch, read_config
+from edgespec.errors import EdgespecError, ModelError
+from edgespec.models.hub import fetch
 from edgespec.models.model import Model
 from edgespec.models.progress import Report
 
@@ -30,27 +31,27 @@ KINDS: list[tuple[Callable[[Config], bool], Callable[[Config, Model], Network]]]
 ]
 
 MARKS = ("speculators_model_type", "dflash_config", "draft_vocab_size", "target_layer_ids")
-ARCHITECTURES = ("eagle", "medusa", "dflash", "dspark", "draftmodel", "speculator")
+WORDS = ("eagle", "medusa", "dflash", "dspark", "draftmodel", "speculator", "_mtp", "_assistant")
 
 
 def is_trained(config: Mapping[str, Any]) -> bool:
     """Whether a config.json is that of a trained drafter, supported or not, rather than of an ordinary model."""
     found = Config(config)
-    return (
-        any(recognises(found) for recognises, _ in KINDS)
-        or any(key in found for key in MARKS)
-        or any(word in found.architecture.lower() for word in ARCHITECTURES)
-    )
+    described = f"{found.architecture} {config.get('model_type')}".lower()
+    return any(key in found for key in MARKS) or any(word in described for word in WORDS)
 
 
-def load_trained(name: str, target: Model, *, bits: int | None, progress: Report) -> Drafter:
-    """Load a folder or Hub id. One that does not fit the target is refused before its weights are fetched."""
-    config = Config(read_config(fetch(name, progress, weights=False)), name)
+def load_trained(name: str, raw: Mapping[str, Any], target: Model, *, bits: int | None, progress: Report) -> Drafter:
+    """Load a folder or Hub id with this config. One that does not fit is refused before its weights are fetched."""
+    config = Config(raw, name)
     kind = next((kind for recognises, kind in KINDS if recognises(config)), None)
     if kind is None:
-        config.unsupported(f"the architecture {block_kind(config) or config.architecture!r}")
-    network = _build(kind, config, target)
-    network.load(fetch(name, progress), bits)
+        config.unsupported(f"the architecture {block_kind(config) or config.architecture or raw.get('model_type')!r}")
+    with _explained(name):
+        network = kind(config, target)
+    folder = fetch(name, progress)
+    with _explained(name):
+        network.load(folder, bits)
     return network
 
 
@@ -59,15 +60,19 @@ def own_head(target: Model, *, bits: int | None) -> Drafter | None:
     config = Config(target.config, target.name)
     if not head_files(target.folder, config):
         return None
-    network = _build(MTP, config, target)
-    network.load(target.folder, bits)
+    with _explained(f"The MTP head of {target.name}"):
+        network = MTP(config, target)
+        network.load(target.folder, bits)
     return network
 
 
-def _build(kind: Callable[[Config, Model], Network], config: Config, target: Model) -> Network:
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """A checkpoint can be odd in more ways than are checked for, and none should keep its target from being used."""
     try:
-        return kind(config, target)
-    except ModelError:
+        yield
+    except EdgespecError:
         raise
-    except (AttributeError, LookupError, TypeError, ValueError) as error:  # a value of the wrong form, such as RoPE's
-        config.invalid(f"{type(error).__name__}: {error}")
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:240]
+        raise ModelError(f"{name} cannot be loaded ({cause}). Choose another drafter.") from error

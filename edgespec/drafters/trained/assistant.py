@@ -52,6 +52,7 @@ class Assistant(Network):
             config.misfit(target, "it reads the cache of a Gemma 4 model")
         config.check_width(config.count("backbone_hidden_size", 1536), target)
         self.taps = (FINAL,)
+        self.dtype = self.target_dtype  # that of the keys and values
         all_shared = {"num_kv_shared_layers": config.count("num_hidden_layers"), "hidden_size_per_layer_input": 0}
         args = gemma4_text.ModelArgs.from_dict({**config.layer_section, **all_shared})
         theirs = gemma4_text.ModelArgs.from_dict(target.config)

@@ -1,72 +1,31 @@
 """The layers of a block drafter. A block attends to itself and to keys made from the target's hidden states."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from edgespec.drafters.trained.config import Config, Sizes
-from edgespec.drafters.trained.layers import MLP, Attention, join_heads, split_heads
+from edgespec.drafters.trained.layers import MLP, Attention, Sight, split_heads
 from edgespec.drafters.trained.state import Past
 
 Sublayer = Callable[[mx.array], mx.array]
 
 
-@dataclass(frozen=True)
-class Sight:
-    """What the rows of a block can see in one layer."""
-
-    causal: bool
-    window: int | None
-    from_anchor: bool  # whether the window is the anchor's for every row, or moves with the row
-
-    @classmethod
-    def of(cls, config: Config, layer: int) -> "Sight":
-        kinds = config.get("layer_types")
-        kind = kinds[layer] if kinds else "full_attention"
-        if kind not in ("full_attention", "sliding_attention"):
-            config.unsupported(f"a layer of type {kind!r}")
-        sliding = kind == "sliding_attention"
-        window = None
-        if sliding or config.get("use_swa"):
-            window = config.count("swa_window_size", config.get("sliding_window"))
-        if config.speculators:
-            default = config.get("speculators_model_type") == "dflash2"
-            return cls(sliding and not config.get("sliding_window_non_causal", default), window, from_anchor=True)
-        causal = config.get("is_causal", config.get("causal", config.get("dflash_query_causal", sliding)))
-        return cls(bool(causal), window, from_anchor=False)
-
-    def mask(self, rows: int, context: int) -> mx.array | str | None:
-        """For a block of `rows` rows whose keys follow `context` others, all of them in the anchor's window."""
-        if self.window is None or self.from_anchor:
-            return "causal" if self.causal else None
-        back = mx.arange(rows)[:, None] - mx.arange(-context, rows)
-        return (back < self.window) & (back >= 0 if self.causal else back > -self.window)
-
-
 class BlockAttention(Attention):
-    def __init__(self, config: Config, sizes: Sizes, rope: nn.Module, sight: Sight) -> None:
+    def __init__(self, config: Config, sizes: Sizes, rope: nn.Module, layer: int) -> None:
         super().__init__(sizes, rope, qk_norm=True, bias=bool(config.get("attention_bias")))
-        self.sight = sight
+        self.sight = _sight(config, layer)
         if config.get("attention_sink_bias"):
             self.attention_sink_bias = mx.zeros(sizes.heads)
 
-    def remember(self, context: mx.array, past: Past) -> None:
-        past.update_and_fetch(*self.keys_and_values(context, past.offset))
-
-    def __call__(self, x: mx.array, past: Past) -> mx.array:
+    def block(self, x: mx.array, past: Past) -> mx.array:
         """Attend from a block that begins where `past` ends, and leave `past` as it was."""
-        anchor, rows = past.offset, x.shape[0]
-        keys, values = past.update_and_fetch(*self.keys_and_values(x, anchor))
+        anchor = past.offset
+        mixed = self(x, past, self.sight)
         past.rewind(anchor)
-        if self.sight.window:
-            seen = self.sight.window + rows
-            keys, values = keys[:, :, -seen:], values[:, :, -seen:]
-        mask, sinks = self.sight.mask(rows, keys.shape[2] - rows), self.get("attention_sink_bias")
-        queries = self.queries(x, anchor)
-        mixed = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=self.scale, mask=mask, sinks=sinks)
-        return self.o_proj(join_heads(mixed))
+        return mixed
 
 
 class Convolution(nn.Module):
@@ -98,7 +57,7 @@ class BlockLayer(nn.Module):
         # Of rotations given by layer type, `speculators` trains every layer with the sliding one.
         rope = config.rope(sizes.head_dim, layer_type="sliding_attention")
         self.input_layernorm = nn.RMSNorm(sizes.hidden, sizes.eps)
-        self.self_attn = BlockAttention(config, sizes, rope, Sight.of(config, index))
+        self.self_attn = BlockAttention(config, sizes, rope, index)
         self.post_attention_layernorm = nn.RMSNorm(sizes.hidden, sizes.eps)
         self.mlp = MLP(sizes, None if activation == "silu" else nn.gelu_approx)
         convolved = config.get("conv_kernel_size")
@@ -106,19 +65,19 @@ class BlockLayer(nn.Module):
         self.mlp_conv = Convolution(config, sizes.hidden) if convolved else _directly
 
     def __call__(self, x: mx.array, past: Past) -> mx.array:
-        x = x + self.attention_conv(lambda rows: self.self_attn(rows, past), self.input_layernorm(x))
+        x = x + self.attention_conv(lambda rows: self.self_attn.block(rows, past), self.input_layernorm(x))
         return x + self.mlp_conv(self.mlp, self.post_attention_layernorm(x))
 
 
 class GemmaAttention(BlockAttention):
     """The full attention of Gemma 4, whose values are normed, and may be its raw keys."""
 
-    def __init__(self, config: Config, sight: Sight) -> None:
+    def __init__(self, config: Config, layer: int) -> None:
         shared = config.get("attention_k_eq_v")
         sizes = replace(config.sizes(), head_dim=config.count("global_head_dim"))
         if shared:
             sizes = replace(sizes, kv_heads=config.count("num_global_key_value_heads"))
-        super().__init__(config, sizes, config.rope(sizes.head_dim), sight)
+        super().__init__(config, sizes, config.rope(sizes.head_dim), layer)
         self.scale = 1.0
         self.eps = sizes.eps
         if shared:
@@ -135,7 +94,7 @@ class GemmaLayer(nn.Module):
         super().__init__()
         sizes = config.sizes()
         self.input_layernorm = nn.RMSNorm(sizes.hidden, sizes.eps)
-        self.self_attn = GemmaAttention(config, Sight.of(config, index))
+        self.self_attn = GemmaAttention(config, index)
         self.post_attention_layernorm = nn.RMSNorm(sizes.hidden, sizes.eps)
         self.pre_feedforward_layernorm = nn.RMSNorm(sizes.hidden, sizes.eps)
         self.mlp = MLP(sizes, nn.gelu_approx)
@@ -143,9 +102,25 @@ class GemmaLayer(nn.Module):
         self.layer_scalar = mx.ones(1)
 
     def __call__(self, x: mx.array, past: Past) -> mx.array:
-        x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), past))
+        x = x + self.post_attention_layernorm(self.self_attn.block(self.input_layernorm(x), past))
         x = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
         return x * self.layer_scalar
+
+
+def _sight(config: Config, layer: int) -> Sight:
+    kinds = config.get("layer_types")
+    kind = kinds[layer] if kinds else "full_attention"
+    if kind not in ("full_attention", "sliding_attention"):
+        config.unsupported(f"a layer of type {kind!r}")
+    sliding = kind == "sliding_attention"
+    window = None
+    if sliding or config.get("use_swa"):
+        window = config.count("swa_window_size", config.get("sliding_window"))
+    if config.speculators:
+        default = config.get("speculators_model_type") == "dflash2"
+        return Sight(sliding and not config.get("sliding_window_non_causal", default), window, from_anchor=True)
+    causal = config.get("is_causal", config.get("causal", config.get("dflash_query_causal", sliding)))
+    return Sight(bool(causal), window)
 
 
 def _directly(sublayer: Sublayer, x: mx.array) -> mx.array:

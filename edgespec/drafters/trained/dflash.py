@@ -115,7 +115,7 @@ class BlockState(CachedState):
         """The whole block runs however few tokens are wanted, since each row was trained to see all the others."""
         network = self.network
         ids = mx.array([anchor] + [network.mask_token] * (network.block_size - 1))
-        fused = network.hidden_norm(network.fc(features))
+        fused = network.hidden_norm(network.fc(features.astype(network.dtype)))
         hidden = network.embed(ids) * network.embedding_scale
         for index, layer in enumerate(network.layers):
             past, window = self.pasts[index], layer.self_attn.sight.window
@@ -142,9 +142,11 @@ def best_tokens(logits: mx.array, count: int) -> mx.array:
 def _taps(config: Config, target: Model) -> tuple[int, ...]:
     if config.speculators:
         return config.taps(config.get("aux_hidden_state_layer_ids"), target)
-    if config.count("num_target_layers", target.depth) != target.depth:
-        config.misfit(target, f"it is for a model of {config.get('num_target_layers')} layers, not {target.depth}")
     taps = config.taps(config.get("target_layer_ids"), target, shift=1)
+    # Where a config has the first key, the second counts the taps.
+    depth = config.count("target_num_hidden_layers", config.get("num_target_layers", target.depth))
+    if depth != target.depth:
+        config.misfit(target, f"it is for a model of {depth} layers, not {target.depth}")
     # The authors read transformers' hidden_states, whose last entry has been through the final norm.
     return tuple(FINAL if tap == target.depth else tap for tap in taps)
 

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.base import create_causal_mask
 
 from edgespec import limits
 from edgespec.drafters.trained.config import Config
-from edgespec.drafters.trained.layers import MLP, Attention, join_heads
+from edgespec.drafters.trained.layers import MLP, Attention, Sight
 from edgespec.drafters.trained.state import Past
 from edgespec.drafters.trained.stepwise import StepNetwork
 from edgespec.drafters.trained.weights import Tensors
@@ -53,17 +52,8 @@ class EagleLayer(nn.Module):
             inputs = mx.concatenate([self.input_layernorm(embedded), normed], axis=-1)
             hidden = normed if self.norm_before_residual else hidden
         # In training, a window stays where it was for the round's first token.
-        hidden += self._attend(inputs, past, self.window + drafted) if self.window else self.self_attn(inputs, past)
+        hidden = hidden + self.self_attn(inputs, past, Sight(causal=True, window=self.window and self.window + drafted))
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
-
-    def _attend(self, inputs: mx.array, past: Past, window: int) -> mx.array:
-        attention, rows = self.self_attn, inputs.shape[0]
-        queries = attention.queries(inputs, past.offset)
-        everything = past.update_and_fetch(*attention.keys_and_values(inputs, past.offset))
-        keys, values = (part[:, :, -(window + rows - 1) :] for part in everything)
-        mask = create_causal_mask(rows, keys.shape[2] - rows, window)
-        mixed = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=attention.scale, mask=mask)
-        return attention.o_proj(join_heads(mixed))
 
 
 class Eagle3(StepNetwork):

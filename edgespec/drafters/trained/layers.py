@@ -1,6 +1,7 @@
 """The parts of a decoder layer, named as checkpoints name them. Hidden states are [rows, width], with no batch axis."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -8,6 +9,22 @@ from mlx_lm.models.activations import swiglu
 
 from edgespec.drafters.trained.config import Sizes
 from edgespec.drafters.trained.state import Past
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What new rows can see in one layer."""
+
+    causal: bool
+    window: int | None
+    from_anchor: bool = False  # whether the window is the first row's for every row, or moves with the row
+
+    def mask(self, rows: int, context: int) -> mx.array | str | None:
+        """For `rows` rows whose keys follow `context` others, of which there are no more than `window`."""
+        if self.window is None or self.from_anchor:
+            return "causal" if self.causal else None
+        back = mx.arange(rows)[:, None] - mx.arange(-context, rows)
+        return (back < self.window) & (back >= 0 if self.causal else back > -self.window)
 
 
 class MLP(nn.Module):
@@ -43,34 +60,24 @@ class Attention(nn.Module):
         self.q_norm = nn.RMSNorm(sizes.head_dim, sizes.eps) if qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(sizes.head_dim, sizes.eps) if qk_norm else nn.Identity()
 
-    def __call__(self, x: mx.array, past: Past) -> mx.array:
-        """Append the rows to `past` and attend causally."""
-        queries = self.queries(x, past.offset)
-        keys, values = past.update_and_fetch(*self.keys_and_values(x, past.offset))
-        mixed = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=self.scale, mask="causal")
+    def __call__(self, x: mx.array, past: Past, sight: Sight) -> mx.array:
+        """Append the rows to `past`, and attend."""
+        rows = len(x)
+        queries = self.rope(self.q_norm(split_heads(self.q_proj(x), self.head_dim)), offset=past.offset)
+        keys, values = self.remember(x, past)
+        if sight.window:
+            keys, values = keys[:, :, -sight.window - rows :], values[:, :, -sight.window - rows :]
+        mask, sinks = sight.mask(rows, keys.shape[2] - rows), self.get("attention_sink_bias")
+        mixed = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=self.scale, mask=mask, sinks=sinks)
         return self.o_proj(join_heads(mixed))
 
-    def queries(self, x: mx.array, position: int) -> mx.array:
-        return self.rope(self.q_norm(split_heads(self.q_proj(x), self.head_dim)), offset=position)
+    def remember(self, x: mx.array, past: Past) -> tuple[mx.array, mx.array]:
+        """Append the rows to `past`, and return all of its keys and values."""
+        return past.update_and_fetch(*self.keys_and_values(x, past.offset))
 
     def keys_and_values(self, x: mx.array, position: int) -> tuple[mx.array, mx.array]:
         keys = self.k_norm(split_heads(self.k_proj(x), self.head_dim))
         return self.rope(keys, offset=position), split_heads(self.v_proj(x), self.head_dim)
-
-
-class Layer(nn.Module):
-    """A pre-norm decoder layer around the given attention."""
-
-    def __init__(self, sizes: Sizes, attention: Attention) -> None:
-        super().__init__()
-        self.input_layernorm = nn.RMSNorm(sizes.hidden, sizes.eps)
-        self.self_attn = attention
-        self.post_attention_layernorm = nn.RMSNorm(sizes.hidden, sizes.eps)
-        self.mlp = MLP(sizes)
-
-    def __call__(self, x: mx.array, past: Past) -> mx.array:
-        x = x + self.self_attn(self.input_layernorm(x), past)
-        return x + self.mlp(self.post_attention_layernorm(x))
 
 
 def split_heads(x: mx.array, head_dim: int) -> mx.array:

@@ -35,6 +35,7 @@ IN_A_HEAD = re.compile(r"(^|\.)(mtp[._]|eh_proj\.)")
 EXTRA_LAYER = re.compile(r"(?:.*\.)?model\.layers\.(\d+)\.(.*)")
 HEAD_PREFIX = re.compile(r"^((.*\.)?mtp\.(layers\.0\.)?|mtp_layers\.0\.|layers\.0\.)")
 EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.(.*)")
+TRUNK = ("model.", "language_model.", "vision_tower.")
 BORROWED = ("embed_tokens.", "lm_head.", "shared_head.head.", "verifier_")  # copies of the target's
 PARTS = {  # Qwen's, speculators' and DeepSeek's names for the parts around the layer
     "pre_fc_norm_embedding": "enorm",
@@ -74,6 +75,7 @@ class MTP(StepNetwork):
     def __init__(self, config: Config, target: Model) -> None:
         super().__init__(config, target)
         self.taps = (FINAL,)
+        self.depth = config.count("num_hidden_layers")
         self.family = config.layer_type.removesuffix("_text")
         if self.family not in FAMILIES:
             config.unsupported(f"an MTP head of the {self.family} family")
@@ -99,13 +101,15 @@ class MTP(StepNetwork):
         self.from_pytorch = files[0].suffix == ".bin" or read_safetensors(files[0])[1].get("format") == "pt"
         return files
 
+    def owns(self, name: str) -> bool:
+        """A head's own file may give its names no prefix."""
+        if not _in_head(name, self.depth) and name.startswith(TRUNK):
+            return False
+        return not _our_name(name, self.depth).split(".", 2)[2].startswith(BORROWED)
+
     def adopt(self, tensors: Tensors) -> Tensors:
-        depth = self.config.count("num_hidden_layers")
-        named = {ours: tensor for name, tensor in tensors.items() if (ours := _our_name(name, depth))}
-        try:
-            converted = self._sanitize({f"model.{name}": tensor for name, tensor in _stack_experts(named).items()})
-        except (LookupError, ValueError) as error:
-            self.config.invalid(f"its MTP head's experts or attention have other shapes ({error})")
+        named = {_our_name(name, self.depth): tensor for name, tensor in tensors.items()}
+        converted = self._sanitize({f"model.{name}": tensor for name, tensor in _stack_experts(named).items()})
         tensors = {name.removeprefix("model."): tensor for name, tensor in converted.items()}
         norms = {name: tensor for name, tensor in tensors.items() if name.endswith("norm.weight")}
         # MLX's converters differ on adding the one. The gains around the projection are about 0.3 to 0.5, so without
@@ -134,14 +138,10 @@ def _in_head(name: str, depth: int) -> bool:
     return bool(IN_A_HEAD.search(name) or (extra and int(extra[1]) >= depth))
 
 
-def _our_name(name: str, depth: int) -> str | None:
-    """`layers.HEAD.PART`, or None for a tensor of the target's. A head's own file may give its names no prefix."""
-    if not _in_head(name, depth) and name.startswith(("model.", "language_model.", "vision_tower.")):
-        return None
+def _our_name(name: str, depth: int) -> str:
+    """`layers.HEAD.PART`."""
     extra = EXTRA_LAYER.fullmatch(name)
     head, part = (int(extra[1]) - depth, extra[2]) if extra else (0, HEAD_PREFIX.sub("", name))
-    if part.startswith(BORROWED):
-        return None
     module, dot, leaf = part.rpartition(".")
     return f"layers.{head}.{PARTS.get(module, module)}{dot}{leaf}"
 

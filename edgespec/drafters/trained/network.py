@@ -1,6 +1,8 @@
 """What all trained drafters share: loading, and an embedding and a head that are their own or else the target's."""
 
+import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -9,13 +11,16 @@ from mlx.utils import tree_map_with_path
 
 from edgespec.drafters.protocol import DraftState
 from edgespec.drafters.trained.config import Config
+from edgespec.drafters.trained.rehearsal import rehearse
 from edgespec.drafters.trained.weights import Tensors, load_strictly, read_tensors, weight_files
 from edgespec.models.hub import content_hash
 from edgespec.models.model import Model
 from edgespec.models.native import accelerate
 from edgespec.models.quantizing import quantize
+from edgespec.models.stores import flattened
 
 PADDING = 512  # the most by which one copy of a vocabulary may be longer than another
+STEERING = re.compile(r"_conv\.|candidate_selector|confidence_head|centroids|gate$")  # small, and too exact to quantize
 
 
 class Network(nn.Module):
@@ -34,7 +39,9 @@ class Network(nn.Module):
         super().__init__()
         self.config = config
         self.target = target
-        self.dtype = target.embed(mx.array([0])).dtype
+        self.target_dtype = target.embed(mx.array([0])).dtype
+        # Drafters are trained in bfloat16, and the hidden states of some overflow float16.
+        self.dtype = mx.bfloat16 if self.target_dtype == mx.float16 else self.target_dtype
         self.vocabulary = config.count("vocab_size", target.width)
         self.width = config.count("draft_vocab_size", self.vocabulary)  # of the logits
         if not target.vocabulary <= self.vocabulary <= target.width + PADDING:
@@ -47,11 +54,11 @@ class Network(nn.Module):
 
     def embed(self, ids: mx.array) -> mx.array:
         """Unscaled embeddings of the target's ids."""
-        return self.embed_tokens(ids).astype(self.dtype) if "embed_tokens" in self else self.target.embed(ids)
+        return (self.embed_tokens(ids) if "embed_tokens" in self else self.target.embed(ids)).astype(self.dtype)
 
     def head(self, hidden: mx.array) -> mx.array:
         """Logits, whose columns are the tokens `ids`, without the padding that only one of the two models has."""
-        logits = self.lm_head(hidden) if "lm_head" in self else self.target.head(hidden)
+        logits = self.lm_head(hidden) if "lm_head" in self else self.target.head(hidden.astype(self.target_dtype))
         return logits[..., : min(self.width, self.target.width)]
 
     @property
@@ -62,6 +69,10 @@ class Network(nn.Module):
     def files(self, folder: Path) -> Sequence[Path]:
         return weight_files(folder)
 
+    def owns(self, name: str) -> bool:
+        """Whether to read a tensor of those files."""
+        return not name.startswith(("t2d", "verifier_"))
+
     def adopt(self, tensors: Tensors) -> Tensors:
         """Give the tensors our names, and add the optional parts that they fill. A kind renames first."""
         hidden = self.config.count("hidden_size")
@@ -71,18 +82,20 @@ class Network(nn.Module):
             self.lm_head = nn.Linear(hidden, self.width, bias=False)
         if self.width < self.vocabulary:
             self._ids = self._reduced_ids(tensors.get("d2t"))
-        return {name: tensor for name, tensor in tensors.items() if not name.startswith(("d2t", "t2d", "verifier_"))}
+        return {name: tensor for name, tensor in tensors.items() if name != "d2t"}
 
     def load(self, folder: Path, bits: int | None) -> None:
         files = self.files(folder)
-        load_strictly(self, self.adopt(read_tensors(files)), self.config.source)
+        load_strictly(self, self.adopt(read_tensors(files, self.owns)), self.config.source)
         if self.dtype != mx.float32:  # two different 16-bit types would meet in float32, which is slower
             self.update(tree_map_with_path(self._cast, self.parameters()))
         if bits:
+            self.quant_predicate = partial(_scheme, bits)
             quantize(self, bits)
         if self.target.backend == "cpu":
             accelerate(self)
-        mx.eval(self.parameters())
+        mx.eval([leaf for leaf in flattened(self).values() if isinstance(leaf, mx.array)])  # RoPE's frequencies too
+        rehearse(self, self.target)
         self.identity = f"{content_hash([folder / 'config.json', *files])}:{bits}:{self.target.identity}"
 
     def _cast(self, path: str, parameter: mx.array) -> mx.array:
@@ -96,3 +109,8 @@ class Network(nn.Module):
         if not mx.all((ids >= 0) & (ids < self.target.width)):
             self.config.misfit(self.target, "its d2t table names tokens that the target lacks")
         return ids
+
+
+def _scheme(bits: int, path: str, layer: nn.Module) -> dict[str, int] | bool:
+    """Unlike a target's, a drafter's head gets no more bits than the rest: reading it is much of a draft's time."""
+    return not STEERING.search(path) and {"bits": bits, "group_size": 32 if layer.weight.shape[-1] % 64 else 64}

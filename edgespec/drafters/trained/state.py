@@ -60,17 +60,20 @@ class CachedState:
     def unread(self, context: Context) -> mx.array | None:
         """The features from `position` up to the anchor, or None if the target's latest are missing.
 
-        There is always at least one row. If the rows held do not reach the features, they are given up.
+        There is always at least one row. If the rows held do not reach the features, they are given up, unless only
+        those of `lookahead` are missing, as after an edit to a resumed chat. Zeros then stand in for these.
         """
         features = context.features
         if not features.start < features.end == len(context.tokens) - 1:
             return None
         position = min(self.position, features.end - 1)
-        if position < features.start or all(past.start >= position for past in self.pasts):
+        if position + self.lookahead < features.start or all(past.start >= position for past in self.pasts):
             position = features.start
             self.pasts = [Past(position) for _ in self.pasts]
         for past in self.pasts:
             past.rewind(position)
+        if position < features.start:
+            return mx.pad(features.since(features.start), [(features.start - position, 0), (0, 0)])
         return features.since(position)
 
     def accept(self, count: int) -> None:

@@ -49,7 +49,7 @@ class StepState(CachedState):
         write = self._chain if self.network.chained else self._recycle
         try:
             with native_ops():
-                write(self.network.project(features), tokens, draft)
+                write(self.network.project(features.astype(self.network.dtype)), tokens, draft)
         finally:
             self.rewind(len(context.tokens))  # even an accepted row is made again, from the target's own state
 

@@ -1,6 +1,6 @@
 """Reads a drafter's tensors, and loads them strictly: a wrong drafter would only be slow, so nobody would notice."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import mlx.core as mx
@@ -24,17 +24,18 @@ def weight_files(folder: Path) -> list[Path]:
     raise ModelError(f"{folder} has no .safetensors or pytorch_model.bin file. Download the drafter again.")
 
 
-def read_tensors(files: Iterable[Path]) -> Tensors:
-    """Every tensor by name, with NVFP4 and FP8 matrices expanded. Those of a safetensors file are read on use."""
+def read_tensors(files: Iterable[Path], wanted: Callable[[str], bool] = lambda name: True) -> Tensors:
+    """The tensors by name, with NVFP4 and FP8 matrices expanded. Those of a safetensors file are read on use."""
     tensors: Tensors = {}
     for path in files:
-        tensors |= read_torch_file(path) if path.suffix == ".bin" else read_safetensors(path)[0]
+        stored = read_torch_file(path) if path.suffix == ".bin" else read_safetensors(path)[0]
+        tensors |= {name: t for name, t in stored.items() if wanted(name) and not name.endswith(ACTIVATION_SCALES)}
     for name in [name for name in tensors if name.endswith(".weight") and tensors[name].dtype == mx.uint8]:
         try:
             tensors[name] = _expand(name, tensors).astype(mx.bfloat16)
         except (KeyError, ValueError) as error:
             raise ModelError(f"The tensor {name} is quantized in an unsupported way. Use a 16-bit copy.") from error
-    return {name: tensor for name, tensor in tensors.items() if not name.endswith(ACTIVATION_SCALES)}
+    return tensors
 
 
 def load_strictly(module: nn.Module, tensors: Tensors, source: str) -> None:

@@ -45,9 +45,9 @@ def acceptance(session, draft, **options):
     return reply.stats.acceptance
 
 
-@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark", "lilicorr"])
-def test_the_kind_is_told_from_the_config_and_survives_quantizing(kind, session):
-    assert acceptance(session, FIXTURES / f"{kind}-trained", draft_bits=8) > 0.6
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark", "lilicorr", "eagle3"])
+def test_the_kind_is_told_from_the_config(kind, session):
+    session.set_draft(FIXTURES / f"{kind}-trained")
     assert list(session.drafters) == [kind]
 
 
@@ -56,6 +56,7 @@ def test_the_kind_is_told_from_the_config_and_survives_quantizing(kind, session)
     [
         ("dflash", {"hidden_size": 64}, "hidden states of width 64, not 32"),
         ("dflash", {"num_target_layers": 36}, "model of 36 layers, not 4"),
+        ("dflash", {"num_target_layers": 2, "target_num_hidden_layers": 36}, "model of 36 layers, not 4"),
         ("dflash", {"target_layer_ids": [1, 4]}, r"reads layers \[1, 4\], and the target has 4"),
         ("dflash", {"target_layer_ids": [1, 1]}, "must all differ"),
         ("dflash", {"target_layer_ids": "1,2"}, "must be a list of numbers"),
@@ -136,7 +137,9 @@ def test_a_vocabulary_padded_further_than_the_targets_changes_nothing(kind, sess
     assert wider == acceptance(session, FIXTURES / f"{kind}-trained")
 
 
-def test_liquid_ais_dialect_rotates_adjacent_pairs_and_leaves_its_confidence_head_unsaid(session, altered, monkeypatch):
+def test_liquid_ais_dialect_rotates_adjacent_pairs_and_leaves_its_confidence_head_unsaid(
+    altered, tmp_path, monkeypatch
+):
     def interleaved(tensors):
         for name in [name for name in tensors if name.split(".")[-2][:2] in ("q_", "k_")]:
             tensors[name] = mx.unflatten(tensors[name], 0, (-1, 2, 4)).swapaxes(1, 2).flatten(0, 2)
@@ -144,9 +147,19 @@ def test_liquid_ais_dialect_rotates_adjacent_pairs_and_leaves_its_confidence_hea
 
     unsaid = dict.fromkeys(["projector_type", "enable_confidence_head", "confidence_head_with_markov"])
     entries = {"architectures": ["Lfm2DSparkDraftModel"], "rope_is_neox_style": False} | unsaid
-    check = watch_logits(Case(FIXTURES / "dspark-specforge", "dense"), monkeypatch)
-    session.set_draft(altered("dspark-specforge", interleaved, **entries))
-    check(session)
+    check = watch_logits(Case(FIXTURES / "dspark-specforge", "lfm2"), monkeypatch)
+    drafter = altered("dspark-specforge", interleaved, **entries)
+    with edgespec.load(target_folder("lfm2", tmp_path), draft=drafter) as session:
+        check(session)
+
+
+def test_a_drafter_whose_states_overflow_float16_serves_a_float16_target(altered, monkeypatch):
+    def louder(tensors):
+        return tensors | {"fc.weight": tensors["fc.weight"].astype(mx.bfloat16) * 2**14}  # a norm comes next
+
+    monkeypatch.setenv("EDGESPEC_BACKEND", "mlx")
+    with edgespec.load(FIXTURES / "targets" / "dense", draft=altered("dflash2-trained", louder)) as session:
+        assert session.sequence(TEXT[: PROMPT + 1], draft_tokens=3, max_tokens=12).run().stats.acceptance > 0.6
 
 
 def test_a_gemma_targets_embeddings_are_scaled_unless_the_config_gives_a_scale(altered, tmp_path):

@@ -50,6 +50,18 @@ def test_a_state_that_fell_behind_the_window_begins_again_at_true_positions():
     assert read(state, context(2, 6)) == held(state) == [2, 3, 4, 5]
 
 
+def test_an_edit_to_a_resumed_sequence_keeps_the_rows_before_it(session, tmp_path):
+    session.set_draft(FIXTURES / "eagle3-trained")
+    sequence = session.sequence(list(range(20)), draft_tokens=3, min_tokens=4, max_tokens=4)
+    sequence.run()
+    sequence.save(tmp_path / "state")
+    resumed = session.resume_sequence(tmp_path / "state")
+    resumed.restart([*range(10), 30, 31, 32], draft_tokens=3)
+    assert resumed.propose()
+    (past,) = resumed._state.drafts["eagle3"].pasts
+    assert (past.start, past.offset) == (0, 12)
+
+
 def test_without_the_latest_features_there_is_nothing_to_read():
     assert CachedState(1).unread(context(0, 3, tokens=6)) is None
     assert CachedState(1).unread(Context([0], Features(), None)) is None

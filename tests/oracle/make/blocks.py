@@ -8,8 +8,8 @@ import sys
 
 import torch
 from block_oracles import DeepSpec, ModelOpt, SpecForge, Speculators, ZLab
-from common import randomize, save_checkpoint, save_logits, save_predictions, train
-from targets import all_texts
+from common import randomize, read_texts, save_checkpoint, save_logits, save_predictions, train
+from targets import all_texts, lfm2
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 5}
 SLIDING = MIXED | {"layer_types": ["sliding_attention"] * 2}
@@ -49,7 +49,10 @@ if __name__ == "__main__":
         randomize(oracle.model)
         oracle.borrow(texts[0].model)
         if name in RANDOM:
-            save_logits(save_checkpoint(name, oracle.model, oracle.write), texts[0], oracle)
+            folder = save_checkpoint(name, oracle.model, oracle.write)
+            save_logits(folder, texts[0], oracle)
+            if name == "dspark-specforge":  # the class of Liquid AI's drafters
+                save_logits(folder, read_texts("lfm2", lfm2())[0], oracle)
         else:
             train(oracle.model, oracle.loss, texts, oracle)
             oracle.confirm(texts[0])

@@ -1,11 +1,18 @@
-"""Makes the two targets that most drafters share: `dense`, a Qwen3, and `hybrid`, a Qwen3.5 with recurrent layers.
+"""Makes the targets that drafters share: `dense`, a Qwen3; `hybrid`, a Qwen3.5 with recurrent layers; and `lfm2`.
 
 Needs transformers 5.15.0.
 """
 
 import torch
 from common import END, HIDDEN, VOCABULARY, randomize_target, read_texts, save_target
-from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig, Qwen3Config, Qwen3ForCausalLM
+from transformers import (
+    Lfm2Config,
+    Lfm2ForCausalLM,
+    Qwen3_5ForCausalLM,
+    Qwen3_5TextConfig,
+    Qwen3Config,
+    Qwen3ForCausalLM,
+)
 
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -44,6 +51,11 @@ def hybrid():
     return randomize_target(Qwen3_5ForCausalLM(config), seed=2)
 
 
+def lfm2():
+    options = {"layer_types": ["conv", "full_attention"] * 2, "tie_word_embeddings": True}
+    return randomize_target(Lfm2ForCausalLM(Lfm2Config(**SIZES | options, block_auto_adjust_ff_dim=False)), seed=7)
+
+
 def all_texts():
     return read_texts("dense", dense()) + read_texts("hybrid", hybrid())
 
@@ -51,3 +63,4 @@ def all_texts():
 if __name__ == "__main__":
     save_target("dense", dense())
     save_target("hybrid", hybrid(), model_type="qwen3_5", full_attention_interval=2)
+    save_target("lfm2", lfm2(), block_dim=HIDDEN)
