@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +26,7 @@ class CacheFolder:
     def read(self, chat: int) -> StateFile | None:
         if not self.has(chat):
             return None
-        with contextlib.suppress(OSError):
-            os.utime(self._path(chat))  # eviction goes by last use
+        self._note_use(chat)
         try:
             return read_state(self._path(chat))
         except StateError:
@@ -39,6 +39,7 @@ class CacheFolder:
             if self.cap_bytes:
                 self.folder.mkdir(0o700, parents=True, exist_ok=True)
                 save(self._path(chat))
+                self._note_use(chat)
                 if self._path(chat).stat().st_size > self.cap_bytes:
                     self.discard(chat)
                     notice("This chat's cache is over the size limit, so the chat will be read again when opened.")
@@ -60,6 +61,11 @@ class CacheFolder:
     def discard(self, chat: int) -> None:
         with contextlib.suppress(OSError):
             self._path(chat).unlink()
+
+    def _note_use(self, chat: int) -> None:
+        """Eviction goes by last use, and the file system's own clock is too coarse to order two uses."""
+        with contextlib.suppress(OSError):
+            os.utime(self._path(chat), ns=(time.time_ns(), time.time_ns()))
 
     def _evict(self) -> None:
         with contextlib.suppress(OSError):  # another process may be evicting too

@@ -159,7 +159,7 @@ def _runner(name: str, module: nn.Module, native: bool, kv_bits: int | None) -> 
     """The fastest runner that works for this model, and the width of its logits."""
     if native:
         accelerate(module)
-        if formats := ", ".join(sorted(uncovered_formats(module))):
+        if formats := "; ".join(sorted(uncovered_formats(module))):
             notice(f"The native kernels do not cover some layers of {name} ({formats}), which run many times slower.")
     # mlx-lm keeps some arrays, such as RoPE's frequencies, outside the parameters.
     mx.eval([leaf for leaf in flattened(module).values() if isinstance(leaf, mx.array)])

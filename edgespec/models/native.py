@@ -33,9 +33,9 @@ def accelerate(module: nn.Module) -> None:
 
 
 def uncovered_formats(module: nn.Module) -> set[str]:
-    """The formats of the quantized layers that `accelerate` left to MLX."""
+    """The kinds of quantized layer that `accelerate` left to MLX."""
     return {
-        f"{layer.bits}-bit {layer.mode} in groups of {layer.group_size}"
+        f"{type(layer).__name__}, {layer.bits}-bit {layer.mode} in groups of {layer.group_size}"
         for layer in module.modules()
         if hasattr(layer, "mode") and "scales" in layer and not isinstance(layer, Native)
     }

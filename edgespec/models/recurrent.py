@@ -31,7 +31,10 @@ _MIXERS = {
     "mlx_lm.models.nemotron_h.NemotronHMamba2Mixer": "conv1d",
 }
 # An update rule: the places of those of its arguments that have one row per token
-_RULES = {gated_delta.gated_delta_update: (0, 1, 2, 3, 4), ssm.ssm_update: (0, 2, 3, 5)}
+_RULES: dict[Callable[..., Any], tuple[int, ...]] = {
+    gated_delta.gated_delta_update: (0, 1, 2, 3, 4),
+    ssm.ssm_update: (0, 2, 3, 5),
+}
 
 
 @dataclass

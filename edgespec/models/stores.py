@@ -130,6 +130,7 @@ class WindowStore(_Attention):
         self.max_size = size
         self.keys = self.values = None
         self.offset = self._start = 0  # _start is the position of the first row held
+        self._count = 1  # rows in the latest pass
 
     def make_mask(
         self, count: int, window_size: int | None = None, return_array: bool = False
@@ -152,10 +153,12 @@ class WindowStore(_Attention):
         self.keys[:, :, at : at + count] = keys
         self.values[:, :, at : at + count] = values
         self.offset += count
-        return self._latest(self.max_size - 1 + count)
+        self._count = count
+        return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
-        return self._latest(self.max_size)
+        """All that the rows of the latest pass can see, for the layers that share this cache too."""
+        return self._latest(self.max_size - 1 + self._count)
 
     def save(self, brief: bool) -> Arrays:
         # A copy, since a slice would keep the whole buffer alive.

@@ -15,7 +15,7 @@ from edgespec.models.caches import LayeredCache
 from edgespec.models.model import Model
 from edgespec.models.native import native_ops
 from edgespec.models.protocols import FINAL, Arrays
-from edgespec.models.stores import QuantizedStore, unpacked
+from edgespec.models.stores import QuantizedStore, WindowStore, unpacked
 
 KeysAndValues = tuple[mx.array, mx.array]
 
@@ -139,6 +139,8 @@ def _keys_and_values(store: Any) -> KeysAndValues:
     keys, values = store.keys_and_values()
     if isinstance(store, QuantizedStore):
         return unpacked(keys, store.bits), unpacked(values, store.bits)
+    if isinstance(store, WindowStore):
+        return keys[:, :, -store.max_size :], values[:, :, -store.max_size :]
     return keys, values
 
 
