@@ -142,7 +142,7 @@ class Worker:
 
     def close(self) -> None:
         try:
-            self._leave()
+            self.unload()
             self._library.close()
         finally:
             if self._used_models:

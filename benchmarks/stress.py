@@ -69,7 +69,9 @@ def lines(folder: Path) -> None:
         requests = [{"prompt": f"What is {n} plus one?", "seed": n} for n in range(count)]
         (folder / "lines").write_text("\n".join(map(json.dumps, requests)))
         output = _command(f"{count:,} lines", 0, "generate", "-m", MODEL, "--max-tokens=8", "--input", folder / "lines")
-        _require([json.loads(line)["seed"] for line in output.splitlines()] == [*range(count)], "a line is out of place")
+        _require(
+            [json.loads(line)["seed"] for line in output.splitlines()] == [*range(count)], "a line is out of place"
+        )
 
 
 def library(folder: Path) -> None:
@@ -125,7 +127,7 @@ def _command(name: str, status: int, *arguments: object, stdin: str | Path = os.
     began, command = time.perf_counter(), ["/usr/bin/time", "-qf%M", sys.executable, "-m", "edgespec"]
     with Path(stdin).open("rb") as file:
         result = subprocess.run(
-            command + [*map(str, arguments)], stdin=file, capture_output=True, text=True, preexec_fn=cap
+            [*command, *map(str, arguments)], stdin=file, capture_output=True, text=True, preexec_fn=cap
         )
     *said, peak = result.stderr.splitlines()
     _require(result.returncode == status, f"{name} gave status {result.returncode}: {said}")

@@ -2,12 +2,14 @@ import functools
 import gc
 import logging
 import os
+import shutil
 import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
+os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or the newest Macs multiply float32 matrices with fewer bits
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
@@ -29,15 +31,22 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_home(tmp_path_factory):
-    """Keeps fixtures of a wider scope out of the user's own folders."""
+    """Keeps fixtures of a wider scope out of the user's own folders. A Mac checks its kernels here, once."""
+    from edgespec.mlx_kernels import prepare
+    from edgespec.storage import cache_folder
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EDGESPEC_HOME", str(tmp_path_factory.mktemp("shared-home")))
-        yield
+        prepare()
+        yield cache_folder()
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path_factory, monkeypatch):
+def home(tmp_path_factory, monkeypatch, shared_home):
     folder = tmp_path_factory.mktemp("home")
+    for checked in shared_home.glob("kernels.json"):
+        (folder / "cache").mkdir()
+        shutil.copy(checked, folder / "cache")
     monkeypatch.setenv("EDGESPEC_HOME", str(folder))
     return folder
 

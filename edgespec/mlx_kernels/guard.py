@@ -26,6 +26,7 @@ _FILTERS = [(0.7, 50, 0.9, 0), (1, 0, 0.8, 0), (1, 300, 1, 0), (2, 0, 1, 0.1), (
 _CHECKED_WIDTH = 3001
 _TIMED_WIDTH = 151_936
 _TIMED_RUNS = 7
+_LOSS = 1.1  # a smaller ratio of times is noise
 
 Call = SampleCall | VerifyCall
 
@@ -48,7 +49,7 @@ class Check:
     @property
     def problem(self) -> str | None:
         """Why plain MLX is the better choice, if it is."""
-        if self.seconds and self.plain_seconds and self.seconds > self.plain_seconds:
+        if self.seconds and self.plain_seconds and self.seconds > _LOSS * self.plain_seconds:
             return f"took {self.seconds / self.plain_seconds:.1f} times as long as plain MLX"
         return self.fault
 

@@ -7,8 +7,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from edgespec.notices import notice
-
 _wired_before: list[int] = []  # the wired limit that each holder found
 
 
@@ -35,23 +33,16 @@ def gpu_working_set() -> int | None:
     return int(size) if size else None
 
 
-def wire_memory(name: str) -> Callable[[], None]:
+def wire_memory() -> Callable[[], object]:
     """Keep a GPU's weights resident, without which macOS pages them, until every holder has called the result."""
     import mlx.core as mx
 
     size = mx.device_info().get("max_recommended_working_set_size")
     if size is None:
         return lambda: None
-    if mx.get_active_memory() > 0.9 * int(size):
-        notice(f"{name} nearly fills the memory that the GPU can keep resident, so it may be slow.")
-
-    def release() -> None:
-        mx.synchronize()
-        mx.set_wired_limit(_wired_before.pop())
-
     mx.synchronize()  # the limit must not change while anything runs
     _wired_before.append(mx.set_wired_limit(int(size)))
-    return release
+    return lambda: mx.set_wired_limit(_wired_before.pop())  # which may be called on a thread that has no streams
 
 
 def machine_key() -> str:

@@ -19,7 +19,7 @@ from edgespec.mlx_kernels.backend import MLX_VERSION, backend
 from edgespec.models.caches import Layout
 from edgespec.models.fused import fused_runner
 from edgespec.models.hub import content_hash, fetch, read_config
-from edgespec.models.machine import total_memory
+from edgespec.models.machine import gpu_working_set, total_memory
 from edgespec.models.native import NUMERICS, accelerate, uncovered_formats
 from edgespec.models.progress import Progress, Report
 from edgespec.models.protocols import Rows, Runner
@@ -215,6 +215,10 @@ def _check_memory(name: str, files: list[Path], bits: int | None) -> None:
         raise ModelError(
             f"{name} needs {needed / 1e9:.1f} GB for its weights{beside}, and this machine has "
             f"{total_memory() / 1e9:.1f} GB. Choose a smaller model, or fewer bits."
+        )
+    if held + needed > 0.9 * (gpu_working_set() or math.inf):
+        notice(
+            f"{name} needs more memory than the GPU can keep resident with room to spare, so it may be slow or fail."
         )
 
 

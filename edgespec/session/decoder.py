@@ -88,7 +88,7 @@ class Decoder:
         for draft in chooser.unused:
             draft.close(self.pacer, commits[states.index(draft.state)].tokens, 0)
         if was_queued == bool(self._queued):  # the first and the last step of a queued run are not typical
-            self._learn(commits, chooser.context)
+            self._learn(commits, chooser.context, 0.0 if was_queued or not self._overlaps else trial.build_seconds)
         return [commit.chunks() for commit in commits]
 
     def commit(self, trial: Trial, verdicts: Sequence[Verdict], began: float) -> list[Commit]:
@@ -115,13 +115,17 @@ class Decoder:
     def _may_queue(self, drafts: Sequence[Draft]) -> bool:
         return self._overlaps and all(draft.drafter == TARGET and draft.state.reply.budget > 1 for draft in drafts)
 
-    def _learn(self, commits: Sequence[Commit], context: int) -> None:
+    def _learn(self, commits: Sequence[Commit], context: int, building: float) -> None:
+        """`building` is the time for which the device waited for the host, and would not have in a queued run."""
         first = commits[0].round
         replaying = sum(commit.round.rollback_seconds for commit in commits)
+        seconds = first.ended - first.began - replaying - sum(commit.round.draft_seconds for commit in commits)
+        if not any(commit.round.drafted for commit in commits):  # drafts must beat plain decoding at its best
+            seconds = max(building, seconds - building)
         self.pacer.observe(
             [commit.outcome for commit in commits if commit.outcome],
             sequences=len(commits),
             context=context,
-            seconds=first.ended - first.began - replaying - sum(commit.round.draft_seconds for commit in commits),
+            seconds=seconds,
             replay_seconds=replaying,
         )

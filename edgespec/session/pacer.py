@@ -135,10 +135,10 @@ class Pacer:
         for name, plan in plans.items():
             record = plan.record
             catching_up = backlogs[name] * record.seconds_per_row * self._tokens_per_second(sequences)
-            hopeless = plan.hopeless
+            hopeless, record.waking = plan.hopeless, 0.0
             record.allowance += _HOPELESS_SHARE if hopeless else _TRIAL_SHARE + _PROVEN_SHARE * record.merit
             if record.allowance >= catching_up + plan.drafting[1] + plan.verifying[1] > 0:
-                record.allowance -= catching_up
+                record.waking = catching_up  # owed only once it drafts, which a queued step may put off
                 return name
             repays = backlogs[name] <= _USUAL_BACKLOG or catching_up <= horizon * max(1 - 1 / record.rate, 0.05)
             losing = hopeless or (record.parked and plan.best()[1] < _PROMISING)

@@ -24,6 +24,7 @@ class Record:
         self.catch_ups: deque[float] = deque(maxlen=4)  # seconds per row
         self.balance = 1.5  # tokens gained lately, less their price
         self.allowance = 0.0  # what may be spent on trying it while it is not in use
+        self.waking = 0.0  # the price of catching up, if its next draft is such a try
         self.merit = 0.0  # the share of the time that it has saved over the longer run
         self._gained, self._price = 1.0, 0.3  # of a typical round
         self._tries, self._hits = np.zeros((2, limits.DRAFT_TOKENS))
@@ -65,6 +66,8 @@ class Record:
 
     def charge(self, gained: int, price: float) -> None:
         """Account for a round in which it drafted."""
+        self.allowance -= self.waking
+        self.waking = 0.0
         self.balance = min(max(self.balance + gained - price, _BALANCE[0]), _BALANCE[1])
         self.allowance = max(min(0.0, self.allowance + gained - price), -_BALANCE[1]) if self.parked else 0.0
         self._gained += 0.1 * (gained - self._gained)

@@ -43,7 +43,7 @@ class Runtime:
         self._drafters: dict[str, Drafter] = {}
         self._sequences: weakref.WeakSet[Sequence] = weakref.WeakSet()
         self._costs_saved = time.monotonic()
-        self._unwire = weakref.finalize(self, wire_memory(model.name))
+        self._unwire = weakref.finalize(self, wire_memory())
         self._unwire.atexit = False
         prepare(model.backend)
 

@@ -27,10 +27,11 @@ class Trial:
             mx.maximum(after.verdicts.tokens[:, 0], 0) if after else mx.array([s.tokens[-1] for s in self.states])
         )
         self._spans = [slice(*ends) for ends in pairwise(accumulate((d.length + 1 for d in drafts), initial=0))]
-        self.sample_seconds = 0.0
+        self.build_seconds = self.sample_seconds = 0.0
 
     def launch(self) -> None:
         """Set the device to work, without reading anything back."""
+        launched = time.perf_counter()
         tokens = [draft.tokens for draft in self.drafts]
         batch = [
             Rows(mx.concatenate([self._anchors[i : i + 1], drafted]), state.cache, drafted.size + 1)
@@ -40,6 +41,7 @@ class Trial:
         assert output.logits is not None
         self._logits, self._features = output.logits, output.features
         self._judge(mx.concatenate([NO_TOKENS, *tokens]))
+        self.build_seconds = time.perf_counter() - launched
         for draft, drawn in zip(self.drafts, tokens, strict=True):
             if draft.length:
                 began = time.perf_counter()

@@ -7,6 +7,11 @@ LOGITS = mx.sin(mx.arange(600.0)).reshape(2, 300)
 ROWS = [RowSettings(1, top_k=20, seed=seed) for seed in range(2)]
 
 
+@pytest.fixture(autouse=True)
+def unchecked(home):
+    (home / "cache" / "kernels.json").unlink(missing_ok=True)
+
+
 @pytest.fixture
 def fused(monkeypatch):
     """Plain MLX in the Metal kernels' place, winning every race. Returns the list of its sampler's calls."""

@@ -122,6 +122,13 @@ def test_a_model_too_big_for_memory_is_refused_unless_it_is_quantized(tiny, monk
         edgespec.load(tiny(), bits=8)
 
 
+def test_a_model_that_would_fill_the_gpu_is_said_to_before_it_loads(tiny, monkeypatch, notices):
+    said = []
+    monkeypatch.setattr("edgespec.models.model.gpu_working_set", lambda: (tiny() / "model.safetensors").stat().st_size)
+    edgespec.load(tiny(), progress=lambda report: said.append(notices()))
+    assert "the GPU can keep resident" in said[0][0]
+
+
 @pytest.mark.parametrize("option", ["bits", "kv_bits", "draft_bits"])
 def test_only_4_and_8_bits_are_offered(tiny, option):
     with pytest.raises(InputError, match=f"{option} must be 4 or 8, not 3"):

@@ -12,6 +12,8 @@ import pytest
 import edgespec
 from edgespec.models.model import load_model
 from edgespec.models.protocols import Mark, Output
+from edgespec.session.costs import RoundCosts
+from edgespec.session.trial import Trial
 from tests.doubles import Knowing
 
 # The time of a pass by its rows, as a multiple of one row's. The Apple curves join published figures for 1 and 8 rows.
@@ -95,9 +97,10 @@ def simulate(tiny, monkeypatch):
 
         runner = SimpleNamespace(new_cache=lambda: Cache(length=0), run=run_pass)
         session = edgespec.Session(replace(load_model(str(tiny()), progress=lambda _: None), runner=runner))
-        session._decoder._overlaps = False  # one clock cannot show two steps at once
+        session._decoder._overlaps = backend == "gpu"
         monkeypatch.setattr("edgespec.session.draft.Draft.reads_each_draw", backend == "cpu")
         session.set_draft(world)
+        session._decoder.pacer.records[world.name].catch_ups.extend([world.row_cost] * 2)  # as two prompts leave it
         with monkeypatch.context() as patch:
             patch.setattr(time, "perf_counter", lambda: world.now)
             chunks = list(session.sequence([1], max_tokens=tokens).stream())
@@ -130,10 +133,29 @@ def test_it_is_hardly_slower_than_plain_decoding_when_drafting_cannot_pay(
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 def test_it_parks_a_drafter_that_stops_paying_and_finds_it_again(simulate, backend):
-    world = World(MACHINES["M5 Ultra"], lambda position: 0 if 100 < position < 400 else 0.9, 0.1)
+    world = World(MACHINES["M5 Ultra"], lambda position: 0 if 100 < position < 400 else 0.9, 0.1, row_cost=0.002)
     times = simulate(world, backend, tokens=700)
     assert 200 / (times[400] - times[200]) > 0.95
     assert 150 / (times[-1] - times[-151]) > 2
+
+
+def test_a_gpus_plain_rate_is_that_of_queued_steps_even_while_it_drafts(tiny, monkeypatch):
+    """A pass takes the host 1 second to build and the device 4 to run, so queued steps take 4 and lone ones 5."""
+    monkeypatch.setenv("EDGESPEC_BACKEND", "mlx")
+    session, world = edgespec.load(tiny(), draft="none"), World(None, None, None, noise=0)
+    tokens = [1, *session.sequence([1], max_tokens=20).run().tokens]
+    session.set_draft(Knowing(tokens))
+    for owner, name, seconds in ((session._model.runner, "run", 1), (Trial, "read", 4)):
+        monkeypatch.setattr(owner, name, timed(getattr(owner, name), world, seconds))
+    monkeypatch.setattr(time, "perf_counter", lambda: world.now)
+    session._decoder.pacer.costs = RoundCosts()
+    stats = session.sequence([1], max_tokens=20).run().stats
+    assert stats.accepted > 10
+    assert stats.plain_tps == 1 / 4
+
+
+def timed(function, world, seconds):
+    return lambda *arguments: world.spend(seconds) or function(*arguments)
 
 
 def test_a_busy_spell_is_not_taken_for_a_dear_draft(simulate):
