@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template."""
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +26,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         declared = _declared_end_tokens(folder)
         try:
-            self._inner: Any = load_tokenizer(folder, {"trust_remote_code": False}, eos_token_ids=declared or None)
+            self._inner: Any = _load_quietly(folder, declared)
             self.table: dict[str, int] = self._inner.get_vocab()
         except Exception as error:
             if "trust_remote_code" in str(error):
@@ -94,6 +95,17 @@ class Tokenizer:
             count += len(self._encode(text[begin : begin + _SLICE], False)) - 8  # a cut can add a few ids
             if count > most:
                 raise TooLongError(f"The prompt has at least {count:,} tokens, but the context holds {most:,}.")
+
+
+def _load_quietly(folder: Path, end_tokens: list[int]) -> Any:
+    """Transformers reads the model's config too, and remarks on parts of it that only its own models would use."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        return load_tokenizer(folder, {"trust_remote_code": False}, eos_token_ids=end_tokens or None)
+    finally:
+        logger.setLevel(level)
 
 
 def _declared_end_tokens(folder: Path) -> list[int]:

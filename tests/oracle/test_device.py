@@ -30,14 +30,14 @@ def test_the_host_reads_once_a_round_and_no_graph_grows(case, tmp_path, monkeypa
     dtype = mx.float32 if case.target.startswith("glm") else mx.bfloat16
     target, draft = case.prepare(tmp_path, dtype)
     with edgespec.load(target, bits=8, draft=draft, draft_bits=4) as session:
-        sequence = session.sequence(case.texts[0][:PROMPT], draft_tokens=2, min_tokens=99, temperature=0.3, seed=1)
+        sequence = session.sequence(case.texts[0][:PROMPT], draft_tokens=2, min_tokens=99)
         (state,) = sequence._state.drafts.values()
         events, pending = watch(monkeypatch, session), []
         for _ in range(12):
             (chunks,) = session.advance([sequence])
             pending.append(pending_operations(state.export().values()))
         assert events.count("read") == chunks[-1].stats.rounds
-        assert chunks[-1].stats.drafted > 0
+        assert chunks[-1].stats.accepted > 0
         assert max(pending[6:]) <= max(pending[:6])
         assert dtype == mx.float32 or all(array.dtype != mx.float32 for array in state.export().values())
 
