@@ -135,7 +135,8 @@ class WindowStore(_Attention):
     def make_mask(
         self, count: int, window_size: int | None = None, return_array: bool = False
     ) -> mx.array | str | None:
-        window, past = window_size or self.max_size, min(self.offset, self.max_size - 1)
+        # PLaMo 3 asks for one more than its cache holds, which only a draft's rows could be given.
+        window, past = min(window_size or self.max_size, self.max_size), min(self.offset, self.max_size - 1)
         if past + count > window or (return_array and count > 1):
             return create_causal_mask(count, past, window_size=window)
         return "causal" if count > 1 else None

@@ -84,6 +84,13 @@ def test_a_family_says_what_mlx_lm_does_when_drafted_for_resumed_or_in_company(t
     assert session.resume_sequence(tmp_path / "half.edgespec").run().tokens == plain.tokens
 
 
+def test_a_draft_sees_no_further_back_than_a_plain_step_whatever_mask_the_model_asks_for(tmp_path):
+    session = edgespec.load(make_model(tmp_path, model_type="plamo3", window_size=8, sliding_window_pattern=2))
+    plain = session.sequence(PROMPT, draft_tokens=0, **SETTINGS).run()
+    session.set_draft(Knowing(PROMPT + plain.tokens))
+    assert_alike(session.sequence(PROMPT, draft_tokens=4, **SETTINGS).run(), plain)
+
+
 @pytest.mark.parametrize("name", STATE_SPACE)
 def test_a_state_space_layer_goes_back_without_running_the_model_again(tmp_path, monkeypatch, name):
     session = edgespec.load(family(tmp_path, name), draft=Knowing(PROMPT + [1] * 40, "never"))
