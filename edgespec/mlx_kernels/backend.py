@@ -13,7 +13,7 @@ from edgespec.notices import notice_once
 
 MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
 BACKENDS = ("metal", "cpu", "mlx")
-_REMEDY = "install a C++20 compiler and reinstall edgespec to get them"
+_REMEDY = "install a C++20 compiler and reinstall edgespec, with pip's --no-cache-dir, to get them"
 
 
 def backend() -> str:
