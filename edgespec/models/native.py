@@ -15,7 +15,7 @@ from edgespec.mlx_kernels.backend import backend, native
 from edgespec.models.native_layers import Native, convert
 
 # Raised whenever a kernel's results change, since caches saved before then no longer continue exactly.
-NUMERICS = 1
+NUMERICS = 2
 
 _active = ContextVar("native_ops", default=False)
 

@@ -26,24 +26,18 @@ struct Dot {
 
 #elif defined(EDGESPEC_ISA_avx2)
 
-// Whole bytes would saturate AVX2's 16-bit sums. Nibbles do not, over a whole block, so a byte is taken as two.
+// Nibbles do not saturate the 16-bit sums, over a whole block. Bytes would, and are left to fine.h.
 template <int Bits>
 struct Dot {
+  static_assert(Bits == 4);
   static constexpr int kOffset = 0;
-  __m256i low{}, high{};
+  __m256i sum{};
 
   EDGESPEC_INLINE void add(Words codes, const int8_t* inputs) {
-    const __m256i shared = _mm256_set1_epi32(read<int32_t>(inputs));
-    low = _mm256_add_epi16(low, _mm256_maddubs_epi16(__m256i(Bits == 4 ? codes : codes & 0x0f0f0f0f), shared));
-    if (Bits == 8) high = _mm256_add_epi16(high, _mm256_maddubs_epi16(__m256i(codes >> 4 & 0x0f0f0f0f), shared));
-    // Left alone, the compiler puts off the additions and runs out of registers.
-    asm("" : "+x"(low));
-    if (Bits == 8) asm("" : "+x"(high));
+    sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(__m256i(codes), _mm256_set1_epi32(read<int32_t>(inputs))));
+    asm("" : "+x"(sum));  // or the compiler puts off the additions and runs out of registers
   }
-  EDGESPEC_INLINE Ints total() const {
-    const Ints sum = Ints(_mm256_madd_epi16(low, _mm256_set1_epi16(1)));
-    return Bits == 4 ? sum : sum + Ints(_mm256_madd_epi16(high, _mm256_set1_epi16(16)));
-  }
+  EDGESPEC_INLINE Ints total() const { return Ints(_mm256_madd_epi16(sum, _mm256_set1_epi16(1))); }
 };
 
 #elif defined(EDGESPEC_ISA_neon)

@@ -8,6 +8,7 @@
 
 #include "formats.h"
 #include "isa.h"
+#include "scratch.h"
 
 namespace edgespec {
 
@@ -58,13 +59,52 @@ struct Block {
   float scale, sum;
 };
 
-// Rows of activations. Float matrices read `values` and quantized ones read `blocks`.
+constexpr int kFine = 2 * kBlock;  // inputs that share one int16 scale
+
+// Of every four inputs, the codes hold the first and third and then the others, as the bytes of a word unpack.
+struct FineBlock {
+  int16_t codes[kFine];
+  float scale, sum, sums[2];  // the sum of the whole, and of each block in it
+};
+
+constexpr bool reads_finely(Isa isa, int bits) { return isa == Isa::avx2 && bits == 8; }
+
+// Rows of activations. Float matrices read `values`, and quantized ones `blocks` or else `fine`.
 struct Activations {
   int rows, width;
-  float* values;  // [rows][width]
-  Block* blocks;  // [width / kBlock][rows], or null if no matrix needs them
+  float* values;    // [rows][width]
+  Block* blocks;    // [width / kBlock][rows], or null if no matrix needs them
+  FineBlock* fine;  // [width / kFine, rounded up][rows], likewise
 
   float* row(int index) const { return values + size_t(index) * width; }
+};
+
+// Rows of floats, with room to quantize them.
+class Table {
+ public:
+  Table(size_t rows, int width)
+      : values_(rows * width), blocks_(rows * (width / kBlock)), fine_(rows * ceil_div(width, kFine)), width_(width) {}
+  float* operator[](size_t row) const { return values_.get() + row * width_; }
+  int width() const { return width_; }
+
+  // The first rows, as these matrices read them.
+  Activations first(int rows, Isa isa, std::initializer_list<const Matrix*> readers) const {
+    Activations x{rows, width_, values_.get(), nullptr, nullptr};
+    for (const Matrix* matrix : readers) {
+      if (reads_finely(isa, matrix->bits)) {
+        x.fine = fine_.get();
+      } else if (matrix->bits) {
+        x.blocks = blocks_.get();
+      }
+    }
+    return x;
+  }
+
+ private:
+  Scratch<float> values_;
+  Scratch<Block> blocks_;
+  Scratch<FineBlock> fine_;
+  int width_;
 };
 
 // Fills one row's blocks from its values.

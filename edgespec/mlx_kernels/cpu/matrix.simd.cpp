@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "dot.h"
+#include "fine.h"
 #include "threads.h"
 
 namespace edgespec {
@@ -60,6 +61,35 @@ struct WeightBlock {
   }
 };
 
+template <int Bits>
+EDGESPEC_INLINE void prefetch(const uint32_t* words, size_t plane_size, Numbers scales) {
+  EDGESPEC_UNROLL
+  for (int line = 0; line < 2 * Bits; ++line) {
+    __builtin_prefetch(words + kAhead * kPanel + line / 2 * plane_size + line % 2 * kPanel / 2);
+  }
+  __builtin_prefetch((scales + kAhead * 2 * kPanel).data);
+  __builtin_prefetch((scales + kAhead * 2 * kPanel + kPanel).data);
+}
+
+#if defined(EDGESPEC_ISA_avx2)
+
+template <int Blocks, Format F>
+void fine_panel(const Matrix& matrix, int panel, const Activations& x, int first_row, int rows, Sums* sums) {
+  const size_t plane_size = matrix.plane_size();
+  const int blocks = matrix.blocks(), group_blocks = matrix.group / kBlock;
+  const uint32_t* words = matrix.codes_at(panel, 0);
+  Numbers scales{matrix.scales_at(panel, 0).data, F};
+  std::memset(sums, 0, rows * sizeof(Sums));
+  for (int block = 0; block < blocks; block += Blocks, words += Blocks * kPanel) {
+    for (int i = 0; i < Blocks; ++i) prefetch<8>(words + i * kPanel, plane_size, scales);
+    const FineWeights<Blocks> weights{words, plane_size, scales, Blocks == 1 ? block % 2 : 0};
+    weights.apply(x.fine + size_t(block / 2) * x.rows + first_row, rows, sums[0]);
+    if (((block + Blocks) & (group_blocks - 1)) == 0) scales = scales + 2 * kPanel;
+  }
+}
+
+#endif
+
 template <int Bits, Format F>
 void quantized_panel(const Matrix& matrix, int panel, const Activations& x, int first_row, int rows, Sums* sums) {
   const size_t plane_size = matrix.plane_size(), stride = x.rows;
@@ -69,12 +99,7 @@ void quantized_panel(const Matrix& matrix, int panel, const Activations& x, int 
   Numbers scales{matrix.scales_at(panel, 0).data, F};
   std::memset(sums, 0, rows * sizeof(Sums));
   for (int block = 1; block <= blocks; ++block, words += kPanel, inputs += stride) {
-    EDGESPEC_UNROLL
-    for (int line = 0; line < 2 * Bits; ++line) {
-      __builtin_prefetch(words + kAhead * kPanel + line / 2 * plane_size + line % 2 * kPanel / 2);
-    }
-    __builtin_prefetch((scales + kAhead * 2 * kPanel).data);
-    __builtin_prefetch((scales + kAhead * 2 * kPanel + kPanel).data);
+    prefetch<Bits>(words, plane_size, scales);
     for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {
       const WeightBlock<Bits> weights(words + lane, plane_size, scales + lane);
       int row = 0;
@@ -118,19 +143,25 @@ void float_tile(const Matrix& matrix, int first_output, const float* x, float* s
   }
 }
 
+// Tiles of `Rows` rows, and then of fewer. Choosing a tile through a pointer is miscompiled by GCC 12.
+template <Format F, int Rows>
+void float_panel(const Matrix& matrix, int panel, const float* x, int rows, Sums* sums) {
+  for (; rows >= Rows; rows -= Rows, x += Rows * matrix.inputs, sums += Rows) {
+    for (int lane = 0; lane < kPanel / 4; ++lane) float_tile<F, Rows>(matrix, panel * kPanel + lane, x, *sums + lane);
+  }
+  if constexpr (Rows > 1) float_panel<F, Rows / 2>(matrix, panel, x, rows, sums);
+}
+
 template <Format F>
 void panel_sums(const Matrix& matrix, int panel, const Activations& x, int first_row, int rows, Sums* sums) {
-  if (matrix.bits == 8) return quantized_panel<8, F>(matrix, panel, x, first_row, rows, sums);
+#if defined(EDGESPEC_ISA_avx2)
+  const auto eight_bit_panel = matrix.group == kBlock ? fine_panel<1, F> : fine_panel<2, F>;
+#else
+  const auto eight_bit_panel = quantized_panel<8, F>;
+#endif
+  if (matrix.bits == 8) return eight_bit_panel(matrix, panel, x, first_row, rows, sums);
   if (matrix.bits == 4) return quantized_panel<4, F>(matrix, panel, x, first_row, rows, sums);
-  constexpr int kMost = kVectors == 2 ? 4 : 2;
-  for (int row = 0; row < rows;) {
-    const int count = rows - row >= kMost ? kMost : std::min(rows - row, 2);
-    const auto tile = count == 1 ? float_tile<F, 1> : count == 2 ? float_tile<F, 2> : float_tile<F, kMost>;
-    for (int lane = 0; lane < kPanel / 4; ++lane) {
-      tile(matrix, panel * kPanel + lane, x.row(first_row + row), sums[row] + lane);
-    }
-    row += count;
-  }
+  float_panel<F, 2 * kVectors>(matrix, panel, x.row(first_row), rows, sums);
 }
 
 void run_task(const Activations& x, const Product& product, int task) {
@@ -171,17 +202,17 @@ void multiply<kIsa>(const Activations& x, std::span<const Product> products) {
 
 template <>
 void quantize_row<kIsa>(const Activations& x, int row) {
+#if defined(EDGESPEC_ISA_avx2)
+  if (x.fine) quantize_finely(x, row);
+#endif
   if (!x.blocks) return;
   for (int index = 0; index < x.width / kBlock; ++index) {
     const float* values = x.row(row) + index * kBlock;
     Block& block = x.blocks[size_t(index) * x.rows + row];
-    Ints sizes{};  // compared as integers, so that a NaN wins and reaches the result
-    for (int i = 0; i < kBlock; i += kLanes) sizes = larger(sizes, read<Ints>(values + i) & 0x7fffffff);
-    const int32_t largest = reduce(sizes, larger);
-    const float scale = read<float>(&largest) * (1.f / 127), inverse = scale > 1e-30f ? 1 / scale : 0;
+    const float scale = largest_size(values, kBlock) * (1.f / 127), inverse = scale > 1e-30f ? 1 / scale : 0;
     Ints sum{};
     for (int i = 0; i < kBlock; i += kLanes) {
-      const Ints codes = Ints(Words(load(values + i) * inverse + kRounder) - Words(splat(kRounder)));
+      const Ints codes = rounded(load(values + i) * inverse);
       write(block.codes + i, low_bytes(codes));
       sum += codes;
     }

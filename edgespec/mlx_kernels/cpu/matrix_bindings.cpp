@@ -109,9 +109,9 @@ void multiply_rows(const Matrix& matrix, int outputs, int rows, Numbers x, const
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](int row) { return std::pair(expert_of(row), row); });
 
-  const Scratch<float> values(size_t(rows) * matrix.inputs), results(size_t(rows) * outputs);
-  const Scratch<Block> blocks(size_t(rows) * matrix.blocks());
-  const Activations sorted{rows, matrix.inputs, values.get(), matrix.bits ? blocks.get() : nullptr};
+  const Table inputs(rows, matrix.inputs);
+  const Scratch<float> results(size_t(rows) * outputs);
+  const Activations sorted = inputs.first(rows, I, {&matrix});
   parallel_for(rows, [&](int row) {
     convert<I>(x + order[row] * matrix.inputs, sorted.row(row), matrix.inputs);
     quantize_row<I>(sorted, row);

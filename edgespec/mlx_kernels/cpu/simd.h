@@ -170,6 +170,16 @@ constexpr float kRounder = 0x1.8p23f;
 
 EDGESPEC_INLINE Floats nearest(Floats values) { return values + kRounder - kRounder; }
 
+EDGESPEC_INLINE Ints rounded(Floats values) { return Ints(Words(values + kRounder) - Words(splat(kRounder))); }
+
+// Of whole vectors of values. They are compared as integers, so that a NaN wins and reaches the result.
+EDGESPEC_INLINE float largest_size(const float* values, int count) {
+  Ints sizes{};
+  for (int i = 0; i < count; i += kLanes) sizes = larger(sizes, read<Ints>(values + i) & 0x7fffffff);
+  const int32_t largest = reduce(sizes, larger);
+  return read<float>(&largest);
+}
+
 // Within 2 units in the last place. Zero below -87, and constant above 88.
 EDGESPEC_INLINE Floats exp(Floats x) {
   x = smaller(splat(88), x);

@@ -5,7 +5,6 @@
 #include <functional>
 
 #include "attention.h"
-#include "scratch.h"
 #include "threads.h"
 
 namespace edgespec {
@@ -24,20 +23,6 @@ std::vector<Row> rows_of(const Pass& pass) {
   }
   return rows;
 }
-
-// Rows of floats, with room to quantize them.
-class Table {
- public:
-  Table(size_t rows, int width) : values_(rows * width), blocks_(rows * (width / kBlock)), width_(width) {}
-  float* operator[](size_t row) const { return values_.get() + row * width_; }
-  int width() const { return width_; }
-  Activations first(int rows) const { return {rows, width_, values_.get(), blocks_.get()}; }
-
- private:
-  Scratch<float> values_;
-  Scratch<Block> blocks_;
-  int width_;
-};
 
 template <Isa I>
 class Runner {
@@ -89,8 +74,9 @@ class Runner {
 
   void extend_cache(int index) {
     const Layer& layer = stack_.layers[index];
-    const auto x = prepare(normed_, count_, [&](int row) { normalize(row, layer.attention_norm, normed_[row]); });
-    project(x, {into(queries_, layer.query), into(keys_, layer.key), into(values_, layer.value)});
+    project(normed_.first(count_, I, {&layer.query, &layer.key, &layer.value}),
+            [&](int row) { normalize(row, layer.attention_norm, normed_[row]); },
+            {into(queries_, layer.query), into(keys_, layer.key), into(values_, layer.value)});
     parallel_for(count_, [&](int row) {
       auto place = [&](float* head, Numbers gain) {
         if (gain) rms_norm<I>(head, gain, stack_.epsilon, head, width_);
@@ -127,15 +113,17 @@ class Runner {
       }
     }
     attend<I>(heads, 1 / std::sqrt(float(width_)));
-    project(prepare(queries_, count_, [](int) {}), {into(residual_, stack_.layers[index].output, true)});
+    const Matrix& output = stack_.layers[index].output;
+    project(queries_.first(count_, I, {&output}), [](int) {}, {into(residual_, output, true)});
   }
 
   void add_mlp(const Layer& layer) {
-    const auto x = prepare(normed_, count_, [&](int row) { normalize(row, layer.mlp_norm, normed_[row]); });
-    project(x, {into(gates_, layer.gate), into(ups_, layer.up)});
-    const auto y =
-        prepare(gates_, count_, [&](int row) { swiglu<I>(gates_[row], ups_[row], gates_[row], gates_.width()); });
-    project(y, {into(residual_, layer.down, true)});
+    project(normed_.first(count_, I, {&layer.gate, &layer.up}),
+            [&](int row) { normalize(row, layer.mlp_norm, normed_[row]); },
+            {into(gates_, layer.gate), into(ups_, layer.up)});
+    project(gates_.first(count_, I, {&layer.down}),
+            [&](int row) { swiglu<I>(gates_[row], ups_[row], gates_[row], gates_.width()); },
+            {into(residual_, layer.down, true)});
   }
 
   // Rounding the head's input to int8 would be a fifth of a quantized model's whole error. So what the rounding loses
@@ -145,8 +133,10 @@ class Runner {
     const int count = rows.size();
     const Table inputs(2 * count, hidden_);
     for (int row = 0; row < count; ++row) std::copy_n(residual_[rows[row]], hidden_, inputs[row]);
-    if (!head.bits) return project(inputs.first(count), {{&head, 0, head.outputs, 0, count, pass_.logits}});
-    const Activations x = inputs.first(2 * count);
+    const Activations x = inputs.first(2 * count, I, {&head});
+    if (!x.blocks || head.bias) {
+      return project(inputs.first(count, I, {&head}), [](int) {}, {{&head, 0, head.outputs, 0, count, pass_.logits}});
+    }
     parallel_for(count, [&](int row) {
       quantize_row<I>(x, row);
       for (int i = 0; i < hidden_; ++i) {
@@ -156,7 +146,8 @@ class Runner {
       quantize_row<I>(x, count + row);
     });
     const Table outputs(x.rows, head.outputs);
-    project(x, {{&head, 0, head.outputs, 0, x.rows, outputs[0]}});
+    const Product both{&head, 0, head.outputs, 0, x.rows, outputs[0]};
+    multiply<I>(x, {&both, 1});
     parallel_for(count, [&](size_t row) {
       const float *first = outputs[row], *last = outputs[row + 1];
       std::transform(first, last, outputs[count + row], pass_.logits + row * head.outputs, std::plus());
@@ -165,18 +156,16 @@ class Runner {
 
   void normalize(int row, Numbers gain, float* out) { rms_norm<I>(residual_[row], gain, stack_.epsilon, out, hidden_); }
 
+  // Has `fill` write each row of x, and then multiplies.
   template <class Fill>
-  Activations prepare(const Table& table, int rows, Fill fill) {
-    const Activations x = table.first(rows);
-    parallel_for(rows, [&](int row) { fill(row), quantize_row<I>(x, row); });
-    return x;
+  void project(const Activations& x, Fill fill, std::initializer_list<Product> products) {
+    parallel_for(x.rows, [&](int row) { fill(row), quantize_row<I>(x, row); });
+    multiply<I>(x, products);
   }
 
   Product into(const Table& table, const Matrix& matrix, bool accumulate = false) const {
     return {&matrix, 0, matrix.outputs, 0, count_, table[0], accumulate};
   }
-
-  void project(const Activations& x, std::initializer_list<Product> products) { multiply<I>(x, products); }
 
   History history(const Part& part, int plane, int head) const {
     return {part.pages, kPageBits, (ptrdiff_t(plane) * key_heads_ + head) * kPage * width_,

@@ -30,6 +30,7 @@ class Model {
                                matrix(c.inner, c.hidden), matrix(c.inner, c.hidden), matrix(c.hidden, c.inner)});
     }
     stack_.embedding = stack_.head = matrix(kVocabulary, c.hidden);
+    if (c.group != 32) stack_.head.bias = {};
     stack_.norm = gain(c.hidden);
     stack_.head_width = c.width, stack_.epsilon = 1e-5f;
     stack_.rope = {c.width / 2, c.bits == 4, static_cast<float*>(random(c.width / 2, 0, 1, Format::f32).data), 1};

@@ -1,4 +1,4 @@
-"""The kernels built on their own: for Arm under an emulator, and for this machine with sanitizers."""
+"""The kernels for Arm under an emulator, and for this machine with their memory watched."""
 
 import os
 import platform
@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import edgespec.mlx_kernels
+from tests.models.kernels import needs_kernels
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the native kernels are for Linux only")
 
@@ -64,3 +65,14 @@ def test_odd_shapes_stay_inside_their_buffers(tmp_path):
     need("g++")
     program = build(tmp_path, platform.machine(), "g++", "-fsanitize=address", "--param=asan-stack=0")
     assert output(program)[0] == "portable agrees"
+
+
+@needs_kernels
+def test_the_installed_kernels_stay_inside_their_buffers(tmp_path, monkeypatch):
+    need("g++")
+    output("g++", "-shared", "-fPIC", Path(__file__).with_name("fence.cpp"), "-o", tmp_path / "fence.so")
+    monkeypatch.setenv("LD_PRELOAD", str(tmp_path / "fence.so"))
+    models = Path(__file__).parents[2] / "models"
+    files = [models / f"test_{name}.py" for name in ("native_layers", "native", "fused")]
+    lines = output(sys.executable, "-m", "pytest", "-q", "-m", "not real", "--basetemp", tmp_path / "inner", *files)
+    assert " passed" in lines[-1]
