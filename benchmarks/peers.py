@@ -64,8 +64,9 @@ def decode_rate(session: edgespec.Session, tokens: int) -> float:
 
 
 def reply_stats(session: edgespec.Session, read: int, write: int) -> edgespec.Stats:
-    sequence = session.sequence(session.encode(TEXT[: 8 * read])[:read], max_tokens=write, min_tokens=write)
+    sequence = session.sequence(session.encode(TEXT[: 8 * read])[:read], max_tokens=write)
     stats = sequence.run().stats
+    assert stats.generated_tokens == write
     sequence.close()
     return stats
 

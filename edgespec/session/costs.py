@@ -22,6 +22,8 @@ class Curve:
         self._knots: tuple[np.ndarray, np.ndarray] | None = None
 
     def __call__(self, counts: Any) -> Any:
+        if isinstance(counts, int) and counts == 0:  # several times in every plain round
+            return self._base
         if self._knots is None:
             self._knots = self._fit()
         return np.interp(counts, *self._knots)

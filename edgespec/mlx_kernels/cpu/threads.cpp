@@ -21,7 +21,8 @@ namespace {
 
 constexpr int kMaxThreads = 256;
 constexpr int kSpins = 2000;  // some tens of microseconds, after which a waiting thread offers its core to others
-constexpr auto kStayAwake = std::chrono::microseconds(500);
+// Longer than Python takes between two rounds. A worker that slept would often wake on the core of the thread it helps.
+constexpr auto kStayAwake = std::chrono::milliseconds(3);
 
 int physical_cores() {
   cpu_set_t allowed;
