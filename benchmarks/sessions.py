@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import mlx.core as mx
+import numpy as np
 
 import edgespec
 from edgespec.cli.bench import PROMPTS
@@ -66,21 +67,31 @@ def rewrite(session: edgespec.Session, folder: Path) -> Measure:
 def losing(session: edgespec.Session, folder: Path) -> Measure:
     wild = _against_plain(session, "auto", "Write a surreal poem.", max_tokens=128, min_tokens=128, temperature=2)
     yield "A poem at temperature 2, drafted / plain", wild
+    yield "The summary prompt, drafted / plain", _against_plain(session, "auto", PROMPTS["summary"], max_tokens=128)
     for name, drafter in (("useless", _scrambled(folder)), ("expensive", TARGET)):
         yield f"A drafter that is {name} / plain", _against_plain(session, drafter, PROMPTS["chat"], max_tokens=128)
 
 
 def _against_plain(session: edgespec.Session, draft: str | Path, prompt: str, **settings: float) -> Turn:
+    """The two replies advance a token each in turn, since a machine's speed can drift by more than they differ."""
+
     def turn() -> tuple[float, float]:
         session.set_draft(draft)  # afresh, so that each turn must find out for itself whether drafting pays
-        with session.chat(seed=1) as chat:
-            chat.send(prompt, **settings)
-            comparison = chat.compare()
-        if not comparison.identical:
-            print(f"The texts part at token {comparison.first_difference}, by {comparison.logit_gap:.3f}.")
-        return comparison.drafted.stats.decode_tps, comparison.plain.stats.decode_tps
+        with edgespec.load(TARGET, bits=8, draft="none") as plain, session.chat() as chat:
+            streams = [_timed(each.stream(prompt, seed=1, **settings)) for each in (chat, plain.chat())]
+            tokens, seconds = np.array(list(zip(*streams, strict=True)))[1:].T  # the first waits for the prompt
+        assert np.array_equal(*tokens)
+        return tuple(tokens.shape[1] / seconds.sum(axis=1))
 
     return turn
+
+
+def _timed(chunks: Iterator[edgespec.Chunk]) -> Iterator[tuple[int, float]]:
+    began = time.perf_counter()
+    for chunk in chunks:
+        if chunk.token is not None:
+            yield chunk.token, time.perf_counter() - began
+            began = time.perf_counter()
 
 
 def _scrambled(folder: Path) -> Path:

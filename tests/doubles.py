@@ -23,6 +23,7 @@ class Knowing:
     name = "knowing"
     taps = ()
     longest = 64
+    size = 0.0
     free = False
 
     def __init__(self, tokens, right="always"):

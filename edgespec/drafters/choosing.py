@@ -71,4 +71,7 @@ def _load_network(name: str, target: Model, bits: int | None, progress: Report) 
     check_tokenizers(name, Tokenizer(folder), target)
     if bits is None and "quantization" in target.config and "quantization" not in config:
         bits = 8  # a 16-bit draft model is too slow beside a quantized target
-    return ModelDrafter(load_model(name, bits=bits, progress=progress))
+    drafter = ModelDrafter(load_model(name, bits=bits, progress=progress), target)
+    if drafter.size >= 1:
+        notice(f"{name} is no smaller than the target, so it will hardly draft unless the draft tokens are fixed.")
+    return drafter

@@ -9,6 +9,7 @@ from edgespec.drafters.protocol import Context, Draft
 from edgespec.errors import ModelError
 from edgespec.models.model import Model
 from edgespec.models.protocols import Arrays, Mark, Rows
+from edgespec.models.quantizing import leaves
 from edgespec.models.tokenizer import Tokenizer
 
 _MOST_BEHIND = 1536  # a drafter further behind than this reads only the latest tokens, so that catching up is bounded
@@ -37,9 +38,10 @@ class ModelDrafter:
     longest = limits.DRAFT_TOKENS
     free = False
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, target: Model) -> None:
         self.model = model
         self.identity = model.identity
+        self.size = _weight_bytes(model, experts=False) / _weight_bytes(target, experts=True)  # so as to err low
 
     def begin(self) -> "ModelState":
         return ModelState(self.model)
@@ -119,3 +121,8 @@ class ModelState:
     def _readable(self, tokens: mx.array) -> mx.array:
         """The target may have added tokens that this model has no row for."""
         return mx.minimum(tokens, self._model.width - 1)
+
+
+def _weight_bytes(model: Model, *, experts: bool) -> int:
+    layers = [layer for layer in leaves(model.module).values() if experts or not hasattr(layer, "num_experts")]
+    return sum(array.nbytes for layer in layers for array in layer.values() if isinstance(array, mx.array))

@@ -16,6 +16,7 @@ class NgramDrafter:
     name = identity = "ngram"
     taps: tuple[int, ...] = ()
     longest = limits.DRAFT_TOKENS
+    size = 0.0
     free = True
 
     def begin(self) -> "NgramState":

@@ -89,6 +89,10 @@ class Drafter(Protocol):
         """The most tokens that it can propose in a round."""
 
     @property
+    def size(self) -> float:
+        """The weights that it reads for a token, over the target's, or 0. It is priced by this until it is timed."""
+
+    @property
     def free(self) -> bool:
         """Whether it runs no network, and so can be asked every round."""
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 _SAMPLES = 15
-_ASSUMED_ROW = 0.08  # before any measurement, a draft row adds this share of a plain round: low, so that it is tried
+ASSUMED_ROW = 0.08  # before any measurement, a draft row adds this share of a plain round: low, so that it is tried
 _LEAST_SLOPE = 0.2  # of the assumed one. Noise can make rows look free, and they never are
 _NEARBY = 6  # rounds are compared only with the last few, which ran on an equally busy machine
 
@@ -93,7 +93,7 @@ class RoundCosts:
         if key not in self._curves:
             alike = [other for other in self._curves if other[0] == key[0]]
             nearest = min(alike, key=lambda other: abs(other[1] - key[1]), default=None)
-            self._curves[key] = Curve(1, _ASSUMED_ROW).load(self._curves[nearest].export() if nearest else ())
+            self._curves[key] = Curve(1, ASSUMED_ROW).load(self._curves[nearest].export() if nearest else ())
         return self._curves[key]
 
     def observe(self, sequences: int, context: int, rows: int, seconds: float) -> None:
@@ -119,4 +119,4 @@ class RoundCosts:
         return [[*key, curve.export()] for key, curve in self._curves.items()]
 
     def load(self, exported: Any) -> None:
-        self._curves = {(int(a), int(b)): Curve(1, _ASSUMED_ROW).load(samples) for a, b, samples in exported}
+        self._curves = {(int(a), int(b)): Curve(1, ASSUMED_ROW).load(samples) for a, b, samples in exported}

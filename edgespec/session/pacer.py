@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgespec.drafters.protocol import Drafter
 from edgespec.models.machine import machine_key
-from edgespec.session.costs import RoundCosts
+from edgespec.session.costs import ASSUMED_ROW, RoundCosts
 from edgespec.session.record import Record
 from edgespec.storage import recall, remember
 
@@ -92,11 +93,11 @@ class Pacer:
         with contextlib.suppress(TypeError, ValueError, KeyError):  # nothing, or nothing usable, is remembered
             self.costs.load(self._remembered[_ROUNDS])
 
-    def use(self, identities: Mapping[str, str]) -> None:
+    def use(self, drafters: Mapping[str, Drafter]) -> None:
         """Start afresh with these drafters, by name."""
-        self._identities = dict(identities)
-        self.records = {name: Record() for name in identities}
-        for name, identity in identities.items():
+        self._identities = {name: drafter.identity for name, drafter in drafters.items()}
+        self.records = {name: Record(drafter.size) for name, drafter in drafters.items()}
+        for name, identity in self._identities.items():
             with contextlib.suppress(TypeError, ValueError, KeyError):
                 self.records[name].load(self._remembered[identity])
 
@@ -116,11 +117,11 @@ class Pacer:
         # Prices far past what has been measured are guesses, and a long draft is a dear way to find that out.
         measured = curve.reach if free else min(curve.reach, record.seconds.reach)
         lengths = np.arange(min(most, _UNMEASURED + 2 * measured) + 1)
-        multiples = curve(rows + lengths)
+        multiples, timed = curve(rows + lengths), record.seconds(lengths) * self._tokens_per_second(sequences)
         return Plan(
             record,
             verifying=(multiples - multiples[0]) * sequences,
-            drafting=record.seconds(lengths) * self._tokens_per_second(sequences),
+            drafting=timed if record.seconds.reach else record.size * sequences * lengths,
             replaying=self._replay_seconds * self._tokens_per_second(sequences),
         )
 
@@ -134,7 +135,8 @@ class Pacer:
         choice, fastest = None, rival
         for name, plan in plans.items():
             record = plan.record
-            catching_up = backlogs[name] * record.seconds_per_row * self._tokens_per_second(sequences)
+            per_row = record.seconds_per_row * self._tokens_per_second(sequences) or record.size * ASSUMED_ROW
+            catching_up = backlogs[name] * per_row
             hopeless, record.waking = plan.hopeless, 0.0
             record.allowance += _HOPELESS_SHARE if hopeless else _TRIAL_SHARE + _PROVEN_SHARE * record.merit
             if record.allowance >= catching_up + plan.drafting[1] + plan.verifying[1] > 0:

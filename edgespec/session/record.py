@@ -19,7 +19,8 @@ _BALANCE = (-1.0, 4.0)  # the least and the most; the most is what a drafter can
 class Record:
     """Prices are in tokens: 1 is the time that plain decoding takes for a token."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: float) -> None:
+        self.size = size  # the price of a draft token, until one is timed
         self.seconds = Curve(0, 0)  # of drafting, by the number of tokens drawn
         self.catch_ups: deque[float] = deque(maxlen=4)  # seconds per row
         self.balance = 1.5  # tokens gained lately, less their price

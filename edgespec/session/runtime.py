@@ -79,7 +79,7 @@ class Runtime:
         if self._drafters:
             self._decoder.pacer.save()
         self._drafters = drafters
-        self._decoder.pacer.use({name: drafter.identity for name, drafter in drafters.items()})
+        self._decoder.pacer.use(drafters)
         for state in states:
             state.use(drafters)
         _free_memory()

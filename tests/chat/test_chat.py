@@ -198,7 +198,7 @@ def test_a_new_process_resumes_with_only_the_new_message_computed(session, chat,
 
 
 def test_the_cache_survives_a_change_of_drafter_but_not_of_weights(tiny, tmp_path, notices):
-    session = edgespec.load(tiny(), draft=tiny(seed=1))
+    session = edgespec.load(tiny(), draft=tiny(hidden_size=32))
     chat = session.chat(**SETTINGS, draft_tokens=2)
     chat.send("first")
     chat.save(tmp_path / "chat.edgespec")

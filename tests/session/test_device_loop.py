@@ -30,7 +30,7 @@ def watch(monkeypatch, session):
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3_5"])
 @pytest.mark.parametrize("settings", [{"draft_tokens": 4}, {"draft_tokens": 4, "repetition_penalty": 1.2}, {}])
 def test_the_host_reads_once_a_round(tiny, monkeypatch, kind, settings):
-    session = edgespec.load(tiny(kind), draft=["ngram", tiny(kind, seed=1)])
+    session = edgespec.load(tiny(kind), draft=["ngram", tiny(kind, hidden_size=32, intermediate_size=32)])
     events = watch(monkeypatch, session)
     stats = session.sequence(PROMPT, max_tokens=20, temperature=0.7, seed=1, **settings).run().stats
     assert stats.drafters["model"].drafted

@@ -139,6 +139,15 @@ def test_it_parks_a_drafter_that_stops_paying_and_finds_it_again(simulate, backe
     assert 150 / (times[-1] - times[-151]) > 2
 
 
+def test_a_draft_model_as_large_as_its_target_is_not_even_tried(tiny, notices):
+    def drafted(drafter):
+        stats = edgespec.load(tiny(), draft=drafter).sequence([1] * 40, max_tokens=30, min_tokens=30).run().stats
+        return "model" in stats.drafters
+
+    assert drafted(tiny(hidden_size=32)) and not notices()
+    assert not drafted(tiny()) and "no smaller than the target" in notices()[0]
+
+
 def test_a_gpus_plain_rate_is_that_of_queued_steps_even_while_it_drafts(tiny, monkeypatch):
     """A pass takes the host 1 second to build and the device 4 to run, so queued steps take 4 and lone ones 5."""
     monkeypatch.setenv("EDGESPEC_BACKEND", "mlx")

@@ -33,6 +33,7 @@ class Network(nn.Module):
     identity: str
     taps: tuple[int, ...]
     longest: int
+    size = 0.0
     free = False
 
     def __init__(self, config: Config, target: Model) -> None:
