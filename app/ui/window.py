@@ -25,7 +25,7 @@ from .theme import DEFAULT_TEXT_SIZE, TEXT_SIZES, theme
 from .transcript import TEXT_WIDTH
 
 # Milliseconds between redraws while a reply streams. On a small CPU, drawing takes its time from decoding.
-_TEXT_INTERVAL, _FIGURES_INTERVAL = 50, 330
+_TEXT_INTERVAL, _FIGURES_INTERVAL = 66, 750
 
 
 class Window(QMainWindow):
