@@ -100,7 +100,7 @@ def limits(folder: Path) -> None:
         ("tokens of prompt", "7", 8191, True),
     ):
         for extra in (0, 1):
-            text.write_text((unit * size)[: size + extra])
+            text.write_text((unit * (size + 1))[: size + extra])
             _command(f"{size + extra:,} {name}", 0 if fits and not extra else 2, *generate, stdin=text)
     for extra in (0, 1):
         count = limit.DRAFT_TOKENS + extra
