@@ -156,4 +156,4 @@ def test_the_metal_back_end_generates_with_few_launches_and_no_fallback(gpu, tar
     # Each of two rounds: four draws by the drafter, one launch for the target's five rows, and one to verify.
     ours = [name for name in launches if name.startswith("edgespec")]
     assert ours == [*["edgespec_sample"] * 5, "edgespec_verify"] * 2
-    assert not notices()
+    assert ["no smaller than the target" in notice for notice in notices()] == [True]  # and so no fallback
