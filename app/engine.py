@@ -142,8 +142,10 @@ class Worker:
 
     def close(self) -> None:
         try:
-            self.unload()
+            self._leave()
             self._library.close()
+            if self._session:
+                self._session.close()  # while this thread still has its streams
         finally:
             if self._used_models:
                 edgespec.release_thread()

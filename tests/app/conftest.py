@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from app.main import Application
@@ -20,3 +22,10 @@ def user(qtbot, monkeypatch):
     user = User(qtbot, monkeypatch)
     yield user
     user.quit()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def refrozen():
+    """Unloading a model thaws the garbage collector, which would slow every later test that closes a session."""
+    yield
+    gc.freeze()
