@@ -25,7 +25,7 @@ from edgespec.chat.tools.definitions import ToolChoice, definitions
 from edgespec.chat.tools.grammar import call_grammar
 from edgespec.models.tokenizer import Tokenizer
 from edgespec.session.output.parser import ReplyParser
-from edgespec.session.tool_calls import tool_call
+from edgespec.session.output.tool_calls import tool_call
 
 MARK = re.compile(r"<[|｜][^<>\s]{1,40}>|<[^<>\s]{1,40}[|｜]>|</?think>|</?tool_call>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]")
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}, "required": ["city"]}

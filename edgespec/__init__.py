@@ -24,7 +24,7 @@ _PUBLIC = {
     "models.catalogue.search": ("search_models",),
     "session.settings": ("Settings",),
     "session.results": ("Activity", "Beam", "Chunk", "Comparison", "DrafterStats", "Logprobs", "Reply", "Stats"),
-    "session.sequence": ("Checkpoint", "Sequence"),
+    "session.held.sequence": ("Checkpoint", "Sequence"),
     "chat.messages": ("Conversation", "Message"),
     "chat.attachments": ("Attachment",),
     "chat.chat": ("Chat",),
@@ -76,6 +76,7 @@ if TYPE_CHECKING:
     from edgespec.models.loading.progress import Progress as Progress
     from edgespec.pictures import Picture as Picture
     from edgespec.server.server import Server as Server
+    from edgespec.session.held.sequence import Checkpoint as Checkpoint, Sequence as Sequence
     from edgespec.session.results import (
         Activity as Activity,
         Beam as Beam,
@@ -88,7 +89,6 @@ if TYPE_CHECKING:
     )
     from edgespec.session.scheduling.jobs import Job as Job
     from edgespec.session.scheduling.worker import Worker as Worker, release_thread as release_thread
-    from edgespec.session.sequence import Checkpoint as Checkpoint, Sequence as Sequence
     from edgespec.session.settings import Settings as Settings
 else:
 

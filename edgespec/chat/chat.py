@@ -20,9 +20,9 @@ from edgespec.errors import InputError, UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.notices import notice
 from edgespec.pictures import Sources
-from edgespec.session.comparing import compare
 from edgespec.session.engine import Engine
-from edgespec.session.held import HeldSequence, Stream, restore
+from edgespec.session.held.comparing import compare
+from edgespec.session.held.held_sequence import HeldSequence, Stream, restore
 from edgespec.session.results import Chunk, Comparison, Reply, Stats
 from edgespec.session.saving.sequence_file import save_state
 from edgespec.session.saving.state_file import read_state

@@ -7,9 +7,9 @@ from typing import Any
 
 from edgespec.errors import InputError
 from edgespec.pictures import Picture, read_pictures
+from edgespec.session.output.tool_calls import ToolCall, is_tool_call
 from edgespec.session.results import FinishReason, Stats
 from edgespec.session.settings import Settings
-from edgespec.session.tool_calls import ToolCall, is_tool_call
 
 ROLES = ("system", "user", "assistant", "tool")
 

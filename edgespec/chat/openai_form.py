@@ -8,7 +8,7 @@ from typing import Any
 from edgespec.chat.messages import Message
 from edgespec.errors import InputError
 from edgespec.pictures import Picture, check_count
-from edgespec.session.tool_calls import ToolCall, tool_call
+from edgespec.session.output.tool_calls import ToolCall, tool_call
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _PICTURE_PARTS = ("image_url", "input_image")

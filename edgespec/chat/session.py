@@ -20,17 +20,17 @@ from edgespec.models.control import listed_vectors
 from edgespec.models.loading.presets import default_model, lasting_name, preset_for
 from edgespec.models.loading.progress import Report, ignore
 from edgespec.models.model import Model, check_bits, load_model
-from edgespec.session.batches import in_order
-from edgespec.session.beams import beam_search
 from edgespec.session.engine import Engine
-from edgespec.session.held import HeldSequence, restore
+from edgespec.session.held.beams import beam_search
+from edgespec.session.held.held_sequence import HeldSequence, restore
+from edgespec.session.held.sequence import Sequence, advance_sequences
 from edgespec.session.recommended import recommended_settings
 from edgespec.session.request import RawPrompt, Request, check_ids, raw_request
 from edgespec.session.results import Activity, Beam, Chunk, Reply
 from edgespec.session.saving.state_file import read_state
+from edgespec.session.scheduling.batches import in_order
 from edgespec.session.scheduling.jobs import Job, Ticket
 from edgespec.session.scheduling.worker import Owner
-from edgespec.session.sequence import Sequence, advance_sequences
 from edgespec.session.settings import Settings
 
 

@@ -25,9 +25,9 @@ from edgespec.cli.signals import cancelling
 from edgespec.cli.terminal import figures, remark, say, table
 from edgespec.errors import EdgespecError, InputError
 from edgespec.models.catalogue.local import local_models
+from edgespec.session.output.tool_calls import call_text
 from edgespec.session.saving.state_file import MAGIC
 from edgespec.session.settings import Settings
-from edgespec.session.tool_calls import call_text
 
 if TYPE_CHECKING:
     from edgespec import Chunk

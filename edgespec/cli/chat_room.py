@@ -15,7 +15,7 @@ from edgespec.cli.options import ModelOptions
 from edgespec.errors import EdgespecError
 from edgespec.models.loading.hub import fetch
 from edgespec.models.loading.presets import lasting_name
-from edgespec.session.tool_calls import call_text
+from edgespec.session.output.tool_calls import call_text
 
 if TYPE_CHECKING:
     from edgespec import Chat, Conversation

@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from edgespec.cli import terminal
-from edgespec.session.tool_calls import call_text
+from edgespec.session.output.tool_calls import call_text
 
 if TYPE_CHECKING:
     from edgespec.session.results import Chunk, Reply

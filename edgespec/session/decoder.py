@@ -9,7 +9,7 @@ import mlx.core as mx
 from edgespec.errors import EdgespecError
 from edgespec.mlx_kernels import Verdict
 from edgespec.models.model import Model
-from edgespec.session.clock import Circumstances, Clock, Stopwatch
+from edgespec.session.pacing.clock import Circumstances, Clock, Stopwatch
 from edgespec.session.pacing.pacer import Pacer
 from edgespec.session.results import Chunk
 from edgespec.session.round.choosing import Choice, batch_of, choose, drafts_of

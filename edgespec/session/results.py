@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, Literal
 
-from edgespec.session.tool_calls import ToolCall
+from edgespec.session.output.tool_calls import ToolCall
 
 FinishReason = Literal["eos", "stop", "length", "cancelled", "tool_calls"]
 TARGET = "target"  # the source of a token that no drafter proposed

@@ -11,8 +11,8 @@ from edgespec.chat.messages import Conversation
 from edgespec.chat.openai_form import message_to_openai
 from edgespec.errors import InputError
 from edgespec.pictures import Picture
+from edgespec.session.output.tool_calls import call_text
 from edgespec.session.saving.state_file import write_state, writing
-from edgespec.session.tool_calls import call_text
 
 SUFFIXES = {".md": "markdown", ".markdown": "markdown", ".txt": "markdown", ".json": "json", ".edgespec": "edgespec"}
 _FENCE = re.compile(r"^ {0,3}(`{3,}(?=[^`]*?$)|~{3,})(.*)$", re.MULTILINE)

@@ -14,7 +14,7 @@ from edgespec.chat.openai_form import calls_from, is_picture, joined, picture_fr
 from edgespec.chat.tools.definitions import definitions
 from edgespec.errors import InputError
 from edgespec.pictures import Picture
-from edgespec.session.tool_calls import ToolCall
+from edgespec.session.output.tool_calls import ToolCall
 
 Json = dict[str, Any]
 Skipped = Counter[str]  # how many of each kind of thing were left out

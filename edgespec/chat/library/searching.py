@@ -6,7 +6,7 @@ from bisect import bisect_left
 from sqlite3 import Connection
 
 from edgespec.chat.messages import Message
-from edgespec.session.tool_calls import call_text
+from edgespec.session.output.tool_calls import call_text
 
 _POSITION_BITS = 24  # a row of the index is numbered by chat and position, so that a match needs no join
 _ACCENTS = re.compile("[\u0300-\u036f]")

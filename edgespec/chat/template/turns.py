@@ -9,7 +9,7 @@ from typing import Any
 from edgespec.chat.messages import Message
 from edgespec.chat.template.dialect import Dialect, Turn
 from edgespec.session.output.parser import Calls
-from edgespec.session.tool_calls import ToolCall
+from edgespec.session.output.tool_calls import ToolCall
 
 _NO_RESULT = "The tool was not run."
 

@@ -8,7 +8,7 @@ from typing import Any, get_type_hints
 from edgespec.chat.messages import Tool
 from edgespec.chat.tools.definitions import definitions
 from edgespec.errors import InputError
-from edgespec.session.tool_calls import ToolCall
+from edgespec.session.output.tool_calls import ToolCall
 
 MAX_TOOL_ROUNDS = 10  # by default, for one message of the user's
 Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]  # definitions and functions

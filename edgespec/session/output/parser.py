@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 from edgespec.session.output.text import overlap
-from edgespec.session.tool_calls import ToolCall, tool_call
+from edgespec.session.output.tool_calls import ToolCall, tool_call
 
 # In a reply made of channels, each message has a header that says whom it is for.
 HEADER_END = "<|message|>"

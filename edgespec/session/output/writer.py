@@ -9,9 +9,9 @@ from typing import TypeVar
 from edgespec.models.model import Model
 from edgespec.session.output.parser import Parsed, ReplyParser
 from edgespec.session.output.text import Characters, Stops
+from edgespec.session.output.tool_calls import ToolCall
 from edgespec.session.request import Request
 from edgespec.session.results import FinishReason, Logprobs, Reply, Stats
-from edgespec.session.tool_calls import ToolCall
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from edgespec.errors import UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.models.protocols import Mark
 from edgespec.session.engine import Engine
-from edgespec.session.held import HeldSequence, Stream, advance
-from edgespec.session.proposal import Proposal
+from edgespec.session.held.held_sequence import HeldSequence, Stream, advance
+from edgespec.session.held.proposal import Proposal
 from edgespec.session.request import RawPrompt, Request, raw_request, token_ids
 from edgespec.session.results import Chunk, Reply
 from edgespec.session.saving.sequence_file import save_state

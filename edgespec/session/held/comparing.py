@@ -10,7 +10,7 @@ import mlx.core as mx
 from edgespec.interrupts import uninterrupted
 from edgespec.mlx_kernels import sample
 from edgespec.models.prompt import shared_length
-from edgespec.session.held import HeldSequence
+from edgespec.session.held.held_sequence import HeldSequence
 from edgespec.session.request import Request
 from edgespec.session.results import Comparison, Reply
 from edgespec.session.round.drafting import EMPTY

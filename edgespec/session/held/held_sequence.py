@@ -9,7 +9,7 @@ from edgespec.errors import UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.pictures import Picture
 from edgespec.session.engine import Engine
-from edgespec.session.proposal import Proposal
+from edgespec.session.held.proposal import Proposal
 from edgespec.session.request import Request
 from edgespec.session.results import Chunk
 from edgespec.session.saving.sequence_file import load_state

@@ -5,7 +5,7 @@ from dataclasses import replace
 from edgespec import limits
 from edgespec.errors import InputError
 from edgespec.session.engine import Engine
-from edgespec.session.held import HeldSequence, advance
+from edgespec.session.held.held_sequence import HeldSequence, advance
 from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.request import Request
 from edgespec.session.results import Beam

@@ -1,0 +1,1 @@
+"""Sequences that a caller keeps between replies and advances itself, and what is built on them."""
