@@ -12,13 +12,41 @@ TEXT = "naïve 日本語 🦉\n\n\tsecond \x1b[m\x0f line\u2028\n"
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_every_unicode_encoding_and_line_end_reads_alike(tmp_path, notices, encoding, mark, line_end):
     (tmp_path / "a").write_bytes((mark + TEXT.replace("\n", line_end)).encode(encoding))
-    assert (read_text(tmp_path / "a"), notices()) == (TEXT, [])
+    assert read_text(tmp_path / "a") == TEXT
+    guessed = not mark and encoding != "utf-8"
+    assert [f"read as {encoding[:6].upper()}" in said for said in notices()] == [True] * guessed
 
 
-@pytest.mark.parametrize(("data", "place"), [("café “x”".encode("cp1252"), 3), ("日本語🦉".encode()[:-1], 9)])
-def test_other_bytes_are_refused_with_their_place(tmp_path, data, place):
-    (tmp_path / "a").write_bytes(data)
-    with pytest.raises(InputError, match=f"at byte {place}. Save it as UTF-8"):
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "é", "£5", "“x”", "ok ✓", "Ã©", "a+AOk-b", "~{ab~}", "\x1b[31mred\x1b[0m", "BM is short for"),
+        *('<meta charset="windows-1252">café', "a" * 300_000 + "é"),
+    ],
+    ids=lambda text: ascii(text[:9]),
+)
+def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path, notices, text):
+    (tmp_path / "a").write_bytes(text.encode())
+    assert (read_text(tmp_path / "a"), notices()) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "named"),
+    [
+        *((text, "cp1252", "Windows-1252") for text in ("café “x”", "José", "It’s 5€", "a b. " * 50_000 + "Größe")),
+        *((text, "utf-16-le", "UTF-16") for text in ("“Quoted” text\n", "東京 is a city.", "Привет, как дела?\n")),
+    ],
+    ids=lambda text: ascii(text[:9]),
+)
+def test_a_guessed_encoding_is_said(tmp_path, notices, text, encoding, named):
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a") == text
+    assert [named in said for said in notices()] == [True]
+
+
+def test_utf_8_that_was_cut_inside_a_character_is_refused_with_the_place(tmp_path):
+    (tmp_path / "a").write_bytes("日本語🦉".encode()[:-1])
+    with pytest.raises(InputError, match=r"at byte 9\. Save it as UTF-8"):
         read_text(tmp_path / "a")
 
 

@@ -1,13 +1,17 @@
-"""Text as people really save it: with or without a byte-order mark, in UTF-8 or UTF-16, with any line ends."""
+"""Text as people really save it: in Unicode or Windows-1252, with or without a byte-order mark, with any line ends."""
 
 import contextlib
-import json
 import os
 from pathlib import Path
 from typing import IO
 
 from edgespec import limits
 from edgespec.errors import InputError
+from edgespec.notices import notice
+
+_CERTAIN = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three have a byte-order mark
+# With any more candidates, chardet takes short Windows-1252 for one of them.
+_GUESSED = {"cp1252": "Windows-1252"} | {f"utf-{n}-{end}": f"UTF-{n}" for n in (16, 32) for end in ("le", "be")}
 
 
 def read_text(path: str | os.PathLike[str], *, limit: int = limits.PROMPT_BYTES) -> str:
@@ -51,10 +55,16 @@ def too_big(name: str, limit: int) -> InputError:
 
 
 def decode_text(data: bytes, name: str) -> str:
+    import chardet
+
+    found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=[*_CERTAIN, *_GUESSED], compat_names=False)
+    encoding = found["encoding"] or "utf-8"  # it names none for a coloured log, or for text that begins with "BM"
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not text in UTF-8 or UTF-16, at byte {error.start:,}. Save it as UTF-8.") from None
+        raise InputError(f"{name} is not text, or is damaged at byte {error.start:,}. Save it as UTF-8.") from None
     if "\0" in text:
         raise InputError(f"{name} is not text. Save it as UTF-8 text first.")
+    if encoding in _GUESSED:
+        notice(f"{name} is not UTF-8, and was read as {_GUESSED[encoding]}. If that is wrong, save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
