@@ -2,9 +2,7 @@
 
 import contextlib
 import hashlib
-import json
 import math
-import struct
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from edgespec import limits
 from edgespec.errors import EdgespecError, InputError, ModelError
@@ -39,6 +38,7 @@ from edgespec.models.vision.vision import Vision, has_tower
 from edgespec.notices import notice
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
+_FLOAT_BITS = {"F32": 32, "F16": 16, "BF16": 16}  # the types that loading can quantize
 _MISFIT = (TypeError, ValueError, AttributeError)  # what a model raises when given a cache that it does not expect
 
 
@@ -274,18 +274,12 @@ def _check_memory(name: str, files: list[Path], bits: int | None) -> None:
 def loaded_bytes(file: Path, bits: int | None) -> float:
     """What the tensors of a safetensors file will take in memory, from its header alone."""
     try:
-        with file.open("rb") as stream:
-            (length,) = struct.unpack("<Q", stream.read(8))
-            header = json.loads(stream.read(min(length, 2**27)))
-        header.pop("__metadata__", None)
-        total, end = 0.0, 0
-        for tensor in header.values():
-            first, last = tensor["data_offsets"]
-            shrinks = bits and len(tensor["shape"]) > 1 and tensor["dtype"] in ("F32", "F16", "BF16")
-            total += math.prod(tensor["shape"]) * (bits + 1) / 8 if bits and shrinks else last - first
-            end = max(end, last)
-        if 8 + length + end > file.stat().st_size:
-            raise ValueError("it is cut off")
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
+        total: float = file.stat().st_size
+        with safe_open(file, "numpy") as opened:  # which refuses a file that is cut off
+            for tensor in map(opened.get_slice, opened.keys()):
+                shape, stored_bits = tensor.get_shape(), _FLOAT_BITS.get(tensor.get_dtype())
+                if bits and stored_bits and len(shape) > 1:
+                    total -= math.prod(shape) * (stored_bits - bits - 1) / 8  # scales and biases take about a bit
+    except (OSError, SafetensorError) as error:
         raise ModelError(f"{file} is damaged or incomplete. Download the model again.") from error
     return total

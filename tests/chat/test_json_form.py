@@ -47,14 +47,16 @@ def test_defaults_are_left_out_and_later_fields_ignored():
     [
         {"role": "robot"},
         {"content": None},
-        {"tokens": [True]},
+        {"tokens": [1.5]},
+        {"settings": {"top_p": 2}},
+        {"stats": {"rounds": "many"}},
         {"tokens": [-1]},
         {"tokens": [2**31]},
         {"sources": [[]]},
     ],
 )
 def test_a_wrong_field_is_refused(change):
-    with pytest.raises(StateError):
+    with pytest.raises(StateError, match=r"damaged: message\S* .*is not valid"):
         message_from_dict(message_to_dict(REPLY) | change)
 
 

@@ -4,8 +4,7 @@ import base64
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from functools import cache
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any
 
 from edgespec.chat.messages import Conversation, Message
 from edgespec.chat.tools.definitions import definitions
@@ -14,8 +13,6 @@ from edgespec.pictures import Picture
 from edgespec.session.settings import Settings
 
 FindPicture = Callable[[str], Picture | None]  # by its digest
-
-_hints = cache(get_type_hints)
 
 
 def conversation_to_dict(conversation: Conversation) -> dict[str, Any]:
@@ -88,33 +85,22 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _typed(value: Any, kind: Any, where: str) -> Any:
-    """`value` as the annotation `kind` describes it. Fields that a later version has added are ignored."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if type(value) is kind or (origin is Literal and value in arguments):
-        return value
-    if kind is float and type(value) is int and abs(value) < 2**64:
-        return float(value)
-    if origin in (Union, UnionType) and NoneType in arguments:
-        return None if value is None else _typed(value, arguments[0], where)
-    if origin is tuple and isinstance(value, list):
-        kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments
-        if len(kinds) == len(value):
-            pairs = zip(value, kinds, strict=True)
-            return tuple(item if type(item) is each else _typed(item, each, where) for item, each in pairs)
-    if origin is dict and isinstance(value, dict):  # JSON that the dataclass checks itself
-        return value
-    if origin is Mapping and isinstance(value, dict):
-        return {key: _typed(item, arguments[1], where) for key, item in value.items()}
-    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        known = {name: item for name, item in value.items() if name in _hints(kind)}
-        if kind is not Settings:  # which checks its own fields
-            known = {name: _typed(item, _hints(kind)[name], f"{where}.{name}") for name, item in known.items()}
-        try:
-            return kind(**known)
-        except (InputError, TypeError) as error:
-            raise _damaged(where) from error
-    raise _damaged(where)
+def _typed(value: object, kind: type, where: str) -> Any:
+    """`value` as an instance of a dataclass. Fields that a later version has added are ignored."""
+    from pydantic import ValidationError
+
+    try:
+        return _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        place = error.errors(include_input=False)[0]["loc"]
+        raise _damaged(".".join([where, *map(str, place)])) from error
+
+
+@cache
+def _adapter(kind: type) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
 
 
 def _damaged(where: str) -> StateError:
