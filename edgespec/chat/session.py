@@ -163,7 +163,7 @@ class Session:
         if file.record.get("kind") != "chat":
             raise StateError(f"{path} holds a bare sequence, not a chat. Open it with Session.resume_sequence.")
         chat = self.chat(conversation_from_dict(file.record.get("conversation")))
-        chat.use_caches(path)
+        chat.use_caches(file)
         return chat
 
     @overload

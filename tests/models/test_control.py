@@ -66,7 +66,7 @@ def test_a_saved_cache_serves_only_the_same_vectors(tiny, tmp_path, notices):
         chat.save(tmp_path / "chat.edgespec")
     assert cached([vector, vector]) > len(PROMPT)
     assert cached([vector]) == cached([]) == 0
-    assert "other weights" in notices()[-1]
+    assert "other control vectors" in notices()[-1]
 
 
 @pytest.mark.parametrize(

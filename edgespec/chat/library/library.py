@@ -124,7 +124,7 @@ class Library:
             stored = Stored(id, row["revision"], rows.conversation_of(sql, row))
         chat = session.chat(stored.conversation)
         if file := self._caches.read(id):
-            chat.use_caches(file.path)
+            chat.use_caches(file)
         self._record(chat, stored)
         return chat
 

@@ -1,5 +1,6 @@
 """A sequence's state as the record and the sections of a state file. docs/state-format.md describes both."""
 
+import json
 import operator
 import os
 from collections.abc import Mapping
@@ -64,7 +65,7 @@ def load_state(
         begun, rows = operator.index(saved.get("begun", 0)), saved.get("logprobs", [])
         logprobs = [_logprobs(token, *row) for token, row in zip(reply, rows, strict=False)]
         if saved["tokenizer"] != model.tokenizer.identity:
-            notice(f"{file.path.name} was saved with another tokenizer, so its text is read again.")
+            _notice_rebuild(_made_with(saved, model) or "was made with another tokenizer")
             if "text" not in saved:
                 return None
             prompt, reply, begun, logprobs = tuple(model.tokenizer.encode(saved["text"], start=True)), [], 0, []
@@ -77,7 +78,7 @@ def load_state(
     except (LookupError, TypeError, ValueError) as error:
         raise StateError(f"The token ids or settings in {file.path} cannot be used with this model: {error}") from None
     if whole is None:
-        notice(f"The pictures of {file.path.name} do not fit its cache here, so the conversation is read again.")
+        _notice_rebuild(_made_with(saved, model) or "does not fit the pictures as this model sees them")
         return None
     state = SequenceState(model, drafters, Request(prompt=whole, settings=settings, begun=begun))
     for token, its_logprobs in zip_longest(reply, logprobs):
@@ -119,7 +120,8 @@ def _sections(state: SequenceState) -> dict[str, Section]:
 def _load_target(file: StateFile, state: SequenceState) -> bool:
     reason = "is damaged" if file.damaged else "was left out"
     if "target" in file.sections:
-        info, reason = file.sections["target"].info, "is from other weights or another back end"
+        info = file.sections["target"].info
+        reason = _made_with(file.record["sequence"], state.model) or "is from other weights or another back end"
         if info.get("weights") == state.model.identity:
             try:
                 if not 0 < info["length"] < len(state.tokens):
@@ -131,8 +133,26 @@ def _load_target(file: StateFile, state: SequenceState) -> bool:
             else:
                 state.caches.target = cache
                 return True
-    notice(f"The cache in {file.path.name} {reason}, so the text is read again.")
+    _notice_rebuild(reason)
     return False
+
+
+def _made_with(saved: Mapping[str, Any], model: Model) -> str | None:
+    """What was loaded differently when the file was saved, as far as it records that."""
+    if saved.get("model") != model.name:
+        return f"was made by {saved.get('model')}, not {model.name}"
+    for field, label in (("bits", "bits"), ("kv_bits", "KV bits"), ("adapter", "adapter")):
+        then, now = saved.get(field), getattr(model, field)
+        if then != now:
+            return f"was made with {label} {then or 'unset'}, not {now or 'unset'}"
+    if saved.get("control_vectors", []) != json.loads(json.dumps(model.control_vectors)):
+        return "was made with other control vectors"
+    return None
+
+
+def _notice_rebuild(reason: str) -> None:
+    """The file goes unnamed, since a library's is one that its user has never seen."""
+    notice(f"The saved cache {reason}, so the text is read again before the next reply.")
 
 
 def _load_extras(file: StateFile, state: SequenceState) -> None:
@@ -153,4 +173,4 @@ def _load_extras(file: StateFile, state: SequenceState) -> None:
         except _UNFIT:
             damaged = True
     if damaged:
-        notice(f"Part of the cache in {file.path.name} is damaged, and is rebuilt when it is needed.")
+        notice("Part of the saved cache is damaged, and is rebuilt when it is needed.")

@@ -76,6 +76,10 @@ class StateFile:
     sections: Mapping[str, StoredSection]
     damaged: bool = False
 
+    def __fspath__(self) -> str:
+        """It can be given wherever a state file's path is taken, and is then not parsed again."""
+        return os.fspath(self.path)
+
     def read(self, name: str) -> dict[str, "mx.array"]:
         """The arrays of one section, read straight into MLX's memory and checked."""
         import mlx.core as mx
@@ -139,6 +143,8 @@ def write_state(path: str | os.PathLike[str], record: dict[str, Any], sections: 
 
 def read_state(path: str | os.PathLike[str]) -> StateFile:
     """Read a state file's record and its list of sections."""
+    if isinstance(path, StateFile):
+        return path
     path = Path(path)
     with _reading(path) as file:
         start = file.read(_START.size)
