@@ -14,7 +14,8 @@
 namespace edgespec {
 namespace {
 
-constexpr int kUnrolled = 16;  // inputs. With more, two kinds of tile outgrow the cache of decoded instructions.
+constexpr int kTallest = 6;    // rows in a tile, as the registers allow
+constexpr int kFineAhead = 4;  // blocks between a prefetch and its use
 
 void quantize_finely(const Activations& x, int row) {
   const __m256i even_first = _mm256_setr_epi8(0, 1, 8, 9, 4, 5, 12, 13, 0, 0, 0, 0, 0, 0, 0, 0,  //
@@ -37,22 +38,30 @@ void quantize_finely(const Activations& x, int row) {
   }
 }
 
+// Written out, since the compiler would put off the additions and run out of registers.
+EDGESPEC_INLINE void add_products(Ints& sum, Words codes, Words inputs) {
+  Ints products;
+  asm volatile("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(codes), "x"(inputs));
+}
+
 // `Blocks` blocks of a panel's weights, which share their scales. One block is this `half` of a FineBlock.
-template <int Blocks>
+template <int Blocks, Format F>
 struct FineWeights {
   const uint32_t* words;
   size_t plane_size;
-  Numbers scales;
+  const void* scales;
   int half;
 
   // Adds the products to [rows][kPanel] sums, in tiles of even height.
   EDGESPEC_INLINE void apply(const FineBlock* x, int rows, float* sums) const {
     while (rows) {
-      const int count = rows <= 4 ? rows : std::min(4, (rows + 1) / 2);
+      const int count = rows <= kTallest ? rows : std::min(kTallest, (rows + 1) / 2);
       if (count == 1) tile<1, 4>(x, sums);
       if (count == 2) tile<2, 4>(x, sums);
       if (count == 3) tile<3, 2>(x, sums);
       if (count == 4) tile<4, 2>(x, sums);
+      if (count == 5) tile<5, 2>(x, sums);
+      if (count == 6) tile<6, 2>(x, sums);
       rows -= count, x += count, sums += count * kPanel;
     }
   }
@@ -62,14 +71,18 @@ struct FineWeights {
 #pragma GCC unroll 1
     for (int lane = 0; lane < kPanel; lane += Width * kLanes) {
       Ints dots[Rows][Width] = {};
+      const uint32_t* plane = words + lane;
+      const int16_t* inputs = x->codes + (Blocks == 1 ? half * kBlock : 0);
 #pragma GCC unroll 1
-      for (unsigned at = 0; at < Blocks * kBlock; at += kUnrolled) {
-        add(words + at / kBlock * kPanel + at % kBlock / 4 * plane_size + lane, x->codes + half * kBlock + at, dots);
+      for (const int16_t* end = inputs + kBlock; inputs < end; inputs += 4, plane += plane_size) {
+        EDGESPEC_UNROLL
+        for (int block = 0; block < Blocks; ++block) add(plane + block * kPanel, inputs + block * kBlock, dots);
       }
       EDGESPEC_UNROLL
       for (int v = 0; v < Width; ++v) {
         const int column = lane + v * kLanes;
-        const Floats scale = load(scales + column), bias = load(scales + (kPanel + column));
+        const Numbers factors = Numbers{scales, F} + column;
+        const Floats scale = load(factors), bias = load(factors + kPanel);
         EDGESPEC_UNROLL
         for (int row = 0; row < Rows; ++row) {
           float* sum = sums + row * kPanel + column;
@@ -80,26 +93,27 @@ struct FineWeights {
     }
   }
 
-  // kUnrolled inputs, two at a time. `inputs` are those of the first row.
+  // One word of each output times four inputs, which are those of the first row. It prefetches as many lines as it
+  // reads: asking for a whole block's at once would stall the arithmetic until most of them came.
   template <int Rows, int Width>
   EDGESPEC_INLINE void add(const uint32_t* plane, const int16_t* inputs, Ints (&dots)[Rows][Width]) const {
     EDGESPEC_UNROLL
-    for (int pair = 0; pair < kUnrolled / 2; plane += pair++ % 2 * plane_size, inputs += 2) {
-      __m256i codes[Width];
+    for (int v = 0; v < Width; v += 2) __builtin_prefetch(plane + kFineAhead * kPanel + v * kLanes);
+    EDGESPEC_UNROLL
+    for (int pair = 0; pair < 2; ++pair) {
+      Words codes[Width];
       EDGESPEC_UNROLL
       for (int v = 0; v < Width; ++v) {
         const Words word = read<Words>(plane + v * kLanes);
-        codes[v] = pair % 2 ? _mm256_srli_epi16(__m256i(word), 8) : __m256i(word & 0x00ff00ff);
+        codes[v] = pair ? Words(_mm256_srli_epi16(__m256i(word), 8)) : word & 0x00ff00ff;
       }
       EDGESPEC_UNROLL
       for (int row = 0; row < Rows; ++row) {
-        const __m256i shared = _mm256_set1_epi32(read<int32_t>(inputs + row * sizeof(FineBlock) / sizeof *inputs));
+        const Words shared = Words{} + read<uint32_t>(inputs + 2 * pair + row * sizeof(FineBlock) / sizeof *inputs);
         EDGESPEC_UNROLL
-        for (int v = 0; v < Width; ++v) {
-          dots[row][v] += Ints(_mm256_madd_epi16(codes[v], shared));
-          asm volatile("" : "+x"(dots[row][v]));  // or the compiler puts off the additions and runs out of registers
-        }
+        for (int v = 0; v < Width; ++v) add_products(dots[row][v], codes[v], shared);
       }
+      asm volatile("" ::: "memory");  // reading the words again frees their registers
     }
   }
 };

@@ -62,11 +62,14 @@ struct WeightBlock {
 };
 
 template <int Bits>
-EDGESPEC_INLINE void prefetch(const uint32_t* words, size_t plane_size, Numbers scales) {
+EDGESPEC_INLINE void prefetch(const uint32_t* words, size_t plane_size) {
   EDGESPEC_UNROLL
   for (int line = 0; line < 2 * Bits; ++line) {
     __builtin_prefetch(words + kAhead * kPanel + line / 2 * plane_size + line % 2 * kPanel / 2);
   }
+}
+
+EDGESPEC_INLINE void prefetch(Numbers scales) {
   __builtin_prefetch((scales + kAhead * 2 * kPanel).data);
   __builtin_prefetch((scales + kAhead * 2 * kPanel + kPanel).data);
 }
@@ -81,8 +84,8 @@ void fine_panel(const Matrix& matrix, int panel, const Activations& x, int first
   Numbers scales{matrix.scales_at(panel, 0).data, F};
   std::memset(sums, 0, rows * sizeof(Sums));
   for (int block = 0; block < blocks; block += Blocks, words += Blocks * kPanel) {
-    for (int i = 0; i < Blocks; ++i) prefetch<8>(words + i * kPanel, plane_size, scales);
-    const FineWeights<Blocks> weights{words, plane_size, scales, Blocks == 1 ? block % 2 : 0};
+    prefetch(scales);
+    const FineWeights<Blocks, F> weights{words, plane_size, scales.data, block % 2};
     weights.apply(x.fine + size_t(block / 2) * x.rows + first_row, rows, sums[0]);
     if (((block + Blocks) & (group_blocks - 1)) == 0) scales = scales + 2 * kPanel;
   }
@@ -99,7 +102,8 @@ void quantized_panel(const Matrix& matrix, int panel, const Activations& x, int 
   Numbers scales{matrix.scales_at(panel, 0).data, F};
   std::memset(sums, 0, rows * sizeof(Sums));
   for (int block = 1; block <= blocks; ++block, words += kPanel, inputs += stride) {
-    prefetch<Bits>(words, plane_size, scales);
+    prefetch<Bits>(words, plane_size);
+    prefetch(scales);
     for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {
       const WeightBlock<Bits> weights(words + lane, plane_size, scales + lane);
       int row = 0;
