@@ -18,10 +18,13 @@ from edgespec.drafters.trained.network import Network
 from edgespec.errors import loading
 from edgespec.models.loading.hub import fetch
 from edgespec.models.loading.progress import Report
+from edgespec.models.loading.recognising import is_drafter
 from edgespec.models.model import Model
 
+Kind = Callable[[Config, Model], Network]
+
 # The first kind that recognises a config takes it.
-KINDS: list[tuple[Callable[[Config], bool], Callable[[Config, Model], Network]]] = [
+KINDS: list[tuple[Callable[[Config], bool], Kind]] = [
     (lambda config: block_kind(config) == "dflash", DFlash),
     (lambda config: block_kind(config) == "dflash2", DFlash2),
     (lambda config: block_kind(config) == "dspark", DSpark),
@@ -31,21 +34,16 @@ KINDS: list[tuple[Callable[[Config], bool], Callable[[Config, Model], Network]]]
     (is_assistant, Assistant),
 ]
 
-MARKS = ("speculators_model_type", "dflash_config", "draft_vocab_size", "target_layer_ids")
-WORDS = ("eagle", "medusa", "dflash", "dspark", "draftmodel", "speculator", "_mtp", "_assistant")
-
 
 def is_trained(config: Mapping[str, Any]) -> bool:
     """Whether a config.json is that of a trained drafter, supported or not, rather than of an ordinary model."""
-    found = Config(config)
-    described = f"{found.architecture} {config.get('model_type')}".lower()
-    return any(key in found for key in MARKS) or any(word in described for word in WORDS)
+    return _kind_of(Config(config)) is not None or is_drafter(config)
 
 
 def load_trained(name: str, raw: Mapping[str, Any], target: Model, *, bits: int | None, progress: Report) -> Drafter:
     """Load a folder or Hub id with this config. One that does not fit is refused before its weights are fetched."""
     config = Config(raw, name)
-    kind = next((kind for recognises, kind in KINDS if recognises(config)), None)
+    kind = _kind_of(config)
     if kind is None:
         config.unsupported(f"the architecture {block_kind(config) or config.architecture or raw.get('model_type')!r}")
     with _explained(name):
@@ -65,6 +63,10 @@ def own_head(target: Model, *, bits: int | None) -> Drafter | None:
         network = (DeepseekDSpark if has_dspark_head(config) else MTP)(config, target)
         network.load(target.folder, bits)
     return network
+
+
+def _kind_of(config: Config) -> Kind | None:
+    return next((kind for recognises, kind in KINDS if recognises(config)), None)
 
 
 def _explained(name: str) -> contextlib.AbstractContextManager[None]:

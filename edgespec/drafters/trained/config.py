@@ -1,4 +1,4 @@
-"""A drafter's config.json, in whichever dialect, and the checks that it suits the target."""
+"""A drafter's config.json, whoever wrote it, and the checks that it suits the target."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -98,7 +98,7 @@ class Config:
         return initialize_rope(head_dim, base, interleaved, scaling, self.get("max_position_embeddings"))
 
     def taps(self, ids: object, target: Model, *, shift: int = 0) -> tuple[int, ...]:
-        """Checked tap numbers. `shift` is 1 for a dialect whose id i means the output of layer i, not its input."""
+        """Checked tap numbers. `shift` is 1 for a config whose id i means the output of layer i, not its input."""
         if not isinstance(ids, list | tuple) or not ids or any(type(tap) is not int for tap in ids):
             self.invalid(f"the target's layers must be a list of numbers, not {ids!r}")
         if len(set(ids)) < len(ids):

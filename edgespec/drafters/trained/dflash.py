@@ -28,7 +28,7 @@ STRETCH = 64  # logits
 
 
 def block_kind(config: Config) -> str | None:
-    """Which block drafter a config describes, in any dialect."""
+    """Which block drafter a config describes, whoever wrote it."""
     if config.speculators:
         return str(config.get("speculators_model_type"))
     kind = ARCHITECTURES.get(config.architecture)

@@ -1,5 +1,7 @@
 """DFlash2: a backbone with convolutions, and a selector that rescores each row's best tokens given the token before."""
 
+import re
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -27,7 +29,9 @@ class DFlash2(DFlash):
         self.candidate_selector = Selector(target.hidden_size, self.vocabulary, config.count("selector_rank"))
 
     def adopt(self, tensors: Tensors) -> Tensors:
-        return super().adopt({name + ".weight" * name.endswith("_codebook"): t for name, t in tensors.items()})
+        return super().adopt(
+            {re.sub("_codebook$", "_codebook.weight", name): tensor for name, tensor in tensors.items()}
+        )
 
     def write(self, block: Block, draft: DraftWriter) -> None:
         selector, hidden = self.candidate_selector, block.hidden[: draft.room]

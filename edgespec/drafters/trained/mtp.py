@@ -16,6 +16,7 @@ from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.state import Past
 from edgespec.drafters.trained.stepwise import StepNetwork
 from edgespec.drafters.trained.weights import Tensors, weight_files
+from edgespec.models.loading.recognising import is_in_mtp_head
 from edgespec.models.loading.strict import read_safetensors
 from edgespec.models.model import Model
 from edgespec.models.protocols import FINAL
@@ -33,7 +34,6 @@ OFFSET_NORMS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")  # their vendor stores e
 GLM_HEAD = "glm4_moe_lite_mtp"  # as mlx-vlm splits it off, under the prefixes that a whole model has
 SIDE_FILES = ("mtp.safetensors", "mtp/weights.safetensors")
 
-IN_A_HEAD = re.compile(r"(^|\.)(mtp[._]|eh_proj\.)")
 EXTRA_LAYER = re.compile(r"(?:.*\.)?model\.layers\.(\d+)\.(.*)")
 HEAD_PREFIX = re.compile(r"^((.*\.)?mtp\.(layers\.0\.)?|mtp_layers\.0\.|layers\.0\.|model\.(mtp_block\.)?)")
 EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.(.*)")
@@ -65,7 +65,7 @@ def head_files(folder: Path, config: Config) -> list[Path]:
         if not name.is_absolute() and ".." not in name.parts and (folder / name).is_file():
             return [folder / name]
     shards = {path: read_safetensors(path)[0] for path in sorted(folder.glob("model*.safetensors"))}
-    if not any(IN_A_HEAD.search(name) for names in shards.values() for name in names):
+    if not any(is_in_mtp_head(name) for names in shards.values() for name in names):
         return []
     depth = config.count("num_hidden_layers")
     return [path for path, names in shards.items() if any(_in_head(name, depth) for name in names)]
@@ -140,7 +140,7 @@ def _arguments(config: Mapping[str, Any], count: int) -> dict[str, Any]:
 
 def _in_head(name: str, depth: int) -> bool:
     extra = EXTRA_LAYER.fullmatch(name)
-    return bool(IN_A_HEAD.search(name) or (extra and int(extra[1]) >= depth))
+    return is_in_mtp_head(name) or (extra is not None and int(extra[1]) >= depth)
 
 
 def _our_name(name: str, depth: int) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,12 @@ from typing import Any
 from edgespec.errors import EdgespecError, ModelError
 from edgespec.models.catalogue.facts import ModelFacts, abilities_of, memory_of
 from edgespec.models.loading import stores
-from edgespec.models.loading.hub import fetch, is_drafter, outside_cache, read_config
+from edgespec.models.loading.hub import fetch, outside_cache, read_config
 from edgespec.models.loading.names import suggestion
 from edgespec.models.loading.pairs import published_drafter
 from edgespec.models.loading.presets import default_model, lasting_name
 from edgespec.models.loading.progress import Report, ignore
+from edgespec.models.loading.recognising import is_drafter, is_in_mtp_head, is_in_tower
 from edgespec.storage import remember
 
 _HUB, _LM_STUDIO = "Hugging Face", "LM Studio"
@@ -113,8 +113,8 @@ def _described(name: str, folder: Path, source: str) -> LocalModel | None:
         return None
     kind = "partial" if not is_whole else "drafter" if is_drafter(config) else "model"
     tensors = _tensor_names(weights) if kind == "model" else []
-    has_head = any(re.search(r"(^|\.)(mtp[._]|eh_proj\.)", name) for name in tensors) or any(folder.glob("mtp*"))
-    has_tower = any("vision_" in name or "visual." in name for name in tensors)
+    has_head = any(map(is_in_mtp_head, tensors)) or any(folder.glob("mtp*"))
+    has_tower = any(map(is_in_tower, tensors))
     return LocalModel(
         name=name,
         folder=folder,

@@ -14,10 +14,10 @@ from edgespec.errors import ModelError
 from edgespec.models.loading.names import gguf_refusal, holds_only_gguf, is_gguf, is_hub_id
 from edgespec.models.loading.presets import lasting_name
 from edgespec.models.loading.progress import Report, ignore
+from edgespec.models.loading.recognising import is_drafter
 from edgespec.models.loading.stores import cached_folder, has_vocabulary, has_weights, lm_studio_folders
 from edgespec.storage import recall, remember
 
-_DRAFTER_WORDS = ("eagle", "dflash", "dspark", "lilicorr", "_mtp", "_assistant")
 _LARGE = 2**24  # bytes; the hash of a larger file is remembered, and reported while it is made
 _may_download = ContextVar("may_download", default=True)
 
@@ -80,13 +80,6 @@ def outside_cache(name: str) -> Path | None:
     if folder and holds_only_gguf(folder):
         raise gguf_refusal(name)
     return folder
-
-
-def is_drafter(config: dict[str, Any]) -> bool:
-    """Whether this is the config of a network that cannot answer alone."""
-    described = f"{config.get('architectures')} {config.get('model_type')}".lower()
-    trained = config.keys() & {"speculators_model_type", "draft_vocab_size"}
-    return bool(trained) or any(word in described for word in _DRAFTER_WORDS)
 
 
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:

@@ -60,10 +60,10 @@ class Encoder:
                 if (name := tower.name_of(stored))
             }
             load_strictly(tower, tower.adopt(tensors), f"the vision tower of {self._name}")
-        brain = any(tensor.dtype == mx.bfloat16 for tensor in tensors.values())
+        is_bfloat16 = any(tensor.dtype == mx.bfloat16 for tensor in tensors.values())
         self._backend.patch(tower)
         mx.eval(tower.parameters())
-        return tower, mx.bfloat16 if brain and not self._backend.native else mx.float32
+        return tower, mx.bfloat16 if is_bfloat16 and not self._backend.native else mx.float32
 
 
 class Encoding:
@@ -88,10 +88,12 @@ class Encoding:
             self._pixels.pop(part, None)
             return True
         steps = steps or self._encoder.encode(self.digests[part], self._take_pixels(part), self._plan.grid)
-        for _ in steps:
-            self._begun[part] = steps
-            return False
-        return True
+        try:
+            next(steps)
+        except StopIteration:
+            return True
+        self._begun[part] = steps
+        return False
 
     def _take_pixels(self, part: int) -> np.ndarray:
         if part not in self._pixels:

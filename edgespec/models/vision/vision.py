@@ -12,6 +12,7 @@ from edgespec.errors import InputError, ModelError
 from edgespec.models.backends import Backend
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import quietly, read_config
+from edgespec.models.loading.recognising import is_in_tower
 from edgespec.models.loading.strict import read_safetensors
 from edgespec.models.prompt import EmbeddingSpan, Prompt, Span, TextSpan
 from edgespec.models.tokenizer import Tokenizer
@@ -40,9 +41,7 @@ def has_tower(folder: Path, config: dict[str, Any]) -> bool:
     """Whether it is a model to which edgespec can show pictures. Conversions for text alone drop the tower."""
     if config.get("model_type") not in FAMILIES or not config.get("vision_config"):
         return False
-    return any(
-        "vision_" in name or "visual." in name for file in weight_files(folder) for name in read_safetensors(file)[0]
-    )
+    return any(is_in_tower(name) for file in weight_files(folder) for name in read_safetensors(file)[0])
 
 
 class Vision:

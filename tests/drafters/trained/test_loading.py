@@ -6,6 +6,10 @@ import pytest
 
 import edgespec
 from edgespec import ModelError
+from edgespec.drafters import trained
+from edgespec.drafters.trained.config import Config
+from edgespec.drafters.trained.dflash import DFlash
+from edgespec.models.loading.recognising import is_drafter
 from tests.oracle.harness import FIXTURES, PROMPT, Case, target_folder, watch_logits
 
 TEXT = Case(FIXTURES / "dflash-trained", "dense").texts[0]
@@ -49,6 +53,23 @@ def acceptance(session, draft, **options):
 def test_the_kind_is_told_from_the_config(kind, session):
     session.set_draft(FIXTURES / f"{kind}-trained")
     assert list(session.drafters) == [kind]
+
+
+def test_a_new_kind_is_one_line_in_the_table(session, altered, monkeypatch):
+    class Novel(DFlash):
+        name = "novel"
+
+        def __init__(self, config, target):
+            super().__init__(Config(dict(config.raw, **config.get("novel_config"))), target)
+
+    folder = altered("dflash-trained", architectures=["Novel"])
+    config = json.loads((folder / "config.json").read_text())
+    config["novel_config"] = config.pop("dflash_config")
+    (folder / "config.json").write_text(json.dumps(config))
+    assert not is_drafter(config)
+    monkeypatch.setattr(trained, "KINDS", [*trained.KINDS, (lambda config: config.architecture == "Novel", Novel)])
+    assert acceptance(session, folder) > 0.5
+    assert session.drafters == ("novel",)
 
 
 @pytest.mark.parametrize(
