@@ -19,8 +19,8 @@ from llguidance.hf import from_tokenizer
 from tokenizers import Tokenizer as Vocabulary, decoders, models, pre_tokenizers
 
 from edgespec import InputError, Message, Settings
-from edgespec.chat.template.dialect import PLAIN, dialect_of
 from edgespec.chat.template.rendering import Framing, Renderer
+from edgespec.chat.template.traits import PLAIN, traits_of
 from edgespec.chat.tools.definitions import ToolChoice, definitions
 from edgespec.chat.tools.grammar import call_grammar
 from edgespec.models.tokenizer import Tokenizer
@@ -64,7 +64,7 @@ def two_turns(tokenizer: Tokenizer) -> str | None:
 def thinking(tokenizer: Tokenizer) -> str | None:
     on, off = (prompt(tokenizer, ASK, think=think) for think in (True, False))
     renderer = Renderer(tokenizer, Framing())
-    if not (renderer.dialect.syntax.thinking or renderer.dialect.has_switch):
+    if not (renderer.traits.syntax.thinking or renderer.traits.has_switch):
         return "does not think"
     return "switches" if on != off and not renderer.opens_thinking(off) else None
 
@@ -72,7 +72,7 @@ def thinking(tokenizer: Tokenizer) -> str | None:
 def written_call(tokenizer: Tokenizer) -> str:
     """A call as the next prompt holds it, which is how the model is taught to write one."""
     text = prompt(tokenizer, ASK, CALLED, RESULT, tools=TOOLS)
-    format = dialect_of(tokenizer).tools.format
+    format = traits_of(tokenizer).tools.format
     turn = text[: text.index(RESULT.content)].rpartition(ASK.content)[2]
     turn = turn[turn.index(format.opening or " to=") :]
     if format.opening and format.closing:
@@ -88,7 +88,7 @@ def tool_round_trip(tokenizer: Tokenizer) -> str | None:
     found = [call["function"] for part in parts for call in part.tool_calls]
     if found != [CALLED.tool_calls[0]["function"]] or "Tells the weather." not in text:
         return None
-    return "plain prompt" if dialect_of(tokenizer).tools is PLAIN else "own format"
+    return "plain prompt" if traits_of(tokenizer).tools is PLAIN else "own format"
 
 
 def grammar(tokenizer: Tokenizer) -> str | None:
@@ -96,7 +96,7 @@ def grammar(tokenizer: Tokenizer) -> str | None:
     vocabulary = from_tokenizer(tokenizer.pretrained, eos_token=sorted(tokenizer.end_tokens))
 
     def takes(mode: str, text: str) -> bool:
-        if not (source := call_grammar(tokenizer, dialect_of(tokenizer), TOOLS, ToolChoice(mode), Settings())):
+        if not (source := call_grammar(tokenizer, traits_of(tokenizer), TOOLS, ToolChoice(mode), Settings())):
             return True
         matcher = LLMatcher(vocabulary, source, log_level=0)
         return matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()

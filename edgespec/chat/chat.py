@@ -11,8 +11,9 @@ from typing import Any, Self
 
 from edgespec.chat.formats.json_form import conversation_to_dict
 from edgespec.chat.messages import Conversation, Message, Tool
-from edgespec.chat.prompt_requests import certain_part, fingerprint, next_request, user_message
-from edgespec.chat.streams import extended, last_reply
+from edgespec.chat.prompt_requests import next_request, user_message
+from edgespec.chat.replaying import replay
+from edgespec.chat.streams import cut_short, extended, last_reply, opening_message
 from edgespec.chat.tools.definitions import ToolChoice, take_choice
 from edgespec.chat.tools.functions import MAX_TOOL_ROUNDS, Function, Tools, described, result_text
 from edgespec.chat.tools.loop import run_tools
@@ -21,7 +22,6 @@ from edgespec.interrupts import uninterrupted
 from edgespec.notices import notice
 from edgespec.pictures import Sources
 from edgespec.session.engine import Engine
-from edgespec.session.held.comparing import compare
 from edgespec.session.held.held_sequence import HeldSequence, Stream, restore
 from edgespec.session.results import Chunk, Comparison, Reply, Stats
 from edgespec.session.saving.sequence_file import save_state
@@ -99,12 +99,13 @@ class Chat:
     def add_result(self, call_id: str, result: object) -> None:
         """Give the result of one of the last reply's calls, as text or as a value for JSON."""
         self._end_stream()
-        if call_id not in [call["id"] for call in self._conversation.pending_calls]:
-            raise InputError(f"No call with the id {call_id!r} is waiting for its result.")
+        self._check_pending(call_id)
         self._change(messages=(*self.messages, Message("tool", result_text(result), tool_call_id=call_id)))
 
     def send_results(self, results: Mapping[str, object], *, cancel: Event | None = None, **settings: Any) -> Reply:
         """Give results by the ids of their calls, and return the reply to them."""
+        for call_id in results:  # first, so that a refusal changes nothing
+            self._check_pending(call_id)
         for call_id, result in results.items():
             self.add_result(call_id, result)
         return last_reply(self.continue_reply(cancel=cancel, **settings))
@@ -158,33 +159,7 @@ class Chat:
         """Decode a reply again with no drafter."""
         self._end_stream()
         index = self._index(index, "assistant")
-        message = self.messages[index]
-        if not (message.tokens and message.settings and message.stats and message.finish_reason):
-            raise UsageError("Only a reply that edgespec generated can be compared.")
-        model, settings = self._engine.model, message.settings.replace(max_tokens=len(message.tokens))
-        request, _ = next_request(
-            model, self._viewed(self.messages[:index]), settings, ToolChoice(), Message("assistant", "")
-        )
-        if fingerprint(model, request) != message.fingerprint:
-            raise UsageError(
-                "This reply cannot be replayed, since the model, its settings or the text that it sees have changed. "
-                "Regenerate it first."
-            )
-        drafted = Reply(
-            text=message.content,
-            thinking=message.thinking,
-            tool_calls=list(message.tool_calls),
-            tokens=list(message.tokens),
-            finish_reason=message.finish_reason,
-            seed=settings.seed or 0,
-            stats=message.stats,
-        )
-        live = self._live()
-        sequence = live.fork() if live else HeldSequence(self._engine, self._engine.new_state(request))
-        try:
-            return compare(sequence, request, drafted, cancel)
-        finally:
-            sequence.close(keep=False)
+        return replay(self._engine, self._viewed(self.messages[:index]), self.messages[index], self._live(), cancel)
 
     def save(self, path: str | os.PathLike[str], *, caches: bool = True) -> None:
         sequence = self._live()
@@ -222,6 +197,10 @@ class Chat:
 
     def _live(self) -> HeldSequence | None:
         return self._sequence if self._sequence and not self._sequence.closed else None
+
+    def _check_pending(self, call_id: str) -> None:
+        if call_id not in [call["id"] for call in self._conversation.pending_calls]:
+            raise InputError(f"No call with the id {call_id!r} is waiting for its result.")
 
     def _index(self, index: int, role: str) -> int:
         if not -len(self.messages) <= index < len(self.messages) or self.messages[index].role != role:
@@ -279,15 +258,7 @@ class Chat:
             sequence = self._sequence = HeldSequence(self._engine, self._engine.new_state(request))
         if first > viewed.first_in_view:
             notice(f"The chat has outgrown the context, so the model no longer sees its first {first} messages.")
-        reply = replace(
-            certain_part(model, request, begun) if begun else Message("assistant", ""),
-            tokens=request.tokens_begun,
-            settings=request.settings,
-            finish_reason="cancelled",
-            stats=None,
-            model=model.name,
-            fingerprint=fingerprint(model, request, begun),
-        )
+        reply = opening_message(model, request, begun)
         with uninterrupted():
             self._change(messages=(*messages, reply), first_in_view=first, date=viewed.date, **self._origin)
             return sequence.open_stream(self._follow(sequence, cancel, begun.stats if begun else None))
@@ -304,12 +275,5 @@ class Chat:
                     yield chunk
         finally:
             if (message := self.messages[-1]).stats is None:
-                reply = state.reply
-                rest = Chunk(
-                    text=(begun.content + reply.text)[len(message.content) :],
-                    thinking=(begun.thinking + reply.thinking)[len(message.thinking) :],
-                    tool_calls=reply.tool_calls[len(message.tool_calls) - len(begun.tool_calls) :],
-                    reply=reply,
-                )
-                ended = replace(extended(message, rest, earlier), tokens=(*begun.tokens, *reply.tokens))
+                ended = cut_short(message, begun, state.reply, earlier)
                 self._change(messages=(*self.messages[:-1], ended))

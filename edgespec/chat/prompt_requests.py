@@ -75,8 +75,8 @@ def thinks_unasked(model: Model) -> bool | None:
     """None if the model cannot think at all."""
     renderer = _renderer(model, Settings(), Framing())
     prompt = prompt_of(model, renderer, [Message("user", "Hello")])
-    by_default = renderer.dialect.thinks_by_default or renderer.opens_thinking(model.tokenizer.decode(prompt.tokens))
-    if not (by_default or renderer.dialect.has_switch):
+    by_default = renderer.traits.thinks_by_default or renderer.opens_thinking(model.tokenizer.decode(prompt.tokens))
+    if not (by_default or renderer.traits.has_switch):
         return None
     return by_default if renderer.framing.think is None else renderer.framing.think
 
@@ -135,7 +135,7 @@ def _request(
 ) -> Request:
     tail = model.tokenizer.decode(prompt.tokens[-_TAIL:])
     opened, salt = renderer.opens_thinking(tail), str(zlib.crc32(repr(list(prompt.content)).encode()))
-    grammar = call_grammar(model.tokenizer, renderer.dialect, renderer.framing.tools, choice, settings)
+    grammar = call_grammar(model.tokenizer, renderer.traits, renderer.framing.tools, choice, settings)
     request = Request(
         prompt=prompt,
         settings=settings,

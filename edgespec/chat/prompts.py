@@ -89,7 +89,7 @@ def _ids(
     if not replies or not tokenizer.has_template:
         return plain
     blanked = [replace(each, content=_PLACE) if each.tokens and each.content else each for each in messages]
-    escape = renderer.dialect.escape_reply
+    escape = renderer.traits.escape_reply
     ids: list[int] = []
     done = at = 0  # characters of the text that are tokenized, and that are accounted for
     for frame, message in zip(render(blanked).split(_PLACE), replies, strict=False):

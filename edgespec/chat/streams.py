@@ -1,10 +1,13 @@
-"""What a stream of chunks adds up to."""
+"""The message that a stream of chunks adds up to."""
 
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
 from edgespec.chat.messages import Message
+from edgespec.chat.prompt_requests import certain_part, fingerprint
+from edgespec.models.model import Model
+from edgespec.session.request import Request
 from edgespec.session.results import TARGET, Chunk, Reply, Stats
 
 
@@ -12,6 +15,19 @@ def last_reply(chunks: Iterable[Chunk]) -> Reply:
     (last,) = deque(chunks, maxlen=1)
     assert last.reply is not None
     return last.reply
+
+
+def opening_message(model: Model, request: Request, begun: Message | None) -> Message:
+    """A reply before its first chunk. `begun` is the one that is being continued."""
+    return replace(
+        certain_part(model, request, begun) if begun else Message("assistant", ""),
+        tokens=request.tokens_begun,
+        settings=request.settings,
+        finish_reason="cancelled",
+        stats=None,
+        model=model.name,
+        fingerprint=fingerprint(model, request, begun),
+    )
 
 
 def extended(message: Message, chunk: Chunk, earlier: Stats | None = None) -> Message:
@@ -27,6 +43,17 @@ def extended(message: Message, chunk: Chunk, earlier: Stats | None = None) -> Me
         finish_reason=chunk.reply.finish_reason if chunk.reply else "cancelled",
         stats=earlier.followed_by(stats) if earlier and stats else stats,
     )
+
+
+def cut_short(message: Message, opening: Message, reply: Reply, earlier: Stats | None) -> Message:
+    """A message whose stream ended before its last chunk, with all that `reply` has added to `opening`."""
+    rest = Chunk(
+        text=(opening.content + reply.text)[len(message.content) :],
+        thinking=(opening.thinking + reply.thinking)[len(message.thinking) :],
+        tool_calls=reply.tool_calls[len(message.tool_calls) - len(opening.tool_calls) :],
+        reply=reply,
+    )
+    return replace(extended(message, rest, earlier), tokens=(*opening.tokens, *reply.tokens))
 
 
 def _sources(message: Message, chunk: Chunk) -> tuple[tuple[str, int], ...]:

@@ -76,7 +76,7 @@ def test_several_calls_stream_whole_and_wait_for_their_results(actor):
     with pytest.raises(UsageError, match="no result yet"):
         chat.continue_reply()
     with pytest.raises(InputError, match="No call with the id"):
-        chat.add_result(second, "again")
+        chat.send_results({first: "kept by no one", second: "again"})
     assert chat.send_results({first: ["sleet"]}).text == "Mixed."
 
     (one,) = model.says(both).generate([{"messages": [ASK], "tools": [WEATHER], "parallel_tool_calls": False, "id": 7}])

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from edgespec.chat.messages import Message, Tool
-from edgespec.chat.template.dialect import PLAIN, Turn, dialect_of, switch
 from edgespec.chat.template.marks import USUAL
+from edgespec.chat.template.traits import PLAIN, Turn, switch, traits_of
 from edgespec.chat.template.turns import arranged, as_turns, calls_of, escaped
 from edgespec.chat.tools.definitions import ToolChoice
 from edgespec.errors import InputError
@@ -42,21 +42,21 @@ class Framing:
 class Renderer:
     def __init__(self, tokenizer: Tokenizer, framing: Framing) -> None:
         self.tokenizer, self.framing = tokenizer, framing
-        self.dialect = dialect_of(tokenizer)
-        self.marks = self.dialect.syntax.thinking or USUAL
+        self.traits = traits_of(tokenizer)
+        self.marks = self.traits.syntax.thinking or USUAL
 
     def arrange(self, messages: Sequence[Message]) -> list[Message]:
         """The messages as the template is given them."""
-        style = self.dialect.tools
+        style = self.traits.tools
         last_asked = max((index for index, each in enumerate(messages) if each.role == "user"), default=0)
         if not style.writes_calls:
             messages = [self._with_calls(each, index > last_asked) for index, each in enumerate(messages)]
-        return arranged(messages, self.dialect)
+        return arranged(messages, self.traits)
 
     def text(self, messages: Sequence[Message], *, reply: bool = True) -> str:
         """For arranged messages; with `reply`, up to where the assistant's answer begins."""
-        text = self._from_template(as_turns(messages, self.dialect), reply)
-        if reply and self.framing.think is False and self.dialect.syntax.thinking:
+        text = self._from_template(as_turns(messages, self.traits), reply)
+        if reply and self.framing.think is False and self.traits.syntax.thinking:
             text = self._without_thinking(text)
         return whole_characters(text)
 
@@ -70,53 +70,53 @@ class Renderer:
         return is_own_mark and not rest.strip()
 
     def syntax(self, choice: ToolChoice) -> Syntax:
-        tools, format = self.framing.tools, self.dialect.tools.format
+        tools, format = self.framing.tools, self.traits.tools.format
         calls = format.syntax(tools, several=choice.several) if tools and choice.mode != "none" else None
-        return replace(self.dialect.syntax, thinking=self.marks, calls=calls)
+        return replace(self.traits.syntax, thinking=self.marks, calls=calls)
 
     def written(self, message: Message, *, opened: bool = False) -> str:
         """How the model would have written a reply so far, after a prompt that may have opened its thinking."""
-        dialect, (opening, closing) = self.dialect, self.marks
-        content = dialect.escape_reply(message.content)
-        thinking, gap = dialect.escape(message.thinking), "" if dialect.syntax.channels else "\n"
+        traits, (opening, closing) = self.traits, self.marks
+        content = traits.escape_reply(message.content)
+        thinking, gap = traits.escape(message.thinking), "" if traits.syntax.channels else "\n"
         if not (opened or thinking):
-            wrapped = content and (dialect.syntax.channels or dialect.answer_opening.strip())
-            return whole_characters(dialect.answer_opening + content if wrapped else content)
-        answer = content and f"{gap}{closing}{dialect.answer_opening or 2 * gap}{content}"
+            wrapped = content and (traits.syntax.channels or traits.answer_opening.strip())
+            return whole_characters(traits.answer_opening + content if wrapped else content)
+        answer = content and f"{gap}{closing}{traits.answer_opening or 2 * gap}{content}"
         return whole_characters(("" if opened else opening + gap) + thinking + answer)
 
     def _with_calls(self, message: Message, current: bool) -> Message:
         """With its calls in its content. It keeps its thinking while its question is being answered."""
-        format = self.dialect.tools.format
+        format = self.traits.tools.format
         if not message.tool_calls or format.write is None:
             return message
         calls, kept = calls_of(message.tool_calls), message.thinking if current else ""
         own = self.tokenizer.decode(own_tokens(self.tokenizer, message))
-        parser = ReplyParser(replace(self.dialect.syntax, thinking=self.marks, calls=format.syntax(())))
+        parser = ReplyParser(replace(self.traits.syntax, thinking=self.marks, calls=format.syntax(())))
         read = parser.add(own) + parser.finish(whole=True)
         if (read.text, read.thinking, calls_of(read.tool_calls)) == (message.content, kept, calls):
             return replace(message, content=own, thinking="")
-        content = "\n".join(filter(None, [message.content, format.write(escaped(calls, self.dialect.escape))]))
+        content = "\n".join(filter(None, [message.content, format.write(escaped(calls, self.traits.escape))]))
         written = self.written(Message("assistant", content, thinking=kept)) if kept else content
         return replace(message, content=written, thinking="", tokens=())
 
     def _without_thinking(self, prompt: str) -> str:
         """A model that its template cannot tell not to think is given a thought that is already over."""
         opening, closing = self.marks
-        gap = "" if self.dialect.syntax.channels else "\n"
+        gap = "" if self.traits.syntax.channels else "\n"
         if self.opens_thinking(prompt):
             return prompt + closing + gap
         # Many models that never think have the usual marks in their vocabulary.
         opens_itself = self.marks != USUAL or opening in self.tokenizer.template
-        if self.dialect.has_switch or self.closes_thinking(prompt) or not opens_itself:
+        if self.traits.has_switch or self.closes_thinking(prompt) or not opens_itself:
             return prompt
-        answer = "" if self.framing.tools else self.dialect.answer_opening  # a call may need another opening
+        answer = "" if self.framing.tools else self.traits.answer_opening  # a call may need another opening
         return prompt + opening + gap + closing + (answer or gap)
 
     def _from_template(self, turns: list[Turn], reply: bool) -> str:
-        framing, style = self.framing, self.dialect.tools
-        system = self.dialect.escape_reply(framing.system or "")
-        tools = escaped(framing.tools, self.dialect.escape)
+        framing, style = self.framing, self.traits.tools
+        system = self.traits.escape_reply(framing.system or "")
+        tools = escaped(framing.tools, self.traits.escape)
         arguments = {**framing.arguments, **switch(framing.think)}
         if tools and style is PLAIN:
             notice_once("This model's template has no tools that edgespec can read, so a plain prompt describes them.")
@@ -130,7 +130,7 @@ class Renderer:
             notice_once("This model has no chat template, so the conversation is given to it as plain text.")
             lines = [f"{turn['role'].capitalize()}: {turn['content']}" for turn in opening + turns]
             return "\n\n".join([*lines, "Assistant:"] if reply else lines)
-        if opening and turns and not self.dialect.takes_system:
+        if opening and turns and not self.traits.takes_system:
             notice_once("This model takes no system prompt, so it is put at the start of the first message.")
             opening, turns = [_led_by(f"{system}\n\n", turns[0])], turns[1:]
         if not opening + turns:

@@ -22,16 +22,16 @@ def thinking_marks(
     model: Model, renderer: Renderer, settings: Settings, prompt: str, *, into_answer: bool
 ) -> tuple[str, str] | None:
     """The text that opens and closes the thinking of the reply to a prompt, or None if it can have none."""
-    dialect, think = renderer.dialect, renderer.framing.think
+    traits, think = renderer.traits, renderer.framing.think
     opened = renderer.opens_thinking(prompt)
-    if not opened and (think is False or not dialect.syntax.thinking or renderer.closes_thinking(prompt)):
+    if not opened and (think is False or not traits.syntax.thinking or renderer.closes_thinking(prompt)):
         if think:
             notice_once("This model's template has no way to make it think, so it answers at once.")
         return None
-    if opened or think or dialect.thinks_by_default:
+    if opened or think or traits.thinks_by_default:
         if settings.greedy and settings.think_budget is None:
             notice_once("Greedy thinking can loop for ever, so set a temperature or a budget for it, or turn it off.")
         if (preset := preset_for(model.name)) and preset.think is False:
             notice_once("This preset's drafter was trained without thinking, so expect less gain while it thinks.")
     opening, closing = renderer.marks
-    return opening, closing + (dialect.answer_opening if into_answer and dialect.answer_opening.strip() else "")
+    return opening, closing + (traits.answer_opening if into_answer and traits.answer_opening.strip() else "")

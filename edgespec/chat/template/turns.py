@@ -7,28 +7,28 @@ from itertools import count, groupby
 from typing import Any
 
 from edgespec.chat.messages import Message
-from edgespec.chat.template.dialect import Dialect, Turn
+from edgespec.chat.template.traits import Traits, Turn
 from edgespec.session.output.parser import Calls
 from edgespec.session.output.tool_calls import ToolCall
 
 _NO_RESULT = "The tool was not run."
 
 
-def arranged(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
+def arranged(messages: Sequence[Message], traits: Traits) -> list[Message]:
     """The messages in roles that the template knows, taking turns, with each call followed by its result."""
-    style = dialect.tools
+    style = traits.tools
     said = [each for each in messages if each.role != "assistant" or each.content.strip() or each.tool_calls]
     paired = _pictures_after_results(_paired(_merged(said), several=style.writes_several))
-    return _merged([_in_known_role(message, dialect) for message in paired], into_results=not style.user_may_follow)
+    return _merged([_in_known_role(message, traits) for message in paired], into_results=not style.user_may_follow)
 
 
-def as_turns(messages: Sequence[Message], dialect: Dialect) -> list[Turn]:
+def as_turns(messages: Sequence[Message], traits: Traits) -> list[Turn]:
     """The ids of calls are numbered afresh, so that a client's own cannot change the prompt."""
-    style, turns, numbers = dialect.tools, [], count()
+    style, turns, numbers = traits.tools, [], count()
     waiting: list[Turn] = []  # calls, in the order in which their results come
     for message in messages:
-        escape = dialect.escape_reply if message.role == "assistant" else dialect.escape
-        is_spaced = dialect.spaces_reply and message.role == "assistant"
+        escape = traits.escape_reply if message.role == "assistant" else traits.escape
+        is_spaced = traits.spaces_reply and message.role == "assistant"
         turn: Turn = {"role": message.role, "content": escape(message.content).removeprefix(" " if is_spaced else "")}
         if message.images:
             turn["content"] = [
@@ -42,17 +42,17 @@ def as_turns(messages: Sequence[Message], dialect: Dialect) -> list[Turn]:
                     "type": "function",
                     "function": {"name": name, "arguments": arguments},
                 }
-                for name, arguments in escaped(calls_of(message.tool_calls), dialect.escape)
+                for name, arguments in escaped(calls_of(message.tool_calls), traits.escape)
             ]
             if style.writes_calls:
                 turn["tool_calls"] = list(waiting)
         elif message.role == "tool":
             call = waiting.pop(0)
             turn |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
-        has_field = message.thinking or (dialect.needs_thinking and message.role == "assistant")
+        has_field = message.thinking or (traits.needs_thinking and message.role == "assistant")
         # Beside a call, gpt-oss's template takes content or thinking but not both.
-        if has_field and not (dialect.syntax.channels and message.tool_calls and message.content):
-            turn[dialect.thinking_key] = dialect.escape(message.thinking)
+        if has_field and not (traits.syntax.channels and message.tool_calls and message.content):
+            turn[traits.thinking_key] = traits.escape(message.thinking)
         turns.append(turn)
     return turns
 
@@ -145,8 +145,8 @@ def _in_order(calls: Sequence[ToolCall], given: list[Message]) -> tuple[list[Mes
     return [found or (others.pop(0) if others else Message("tool", _NO_RESULT)) for found in places], others
 
 
-def _in_known_role(message: Message, dialect: Dialect) -> Message:
-    known = {"tool": dialect.tools.writes_results, "system": dialect.keeps_system}
+def _in_known_role(message: Message, traits: Traits) -> Message:
+    known = {"tool": traits.tools.writes_results, "system": traits.keeps_system}
     return message if known.get(message.role, True) else _as_user(message)
 
 

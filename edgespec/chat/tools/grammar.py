@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import takewhile
 
 from edgespec.chat.messages import Tool
-from edgespec.chat.template.dialect import ARGUMENTS, NAME, Dialect
+from edgespec.chat.template.traits import ARGUMENTS, NAME, Traits
 from edgespec.chat.tools.definitions import ToolChoice
 from edgespec.chat.tools.formats import CHANNEL
 from edgespec.models.tokenizer import Tokenizer
@@ -28,18 +28,18 @@ _COMMON = ["ANY: /(?s:.*)/", r"GAP: /[ \n]{1,4}/"]
 
 
 def call_grammar(
-    tokenizer: Tokenizer, dialect: Dialect, tools: Sequence[Tool], choice: ToolChoice, settings: Settings
+    tokenizer: Tokenizer, traits: Traits, tools: Sequence[Tool], choice: ToolChoice, settings: Settings
 ) -> str | None:
     """None if there is nothing to enforce. A reply without calls is held to any schema or regex of the settings."""
     answer = answer_rule(settings) if tools else None
     if not tools or (choice.mode == "none" and answer):
         return None
     writer = _Writer(
-        tokenizer, dialect, [tool for tool in tools if choice.name in (None, tool["function"]["name"])], bool(answer)
+        tokenizer, traits, [tool for tool in tools if choice.name in (None, tool["function"]["name"])], bool(answer)
     )
     if choice.mode == "none":
         rules = writer.no_calls()
-    elif dialect.tools.format is CHANNEL:
+    elif traits.tools.format is CHANNEL:
         rules = writer.channels(choice, answer)
     elif choice.mode == "required" or answer:
         other = f" | {answer}" if answer and choice.mode == "auto" else ""
@@ -52,9 +52,9 @@ def call_grammar(
 
 
 class _Writer:
-    def __init__(self, tokenizer: Tokenizer, dialect: Dialect, tools: Sequence[Tool], has_answer: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, traits: Traits, tools: Sequence[Tool], has_answer: bool) -> None:
         self._tokenizer, self._tools = tokenizer, tools
-        self._style, self._format = dialect.tools, dialect.tools.format
+        self._style, self._format = traits.tools, traits.tools.format
         self._beside_json = has_answer and self._format.leading
         self.is_json = bool(_ARGUMENTS.search(self._style.sample))
         self._before, _, rest = self._style.sample.partition(NAME)
@@ -62,7 +62,7 @@ class _Writer:
         bare = self._style.bare_sample.partition(NAME)[2]
         self._between = _ARGUMENTS.split(rest)[0] if self.is_json else _OPEN_TAG.sub("", _common_start(rest, bare))
         self._ending = _common_start(rest[::-1], bare[len(self._between) :][::-1])[::-1]
-        self._rest, self._thinking = rest, dialect.syntax.thinking or ()
+        self._rest, self._thinking = rest, traits.syntax.thinking or ()
         # llguidance gives a token to one rule only, so free text cannot be followed by several added tokens.
         closing = self._format.closing
         self._sees_closing = bool(closing) and (closing in tokenizer.added or "<[" not in self._literal(closing))

@@ -42,7 +42,7 @@ class ToolStyle:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dialect:
+class Traits:
     syntax: Syntax  # without calls
     answer_opening: str  # what leads from thinking into the answer
     thinking_key: str  # the field of a message that the template reads thinking from
@@ -57,12 +57,12 @@ class Dialect:
     escape_reply: Callable[[str], str]  # leaves the marks of thinking and of calls
 
 
-_known: WeakKeyDictionary[Tokenizer, Dialect] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Tokenizer, Traits] = WeakKeyDictionary()
 
 
-def dialect_of(tokenizer: Tokenizer) -> Dialect:
+def traits_of(tokenizer: Tokenizer) -> Traits:
     if tokenizer not in _known:
-        _known[tokenizer] = _Probe(tokenizer).dialect()
+        _known[tokenizer] = _Probe(tokenizer).traits()
     return _known[tokenizer]
 
 
@@ -94,7 +94,7 @@ class _Probe:
         self._tokenizer = tokenizer
         self._written: list[str] = []
 
-    def dialect(self) -> Dialect:
+    def traits(self) -> Traits:
         key, before, after = self._thinking()
         syntax, answer_opening = reply_syntax(self._tokenizer, before, after)
         default, on, off = (self._render([_ASK], reply=True, arguments=switch(think)) for think in (None, True, False))
@@ -103,7 +103,7 @@ class _Probe:
         tools = self._tools()
         own = {*(syntax.thinking or ()), tools.format.opening, tools.format.closing} if not syntax.channels else set()
         controls = self._controls("".join([*self._written, *own, *syntax.silent]))
-        return Dialect(
+        return Traits(
             syntax=syntax,
             answer_opening=answer_opening,
             thinking_key=key,
