@@ -37,6 +37,11 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(word in str(error).lower() for word in ("alloc", "memory"))
 
 
+def cause_of(error: Exception) -> str:
+    """An unforeseen error, in one short line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:240]
+
+
 @contextlib.contextmanager
 def loading(name: str, remedy: str) -> Iterator[None]:
     """A checkpoint can be odd in more ways than are checked for, so any failure in this block is a `ModelError`."""
@@ -45,5 +50,4 @@ def loading(name: str, remedy: str) -> Iterator[None]:
     except EdgespecError:
         raise
     except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:240]
-        raise ModelError(f"{name} cannot be loaded ({cause}). {remedy}") from error
+        raise ModelError(f"{name} cannot be loaded ({cause_of(error)}). {remedy}") from error

@@ -86,6 +86,7 @@ class Exchange:
             finally:
                 for job in self._jobs:
                     job.cancel()
+                for job in self._jobs:  # only now, since `watch` may raise
                     self._tell(job, None)
 
     def _submit(self, session: Session) -> Spelling:

@@ -18,7 +18,7 @@ from edgespec.server.listening import HOST, PORT, listen, url_of
 from edgespec.server.meter import Meter
 from edgespec.server.routes import Routes
 from edgespec.server.slot import Load, Slot
-from edgespec.session.scheduling.worker import Worker
+from edgespec.session.scheduling.worker import Dispatcher, Worker
 from edgespec.session.settings import Settings
 
 _logger = logging.getLogger("edgespec.server")
@@ -53,7 +53,7 @@ class Server:
 
     def start(self, worker: Worker) -> Self:
         """Serve in the background, on the worker that loaded the session."""
-        slot = self._take_slot(worker)
+        slot = Slot(self._take_session(), worker, self._load)
 
         def unload() -> None:
             with contextlib.suppress(UsageError):  # a worker that has ended has closed its sessions
@@ -64,11 +64,11 @@ class Server:
 
     def run(self, cancel: threading.Event | None = None) -> None:
         """Serve on the thread that loaded the session, until `cancel` is set or `close` is called."""
-        worker = Worker(here=True)
-        slot = self._take_slot(worker)
-        self._start(slot, cancel or self._closing, afterwards=worker.close)
+        session, dispatcher = self._take_session(), Dispatcher()
+        slot = Slot(session, dispatcher, self._load)
+        self._start(slot, cancel or self._closing, afterwards=dispatcher.stop)
         try:
-            worker.run()
+            dispatcher.run()
         finally:
             self.close()
             slot.close()
@@ -86,11 +86,11 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _take_slot(self, worker: Worker) -> Slot:
+    def _take_session(self) -> Session:
         if self._session is None or self._closing.is_set():
             raise UsageError("A server starts only once. Make a new one.")
         session, self._session = self._session, None
-        return Slot(session, worker, self._load)
+        return session
 
     def _start(self, slot: Slot, cancel: threading.Event, afterwards: Callable[[], object]) -> None:
         def serve() -> None:

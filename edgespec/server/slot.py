@@ -14,7 +14,7 @@ from edgespec.models.loading.hub import without_downloads
 from edgespec.models.loading.names import full_name
 from edgespec.models.loading.stores import cached_names, lm_studio_folders
 from edgespec.server.failures import invalid
-from edgespec.session.scheduling.worker import Worker
+from edgespec.session.scheduling.worker import Dispatcher, Worker
 
 Load = Callable[[str], Session]
 
@@ -22,7 +22,7 @@ Load = Callable[[str], Session]
 class Slot:
     """Without `load` the session is only borrowed, and is never closed or changed."""
 
-    def __init__(self, session: Session, worker: Worker, load: Load | None) -> None:
+    def __init__(self, session: Session, worker: Worker | Dispatcher, load: Load | None) -> None:
         self.session: Session | None = session  # None during a change, and after one that failed
         self.model = self._first = session.model
         self._worker, self._load = worker, load

@@ -189,9 +189,7 @@ class SequenceState:
         parts = ReplyWriter(model, request), Sampler(model, request), self._predicted(request)
         self.writer, self.sampler, self._prediction = parts
         self.tokens = list(request.prompt.tokens)
-        self.tally = Tally(
-            Stats(prompt_tokens=len(self.tokens), backend=model.backend.name, exact=model.exact), requested
-        )
+        self.tally = Tally(opening_stats(model, request), requested)
         self._waypoints: set[int] = set()
         for length in (*request.waypoints, *range(_MARK_EVERY, len(self.tokens), _MARK_EVERY), len(self.tokens) - 1):
             self.add_waypoint(length)
@@ -228,3 +226,8 @@ class SequenceState:
         if lost := self.tokens[target.length : mark.length + rows]:
             self.model.runner.run([self.rows(mx.array(lost), scored=0)])
             mx.eval(target.arrays())
+
+
+def opening_stats(model: Model, request: Request) -> Stats:
+    """What is known of a reply before any work is done on it."""
+    return Stats(prompt_tokens=len(request.prompt), backend=model.backend.name, exact=model.exact)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 
 import edgespec
 from edgespec import UsageError
+from edgespec.session.scheduling.prefix_cache import PrefixCache
 from tests.session.test_scheduler import RUNS_OUT, SETTINGS, alone
 
 PROMPTS = [f"question {number}" for number in range(6)]
@@ -81,17 +83,33 @@ def test_closing_a_worker_cancels_its_jobs_and_closes_its_sessions(worker, sessi
             use()
 
 
-def test_the_thread_that_owns_a_session_can_become_its_worker(tiny):
-    session, worker = edgespec.load(tiny()), edgespec.Worker(here=True)
+def test_a_call_that_exits_reaches_its_caller_and_the_worker_goes_on(worker):
+    assert isinstance(worker.call(sys.exit).exception(10), SystemExit)
+    assert worker.call(int, "7").result(10) == 7
 
-    def client():
-        with worker:
-            return session.submit("a", **SETTINGS).result()
 
-    with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(client)
-        worker.run()
-    assert reply.result().tokens == session.chat().send("a", **SETTINGS).tokens
+def test_a_worker_goes_on_after_a_server_has_run_on_it(worker, session):
+    stop = threading.Event()
+    stop.set()
+    worker.call(edgespec.Server(session, port=0).run, stop).result(10)
+    assert session.submit("a", **SETTINGS).result().finish_reason == "length"
+
+
+@pytest.mark.parametrize("method", ["insert", "take"])
+def test_a_fault_in_the_prefix_cache_ends_no_request_and_no_worker(session, monkeypatch, notices, method):
+    prompt = "a prompt that is long enough to be worth sharing"
+    first = session.submit(prompt, **SETTINGS).result()
+    monkeypatch.setattr(PrefixCache, method, lambda *_: 1 / 0)
+    assert [session.submit(prompt, **SETTINGS).result().tokens for _ in range(2)] == [first.tokens] * 2
+    assert sum("ZeroDivisionError" in notice for notice in notices()) == 1
+
+
+def test_a_job_that_is_cancelled_while_it_waits_keeps_its_id_and_its_length(tiny):
+    job = edgespec.load(tiny()).submit({"prompt": "a", "id": "mine"}, seed=5)
+    job.cancel()
+    reply = job.result()
+    assert (reply.id, reply.seed, reply.finish_reason, reply.tokens) == ("mine", 5, "cancelled", [])
+    assert reply.stats.prompt_tokens == job.prompt_tokens
 
 
 def test_a_direct_call_from_another_thread_is_refused_with_the_remedy(tiny, tmp_path):

@@ -11,20 +11,23 @@ from edgespec.server.dialects.choices import ChoicesBody, ChoicesWriter, finish_
 from edgespec.server.dialects.reading import DataUrl, Effort, Fields, Reasoning, Typed, Verbosity, text_as
 from edgespec.server.dialects.writing import Frames, Json, Spelling, shown_logprobs
 from edgespec.server.failures import invalid, unsupported
+from edgespec.session.output.tool_calls import tool_call
 from edgespec.session.results import Chunk
 
 
-class Picture(Fields):
+class ImageUrl(Fields):
     url: DataUrl = ""
+
+
+def _text_as_url(given: Any) -> Any:
+    return {"url": given} if isinstance(given, str) else given
 
 
 class Part(Typed):
     NEEDS: ClassVar = {"text": ("text",), "refusal": ("refusal",), "image_url": ("image_url",)}
     text: str = ""
     refusal: str = ""
-    image_url: Annotated[Picture, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)] = (
-        Picture()
-    )
+    image_url: Annotated[ImageUrl, BeforeValidator(_text_as_url)] = ImageUrl()
 
     def translated(self) -> Json:
         if self.type == "image_url":
@@ -55,7 +58,7 @@ class Message(Fields):
     tool_call_id: str = ""
 
     def translated(self) -> Json:
-        calls = [reading.tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         return reading.message(
             self.role,
             [part.translated() for part in self.content],

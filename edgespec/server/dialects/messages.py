@@ -11,6 +11,7 @@ from edgespec.server.dialects.messages_writer import MessagesWriter
 from edgespec.server.dialects.reading import Body, Effort, Fields, Typed, text_as
 from edgespec.server.dialects.writing import Json
 from edgespec.server.failures import unsupported
+from edgespec.session.output.tool_calls import tool_call
 
 
 class Source(Fields):
@@ -77,7 +78,7 @@ class Message(Fields):
             if block.type == "tool_result"
         ]
         calls = [
-            reading.tool_call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
+            tool_call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
             for block in self.content
             if block.type == "tool_use"
         ]

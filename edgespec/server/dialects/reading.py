@@ -159,10 +159,6 @@ def picture_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def tool_call(id_: str, name: str, arguments: str) -> Json:
-    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
 def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
     return {
         "type": "function",

@@ -12,6 +12,7 @@ from edgespec.server.dialects import reading
 from edgespec.server.dialects.reading import Body, DataUrl, Fields, Reasoning, Typed, Verbosity, text_as
 from edgespec.server.dialects.responses_writer import Callee, ResponsesWriter
 from edgespec.server.dialects.writing import Json
+from edgespec.session.output.tool_calls import tool_call
 
 # These run on OpenAI's servers. Codex always offers them, and fails if they are refused.
 _HOSTED_TOOLS = ("web_search", "web_search_preview", "image_generation", "tool_search")
@@ -66,7 +67,7 @@ class Item(Typed):
             return reading.message("tool", [part.translated() for part in self.output], tool_call_id=self.call_id)
         custom = self.type == "custom_tool_call"
         arguments = json.dumps({"input": self.input}, ensure_ascii=False) if custom else self.arguments
-        call = reading.tool_call(self.call_id, _flat_name(self.namespace, self.name), arguments)
+        call = tool_call(self.call_id, _flat_name(self.namespace, self.name), arguments)
         return reading.message("assistant", [], tool_calls=[call])
 
 

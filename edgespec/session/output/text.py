@@ -1,5 +1,6 @@
 """From tokens to the text that may be shown: whole characters, and no part of a stop string."""
 
+import copy
 from collections.abc import Callable, Sequence
 
 _BROKEN = "\ufffd"
@@ -31,6 +32,11 @@ class Characters:
         """The bytes that never became a character."""
         return self._decode(self._window)[self._sent :]
 
+    def fork(self) -> "Characters":
+        fork = copy.copy(self)
+        fork._window = self._window.copy()
+        return fork
+
 
 def _lead_in(decode: Callable[[Sequence[int]], str], before: Sequence[int]) -> list[int]:
     """The last few tokens, from the start of a character. A run of byte tokens that begins inside one is all lost."""
@@ -39,7 +45,7 @@ def _lead_in(decode: Callable[[Sequence[int]], str], before: Sequence[int]) -> l
 
 
 class Stops:
-    """Holds back text for as long as it may be the start of a stop string."""
+    """Holds back text for as long as it may be the start of a stop string. `copy.copy` forks it."""
 
     def __init__(self, strings: Sequence[str], before: str = "") -> None:
         """`before` has been shown already, but a stop string may still begin in it."""

@@ -4,7 +4,6 @@ import copy
 import math
 from dataclasses import replace
 from itertools import zip_longest
-from typing import TypeVar
 
 from edgespec.models.model import Model
 from edgespec.session.output.parser import Parsed, ReplyParser
@@ -12,8 +11,6 @@ from edgespec.session.output.text import Characters, Stops
 from edgespec.session.output.tool_calls import ToolCall
 from edgespec.session.request import Request
 from edgespec.session.results import FinishReason, Logprobs, Reply, Stats
-
-T = TypeVar("T")
 
 
 class ReplyWriter:
@@ -88,7 +85,12 @@ class ReplyWriter:
 
     def fork(self) -> "ReplyWriter":
         """What `up_to` gives for all of the tokens, without going through them again."""
-        return _copied(self)
+        fork = copy.copy(self)
+        fork.tokens, fork._logprobs, fork._calls = self.tokens.copy(), self._logprobs.copy(), self._calls.copy()
+        fork._text, fork._thought = self._text.copy(), self._thought.copy()
+        fork._characters = self._characters.fork()
+        fork._parser, fork._stops = copy.copy(self._parser), copy.copy(self._stops)
+        return fork
 
     def up_to(self, count: int, request: Request | None = None) -> "ReplyWriter":
         """A new writer with the first `count` tokens. A request with other settings may end it sooner."""
@@ -109,14 +111,3 @@ class ReplyWriter:
 
     def _ends_with(self, run: tuple[int, ...]) -> bool:
         return (*self._begun[-len(run) :], *self.tokens[-len(run) :])[-len(run) :] == run
-
-
-def _copied(part: T) -> T:
-    """A copy of a writer, or of one of its parts, that shares nothing that a token changes."""
-    twin = copy.copy(part)
-    for name, value in vars(part).items():
-        if isinstance(value, list):
-            setattr(twin, name, copy.copy(value))
-        elif isinstance(value, Characters | ReplyParser | Stops):
-            setattr(twin, name, _copied(value))
-    return twin

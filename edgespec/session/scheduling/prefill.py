@@ -16,11 +16,11 @@ def share_prefixes(
 
     The others are done, or wait for an earlier one that is about to prefill what they have in common.
     """
-    readers: list[SequenceState] = []
+    prefilling: list[SequenceState] = []
     for state in states:
         if prefixes.capacity and state.unread >= LEAST_GAIN:
             least = state.caches.length + LEAST_GAIN
-            leader, coming = _leader(state, readers, least)
+            leader, coming = _leader(state, prefilling, least)
             matches = prefixes.matches(state, live, max(least, coming))
             best = max(matches, key=lambda match: match.rows, default=None)
             if best and best.rows >= max(least, coming):
@@ -31,14 +31,14 @@ def share_prefixes(
             if matches:  # where two prompts part, a third is likely to
                 state.add_waypoint(shareable_rows(state, max(match.shared for match in matches)))
         if state.unread:
-            readers.append(state)
-    return readers
+            prefilling.append(state)
+    return prefilling
 
 
-def encode_pictures(readers: Sequence[SequenceState]) -> Results:
-    """Run one layer of the tower for each reader that has come to a picture. Returns those that cannot go on yet."""
+def encode_pictures(prefilling: Sequence[SequenceState]) -> Results:
+    """Run one layer of the tower for each sequence that has come to a picture. Returns those that cannot go on yet."""
     waiting: Results = {}
-    for state in readers:
+    for state in prefilling:
         began = time.perf_counter()
         try:
             if not state.request.prompt.prepare(state.caches.length):
@@ -49,11 +49,11 @@ def encode_pictures(readers: Sequence[SequenceState]) -> Results:
     return waiting
 
 
-def next_chunks(readers: Sequence[SequenceState], budget: int) -> list[PromptChunk]:
+def next_chunks(prefilling: Sequence[SequenceState], budget: int) -> list[PromptChunk]:
     """Share out a budget of rows: shortest prompt first, but with half of it kept for the earliest."""
-    if not readers:
+    if not prefilling:
         return []
-    earliest, *others = readers
+    earliest, *others = prefilling
     chunks, left = [], budget
     for state in sorted(others, key=lambda state: state.unread):
         room = left - min(earliest.unread, budget // 2)
@@ -67,12 +67,12 @@ def next_chunks(readers: Sequence[SequenceState], budget: int) -> list[PromptChu
     return chunks
 
 
-def _leader(state: SequenceState, readers: Sequence[SequenceState], least: int) -> tuple[SequenceState | None, int]:
-    """The reader that will give a sequence the most rows, at least `least`; and how many."""
+def _leader(state: SequenceState, prefilling: Sequence[SequenceState], least: int) -> tuple[SequenceState | None, int]:
+    """The prefilling sequence that will give a sequence the most rows, at least `least`; and how many."""
     leader, most, content = None, 0, state.content
-    for reader in readers:
-        shared = min(shared_at_least(content, reader.content, least), len(reader.tokens) - 1)
+    for other in prefilling:
+        shared = min(shared_at_least(content, other.content, least), len(other.tokens) - 1)
         rows = shareable_rows(state, shared)
-        if rows >= least and rows > max(most, reader.caches.length):
-            leader, most = reader, rows
+        if rows >= least and rows > max(most, other.caches.length):
+            leader, most = other, rows
     return leader, most

@@ -9,16 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from edgespec import limits
 from edgespec.drafters.protocol import Drafter
-from edgespec.errors import QueueFullError, UsageError, is_out_of_memory
+from edgespec.errors import QueueFullError, UsageError, cause_of, is_out_of_memory
 from edgespec.models.model import Model
 from edgespec.notices import notice_once
 from edgespec.session.decoder import Decoder, Results
-from edgespec.session.results import Activity, Chunk, Reply, Stats
+from edgespec.session.output.writer import ReplyWriter
+from edgespec.session.request import Request
+from edgespec.session.results import Activity, Chunk
 from edgespec.session.round.trial import PromptChunk
 from edgespec.session.scheduling.jobs import Ticket
 from edgespec.session.scheduling.prefill import encode_pictures, next_chunks, share_prefixes
 from edgespec.session.scheduling.prefix_cache import PrefixCache
-from edgespec.session.state import SequenceState
+from edgespec.session.state import SequenceState, opening_stats
 
 _USUAL_REPLY = 256  # tokens
 _LEAST_ROWS = 256  # caches grow in blocks of up to this many
@@ -75,7 +77,7 @@ class Scheduler:
         self.decoder.settle()
         self._running.pop(state, None)
         self.sources.discard(state)
-        with self._sparing_memory():
+        with self._sharing_caches():
             self.prefixes.insert(state)
 
     def use(self, drafters: Mapping[str, Drafter]) -> None:
@@ -98,7 +100,7 @@ class Scheduler:
             for ticket in dropped:
                 self._waiting.remove(ticket)
         for ticket in dropped:
-            ticket.deliver([_never_begun(ticket, self._model)])
+            ticket.deliver([_cancelled_while_waiting(ticket.request, self._model)])
         for state, ticket in list(self._running.items()):
             if ticket.cancelled.is_set():
                 self.retire(state)
@@ -112,16 +114,16 @@ class Scheduler:
         self.drop_cancelled()
 
     def _round(self, states: list[SequenceState]) -> Results:
-        readers = [state for state in states if state.unread]
-        if readers:
+        prefilling = [state for state in states if state.unread]
+        if prefilling:
             self.decoder.settle()
-            with self._sparing_memory():
-                readers = share_prefixes(readers, self.prefixes, list(self.sources))
-            readers = [state for state in readers if state.unread]
+            with self._sharing_caches():
+                prefilling = share_prefixes(prefilling, self.prefixes, list(self.sources))
+            prefilling = [state for state in prefilling if state.unread]
         decoding = [state for state in states if not state.unread]
         budget = self._model.prompt_step // _STEP_BESIDE_REPLIES if decoding else self._model.prompt_step
-        encoding = encode_pictures(readers)
-        chunks = next_chunks([state for state in readers if state not in encoding], budget)
+        encoding = encode_pictures(prefilling)
+        chunks = next_chunks([state for state in prefilling if state not in encoding], budget)
         return encoding | self._advance(decoding, chunks) if decoding or chunks else encoding
 
     def _advance(self, decoding: list[SequenceState], chunks: list[PromptChunk]) -> Results:
@@ -131,7 +133,7 @@ class Scheduler:
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the arrays of the round
             if is_out_of_memory(error) and self.prefixes.nbytes:
-                self._empty_prefix_cache()
+                self._empty_prefix_cache(error)
                 return self._advance(decoding, chunks)
             if len(decoding) + len(chunks) == 1:
                 return {decoding[0] if decoding else chunks[0].state: error}
@@ -143,18 +145,17 @@ class Scheduler:
         return results
 
     @contextlib.contextmanager
-    def _sparing_memory(self) -> Iterator[None]:
-        """Sharing caches only saves time, so running out of memory for it fails nobody."""
+    def _sharing_caches(self) -> Iterator[None]:
+        """That only saves time, so a failure in this block ends no request."""
         try:
             yield
         except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            self._empty_prefix_cache()
+            self._empty_prefix_cache(error)
 
-    def _empty_prefix_cache(self) -> None:
+    def _empty_prefix_cache(self, error: Exception) -> None:
         self.prefixes.shrink(0)
-        notice_once("Memory ran out, so the prefix cache was emptied.")
+        cause = "Memory ran out" if is_out_of_memory(error) else f"A cache could not be shared ({cause_of(error)})"
+        notice_once(f"{cause}, so the prefix cache was emptied.")
 
     def _admit(self) -> None:
         if not self._waiting:
@@ -183,7 +184,6 @@ def _expected_rows(tokens: int, budget: int) -> int:
     return max(tokens + min(budget, _USUAL_REPLY), _LEAST_ROWS)
 
 
-def _never_begun(ticket: Ticket, model: Model) -> Chunk:
-    stats = Stats(prompt_tokens=len(ticket.request.prompt), backend=model.backend.name, exact=model.exact)
-    seed = ticket.request.settings.seed or 0
-    return Chunk(stats=stats, reply=Reply(text="", tokens=[], finish_reason="cancelled", seed=seed, stats=stats))
+def _cancelled_while_waiting(request: Request, model: Model) -> Chunk:
+    reply = ReplyWriter(model, request).reply(opening_stats(model, request))
+    return Chunk(stats=reply.stats, reply=reply)

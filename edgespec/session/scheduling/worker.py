@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
-from edgespec.errors import UsageError
+from edgespec.errors import CancelledError, UsageError
 
 T = TypeVar("T")
 
@@ -68,95 +68,84 @@ class Owner:
         return self.thread is threading.current_thread() and Owner._process == os.getpid()
 
 
-class Worker:
-    """docs/python.md describes its members."""
+class Dispatcher:
+    """Runs other threads' calls, and the rounds of submitted requests, on the thread that made it."""
 
-    def __init__(self, *, here: bool = False) -> None:
+    def __init__(self) -> None:
+        self.owner = Owner.current()
         self._calls: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._lock = threading.Lock()  # of `_calls` and `_closing`
-        self._closing = self._working = False
-        self._ended = threading.Event()
-        if here:
-            self._owner = Owner.current()
-        else:
-            started: Future[Owner] = Future()
-            threading.Thread(target=self._run_own_thread, args=(started,), name="edgespec-worker", daemon=True).start()
-            self._owner = started.result()
-        self._owner.has_worker = True
+        self._lock = threading.Lock()  # of `_calls` and `_stopping`
+        self._stopping = False
+        self._is_nested = self.owner.has_worker
+        self.owner.has_worker = True
+
+    def call(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            if self._stopping:
+                raise UsageError("This worker is closed. Make another.")
+            self._calls.append((future, partial(function, *arguments, **options)))
+        self.owner.wake.set()
+        return future
+
+    def stop(self) -> None:
+        """From any thread: have `run` finish the calls, cancel the jobs and return."""
+        with self._lock:
+            self._stopping = True
+        self.owner.wake.set()
+
+    def run(self) -> None:
+        try:
+            while self._calls or not self._stopping:
+                self.owner.wake.clear()
+                if self._calls:
+                    _run_call(*self._calls.popleft())
+                if not (self._step_engines() or self._calls or self._stopping):
+                    self.owner.wake.wait()
+        finally:
+            self._cancel_jobs()  # first, so that whoever waits for one gets its end
+            self.stop()
+            self.owner.has_worker = self._is_nested
+            for future, _ in self._calls:
+                future.cancel()
+            self._cancel_jobs()  # any that came meanwhile
+
+    def _cancel_jobs(self) -> None:
+        for engine in list(self.owner.engines):
+            engine.cancel_jobs()
+
+    def _step_engines(self) -> bool:
+        busy = [engine for engine in self.owner.engines if engine.busy]
+        for engine in busy:
+            engine.step()
+        return bool(busy)
+
+
+class Worker:
+    """A thread that owns sessions. docs/python.md describes its members."""
+
+    def __init__(self) -> None:
+        started: Future[Dispatcher] = Future()
+        self._thread = threading.Thread(target=_work, args=(started,), name="edgespec-worker", daemon=True)
+        self._thread.start()
+        self._dispatcher = started.result()
 
     def call(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
         """Run a function on the worker's thread, after those that were given before it."""
-        future: Future[T] = Future()
-        with self._lock:
-            if self._closing:
-                raise UsageError("This worker is closed. Make another.")
-            self._calls.append((future, partial(function, *arguments, **options)))
-        self._owner.wake.set()
-        return future
-
-    def run(self) -> None:
-        """Be the worker that was made with `here`, until another thread closes it."""
-        if self._owner.thread is not threading.current_thread():
-            raise UsageError("Only the thread that made a Worker(here=True) can run it.")
-        try:
-            self._work()
-        finally:
-            self._ended.set()
+        return self._dispatcher.call(function, *arguments, **options)
 
     def close(self, timeout: float | None = None) -> bool:
         """Finish the calls and cancel the jobs. Returns whether that was done within `timeout` seconds."""
-        with self._lock:
-            self._closing = True
-        self._owner.wake.set()
-        if self._owner.thread is threading.current_thread():
-            self._owner.has_worker = self._working
-            return self._ended.is_set()
-        return self._ended.wait(timeout)
+        self._dispatcher.stop()
+        if self._thread is not threading.current_thread():
+            self._thread.join(timeout)
+        return not self._thread.is_alive()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _run_own_thread(self, started: Future[Owner]) -> None:
-        owner = self._owner = Owner.current()
-        started.set_result(owner)
-        try:
-            self._work()
-            for engine in list(owner.engines):
-                engine.close()
-        finally:
-            if owner.used_mlx:
-                release_thread()
-            self._ended.set()
-
-    def _work(self) -> None:
-        owner, self._working = self._owner, True
-        try:
-            while self._calls or not self._closing:
-                owner.wake.clear()
-                if self._calls:
-                    _settle(*self._calls.popleft())
-                if not (self._step_engines() or self._calls or self._closing):
-                    owner.wake.wait()
-        finally:
-            self._cancel_jobs()  # first, so that whoever waits for one gets its end
-            with self._lock:
-                self._closing, self._working, owner.has_worker = True, False, False
-            for future, _ in self._calls:
-                future.cancel()
-            self._cancel_jobs()
-
-    def _cancel_jobs(self) -> None:
-        for engine in list(self._owner.engines):
-            engine.cancel_jobs()
-
-    def _step_engines(self) -> bool:
-        busy = [engine for engine in self._owner.engines if engine.busy]
-        for engine in busy:
-            engine.step()
-        return bool(busy)
 
 
 def release_thread() -> None:
@@ -166,9 +155,24 @@ def release_thread() -> None:
     mx.clear_streams()
 
 
-def _settle(future: Future[T], function: Callable[[], T]) -> None:
+def _work(started: Future[Dispatcher]) -> None:
+    dispatcher = Dispatcher()
+    started.set_result(dispatcher)
+    try:
+        dispatcher.run()
+        for engine in list(dispatcher.owner.engines):
+            engine.close()
+    finally:
+        if dispatcher.owner.used_mlx:
+            release_thread()
+
+
+def _run_call(future: Future[T], function: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(function())
-        except Exception as error:
+        except KeyboardInterrupt:  # which is meant for this thread, and not for the one that waits
+            future.set_exception(CancelledError("The call was interrupted."))
+            raise
+        except BaseException as error:  # SystemExit too, or its caller would wait for ever
             future.set_exception(error)
