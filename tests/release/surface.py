@@ -23,7 +23,7 @@ def described(thing):
     if issubclass(thing, Exception):
         return {"bases": [base.__name__ for base in thing.__mro__]}
     members = {
-        name: parameters(member) if inspect.isfunction(member) else {}
+        name: parameters(member) if inspect.isfunction(member) or inspect.ismethod(member) else {}
         for name, member in inspect.getmembers(thing)
         if not name.startswith("_")
     }

@@ -1,18 +1,31 @@
-"""What commit 529e112 released still holds. The JSON files here were written by it: never write them again."""
+"""What each release promised still holds. Each JSON file here was written by a release: never write one again.
 
+Commit 529e112 wrote those with no number. The scripts beside them print the files of the next release.
+"""
+
+import hashlib
 import json
 from pathlib import Path
 
 import pytest
 
-import edgespec
 from edgespec.models.backends import current_backend
 from tests.release import golden
 from tests.release.surface import surface
+from tests.release.usage import usage
 
 HERE = Path(__file__).parent
-RELEASED = json.loads((HERE / "surface.json").read_text())
+SURFACES, USAGES = (
+    {file.stem: json.loads(file.read_text()) for file in sorted(HERE.glob(f"{kind}*.json"))}
+    for kind in ("surface", "usage")
+)
 TOKENS = json.loads((HERE / "golden.json").read_text())
+EXAMPLES = {  # the start of each one's SHA-256; tests/test_docs.py runs them
+    "batch.py": "86c59ab3e02ad7ad",
+    "compare.py": "a9e177b01f8eee14",
+    "own_draft.py": "0efd472b32f6375e",
+    "resume.py": "e142ddb43de59c5d",
+}
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +41,9 @@ def assert_takes(new, old):
     assert all(each["default"] or each["kind"].startswith("VAR") for name, each in new.items() if name not in old)
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_a_released_name_keeps_its_members_and_arguments(today, name):
-    old, new = RELEASED["names"][name], today["names"][name]
+@pytest.mark.parametrize(("release", "name"), [(key, name) for key, each in SURFACES.items() for name in each["names"]])
+def test_a_released_name_keeps_its_members_and_arguments(today, release, name):
+    old, new = SURFACES[release]["names"][name], today["names"][name]
     assert new.get("value") == old.get("value")
     assert set(new.get("bases", ())) >= set(old.get("bases", ()))
     assert_takes(new.get("parameters", {}), old.get("parameters", {}))
@@ -38,18 +51,18 @@ def test_a_released_name_keeps_its_members_and_arguments(today, name):
         assert_takes(new["members"][member], parameters)
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_a_released_command_keeps_its_flags(today, command):
-    assert set(today["flags"][command]) >= set(RELEASED["flags"][command])
+def test_flags_attributes_routes_and_json_fields_are_kept(tiny, tmp_path):
+    used = usage(tiny(), tmp_path)
+    promised = [(name, set(parts)) for release in USAGES.values() for name, parts in release.items()]
+    lost = [(name, part) for name, parts in promised for part in parts - used.get(name, set())]
+    if current_backend().name == "mlx":  # which has no kernels to list
+        lost = [(name, part) for name, part in lost if ".kernels[]" not in part]
+    assert promised and not lost
 
 
-def test_a_reply_keeps_its_json_fields(tiny):
-    session = edgespec.load(tiny())
-    reply = session.sequence("abc", max_tokens=2, logprobs=1).run().to_dict()
-    assert (session.model, session.context_length, session.backend) == (str(tiny()), 2048, current_backend().name)
-    assert reply.keys() >= {"text", "tokens", "finish_reason", "seed", "stats", "logprobs"}
-    assert reply["stats"].keys() >= RELEASED["names"]["edgespec.Stats"]["parameters"].keys()
-    assert reply["logprobs"][0].keys() >= {"token", "logprob", "top"}
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_released_example_is_unchanged(name):
+    assert hashlib.sha256((HERE.parents[1] / "examples" / name).read_bytes()).hexdigest().startswith(EXAMPLES[name])
 
 
 @pytest.mark.parametrize("kind", golden.KINDS)

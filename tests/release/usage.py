@@ -1,0 +1,112 @@
+"""Describes what only using the product shows, as JSON. Run under a release, it prints what later ones must keep."""
+
+import contextlib
+import http.client
+import io
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import edgespec
+from edgespec.cli import chat_commands, main
+from tests.tiny import make_model
+
+ASKED = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+ROUTES = {
+    "POST /v1/chat/completions": ASKED | {"logprobs": True, "top_logprobs": 1},
+    "POST /v1/completions": {"prompt": "a", "max_tokens": 2, "logprobs": 0},
+    "POST /v1/responses": {"input": "a", "max_output_tokens": 2},
+    "POST /v1/messages": ASKED,
+    "POST /v1/messages/count_tokens": ASKED,
+    "GET /v1/models": None,
+    "GET /v1/models/any": None,
+    "GET /health": None,
+}
+LETTERS = {ord("a"): 100.0}  # so that every reply has text
+
+
+def fields(value, path=""):
+    """The path of every field of a JSON value."""
+    if isinstance(value, list):
+        return {field for item in value for field in fields(item, f"{path}[]")}
+    if isinstance(value, dict):
+        return {field for key, item in value.items() for field in (f"{path}.{key}", *fields(item, f"{path}.{key}"))}
+    return set()
+
+
+def printed(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output, patch("sys.stdin.isatty", lambda: True):
+        main.run([str(argument) for argument in arguments])
+    return fields([json.loads(line) for line in output.getvalue().splitlines()])
+
+
+def printed_json(model, folder):
+    repository = folder / "hub" / "models--owner--name"
+    shutil.copytree(model, repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    with patch("huggingface_hub.constants.HF_HUB_CACHE", str(folder / "hub")):
+        models = printed("models", "--json")
+    saved, requests, chats = folder / "saved.edgespec", folder / "requests.jsonl", folder / "chats.json"
+    requests.write_text(f"{json.dumps({'prompt': 'a'})}\n{json.dumps({'prompt': 'a' * 3000})}\n")  # one is too long
+    chats.write_text(json.dumps(ASKED))
+    brief = ("-m", model, "--draft", "none", "--max-tokens", 2, "--min-tokens", 2)
+    return {
+        "models --json": models,
+        "generate --json": printed("generate", "a", *brief, "--json", "--logprobs", 1, "--save", saved),
+        "generate --beams": printed("generate", "a", *brief, "--json", "--beams", 2),
+        "generate --input": printed("generate", *brief, "--input", requests),
+        "state --json": printed("state", saved, "--json"),
+        "state --json, of an export": printed("state", chats, "--json"),
+        "bench --json": printed("bench", *brief, "--kind", "chat", "--repeats", 1, "--json"),
+        "doctor --json": printed("doctor", "--json"),
+    }
+
+
+def attributes(model, folder):
+    """Those that a class does not show."""
+    with edgespec.load(model, draft="none") as session, edgespec.Library(folder=folder, cache_bytes=0) as library:
+        made = session, session.chat(), session.sequence("a"), library
+        return {type(each).__name__: {name for name in dir(each) if not name.startswith("_")} for each in made}
+
+
+def flags():
+    """With whether each takes a value, and repeats."""
+    programs = {command.__name__: main._program(command) for command in main.COMMANDS} | {"edgespec": main._program()}
+    return {
+        f"flags of {name}": {
+            f"{flag}{'' if option.is_flag else ' VALUE'}{'...' if option.multiple else ''}"
+            for option in program.params
+            for flag in (*option.opts, *option.secondary_opts)
+            if flag.startswith("-")
+        }
+        for name, program in programs.items()
+    }
+
+
+def answers(model):
+    def ask(route, body):
+        with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as client:
+            client.request(*route.split(), body and json.dumps(body))
+            return client.getresponse().read().decode()
+
+    with edgespec.Worker() as worker:
+        session = worker.call(edgespec.load, model, draft="none").result()
+        with edgespec.Server(session, port=0, logit_bias=LETTERS).start(worker) as server:
+            found = {route: fields(json.loads(ask(route, body))) for route, body in ROUTES.items()}
+            return found | {"GET /metrics": set(re.findall(r"# TYPE (edgespec_\w+)", ask("GET /metrics", None)))}
+
+
+def usage(model, folder):
+    found = printed_json(model, folder) | attributes(model, folder) | flags()
+    found["commands of chat"] = set(chat_commands.COMMANDS)
+    return found | answers(model) if hasattr(edgespec, "Server") else found
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    found = usage(make_model(folder / "model"), folder)
+    print(json.dumps({name: sorted(parts) for name, parts in found.items()}, separators=(",", ":")))
