@@ -1,7 +1,9 @@
 """Tools are described, called, answered and kept, in each family's manner."""
 
 import json
+import runpy
 from dataclasses import dataclass
+from pathlib import Path
 from threading import Event
 from typing import Literal
 
@@ -81,6 +83,16 @@ def test_several_calls_stream_whole_and_wait_for_their_results(actor):
 
     (one,) = model.says(both).generate([{"messages": [ASK], "tools": [WEATHER], "parallel_tool_calls": False, "id": 7}])
     assert (cities(one), one.finish_reason, one.to_dict()["id"]) == (["Oslo"], "tool_calls", 7)
+
+
+def test_the_agent_example_runs_both_of_its_functions(actor, monkeypatch, capsys):
+    calls = [("price", {"item": "Kettle"}), ("multiply", {"a": 24.5, "b": 17})]
+    written = [f"<tool_call>\n{json.dumps({'name': name, 'arguments': given})}\n</tool_call>" for name, given in calls]
+    model = actor("tagged")
+    monkeypatch.setattr(edgespec, "load", lambda name: model.says(*written, "Done."))
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "agent.py"))
+    assert capsys.readouterr().out == "Done.\n"
+    assert "416.5" in model.prompt and "Error" not in model.prompt
 
 
 def test_a_call_that_was_cut_short_is_text_until_it_is_continued(actor):

@@ -1,13 +1,12 @@
 """An agent's twenty turns, with the habits of real ones, are read from the cache."""
 
 import json
-import os
 
 import pytest
 
 from tests.server.rig import CHAT, MESSAGES, RESPONSES, WEATHER, asking, called, make_agent_model, until
 
-CI_ROUTES = {"llama": CHAT, "gemma3": RESPONSES, "lfm2": MESSAGES}
+DIALECTS = (CHAT, RESPONSES, MESSAGES)
 SYSTEM = "You are an agent. " * 10
 
 
@@ -73,11 +72,22 @@ def give_up(rig, route, body):
     rig.reset()
 
 
-@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
-@pytest.mark.parametrize("kind", ["llama", "gemma3", "lfm2"], ids=["full", "windowed", "recurrent"])
+def test_every_dialect_makes_the_same_prompt_of_an_agent_s_turn(new_rig, tmp_path):
+    """A cache sees only the prompt, so the test below need not pair each kind of cache with each dialect."""
+    rig = new_rig(make_agent_model(tmp_path, "llama"))
+    for turn in (3, 4, 6):
+        brief = {"max_tokens": 1, "max_output_tokens": 1}
+        first, *others = (rig.answer(route, request_at(route, turn) | brief)["edgespec"] for route in DIALECTS)
+        length = first["prompt_tokens"]
+        assert [(each["prompt_tokens"], each["cached_tokens"]) for each in others] == [(length, length - 1)] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "route"),
+    list(zip(["llama", "gemma3", "lfm2"], DIALECTS, strict=True)),
+    ids=["full", "windowed", "recurrent"],
+)
 def test_an_agent_s_unchanged_prefix_is_cached(new_rig, tmp_path, kind, route):
-    if os.environ.get("CI") and CI_ROUTES[kind] != route:
-        pytest.skip("CI has time for each dialect and each kind of cache, but not for every pair.")
     rig, prompts = new_rig(make_agent_model(tmp_path, kind)), []
     for turn in range(20):
         body = request_at(route, turn)
