@@ -200,7 +200,7 @@ def soak(options: argparse.Namespace) -> None:
             fates.update(pool.map(partial(mixed_request, port), range(first, first + step)))
             time.sleep(2)
             now = metrics(port)
-            if now["edgespec_running"] or now["edgespec_waiting"]:
+            if now["edgespec_running_sequences"] or now["edgespec_waiting_sequences"]:
                 raise SystemExit(f"A sequence was left behind after {first + step} requests.")
             sizes = ("process_resident_memory_bytes", "edgespec_prefix_cache_bytes", "edgespec_memory_bytes")
             rows.append((first + step, *(round(now[name] / 1e6) for name in sizes), int(now["process_open_fds"])))

@@ -20,6 +20,7 @@ from edgespec.models.control import listed_vectors
 from edgespec.models.loading.presets import default_model, lasting_name, preset_for
 from edgespec.models.loading.progress import Report, ignore
 from edgespec.models.model import Model, check_bits, load_model
+from edgespec.models.tokenizer import TooLongError
 from edgespec.session.engine import Engine
 from edgespec.session.held.beams import beam_search
 from edgespec.session.held.held_sequence import HeldSequence, restore
@@ -129,8 +130,14 @@ class Session:
         return self._engine.submit(Ticket(made))
 
     def count_tokens(self, request: Item, *, raw: bool = False, system: str | None = None, **settings: Any) -> int:
-        """The length of a request's prompt."""
-        return len(item_request(self._model, request, Settings().replace(**settings), raw=raw, system=system).prompt)
+        """The length of a request's prompt, even if it does not fit. One far too long is counted only in part."""
+        try:
+            made = item_request(self._model, request, Settings().replace(**settings), raw=raw, system=system)
+        except TooLongError as error:
+            if error.tokens:
+                return error.tokens
+            raise
+        return len(made.prompt)
 
     # From the thread that loaded it
 

@@ -9,17 +9,18 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from edgespec.chat.session import Session
 from edgespec.session.results import Stats
 
+# By the field of `Stats` or of `Activity`: the metric's name and meaning.
 _COUNTED = {
-    "prompt_tokens": "Tokens in prompts, cached or not.",
-    "cached_tokens": "Tokens in prompts that came from the prefix cache.",
-    "generated_tokens": "Tokens in replies.",
-    "drafted": "Draft tokens that were verified.",
-    "accepted": "Draft tokens that were accepted.",
+    "prompt_tokens": ("prompt_tokens", "Tokens in prompts, cached or not."),
+    "cached_tokens": ("cached_tokens", "Tokens in prompts that came from the prefix cache."),
+    "generated_tokens": ("generated_tokens", "Tokens in replies."),
+    "drafted": ("drafted_tokens", "Draft tokens that were verified."),
+    "accepted": ("accepted_tokens", "Draft tokens that were accepted."),
 }
 _ACTIVITY = {
-    "running": "Sequences that are being read or extended.",
-    "waiting": "Sequences in the queue.",
-    "prefix_cache_bytes": "The size of the prefix cache.",
+    "running": ("running_sequences", "Sequences that are being read or extended."),
+    "waiting": ("waiting_sequences", "Sequences in the queue."),
+    "prefix_cache_bytes": ("prefix_cache_bytes", "What the prefix cache holds."),
 }
 _WAITS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)  # seconds
 
@@ -31,8 +32,8 @@ class Meter:
         ProcessCollector(registry=registry)
         named: dict[str, Any] = {"namespace": "edgespec", "registry": registry}
         self._requests = Counter("requests", "Requests that ended.", ["route", "outcome"], **named)
-        self._counts = {name: Counter(name, meaning, **named) for name, meaning in _COUNTED.items()}
-        self._gauges = {name: Gauge(name, meaning, **named) for name, meaning in _ACTIVITY.items()}
+        self._counts = {field: Counter(*metric, **named) for field, metric in _COUNTED.items()}
+        self._gauges = {field: Gauge(*metric, **named) for field, metric in _ACTIVITY.items()}
         self._memory = Gauge("memory_bytes", "What MLX holds: weights and caches.", **named)
         self._first_token = Histogram("first_token_seconds", "The wait for a first token.", buckets=_WAITS, **named)
 

@@ -13,7 +13,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from edgespec import __version__, limits
 from edgespec.chat.session import Session
-from edgespec.models.tokenizer import TooLongError
 from edgespec.server.dialects.chat import ChatBody
 from edgespec.server.dialects.completions import CompletionsBody
 from edgespec.server.dialects.messages import CountBody, MessagesBody
@@ -116,12 +115,7 @@ class Routes:
         return _json({"input_tokens": count})
 
     def _count(self, body: Body, session: Session) -> int:
-        try:
-            return session.count_tokens(self._service.requests(body, session)[0])
-        except TooLongError as error:  # whether a prompt fits is what a client counts it for
-            if error.tokens:
-                return error.tokens
-            raise
+        return session.count_tokens(self._service.requests(body, session)[0])
 
     async def _models(self, request: Request) -> ASGIApp:
         listed = [self._described(model) for model in await run_in_threadpool(self._service.slot.models)]

@@ -51,7 +51,6 @@ class Call(Fields):
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Parts = Field(default_factory=list)
-    name: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
     tool_calls: list[Call] = Field(default_factory=list)
@@ -62,7 +61,6 @@ class Message(Fields):
         return reading.message(
             self.role,
             [part.translated() for part in self.content],
-            name=self.name,
             reasoning_content=self.reasoning_content or self.reasoning,
             tool_calls=calls,
             tool_call_id=self.tool_call_id,
