@@ -1,8 +1,10 @@
 """Where edgespec keeps its files, and how it writes them without ever leaving half of one."""
 
 import contextlib
+import fcntl
 import json
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Iterator
@@ -11,7 +13,9 @@ from typing import Any, BinaryIO
 
 import platformdirs
 
+_PARTIAL = ".edgespec-*.partial"
 _ABANDONED_SECONDS = 3600  # a partial file this old was left by a process that was killed
+_FULL_BYTES = 2**20  # a write that failed has given back what little it got
 
 
 def data_folder() -> Path:
@@ -29,21 +33,54 @@ def cache_folder() -> Path:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file that takes the place of `path` only once it is whole and on the disk."""
     path = path.resolve()  # through a link, so that the link stays one
-    with contextlib.suppress(OSError):
-        for left in path.parent.glob(".edgespec-*.partial"):
-            if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
-                left.unlink()
-    partial = path.with_name(f".edgespec-{uuid.uuid4().hex}.partial")
+    partial = path.with_name(_PARTIAL.replace("*", uuid.uuid4().hex))
+    note = cache_folder() / "writing" / partial.name  # by which a later process finds it, in any folder
+    _remove_abandoned(path.parent, note.parent)
     try:
         with partial.open("xb") as file:
+            with contextlib.suppress(OSError):  # a file system without locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.symlink_to(partial)
             with contextlib.suppress(OSError):  # no earlier file, or a file system without modes
                 partial.chmod(path.stat().st_mode)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        for leftover in (partial, note):
+            with contextlib.suppress(OSError):
+                leftover.unlink()
+
+
+def _remove_abandoned(folder: Path, notes: Path) -> None:
+    """Partial files that killed processes left. A writer holds a lock on its own from before its first byte."""
+    for found in (*folder.glob(_PARTIAL), *notes.glob(_PARTIAL)):
+        with contextlib.suppress(OSError):
+            partial = found.resolve()
+            if partial.name == found.name and partial.exists():
+                if time.time() - partial.stat().st_mtime < _ABANDONED_SECONDS:
+                    with partial.open("rb") as file:
+                        if not (file.read(1) or found.is_symlink()):
+                            continue
+                        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # raises while it is being written
+                partial.unlink()
+            found.unlink()
+
+
+def disk_trouble(path: Path) -> str | None:
+    """Why nothing can be written at a path, if its disk shows that."""
+    with contextlib.suppress(OSError):
+        existing = next(each for each in (path, *path.absolute().parents) if each.exists())
+        folder = existing if existing.is_dir() else existing.parent
+        for each in (folder, existing):
+            if not os.access(each, os.W_OK):
+                return f"{each} is read-only"
+        if shutil.disk_usage(folder).free < _FULL_BYTES:
+            return f"the disk that holds {folder} is full"
+    return None
 
 
 def recall(topic: str, key: str) -> Any:

@@ -1,5 +1,4 @@
 import json
-import os
 import random
 import signal
 import struct
@@ -11,7 +10,7 @@ import mlx.core as mx
 import pytest
 
 from edgespec import EdgespecError, InputError, StateError
-from edgespec.session.saving.state_file import Section, read_state, write_state
+from edgespec.session.saving.state_file import Section, read_state, write_state, writing
 
 RECORD = {"kind": "chat", "text": "naïve 日本語 🦉 \x00 \ud83e \udd89 \ud83e\udd89"}
 DTYPES = [value for value in vars(mx).values() if isinstance(value, mx.Dtype)]
@@ -142,7 +141,7 @@ def test_the_record_is_read_without_mlx(path):
 
 
 @pytest.mark.parametrize(("handling", "status"), [("SIG_IGN", 1), ("SIG_DFL", -signal.SIGXFSZ)], ids=["full", "killed"])
-def test_a_full_disk_or_a_kill_while_saving_leaves_the_earlier_file(path, handling, status):
+def test_a_full_disk_or_a_kill_while_saving_leaves_the_earlier_file(path, home, handling, status):
     script = f"""
 import resource, signal, sys
 from edgespec.session.saving.state_file import write_state
@@ -156,8 +155,14 @@ write_state(sys.argv[1], {{"text": "x" * 100_000}}, {{}})
     assert (result.returncode, path.read_bytes()) == (status, before)
     if status == 1:
         assert "EdgespecError: Cannot write" in result.stderr
-    else:  # a later save sweeps up what was left
-        (left,) = set(path.parent.iterdir()) - {path}
-        os.utime(left, (0, 0))
-        write_state(path, RECORD, {})
+    else:  # the next write, in any folder, sweeps up what was left
+        assert len(list(path.parent.iterdir())) == 2
+        write_state(home / "elsewhere", RECORD, {})
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_file_that_is_being_written_is_not_swept_up(path):
+    with writing(path.with_name("slow")) as file:
+        file.write(b"first")
+        write_state(path, RECORD, {})
+    assert path.with_name("slow").read_bytes() == b"first"

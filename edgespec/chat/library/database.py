@@ -3,13 +3,15 @@
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from edgespec.errors import EdgespecError, StateError, UsageError
+from edgespec.storage import disk_trouble
 
 VERSION = 2
 LOCK_SECONDS = 5.0
+_DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 
 # Text is held as UTF-8 in BLOBs, because SQLite's TEXT takes no lone surrogate and its functions stop at a NUL.
 _SCHEMA = """
@@ -58,66 +60,53 @@ _UPGRADES = (_SCHEMA, _PICTURES)  # item n takes a file from version n to the ne
 
 
 class Database:
-    """One connection. Every use of it is a transaction, which raises only edgespec's errors."""
+    """One connection. Every use of it is a transaction, which raises only edgespec's errors.
+
+    SQLite must write beside a file even to read it. While the disk does not let it, a copy in memory is read.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._is_copy = False
         with self._explaining("open"):
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
                 path.touch(0o600)
-            self._connection = sqlite3.connect(path, timeout=LOCK_SECONDS, isolation_level=None)
-            self._connection.row_factory = sqlite3.Row
             try:
-                self._prepare()
-            except BaseException:
-                self.close()
-                raise
+                self._connection = _connect(path)
+            except sqlite3.OperationalError as error:
+                if not (_is_disk_fault(error) and (copy := _copy_in_memory(path))):
+                    raise
+                self._connection, self._is_copy = copy, True
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
-        with self._explaining("read"), self._connection as connection:
-            connection.execute("BEGIN")
-            yield connection
+        with self._explaining("read"):
+            with suppress(sqlite3.OperationalError):
+                self._leave_copy()
+            with self._connection as connection:
+                connection.execute("BEGIN")
+                yield connection
 
     @contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
         """Any commit outlives the process. A durable one also waits for the disk, and so outlives a power cut."""
-        with self._explaining("write to"), self._connection as connection:
-            connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-            connection.execute("BEGIN IMMEDIATE")
-            self._version()  # a newer edgespec may have upgraded the file since it was opened
-            yield connection
+        with self._explaining("write to"):
+            self._leave_copy()
+            with self._connection as connection:
+                connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+                connection.execute("BEGIN IMMEDIATE")
+                _version(connection, self.path)  # a newer edgespec may have upgraded the file since it was opened
+                yield connection
 
     def close(self) -> None:
         self._connection.close()
 
-    def _prepare(self) -> None:
-        self._connection.execute("PRAGMA foreign_keys = ON")
-        if self._version() == VERSION:
-            return
-        deadline = time.monotonic() + LOCK_SECONDS
-        while True:  # SQLite does not wait for this lock itself, and two processes may both be creating the file
-            try:
-                self._connection.execute("PRAGMA journal_mode = WAL")
-                break
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
-        with self.writing() as connection:
-            for statement in ";".join(_UPGRADES[self._version() :]).split(";"):
-                connection.execute(statement)
-            connection.execute(f"PRAGMA user_version = {VERSION}")
-
-    def _version(self) -> int:
-        (version,) = self._connection.execute("PRAGMA user_version").fetchone()
-        if version > VERSION:
-            raise StateError(
-                f"The saved chats in {self.path} have format version {version}, and this edgespec reads up to "
-                f"{VERSION}. Upgrade edgespec."
-            )
-        return version
+    def _leave_copy(self) -> None:
+        if self._is_copy:
+            self._connection.execute("SELECT 1")  # raises if it is closed, or belongs to another thread
+            copy, self._connection, self._is_copy = self._connection, _connect(self.path), False
+            copy.close()
 
     @contextmanager
     def _explaining(self, action: str) -> Iterator[None]:
@@ -127,8 +116,74 @@ class Database:
         except sqlite3.ProgrammingError as error:
             raise UsageError(f"{failure}: this Library is closed, or belongs to another thread.") from error
         except sqlite3.OperationalError as error:
-            raise EdgespecError(f"{failure}: {error}.") from error
+            trouble = disk_trouble(self.path) if _is_disk_fault(error) else None
+            raise EdgespecError(f"{failure}: {trouble or error}.") from error
         except sqlite3.DatabaseError as error:
             raise StateError(f"{failure}: {error}. Restore it from a backup, or move it aside.") from error
         except OSError as error:
-            raise EdgespecError(f"{failure}: {error.strerror}.") from error
+            raise EdgespecError(f"{failure}: {disk_trouble(self.path) or error.strerror}.") from error
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, timeout=LOCK_SECONDS, isolation_level=None)
+    connection.row_factory = sqlite3.Row
+    try:
+        connection.execute("PRAGMA foreign_keys = ON")
+        if _version(connection, path) < VERSION:
+            _upgrade(connection, path)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _upgrade(connection: sqlite3.Connection, path: Path) -> None:
+    """In one transaction, so that a kill leaves the earlier version whole."""
+    deadline = time.monotonic() + LOCK_SECONDS
+    while True:  # SQLite does not wait for this lock itself, and two processes may both be creating the file
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")
+        for statement in ";".join(_UPGRADES[_version(connection, path) :]).split(";"):
+            connection.execute(statement)
+        connection.execute(f"PRAGMA user_version = {VERSION}")
+
+
+def _copy_in_memory(path: Path) -> sqlite3.Connection | None:
+    """Read a library without writing anything. None if the file holds none yet."""
+    log = path.with_name(f"{path.name}-wal")
+    # A killed process leaves its last commits in the log, which `immutable` would ignore. With no locks and in
+    # exclusive mode, SQLite keeps the log's index in memory.
+    options = "mode=ro&vfs=unix-none" if log.exists() and log.stat().st_size else "immutable=1"
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True)) as source:
+            source.execute("PRAGMA locking_mode = EXCLUSIVE")
+            if not _version(source, path):
+                return None
+            copy = sqlite3.connect(":memory:", isolation_level=None)
+            source.backup(copy)
+    except sqlite3.OperationalError:
+        return None
+    copy.row_factory = sqlite3.Row
+    _upgrade(copy, path)
+    return copy
+
+
+def _version(connection: sqlite3.Connection, path: Path) -> int:
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > VERSION:
+        raise StateError(
+            f"The saved chats in {path} have format version {version}, and this edgespec reads up to {VERSION}. "
+            "Upgrade edgespec."
+        )
+    return version
+
+
+def _is_disk_fault(error: sqlite3.OperationalError) -> bool:
+    return error.sqlite_errorcode & 0xFF in _DISK_FAULTS  # the low byte is the primary code

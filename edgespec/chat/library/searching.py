@@ -64,7 +64,7 @@ def snippet(text: str, word: str) -> str:
     if len(folded) != len(text):
         place = bisect_left(range(len(text)), place, key=lambda end: len(fold(text[:end])))
     start, end = max(place - 24, 0), place + len(word) + 72
-    return "…" * (start > 0) + " ".join(text[start:end].split()) + "…" * (end < len(text))
+    return ("…" if start else "") + " ".join(text[start:end].split()) + ("…" if end < len(text) else "")
 
 
 def _row(chat: int, position: int) -> int:
