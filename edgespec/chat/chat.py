@@ -10,8 +10,9 @@ from threading import Event
 from typing import Any, Self
 
 from edgespec.chat.formats.json_form import conversation_to_dict
+from edgespec.chat.items import user_message
 from edgespec.chat.messages import Conversation, Message, Tool
-from edgespec.chat.prompt_requests import next_request, user_message
+from edgespec.chat.prompt_requests import next_request
 from edgespec.chat.replaying import replay
 from edgespec.chat.streams import cut_short, extended, last_reply, opening_message
 from edgespec.chat.tools.definitions import ToolChoice, take_choice

@@ -1,16 +1,20 @@
 """A request as callers give it: text, or an object in the shape of OpenAI's chat API with any of the settings."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from edgespec.chat.messages import Message, Tool
 from edgespec.chat.openai_form import messages_from
 from edgespec.chat.tools.definitions import ToolChoice, definitions, take_choice
 from edgespec.errors import InputError
+from edgespec.pictures import Sources, read_pictures
 from edgespec.session.settings import Settings
 
 Item = str | Mapping[str, Any]
+
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -21,31 +25,72 @@ class ToolRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class Asked:
-    prompt: Any  # text or token ids, if it has no messages
-    messages: list[Message] | None
+    """Either `raw_prompt`, or `messages` with their `system` prompt and the start of a reply that is `begun`."""
+
+    raw_prompt: Any = None  # text or token ids
+    system: str | None = None
+    messages: tuple[Message, ...] = ()
+    begun: Message | None = None
     settings: Settings
     tools: ToolRequest
     id: str | int | None
+    model: str | None
 
 
-def read_item(item: Item, settings: Settings) -> Asked:
-    """Check all that can be checked without a model. The item's own settings go over `settings`."""
+def read_item(item: Item, settings: Settings, *, raw: bool = False, system: str | None = None) -> Asked:
+    """Check all that can be checked without a model. The item's own settings and system prompt go over those given."""
     if not isinstance(item, str | Mapping):
         raise InputError(f"A request must be text, or an object with a prompt or messages, not {type(item).__name__}.")
     fields: dict[str, Any] = {"prompt": item} if isinstance(item, str) else dict(item)
     if ("prompt" in fields) == ("messages" in fields):
         raise InputError("A request must have either a prompt or messages.")
     messages = messages_from(fields.pop("messages")) if "messages" in fields else None
-    prompt, id = fields.pop("prompt", None), fields.pop("id", None)
+    prompt, id, own_system, model = (fields.pop(name, None) for name in ("prompt", "id", "system", "model"))
     if not isinstance(id, str | int | None):
         raise InputError(f"A request's id must be text or a whole number, not {id!r}.")
+    if not (isinstance(own_system, str | None) and isinstance(model, str | None)):
+        raise InputError("A request's system and model must be text.")
+    if raw and (system is not None or own_system):
+        raise InputError("A raw prompt has no system prompt. Leave one of them out.")
     tools = definitions(fields.pop("tools", None) or ())
     choice = take_choice(fields, tools)
     if schema := _schema_of(fields.pop("response_format", None)):
         fields["schema"] = schema
-    return Asked(
-        prompt=prompt, messages=messages, settings=settings.replace(**fields), tools=ToolRequest(tools, choice), id=id
-    )
+    asked = Asked(settings=settings.replace(**fields), tools=ToolRequest(tools, choice), id=id, model=model)
+    if raw and messages is None:
+        if tools:
+            raise InputError("A raw prompt has no tools. Leave one of them out.")
+        if isinstance(prompt, str):
+            check_unicode(prompt)
+        return replace(asked, raw_prompt=prompt)
+    opening = [] if own_system is None else [Message("system", own_system)]
+    return _with_messages(asked, [*opening, *(messages or [user_message(prompt)])], system)
+
+
+def user_message(text: str, images: Sources = ()) -> Message:
+    message = Message("user", text, images=read_pictures(images))
+    if not (text.strip() or message.images):
+        raise InputError("The prompt is empty. Give some text to answer.")
+    check_unicode(text)
+    return message
+
+
+def check_unicode(prompt: str) -> None:
+    if half := _HALF_CHARACTER.search(prompt):
+        raise InputError(f"The prompt is not valid Unicode, at character {half.start():,}. Save it as UTF-8.")
+
+
+def _with_messages(asked: Asked, messages: list[Message], system: str | None) -> Asked:
+    opening = []
+    while len(messages) > 1 and messages[0].role == "system":
+        opening.append(messages.pop(0).content)
+    system = "\n\n".join(filter(None, opening)) if opening else system
+    begun = messages.pop() if messages[-1].role == "assistant" else None
+    if begun and begun.tool_calls:
+        raise InputError("The last message calls a tool. Add a message with the role tool and its result.")
+    if not messages:
+        raise InputError("There is no message to answer. Put a user's message before the assistant's.")
+    return replace(asked, system=system, messages=tuple(messages), begun=begun)
 
 
 def _schema_of(response_format: object) -> object:

@@ -4,19 +4,20 @@ import datetime
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
-from edgespec.chat.items import Item, ToolRequest, read_item
+from edgespec.chat.items import Asked, Item, read_item
 from edgespec.chat.messages import Conversation, Message
 from edgespec.chat.prompts import check_sight, fit, prompt_of, waypoints
 from edgespec.chat.template.dates import date_for
-from edgespec.chat.template.rendering import Framing, Renderer, own_tokens, whole_characters
+from edgespec.chat.template.rendering import Framing, Renderer, own_tokens
 from edgespec.chat.template.thinking import choose_thinking, thinking_marks
 from edgespec.chat.tools.definitions import ToolChoice
 from edgespec.chat.tools.grammar import call_grammar
 from edgespec.errors import InputError
 from edgespec.models.model import Model
 from edgespec.models.prompt import Prompt
-from edgespec.pictures import Sources, read_pictures
+from edgespec.notices import notice_once
 from edgespec.session.output.parser import ReplyParser
 from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.request import Request, raw_request
@@ -24,15 +25,6 @@ from edgespec.session.settings import Settings
 
 _REPLY_ROOM = 1024  # tokens kept free for a reply of no set length, or a quarter of the context if that is less
 _TAIL = 64  # tokens at the end of a prompt that show whether it opens or closes the thinking
-
-
-def user_message(text: str, images: Sources = ()) -> Message:
-    message = Message("user", text, images=read_pictures(images))
-    if not (text.strip() or message.images):
-        raise InputError("The prompt is empty. Give some text to answer.")
-    if whole_characters(text) != text:
-        raise InputError("The prompt is not valid Unicode. Save it as UTF-8.")
-    return message
 
 
 def next_request(
@@ -60,15 +52,13 @@ def next_request(
 
 def item_request(model: Model, item: Item, settings: Settings, *, raw: bool, system: str | None) -> Request:
     """Unlike a chat, a single request is never shortened to fit."""
-    if raw and system is not None:
-        raise InputError("A raw prompt has no system prompt. Leave one of them out.")
-    asked = read_item(item, settings)
-    if raw and asked.messages is None:
-        if asked.tools.definitions:
-            raise InputError("A raw prompt has no tools. Leave one of them out.")
-        return replace(raw_request(model, asked.prompt, asked.settings), id=asked.id).checked(model)
-    messages = [user_message(asked.prompt)] if asked.messages is None else list(asked.messages)
-    return replace(_messages_request(model, system, messages, asked.settings, asked.tools), id=asked.id).checked(model)
+    asked = read_item(item, settings, raw=raw, system=system)
+    if asked.model and PurePath(asked.model).name.lower() != PurePath(model.name).name.lower():
+        notice_once(f"Requests that name the model {asked.model} are answered by {model.name}.")
+    request = (
+        _messages_request(model, asked) if asked.messages else raw_request(model, asked.raw_prompt, asked.settings)
+    )
+    return replace(request, id=asked.id).checked(model)
 
 
 def thinks_unasked(model: Model) -> bool | None:
@@ -100,21 +90,13 @@ def certain_part(model: Model, request: Request, begun: Message) -> Message:
     return replace(begun, content=content, thinking=thinking, sources=begun.sources if not held.text else ())
 
 
-def _messages_request(
-    model: Model, system: str | None, messages: list[Message], settings: Settings, tools: ToolRequest
-) -> Request:
+def _messages_request(model: Model, asked: Asked) -> Request:
+    messages, settings = asked.messages, asked.settings
     check_sight(model, messages)
-    opening = []
-    while len(messages) > 1 and messages[0].role == "system":
-        opening.append(messages.pop(0).content)
-    system = "\n\n".join(filter(None, opening)) if opening else system
-    begun = messages.pop() if messages[-1].role == "assistant" else None
-    if begun and begun.tool_calls:
-        raise InputError("The last message calls a tool. Add a message with the role tool and its result.")
-    if not messages:
-        raise InputError("There is no message to answer. Put a user's message before the assistant's.")
-    renderer = _renderer(model, settings, Framing(system=system, tools=tools.definitions, date=date_for(messages)))
-    return _request(model, renderer, messages, prompt_of(model, renderer, messages), settings, tools.choice, begun)
+    framing = Framing(system=asked.system, tools=asked.tools.definitions, date=date_for(messages))
+    renderer = _renderer(model, settings, framing)
+    prompt = prompt_of(model, renderer, messages)
+    return _request(model, renderer, messages, prompt, settings, asked.tools.choice, asked.begun)
 
 
 def _renderer(model: Model, settings: Settings, framing: Framing) -> Renderer:

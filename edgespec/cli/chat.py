@@ -32,7 +32,7 @@ def chat(
     from edgespec.chat.library.library import Library
     from edgespec.chat.tools.definitions import read_definitions
     from edgespec.cli.attached import Attached
-    from edgespec.cli.chat_commands import converse
+    from edgespec.cli.chat_loop import converse
     from edgespec.cli.chat_room import Room
     from edgespec.cli.saved import is_chat, origin_of
     from edgespec.session.saving.state_file import read_state
@@ -59,7 +59,7 @@ def chat(
     with Room(model, store=not no_store) as room:
         terminal.remark(f"{room.caption}. /help lists the commands; Ctrl-D leaves.", dim=True)
         if resume:
-            room.enter(room.session.resume(resume))
+            room.resume(resume)
         elif saved is not None:
             room.open(saved)
         room.chat.settings = room.chat.settings.replace(**given)

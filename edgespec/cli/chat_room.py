@@ -1,17 +1,20 @@
 """The terminal chat's model, its current chat, and that chat's place in the library."""
 
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from edgespec.chat.formats.exporting import export_conversation
+from edgespec.chat.formats.exporting import SUFFIXES, export_conversation
 from edgespec.chat.library.library import Library
 from edgespec.cli import terminal
 from edgespec.cli.attached import Attached, shown
+from edgespec.cli.destination import Destination
 from edgespec.cli.options import ModelOptions
+from edgespec.cli.saved import save_state
 from edgespec.errors import EdgespecError
 from edgespec.models.loading.hub import fetch
 from edgespec.models.loading.presets import lasting_name
@@ -19,6 +22,8 @@ from edgespec.session.output.tool_calls import call_text
 
 if TYPE_CHECKING:
     from edgespec import Chat, Conversation
+
+Commands = dict[str, tuple[str, Callable[["Room", str], None]]]  # name: (how its argument is written, its function)
 
 _RECAP_MESSAGES = 4
 
@@ -29,6 +34,8 @@ class Room:
     def __init__(self, options: ModelOptions, *, store: bool) -> None:
         self.session, self.store = options.load(remember=True), store
         self.attached = Attached()  # for the next message
+        self._needs_rescue = False  # whether chats were to be stored, but the library could not be opened
+        self._destinations: dict[Path, Destination] = {}  # of the files that this chat was read from or written to
         self.is_open = True  # False while it has no model
         self._first = self._options = replace(options, model=self.session.model)
         self._closing = ExitStack()
@@ -37,8 +44,8 @@ class Room:
         try:
             self._track()
         except EdgespecError as error:
-            terminal.say(f"{error} Until then chats are not stored; /save FILE keeps one.")
-            self.store = False
+            terminal.say(f"{error} Chats are not stored; each is written to a temporary file when you leave it.")
+            self.store, self._needs_rescue = False, True
 
     @cached_property
     def library(self) -> Library:
@@ -81,10 +88,28 @@ class Room:
         if id != self.saved_id:
             self.enter(self.library.open(id, self.session) if self.store else self.session.chat(self.library.load(id)))
 
+    def resume(self, path: Path) -> None:
+        destination = Destination(path)
+        self.enter(self.session.resume(path))
+        self._destinations[path.resolve()] = destination
+
+    def save(self, path: Path) -> Path:
+        """Write the chat in the format that the suffix names, or else as a state file. Returns where it went."""
+        format = SUFFIXES.get(path.suffix.lower(), "edgespec")
+        destination = self._destinations.get(path.resolve()) or Destination(path)
+        destination.check(format)
+        if format == "edgespec":
+            destination.write(partial(save_state, self.chat))
+        else:
+            destination.write(partial(export_conversation, self.chat.conversation))
+        self._destinations[path.resolve()] = destination
+        return destination.path
+
     def enter(self, chat: "Chat") -> None:
         """Leave the current chat for this one, and show where it stands."""
         self._leave()
         self.chat = chat
+        self._destinations.clear()
         self._track()
         self.show(max(len(chat.messages) - _RECAP_MESSAGES, 0))
 
@@ -117,7 +142,8 @@ class Room:
             self.library.track(self.chat)
 
     def _leave(self) -> None:
-        if self.store and not self.library.leave(self.chat):
+        is_stored = self.library.leave(self.chat) if self.store else not self._needs_rescue
+        if self.chat.messages and not is_stored:
             self._rescue()
         self.chat.close()
 
@@ -128,5 +154,7 @@ class Room:
             export_conversation(self.chat.conversation, path)
         except (OSError, EdgespecError) as error:
             self._track()
-            raise EdgespecError("This chat could not be stored anywhere. Free some disk space.") from error
+            raise EdgespecError(
+                "This chat could not be stored anywhere. Free some space, or /save it on another disk."
+            ) from error
         terminal.say(f"This chat could not be stored, so it is in {path}. Carry it on with --resume.")

@@ -1,9 +1,8 @@
 """`edgespec generate`."""
 
-import json
-import time
 from collections.abc import Generator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,7 +23,7 @@ from edgespec.cli.options import (
 )
 from edgespec.cli.replies import show_reply
 from edgespec.cli.signals import Cancel, cancelling
-from edgespec.errors import EdgespecError, InputError
+from edgespec.errors import InputError
 
 if TYPE_CHECKING:
     from edgespec import Chat, Chunk, Picture, Sequence, Session
@@ -56,7 +55,9 @@ def generate(
     ] = False,
     save: Annotated[Path | None, flag("FILE", "Write the conversation and its caches.")] = None,
     resume: Annotated[Path | None, flag("FILE", "Carry on a saved conversation, by default with its model.")] = None,
-    input: Annotated[Path | None, flag("FILE", "Answer JSON Lines of requests, with one JSON result each.")] = None,
+    input: Annotated[
+        Path | None, flag("FILE", "Answer requests in JSON Lines or an array, with one JSON result each.")
+    ] = None,
     beams: Annotated[int | None, flag("N", "Search with N beams and print the best.")] = None,
     as_json: Json = False,
     quiet: Quiet = False,
@@ -66,9 +67,11 @@ def generate(
     from edgespec.chat.messages import Message
     from edgespec.chat.tools.definitions import read_definitions, take_choice
     from edgespec.cli.attached import Attached
-    from edgespec.cli.prompts import Prompt, read_requests
+    from edgespec.cli.destination import Destination
+    from edgespec.cli.prompts import Prompt
+    from edgespec.cli.requests import answer_all, read_requests
     from edgespec.cli.saved import is_chat, origin_of, save_state
-    from edgespec.session.saving.state_file import check_writable, read_state
+    from edgespec.session.saving.state_file import read_state
 
     context.with_resource(terminal.quietened(quiet))
     arguments = [text for text in (prompt, argument) if text is not None]
@@ -94,12 +97,13 @@ def generate(
     if not (resume or input):  # which may bring tools of their own
         take_choice({"tool_choice": tool_choice}, definitions or ())
     if input:
-        requests = read_requests(input, given, offered)
+        requests = read_requests(input, given, offered, raw=raw)
         with model.load(remember=True) as session:
-            return _answer_all(session, requests, raw=raw, system=system, **given)
+            return answer_all(session, requests, raw=raw, system=system, **given)
 
-    if save:
-        check_writable(save)
+    destination = Destination(save) if save else None
+    if destination:
+        destination.check("edgespec")
     state = read_state(resume) if resume else None
     if state:
         model, was_raw = model.following(**origin_of(state)), not is_chat(state)
@@ -129,11 +133,11 @@ def generate(
             try:
                 reply = show_reply(chunks, streamed=not as_json)
                 if as_json:
-                    _print_json(reply.to_dict())
+                    terminal.write_json(reply.to_dict())
                 terminal.remark(terminal.figures(reply.stats), dim=True)
             finally:
-                if save:
-                    save_state(holder, save)
+                if destination:
+                    destination.write(partial(save_state, holder))
     return cancel.exit_if_signalled()
 
 
@@ -185,41 +189,10 @@ def _continue_text(
     return sequence, sequence.stream(cancel=cancel)
 
 
-def _answer_all(session: "Session", requests: dict[int, dict[str, Any]], **options: Any) -> None:
-    """Print one result for each line, in order. A line that fails gets an object with its number and the error."""
-    start, tokens, drafted, accepted = time.perf_counter(), 0, 0, 0
-    failures: dict[int, EdgespecError] = {}
-    results = session.generate(requests.values(), return_errors=True, **options)
-    for done, (line, result) in enumerate(zip(requests, results, strict=True), 1):
-        if isinstance(result, EdgespecError):
-            failures[line] = result
-            named = {"id": requests[line]["id"]} if "id" in requests[line] else {}
-            _print_json({"line": line, "error": str(result)} | named)
-        else:
-            _print_json(result.to_dict())
-            tokens += result.stats.generated_tokens
-            drafted += result.stats.drafted
-            accepted += result.stats.accepted
-        terminal.status(f"Answered {done:,} of {len(requests):,}")
-    if failures:
-        line, error = next(iter(failures.items()))
-        others = f" So did {len(failures) - 1:,} more; see their results." if len(failures) > 1 else ""
-        raise type(error)(f"Line {line} failed: {error}{others}")
-    rate = tokens / (time.perf_counter() - start)
-    acceptance = f" | acceptance {accepted / drafted:.0%}" if drafted else ""
-    terminal.remark(
-        f"{len(requests):,} replies | {tokens:,} tokens at {rate:.1f} tokens/s in all{acceptance}", dim=True
-    )
-
-
 def _search(session: "Session", asked: str | dict[str, Any], as_json: bool, **options: Any) -> None:
     beams = session.beam_search(asked, **options)
     if as_json:
-        _print_json(asdict(beams[0]) | {"beams": [asdict(beam) for beam in beams]})
+        terminal.write_json(asdict(beams[0]) | {"beams": [asdict(beam) for beam in beams]})
     else:
         terminal.write(beams[0].text + "\n")
     terminal.remark(f"{len(beams[0].tokens):,} tokens | mean log-probability {beams[0].score:.3f}", dim=True)
-
-
-def _print_json(value: dict[str, Any]) -> None:
-    terminal.write(json.dumps(value) + "\n")

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 
 def state(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A state file, or another program's export.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A state file, or another program's export or its folder.")
+    ],
     to: Annotated[
         Literal["markdown", "json", "edgespec"] | None,
         flag("FORMAT", "Convert to markdown, json (OpenAI-style) or edgespec.", "--to"),
@@ -55,9 +57,12 @@ def state(
 
 def _convert(conversations: list["Conversation"], format: str | None, output: Path | None) -> None:
     from edgespec.chat.formats.exporting import SUFFIXES, export_conversation, to_json, to_markdown, write_text
+    from edgespec.cli.destination import Destination
 
     suffix = output.suffix.lower() if output else ""
     format = format or (SUFFIXES | {".jsonl": "json"}).get(suffix)
+    if output and format:
+        Destination(output).check(format)
     if format == "markdown":
         text = "\n---\n\n".join(map(to_markdown, conversations))
     elif format == "json" and suffix == ".jsonl":
@@ -104,4 +109,5 @@ def _state_table(description: dict[str, Any]) -> str:
         ("cache", f"{name}, {terminal.size(cache['bytes'])}, {'intact' if cache['intact'] else 'damaged'}")
         for name, cache in caches.items()
     ] or [("cache", "damaged" if damaged else "none")]
-    return terminal.table(rows) + "The text is whole. Damaged caches are rebuilt when it is resumed.\n" * damaged
+    comfort = "The text is whole. Damaged caches are rebuilt when it is resumed.\n" if damaged else ""
+    return terminal.table(rows) + comfort

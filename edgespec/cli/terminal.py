@@ -1,6 +1,7 @@
 """All that the commands print: answers on standard output, everything else on standard error."""
 
 import contextlib
+import json
 import logging
 import os
 import re
@@ -64,6 +65,10 @@ _screen = _Screen()
 def write(text: str) -> None:
     """Part of the answer. A pipe or a file gets it exactly as it is."""
     _screen.write(sys.stdout, text)
+
+
+def write_json(value: object) -> None:
+    write(json.dumps(value) + "\n")
 
 
 def write_aside(text: str) -> None:

@@ -129,8 +129,8 @@ class Settings:
     def replace(self, **changes: Any) -> "Settings":
         """A copy with some settings changed."""
         known = [setting.name for setting in fields(self)]
-        for name in changes.keys() - known:
-            raise InputError(f"There is no setting called {name!r}. The settings are {', '.join(known)}.")
+        if unknown := [name for name in changes if name not in known]:
+            raise InputError(f"There is no setting called {unknown[0]!r}. The settings are {', '.join(known)}.")
         return replace(self, **changes)
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,11 +1,23 @@
 import copy
+import io
 import json
 import random
+import shutil
 import zipfile
 
 import pytest
+from PIL import Image
 
-from edgespec import Conversation, InputError, Message, export_conversation, import_conversations, limits
+from edgespec import (
+    Attachment,
+    Conversation,
+    InputError,
+    Message,
+    Picture,
+    export_conversation,
+    import_conversations,
+    limits,
+)
 
 ASK, ANSWER = "Where is 東京?", "In Japan 🦉\u2028really."
 TURNS = (Message("user", ASK), Message("assistant", ANSWER, thinking="Easy."))
@@ -55,7 +67,7 @@ STEPS = [
 ]
 LM_STUDIO = {
     "name": "Tokyo",
-    "systemPrompt": "",
+    "systemPrompt": "An earlier one, over which the chat's own wins.",
     "perChatPredictionConfig": {"fields": [{"key": "llm.prediction.systemPrompt", "value": "Be brief."}]},
     "messages": [
         {"currentlySelected": "0", "versions": [{"role": "user", "content": parts(ASK)}, {"role": "user"}]},
@@ -81,6 +93,9 @@ FILES = {  # name: (text, conversations)
     "openai arrays by line": (lines(OPENAI, OPENAI), 2),
     "openai objects by line": (lines(*[{"messages": OPENAI}] * 3), 3),
     "openai messages by line": (lines(*OPENAI), 1),
+    "openai batch": (lines(*[{"custom_id": "a", "method": "POST", "body": {"messages": OPENAI}}] * 2), 2),
+    "lmsys": (lines({"conversation": OPENAI}), 1),
+    "sharegpt.com": (lines({"system": "Be brief.", "items": SHAREGPT["conversations"]}), 1),
     "sharegpt": (lines([SHAREGPT]), 1),
     "sharegpt by line": (lines(SHAREGPT, SHAREGPT), 2),
     "chatgpt": (lines([CHATGPT, {"mapping": dict(reversed(CHATGPT["mapping"].items()))}]), 2),
@@ -149,6 +164,83 @@ def test_chatgpts_citations_and_preambles_are_not_part_of_an_answer(imported, wr
     assert (found.messages[1:], skipped) == ((Message("assistant", "Most coasts get two.", thinking="Looking."),), [])
 
 
+@pytest.mark.parametrize(
+    ("written", "plain"),
+    [
+        ("Two :contentReference[oaicite:3]{index=3}.", "Two."),
+        ("Two&#8203;``【oaicite:0】``&#8203;【11†(Tides)】.", "Two."),
+        ("Two. \ue200filecite\ue202turn0file0\ue201 \ue200cite\ue202tur", "Two."),
+        ("See \ue200url\ue202the tables\ue202turn0\ue201.", "See the tables."),
+        ("Ask \ue200new\ue202{}\ue201.", "Ask **a pilot**."),
+        ('Here:\n:::writing{variant="email" id="1"}\nDear Sea,\n:::\nGood?', "Here:\nDear Sea,\nGood?"),
+        (":::note\nPlain 【text】\n:::", ":::note\nPlain 【text】\n:::"),
+    ],
+)
+def test_chatgpts_marks_of_every_age_leave_only_words(imported, written, plain):
+    references = [{"matched_text": "\ue200new\ue202{}\ue201", "alt": "**a pilot**"}]
+    mapping = {"a": node(None, "assistant", [written], metadata={"content_references": references})}
+    assert imported(lines({"mapping": mapping}))[0][0].messages == (Message("assistant", plain),)
+
+
+def test_a_chatgpt_reply_in_several_nodes_is_one_message(imported):
+    mapping = {
+        "me": node(None, "user", {"content_type": "user_editable_context", "user_profile": "A sailor."}),
+        "ask": node("me", "user", ["Tides?"], metadata={"attachments": [{"mime_type": "application/pdf"}]}),
+        "a": node("ask", "assistant", ["Well."]),
+        "b": node("a", "assistant", ["Most co"], metadata={"finish_details": {"type": "max_tokens"}}),
+        "c": node("b", "assistant", ["asts get two."]),
+    }
+    (found,), skipped = imported(lines({"mapping": mapping}))
+    assert [message.content for message in found.messages] == ["Tides?", "Well.\n\nMost coasts get two."]
+    assert skipped == ["Skipped custom instructions: 1.", "Skipped images and other attachments: 1."]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "\n<think>Easy.</think>Two.",
+        "[THINK]Easy.[/THINK]Two.",
+        "<|channel|>analysis<|message|>Easy.<|end|><|start|>assistant<|channel|>final<|message|>Two.",
+        "<<<reasoning_content_start>>>Easy.<<<reasoning_content_end>>>\n\nTwo.",
+    ],
+)
+def test_thinking_that_was_stored_between_marks_is_thinking(imported, written):
+    (found,), _ = imported(lines({"role": "assistant", "content": written}))
+    assert found.messages == (Message("assistant", "Two.", thinking="Easy."),)
+
+
+def test_a_reply_that_holds_its_calls_and_results_becomes_several_messages(imported):
+    inline = (
+        'Wait.\n<<<AGENTIC_TOOL_CALL_START>>>\n<<<TOOL_NAME:f>>>\n<<<TOOL_ARGS_START>>>{"x": 1}<<<TOOL_ARGS_END>>>\n2\n'
+        "<<<AGENTIC_TOOL_CALL_END>>>\nTwo."
+    )
+    blocks = [
+        [*parts("Wait."), {"type": "toolCallRequest", "toolCallRequestId": "m-0", "name": "f", "parameters": {"x": 1}}],
+        [{"type": "toolCallResult", "toolCallRequestId": "m-0", "content": "2"}],
+        parts("Two."),
+    ]
+    version = {"role": "assistant", "steps": [{"type": "contentBlock", "content": block} for block in blocks]}
+    llama = {"conv": {}, "messages": [{"id": "m", "role": "assistant", "content": inline}]}
+    call = {"id": "m-0", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+    expected = (
+        Message("assistant", "Wait.", tool_calls=(call,)),
+        Message("tool", "2", tool_call_id="m-0"),
+        Message("assistant", "Two."),
+    )
+    found, skipped = imported(lines(llama, {"messages": [{"versions": [version]}]}))
+    assert ([each.messages for each in found], skipped) == ([expected] * 2, [])
+
+
+def test_llama_cpps_files_and_pictures_stay_attached(imported):
+    picture = Picture.read(Image.new("RGB", (2, 2)))
+    extra = [{"type": "TEXT", "name": "a.txt", "content": "Notes"}, {"type": "IMAGE", "base64Url": picture.data_url}]
+    (found,), _ = imported(
+        lines({"conv": {}, "messages": [{"id": 1, "role": "user", "content": "Hi", "extra": extra}]})
+    )
+    assert Attachment.split(found.messages[0].content) == ("Hi", (Attachment("a.txt", "Notes"),))
+    assert found.messages[0].images == (picture,)
+
+
 def test_calls_and_results_are_read_from_sharegpt_and_llama_cpp(imported):
     call = {"name": "f", "arguments": {"x": 1}}
     turns = [{"from": "function_call", "value": json.dumps(call)}, {"from": "observation", "value": "2"}]
@@ -169,13 +261,16 @@ def test_a_cycle_in_a_tree_ends(imported):
     assert [message.content for message in imported(lines({"mapping": mapping}))[0][0].messages] == ["Hi", "Hello"]
 
 
-def test_zips_are_searched_for_conversations(tmp_path):
+def test_zips_and_their_unpacked_folders_are_searched_for_conversations(tmp_path):
     chatgpt = {f"x/conversations-00{n}.json": lines([CHATGPT]) for n in range(2)} | {"user.json": "{}", "a.png": "\0"}
     llama = {"a.jsonl": LLAMA_LINES, "b.jsonl": LLAMA_LINES, "__MACOSX/._a.jsonl": "\0"}
-    for members in (chatgpt, llama):
-        conversations, skipped = import_conversations(zipped(tmp_path / "export", members))
-        assert [conversation.messages for conversation in conversations] == [TURNS] * 2
-        assert not any("unreadable" in sentence or "entries" in sentence for sentence in skipped)
+    portal = {"Activity/Conversations__1-chatgpt-0001.zip": zipped(io.BytesIO(), chatgpt).getvalue(), "b.json": "{}"}
+    for number, members in enumerate((chatgpt, llama, portal)):
+        shutil.unpack_archive(zipped(tmp_path / "export", members), tmp_path / str(number), "zip")
+        for name in ("export", str(number)):
+            conversations, skipped = import_conversations(tmp_path / name)
+            assert [conversation.messages for conversation in conversations] == [TURNS] * 2
+            assert not any("unreadable" in sentence or "entries" in sentence for sentence in skipped)
 
 
 def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):

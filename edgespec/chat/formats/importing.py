@@ -3,25 +3,22 @@
 import json
 import os
 import re
-import zipfile
-import zlib
-from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-from edgespec import limits
-from edgespec.chat.formats.import_formats import MALFORMED, Skipped, is_message, read_conversation
 from edgespec.chat.formats.json_form import conversation_from_dict
-from edgespec.chat.formats.text_files import decode_text, read_at_most, read_bytes, starts_with, too_big
+from edgespec.chat.formats.packing import files_in
+from edgespec.chat.formats.readers import read_conversation
+from edgespec.chat.formats.readers.openai import is_message
+from edgespec.chat.formats.readers.turns import MALFORMED, Skipped
+from edgespec.chat.formats.text_files import decode_text, starts_with
 from edgespec.chat.messages import Conversation, Message
 from edgespec.errors import InputError
 from edgespec.session.saving.state_file import MAGIC, StateFile, read_state
 
 _GAP = re.compile(r"[\s\ufeff\x1a]*")  # joined files have byte-order marks inside, and DOS ends one with Ctrl-Z
 _OPEN_DOCUMENT = re.compile(r"\s*[\[{]\s*\n")
-_CHATGPT_MEMBER = re.compile(r"conversations(-\d+)?\.json")
-_BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError, RuntimeError, ValueError)
 
 
 def import_conversations(path: str | os.PathLike[str]) -> tuple[list[Conversation], list[str]]:
@@ -31,7 +28,7 @@ def import_conversations(path: str | os.PathLike[str]) -> tuple[list[Conversatio
         return [conversation_in(read_state(path))], []
     conversations, skipped = [], Skipped()
     faults: list[str] = []
-    for name, data in _files(path):
+    for name, data in files_in(path):
         try:
             values = _json_values(decode_text(data, name), faults)
         except InputError as error:
@@ -68,17 +65,17 @@ def _json_values(text: str, faults: list[str]) -> list[Any]:
     """Each JSON value in a document or in JSON Lines. A line that cannot be read is added to `faults`."""
     decoder, values = json.JSONDecoder(strict=False), []
     try:
-        start = _after_gap(text, 0)
+        start = after_gap(text, 0)
         while start < len(text):
             value, end = decoder.raw_decode(text, start)
             values.append(value)
-            start = _after_gap(text, end)
+            start = after_gap(text, end)
         return values
     except (ValueError, RecursionError) as error:
         fault = f"It is not valid JSON: {error}."
     values, broken = [], []
     for number, line in enumerate(text.split("\n"), 1):
-        if (start := _after_gap(line, 0)) < len(line):
+        if (start := after_gap(line, 0)) < len(line):
             try:
                 values.append(decoder.decode(line[start:]))
             except (ValueError, RecursionError):
@@ -89,30 +86,8 @@ def _json_values(text: str, faults: list[str]) -> list[Any]:
     return values if is_lines else []
 
 
-def _after_gap(text: str, start: int) -> int:
+def after_gap(text: str, start: int) -> int:
     return gap.end() if (gap := _GAP.match(text, start)) else start
-
-
-def _files(path: Path) -> Iterator[tuple[str, bytes]]:
-    """The file itself, or each member of a zip that may hold conversations."""
-    if not starts_with(path, b"PK\3\4"):
-        yield str(path), read_bytes(path, limits.IMPORT_BYTES)
-        return
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = {member: PurePosixPath(member.filename).name for member in archive.infolist()}
-            members = [member for member, name in names.items() if _CHATGPT_MEMBER.fullmatch(name)] or [
-                member for member, name in names.items() if name.endswith((".json", ".jsonl")) and name[0] != "."
-            ]
-            if sum(member.file_size for member in members) > limits.IMPORT_BYTES:
-                raise too_big(f"{path}, unpacked,", limits.IMPORT_BYTES)
-            for member in members:
-                with archive.open(member) as file:
-                    yield member.filename, read_at_most(file, member.file_size, member.filename)
-    except InputError:
-        raise
-    except _BAD_ZIP as error:
-        raise InputError(f"Cannot unpack {path}: {error}. Export it again.") from error
 
 
 def _candidates(values: list[Any]) -> list[Any]:
@@ -133,6 +108,8 @@ def _candidates(values: list[Any]) -> list[Any]:
                 candidates.append(session)
             elif kind == "message" and session:
                 session["messages"].append(value.get("message"))
+            elif isinstance(value, dict) and "custom_id" in value:  # a request for OpenAI's Batch API
+                candidates.append(value.get("body"))
             else:
                 candidates.append(value)
     return candidates

@@ -1,0 +1,62 @@
+"""The files of an export that may hold conversations, whether it is one file, a zip or an unpacked folder."""
+
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path, PurePath
+
+from edgespec import limits
+from edgespec.chat.formats.text_files import read_at_most, read_bytes, starts_with, too_big
+from edgespec.errors import InputError
+
+_CHATGPT_FILE = re.compile(r"conversations(-\d+)?\.json")
+_CHATGPT_ZIP = re.compile(r"Conversations_.*\.zip")  # inside the export of OpenAI's privacy portal
+_FOLDER_PATTERNS = ("*", "*/*")  # no deeper, since the folder may be a whole home given by mistake
+_BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
+
+
+def files_in(path: Path) -> Iterator[tuple[str, bytes]]:
+    """The name and the bytes of each."""
+    total = 0
+    for file in _in_folder(path) if os.path.isdir(path) else [path]:  # noqa: PTH112 (Path's raises on a long name)
+        is_zip = starts_with(file, b"PK\3\4")
+        for name, data in _in_zip(file) if is_zip else [(str(file), read_bytes(file, limits.IMPORT_BYTES))]:
+            total += len(data)
+            if total > limits.IMPORT_BYTES:
+                raise too_big(f"{path}, unpacked,", limits.IMPORT_BYTES)
+            yield name, data
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    found = sorted(str(file) for pattern in _FOLDER_PATTERNS for file in folder.glob(pattern) if file.is_file())
+    return [Path(name) for name in _matching(found, _CHATGPT_ZIP) or _wanted(found)]
+
+
+def _in_zip(path: Path) -> Iterator[tuple[str, bytes]]:
+    try:
+        with ExitStack() as opened:
+            outer = opened.enter_context(zipfile.ZipFile(path))
+            inner = [opened.enter_context(outer.open(name)) for name in _matching(outer.namelist(), _CHATGPT_ZIP)]
+            archives = [opened.enter_context(zipfile.ZipFile(file)) for file in inner] or [outer]
+            members = [(archive, archive.getinfo(name)) for archive in archives for name in _wanted(archive.namelist())]
+            if sum(member.file_size for _, member in members) > limits.IMPORT_BYTES:
+                raise too_big(f"{path}, unpacked,", limits.IMPORT_BYTES)
+            for archive, member in members:
+                with archive.open(member) as file:
+                    yield member.filename, read_at_most(file, member.file_size, member.filename)
+    except InputError:
+        raise
+    except _BAD_ZIP as error:
+        raise InputError(f"Cannot unpack {path}: {error}. Export it again.") from error
+
+
+def _wanted(names: list[str]) -> list[str]:
+    """ChatGPT's conversations lie among other JSON files. Hidden files are those that a Mac adds."""
+    return _matching(names, _CHATGPT_FILE) or _matching(names, re.compile(r"[^.].*\.jsonl?", re.IGNORECASE))
+
+
+def _matching(names: Iterable[str], pattern: re.Pattern[str]) -> list[str]:
+    return [name for name in names if pattern.fullmatch(PurePath(name).name)]

@@ -1,0 +1,123 @@
+"""Commands that start, find, copy and store chats."""
+
+import time
+from typing import TYPE_CHECKING
+
+from edgespec.chat.formats.importing import import_conversations
+from edgespec.chat.formats.text_files import starts_with
+from edgespec.chat.library.library import SavedChat
+from edgespec.cli.chat_commands import arguments
+from edgespec.cli.chat_room import Commands, Room
+from edgespec.cli.saved import is_chat
+from edgespec.cli.terminal import say, table
+from edgespec.errors import InputError
+from edgespec.session.saving.state_file import MAGIC, read_state
+
+if TYPE_CHECKING:
+    pass
+
+_LISTED = 20
+
+
+def _versions(room: Room, argument: str) -> None:
+    """List what /edit and /retry replaced, or open version N as a new chat."""
+    versions = room.library.earlier_versions(room.saved_id) if room.saved_id else []
+    if argument:
+        if not 1 <= (number := arguments.number(argument)) <= len(versions):
+            raise InputError(f"There is no version {number}. /versions lists them.")
+        return room.enter(room.session.chat(versions[number - 1]))
+    rows = [(n, f"{len(each.messages)} messages", each.messages[-1].content[:60]) for n, each in enumerate(versions, 1)]
+    return say(table(rows) or "This chat has no earlier version.")
+
+
+def _branch(room: Room, argument: str) -> None:
+    """Go on in a copy of this chat, or of its first N messages."""
+    room.enter(room.chat.branch(arguments.number(argument) if argument else None))
+    say("This is a copy of the chat.", dim=True)
+
+
+def _new(room: Room, argument: str) -> None:
+    """Start a new chat with the same system prompt, tools and settings."""
+    room.enter(room.session.chat(system=room.chat.system, tools=room.chat.tools, **room.chat.settings.to_dict()))
+    say("This is a new chat.", dim=True)
+
+
+def _title(room: Room, argument: str) -> None:
+    """Rename this chat."""
+    room.chat.title = arguments.needed(argument, "/title TEXT")
+
+
+def _list(room: Room, argument: str) -> None:
+    """List saved chats, newest first."""
+    page = max(arguments.number(argument or "1"), 1)
+    _show(room.library.chats(limit=_LISTED, offset=(page - 1) * _LISTED))
+
+
+def _search(room: Room, argument: str) -> None:
+    """Find saved chats."""
+    _show(room.library.search(arguments.needed(argument, "/search WORDS"), limit=_LISTED))
+
+
+def _open(room: Room, argument: str) -> None:
+    """Carry on a saved chat."""
+    room.open(arguments.number(arguments.needed(argument, "/open ID")))
+
+
+def _delete(room: Room, argument: str) -> None:
+    """Move this chat, or another, to the trash."""
+    if (id := arguments.number(argument) if argument else room.saved_id) is None:
+        raise InputError("This chat is not stored. /new starts another.")
+    room.library.delete(id)
+    say(f"Chat {id} is in the trash. /restore {id} brings it back.", dim=True)
+    if id == room.saved_id:
+        _new(room, "")
+
+
+def _restore(room: Room, argument: str) -> None:
+    """List the trash, or bring a chat back from it."""
+    if argument:
+        room.library.restore(arguments.number(argument))
+    _show(
+        [room.library.get(arguments.number(argument))] if argument else room.library.chats(limit=_LISTED, deleted=True)
+    )
+
+
+def _save(room: Room, argument: str) -> None:
+    """Write this chat as Markdown (.md), as JSON (.json), or else as a state file."""
+    say(f"Wrote {room.save(arguments.path(arguments.needed(argument, '/save FILE')))}.", dim=True)
+
+
+def _import(room: Room, argument: str) -> None:
+    """Add the chats in a file, from edgespec or another program."""
+    path = arguments.path(arguments.needed(argument, "/import FILE"))
+    conversations, skipped = import_conversations(path)
+    for sentence in skipped:
+        say(sentence)
+    if starts_with(path, MAGIC) and is_chat(read_state(path)):
+        room.resume(path)
+    elif len(conversations) == 1:
+        room.enter(room.session.chat(conversations[0]))
+    elif room.store:
+        say(f"Added {len(room.library.add_all(conversations)):,} chats. /list shows them.", dim=True)
+    else:
+        raise InputError(f"{path} holds {len(conversations):,} chats, and storing is off.")
+
+
+def _show(chats: list[SavedChat]) -> None:
+    rows = [(c.id, time.strftime("%Y-%m-%d %H:%M", time.localtime(c.updated)), c.title[:60], c.snippet) for c in chats]
+    say(table(rows) or "No chat was found.")
+
+
+COMMANDS: Commands = {
+    "versions": ("[N]", _versions),
+    "branch": ("[N]", _branch),
+    "new": ("", _new),
+    "title": ("TEXT", _title),
+    "list": ("[PAGE]", _list),
+    "search": ("WORDS", _search),
+    "open": ("ID", _open),
+    "delete": ("[ID]", _delete),
+    "restore": ("[ID]", _restore),
+    "save": ("FILE", _save),
+    "import": ("FILE", _import),
+}

@@ -1,0 +1,50 @@
+"""The terminal chat's loop: each line is a message or a command."""
+
+import re
+
+from edgespec.cli import chat_input
+from edgespec.cli.chat_commands import current, saved
+from edgespec.cli.chat_room import Commands, Room
+from edgespec.cli.terminal import say, table
+from edgespec.errors import EdgespecError, InputError
+
+_COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)  # so a message may begin with a path
+_ALIASES = {"?": "help", "exit": "quit", "bye": "quit", "clear": "new", "reset": "new", "regenerate": "retry"}
+
+
+def converse(room: Room) -> None:
+    for line in chat_input.messages(COMMANDS):
+        try:
+            if command := _COMMAND.fullmatch(line.strip()):
+                name = _ALIASES.get(command[1], command[1])
+                if name not in COMMANDS:
+                    raise InputError(
+                        f"There is no command /{name}. /help lists them; begin with // to send it as text."
+                    )
+                COMMANDS[name][1](room, command[2] or "")
+            elif line.strip():
+                current.send(room, line[1:] if _COMMAND.fullmatch(line[1:]) and line[0] == "/" else line)
+        except _Quit:
+            return
+        except (EdgespecError, KeyboardInterrupt) as error:
+            if not room.is_open:
+                raise
+            say(str(error) or "Interrupted.")
+
+
+class _Quit(Exception):
+    pass
+
+
+def _help(room: Room, argument: str) -> None:
+    """Show this list."""
+    say(table([(f"/{name} {usage}", command.__doc__ or "") for name, (usage, command) in COMMANDS.items()]))
+    say("Enter sends. Alt-Enter, or \\ before Enter, starts a new line. Ctrl-C stops a reply.")
+
+
+def _quit(room: Room, argument: str) -> None:
+    """Leave, as Ctrl-D does."""
+    raise _Quit
+
+
+COMMANDS: Commands = current.COMMANDS | saved.COMMANDS | {"help": ("", _help), "quit": ("", _quit)}
