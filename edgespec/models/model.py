@@ -16,7 +16,8 @@ from safetensors import SafetensorError, safe_open
 from edgespec import limits
 from edgespec.errors import EdgespecError, InputError, ModelError
 from edgespec.models.backends import Backend, current_backend
-from edgespec.models.caches.layered import Layout
+from edgespec.models.caches.coded import CodedStore
+from edgespec.models.caches.layered import LayeredCache, Layout
 from edgespec.models.caches.recurrent import record_recurrences
 from edgespec.models.caches.stores import UnpackingStore, flattened
 from edgespec.models.control import ControlVector, read_directions, steer
@@ -29,7 +30,7 @@ from edgespec.models.loading.weights import load_weights
 from edgespec.models.machine import gpu_working_set, total_memory
 from edgespec.models.protocols import Rows, Runner
 from edgespec.models.runners.embedded import reads_pictures_whole
-from edgespec.models.runners.fused import fused_runner
+from edgespec.models.runners.fused import FusedRunner, fused_runner
 from edgespec.models.runners.native import uncovered_formats
 from edgespec.models.runners.stock import StockRunner
 from edgespec.models.runners.taps import Trunk
@@ -152,8 +153,10 @@ def load_model(
         weights = (fingerprint, bits, kv_bits, tuned)
         directions = steer(module, name, vectors)
         layout = _prepared(name, module, backend, kv_bits)
-        always_exact = config["model_type"] in backend.exact_families and not uncovered_formats(module)
         runner, width = _runner(name, layout, directions)
+        always_exact = isinstance(runner, FusedRunner) or (
+            config["model_type"] in backend.exact_families and not uncovered_formats(module)
+        )
         finding = None
         if not always_exact:
             step = partial(report, "check")
@@ -170,6 +173,7 @@ def load_model(
         backend.name,
         type(runner).__name__,
         *backend.numerics,
+        *([CodedStore.__name__] if kv_bits and backend.native else ()),
         *(finding.numerics if finding else ()),
         *(() if directions is None else [hashlib.sha256(directions.tobytes()).hexdigest()]),
     )
@@ -212,28 +216,29 @@ def _prepared(name: str, module: nn.Module, backend: Backend, kv_bits: int | Non
 
 def _runner(name: str, layout: Layout, directions: np.ndarray | None) -> tuple[Runner, int]:
     """The fastest runner that works for this model, and the width of its logits."""
-    fused = fused_runner(layout.module, directions) if layout.backend.native and layout.kv_bits is None else None
+    fused = fused_runner(layout.module, directions) if layout.backend.native else None
     runner = fused or StockRunner(replace(layout, kv_bits=None))
     width = _first_pass(runner)
-    return runner if layout.kv_bits is None else _with_quantized_cache(name, layout), width
-
-
-def _with_quantized_cache(name: str, layout: Layout) -> Runner:
-    """Many of mlx-lm's models cannot attend to a quantized cache as it is, and only trying tells which."""
-    runner = StockRunner(layout)
-    if not any(isinstance(store, UnpackingStore) for store in runner.new_cache().stores):
+    if layout.kv_bits is None:
+        return runner, width
+    if not any(isinstance(store, UnpackingStore | CodedStore) for store in LayeredCache(layout).stores):
         notice(f"{name} has no full-attention layers, so its cache is not quantized.")
-        return runner
+        return runner, width
     try:
+        runner = (fused and fused_runner(layout.module, directions, layout.kv_bits)) or StockRunner(layout)
         _first_pass(runner)
     except _MISFIT as error:
         raise ModelError(f"The cache of {name} cannot be quantized ({_cause(error)}). Leave out kv_bits.") from error
-    if not layout.backend.native:
-        with contextlib.suppress(*_MISFIT):
-            _first_pass(direct := StockRunner(replace(layout, unpacks=False)))
-            return direct
-        notice(f"{name} must unpack its quantized cache at each step, which saves memory but costs time.")
-    return runner
+    return runner if layout.backend.native else _without_unpacking(name, layout) or runner, width
+
+
+def _without_unpacking(name: str, layout: Layout) -> Runner | None:
+    """Many of mlx-lm's models cannot attend to a quantized cache as it is, and only trying tells which."""
+    with contextlib.suppress(*_MISFIT):
+        _first_pass(direct := StockRunner(replace(layout, unpacks=False)))
+        return direct
+    notice(f"{name} must unpack its quantized cache at each step, which saves memory but costs time.")
+    return None
 
 
 def _first_pass(runner: Runner) -> int:

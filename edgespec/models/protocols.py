@@ -42,6 +42,9 @@ class Cache(Protocol):
     def fork(self) -> Self:
         """A copy that shares nothing writable."""
 
+    def attended(self, layer: int) -> tuple[mx.array, mx.array]:
+        """The keys and values that the last row saw in an attention layer, each [1, heads, rows, width]."""
+
     def arrays(self) -> list[mx.array]:
         """Everything that the cache holds, for evaluating and measuring it."""
 

@@ -9,6 +9,7 @@ from mlx_lm.utils import load_model
 import edgespec
 from edgespec.models.loading.hub import fetch
 from tests.doubles import Knowing, scripted
+from tests.models.kernels import needs_kernels
 from tests.tiny import END, SPECIAL, WIDTH, make_model, write_tokenizer
 
 PROMPT = list(b"the cat sat on the mat; the cat sat")
@@ -108,6 +109,21 @@ def test_a_quantized_cache_is_unpacked_for_attention_that_cannot_read_it(tmp_pat
     replies = [edgespec.load(folder, kv_bits=bits).sequence(PROMPT, **SETTINGS).run() for bits in (None, 8)]
     assert 0 < abs(replies[0].logprobs[0].logprob - replies[1].logprobs[0].logprob) < 0.1
     assert "must unpack" in " ".join(notices())
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", ["gemma2", "gemma3n", "falcon_h1"])
+def test_a_family_that_is_not_fused_keeps_its_answer_with_a_quantized_cache(tmp_path, name):
+    folder = family(tmp_path, name)
+    whole = edgespec.load(folder, draft="none").sequence(PROMPT, **SETTINGS).run()
+    session = edgespec.load(folder, draft="none", kv_bits=8)
+    plain = session.sequence(PROMPT, **SETTINGS).run()
+    assert 0 < abs(whole.logprobs[0].logprob - plain.logprobs[0].logprob) < 0.1
+    session.set_draft(Knowing(PROMPT + plain.tokens, "sometimes"))
+    drafted, other = (session.sequence(prompt, draft_tokens=4, **SETTINGS) for prompt in (PROMPT, PROMPT[:9]))
+    session.advance([other, drafted])
+    drafted.save(tmp_path / "begun.edgespec")
+    assert session.resume_sequence(tmp_path / "begun.edgespec").run().tokens == drafted.run().tokens == plain.tokens
 
 
 def test_a_cache_that_cannot_be_quantized_is_said_to_be_so(tiny, notices):

@@ -1,6 +1,6 @@
 """Gemma 4's assistant. It attends to the target's keys and values, and so has no cache of its own."""
 
-from typing import Any, Self
+from typing import Self
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,10 +11,8 @@ from edgespec.drafters.protocol import Context, DraftWriter
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.network import Network
 from edgespec.drafters.trained.weights import Tensors
-from edgespec.models.caches.layered import LayeredCache
-from edgespec.models.caches.stores import QuantizedStore, WindowStore, unpacked
 from edgespec.models.model import Model
-from edgespec.models.protocols import FINAL, Arrays
+from edgespec.models.protocols import FINAL, Arrays, Cache
 
 KeysAndValues = tuple[mx.array, mx.array]
 
@@ -80,9 +78,9 @@ class Assistant(Network):
     def begin(self) -> "AssistantState":
         return AssistantState(self)
 
-    def shared(self, cache: LayeredCache) -> dict[str, KeysAndValues]:
+    def shared(self, cache: Cache) -> dict[str, KeysAndValues]:
         """What each type of layer attends to: the rows that the target's last row saw."""
-        return {kind: _keys_and_values(cache.layers[index]) for kind, index in self.sources}
+        return {kind: cache.attended(index) for kind, index in self.sources}
 
     def step(self, hidden: mx.array, token: mx.array, shared: dict[str, KeysAndValues], position: int) -> mx.array:
         embedded = self.target.embed(token) * self.target.hidden_size**0.5
@@ -109,7 +107,6 @@ class AssistantState:
         anchor = len(context.tokens) - 1
         if not context.features.start < context.features.end == context.cache.length == anchor:
             return
-        assert isinstance(context.cache, LayeredCache)
         shared = self.network.shared(context.cache)
         hidden, token = context.features.since(anchor - 1), mx.array([context.tokens[anchor]])
         with self.network.target.backend.ops():
@@ -132,15 +129,6 @@ class AssistantState:
         return {}
 
     def load(self, arrays: Arrays) -> None: ...
-
-
-def _keys_and_values(store: Any) -> KeysAndValues:
-    keys, values = store.keys_and_values()
-    if isinstance(store, QuantizedStore):
-        return unpacked(keys, store.bits), unpacked(values, store.bits)
-    if isinstance(store, WindowStore):
-        return keys[:, :, -store.max_size :], values[:, :, -store.max_size :]
-    return keys, values
 
 
 def _attention(args: gemma4_text.ModelArgs) -> tuple[int | None, ...]:

@@ -9,16 +9,35 @@
 
 namespace edgespec {
 
+constexpr int kCodeGroup = 32;  // numbers of a quantized row that share a scale and a bias
+
+// How one key or one value is stored. A quantized one is groups of codes, each followed by its scale and its bias in
+// bfloat16. Byte i of a 4-bit group holds codes i and i + 16.
+struct RowFormat {
+  int width;
+  Format format;
+  int bits = 0;  // 4 or 8, or 0 for floats
+
+  static constexpr size_t group_bytes(int bits) { return kCodeGroup * bits / 8 + 4; }
+  size_t bytes() const { return bits ? width / kCodeGroup * group_bytes(bits) : width * size_of(format); }
+  bool operator==(const RowFormat&) const = default;
+};
+
+template <Isa>
+void write_row(Numbers from, const RowFormat& format, void* to);
+
+template <Isa>
+void read_row(const void* from, const RowFormat& format, Numbers to);
+
 // The keys or the values of one head, by position. They lie in pages of 2^page_bits positions.
 struct History {
   void* const* pages;
   int page_bits;
-  ptrdiff_t offset, stride;  // in numbers: of the head in a page, and between positions
-  int width;
-  Format format;
+  ptrdiff_t offset, stride;  // in bytes: of the head in a page, and between positions
+  RowFormat row;
 
-  Numbers at(int position) const {
-    return Numbers{pages[position >> page_bits], format} + (offset + (position & ((1 << page_bits) - 1)) * stride);
+  char* at(int position) const {
+    return static_cast<char*>(pages[position >> page_bits]) + offset + (position & ((1 << page_bits) - 1)) * stride;
   }
 };
 

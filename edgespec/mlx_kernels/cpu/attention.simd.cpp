@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "cache_codes.h"
+#include "rows.h"
 #include "scratch.h"
 #include "simd.h"
 #include "softmax.h"
@@ -22,8 +24,8 @@ constexpr int parts_of(int width) { return round_up(ceil_div(width, kLanes), kSl
 using Tile = Floats[kKeys];
 
 EDGESPEC_INLINE void prefetch(const History& history, int position) {
-  const char* row = static_cast<const char*>(history.at(position).data);
-  for (size_t i = 0; i < history.width * size_of(history.format); i += kCacheLine) __builtin_prefetch(row + i);
+  const char* row = history.at(position);
+  for (size_t i = 0; i < history.row.bytes(); i += kCacheLine) __builtin_prefetch(row + i);
 }
 
 // Puts the parts of a row `stride` vectors apart.
@@ -37,21 +39,37 @@ EDGESPEC_INLINE void load_padded(Numbers from, int width, Floats* to, int stride
     *to = i < width ? load(from + i, width - i) : Floats{};
 }
 
+template <int Bits>
+EDGESPEC_INLINE void decode_padded(const char* row, int width, Floats* to, int stride) {
+  for (int i = 0; i < width; i += kCodeGroup, row += RowFormat::group_bytes(Bits)) {
+    decode_group<Bits>(row, to, stride);
+    to += kGroupVectors * stride;
+  }
+  for (int part = width / kLanes; part < parts_of(width); ++part, to += stride) *to = Floats{};
+}
+
 // Converts the positions from `first` on. The next stretch is fetched meanwhile, as several streams.
-template <Format F>
+template <Format F, int Bits = 0>
 void load_block_as(History history, int first, int end, Tile* block) {
-  history.format = F;
+  history.row.format = F, history.row.bits = Bits;
   for (int key = 0; key < kKeys; ++key) {
     const unsigned position = first + key, within = position % kStretch;
     const int upcoming = position - within + kStretch + within % kStreams * (kStretch / kStreams) + within / kStreams;
     if (upcoming < end) prefetch(history, upcoming);
-    load_padded(history.at(std::min<int>(position, end - 1)), history.width, &block[0][key], kKeys);
+    const char* row = history.at(std::min<int>(position, end - 1));
+    if constexpr (Bits) {
+      decode_padded<Bits>(row, history.row.width, &block[0][key], kKeys);
+    } else {
+      load_padded({row, F}, history.row.width, &block[0][key], kKeys);
+    }
   }
 }
 
 void load_block(const History& history, int first, int end, Tile* block) {
-  if (history.format == Format::f16) return load_block_as<Format::f16>(history, first, end, block);
-  if (history.format == Format::bf16) return load_block_as<Format::bf16>(history, first, end, block);
+  if (history.row.bits == 8) return load_block_as<Format::f32, 8>(history, first, end, block);
+  if (history.row.bits == 4) return load_block_as<Format::f32, 4>(history, first, end, block);
+  if (history.row.format == Format::f16) return load_block_as<Format::f16>(history, first, end, block);
+  if (history.row.format == Format::bf16) return load_block_as<Format::bf16>(history, first, end, block);
   load_block_as<Format::f32>(history, first, end, block);
 }
 
@@ -89,7 +107,8 @@ EDGESPEC_INLINE void mix(const float* weights, size_t span, const Tile* values, 
 
 void attend_together(const Head& head, float scale) {
   const auto queries = head.queries;
-  const int count = queries.size(), key_parts = parts_of(head.keys.width), value_parts = parts_of(head.values.width);
+  const int count = queries.size(), key_parts = parts_of(head.keys.row.width),
+            value_parts = parts_of(head.values.row.width);
   int begin = queries[0].begin, end = queries[0].end;
   for (const Query& query : queries) begin = std::min(begin, query.begin), end = std::max(end, query.end);
   const size_t span = round_up(end - begin, kKeys) + kKeys;
@@ -107,7 +126,7 @@ void attend_together(const Head& head, float scale) {
       prefetch(head.keys, position), prefetch(head.values, position);
     }
   }
-  for (int q = 0; q < count; ++q) load_padded(queries[q].vector, head.keys.width, vectors + q * key_parts, 1);
+  for (int q = 0; q < count; ++q) load_padded(queries[q].vector, head.keys.row.width, vectors + q * key_parts, 1);
   for (int first = begin; first < end; first += kKeys) {
     load_block(head.keys, first, end, block);
     for (int q = 0; q < count; ++q) {
@@ -139,13 +158,33 @@ void attend_together(const Head& head, float scale) {
     }
   }
   for (int q = 0; q < count; ++q) {
-    for (int i = 0; i < head.values.width; i += kLanes) {
-      store(queries[q].out + i, outs[q * value_parts + i / kLanes] / totals[q], head.values.width - i);
+    for (int i = 0; i < head.values.row.width; i += kLanes) {
+      store(queries[q].out + i, outs[q * value_parts + i / kLanes] / totals[q], head.values.row.width - i);
     }
   }
 }
 
 }  // namespace
+
+template <>
+void write_row<kIsa>(Numbers from, const RowFormat& format, void* to) {
+  if (!format.bits) return convert<kIsa>(from, {to, format.format}, format.width);
+  char* group = static_cast<char*>(to);
+  for (int i = 0; i < format.width; i += kCodeGroup, group += RowFormat::group_bytes(format.bits)) {
+    format.bits == 8 ? encode_group<8>(from + i, group) : encode_group<4>(from + i, group);
+  }
+}
+
+template <>
+void read_row<kIsa>(const void* from, const RowFormat& format, Numbers to) {
+  if (!format.bits) return convert<kIsa>({from, format.format}, to, format.width);
+  const char* group = static_cast<const char*>(from);
+  for (int i = 0; i < format.width; i += kCodeGroup, group += RowFormat::group_bytes(format.bits)) {
+    Floats values[kGroupVectors];
+    format.bits == 8 ? decode_group<8>(group, values, 1) : decode_group<4>(group, values, 1);
+    for (int v = 0; v < kGroupVectors; ++v) store(to + (i + v * kLanes), values[v]);
+  }
+}
 
 template <>
 void attend<kIsa>(std::span<const Head> heads, float scale) {

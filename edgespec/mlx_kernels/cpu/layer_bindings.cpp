@@ -91,7 +91,7 @@ mx::array rope_op(const mx::array& x, const mx::array& frequencies, bool interle
       const size_t sequence = index / length, row = index % length;
       std::vector<float> scratch(width + 2 * pairs);
       float *values = scratch.data(), *angles = values + width;
-      rope.angles(in[2].as<int32_t>()[sequence * offset_stride] + row, angles);
+      rope.angles({in[2].as<int32_t>()[sequence * offset_stride] + int(row)}, angles);
       for (int head = 0; head < heads; ++head) {
         const size_t at = ((sequence * heads + head) * length + row) * width;
         convert<I>(in[0].numbers() + at, values, width);
@@ -103,34 +103,69 @@ mx::array rope_op(const mx::array& x, const mx::array& frequencies, bool interle
   return lazy("Rope", {x, frequencies, mx::astype(offsets, mx::int32)}, {{x.shape(), x.dtype()}}, kernel)[0];
 }
 
-// Keys or values, [batch, heads, length, width]. A slice of a cache is read where it lies.
+// The format of rows of codes.
+RowFormat coded_format(const mx::array& codes, int bits) {
+  require(bits == 4 || bits == 8, "A cache has 4 or 8 bits.");
+  const int group = RowFormat::group_bytes(bits);
+  require(codes.dtype() == mx::uint8 && codes.ndim() && codes.size() && codes.shape(-1) % group == 0,
+          "The codes do not fit their bits.");
+  return {codes.shape(-1) / group * kCodeGroup, Format::f32, bits};
+}
+
+mx::array encode_op(const mx::array& x, int bits) {
+  const size_t rows = rows_in(x);
+  const RowFormat format{x.shape(-1), Format::f32, bits};
+  require((bits == 4 || bits == 8) && format.width % kCodeGroup == 0, "These rows cannot be quantized.");
+  mx::Shape shape = x.shape();
+  shape.back() = format.bytes();
+  return lazy("Encode", {x}, {{shape, mx::uint8}}, [=](const Buffers& in, const Buffers& out) {
+    for_each_row(rows, format.width, [&]<Isa I>(size_t row) {
+      write_row<I>(in[0].numbers() + row * format.width, format, out[0].as<char>() + row * format.bytes());
+    });
+  })[0];
+}
+
+mx::array decode_op(const mx::array& codes, int bits, mx::Dtype dtype) {
+  const RowFormat format = coded_format(codes, bits);
+  require(dtype == mx::float32 || dtype == mx::float16 || dtype == mx::bfloat16, "Codes stand for floats.");
+  const size_t rows = codes.size() / format.bytes();
+  mx::Shape shape = codes.shape();
+  shape.back() = format.width;
+  return lazy("Decode", {codes}, {{shape, dtype}}, [=](const Buffers& in, const Buffers& out) {
+    for_each_row(rows, format.width, [&]<Isa I>(size_t row) {
+      read_row<I>(in[0].as<char>() + row * format.bytes(), format, out[0].numbers() + row * format.width);
+    });
+  })[0];
+}
+
+// Keys or values, [batch, heads, length, row]. A slice of a cache is read where it lies.
 class Histories {
  public:
-  Histories(const Buffer& buffer, const mx::Shape& shape)
-      : data_(buffer.data), strides_(buffer.strides), format_(buffer.numbers().format), width_(shape[3]) {
-    if (strides_[3] == 1 || width_ == 1) return;
-    const size_t size = size_of(format_);
+  Histories(const Buffer& buffer, const mx::Shape& shape, RowFormat row)
+      : data_(buffer.data), strides_(buffer.strides), size_(buffer.dtype.size()), row_(row) {
+    const int width = shape[3];
+    if (strides_[3] == 1 || width == 1) return;
     for (int b = 0; b < shape[0]; ++b) {
       for (int h = 0; h < shape[1]; ++h) {
-        for (int64_t i = 0; i < int64_t(shape[2]) * width_; ++i) {
-          const auto* from = static_cast<const char*>((of(b, h).at(i / width_) + i % width_ * strides_[3]).data);
-          copy_.insert(copy_.end(), from, from + size);
+        for (int64_t i = 0; i < int64_t(shape[2]) * width; ++i) {
+          const char* from = of(b, h).at(i / width) + i % width * strides_[3] * size_;
+          copy_.insert(copy_.end(), from, from + size_);
         }
       }
     }
     data_ = copy_.data();
-    strides_ = {int64_t(shape[1]) * shape[2] * width_, int64_t(shape[2]) * width_, width_, 1};
+    strides_ = {int64_t(shape[1]) * shape[2] * width, int64_t(shape[2]) * width, width, 1};
   }
 
   History of(int sequence, int head) const {
-    return {&data_, 30, sequence * strides_[0] + head * strides_[1], strides_[2], width_, format_};
+    return {&data_, 30, (sequence * strides_[0] + head * strides_[1]) * size_, strides_[2] * size_, row_};
   }
 
  private:
   void* data_;
   mx::Strides strides_;
-  Format format_;
-  int width_;
+  int64_t size_;  // of an element
+  RowFormat row_;
   std::vector<char> copy_;
 };
 
@@ -141,15 +176,20 @@ void apply_mask(Query& query, const bool* mask) {
   if (std::find(mask + query.begin, mask + query.end, false) != mask + query.end) query.mask = mask;
 }
 
-// Arrays are [batch, heads, length, width]. A mask is [1 or batch, 1 or heads, 1 or queries, keys].
+// Arrays are [batch, heads, length, width]. A mask is [1 or batch, 1 or heads, 1 or queries, keys]. With `bits`, the
+// keys and values are what `encode` gave.
 mx::array attention_op(const mx::array& q, const mx::array& k, const mx::array& v, float scale, bool causal,
-                       const std::optional<mx::array>& mask) {
-  for (const auto& x : {q, k, v})
-    require(x.ndim() == 4 && x.size() && is_float(x), "Attention needs 4 axes of floats.");
+                       const std::optional<mx::array>& mask, int bits) {
+  for (const auto& x : {q, k, v}) require(x.ndim() == 4 && x.size(), "Attention needs 4 axes.");
+  require(is_float(q) && (bits || (is_float(k) && is_float(v))), "Attention needs floats.");
+  auto row_of = [&](const mx::array& x) {
+    return bits ? coded_format(x, bits) : RowFormat{x.shape(3), format_of(x.dtype())};
+  };
+  const RowFormat key_row = row_of(k), value_row = row_of(v);
   const int batch = q.shape(0), heads = q.shape(1), length = q.shape(2), key_heads = k.shape(1), keys = k.shape(2);
-  const int width = q.shape(3), value_width = v.shape(3), sharing = heads / key_heads;
-  require(heads % key_heads == 0 && k.shape() == mx::Shape{batch, key_heads, keys, width} &&
-              v.shape() == mx::Shape{batch, key_heads, keys, value_width} && scale > 0,
+  const int width = q.shape(3), value_width = value_row.width, sharing = heads / key_heads;
+  require(heads % key_heads == 0 && k.shape(0) == batch && key_row.width == width &&
+              v.shape() == mx::Shape{batch, key_heads, keys, v.shape(3)} && scale > 0,
           "The queries, keys and values do not fit each other.");
   std::vector inputs{mx::contiguous(q), k, v};
   if (mask) {
@@ -157,7 +197,7 @@ mx::array attention_op(const mx::array& q, const mx::array& k, const mx::array& 
     inputs.push_back(mx::broadcast_to(mx::contiguous(*mask), {batch, heads, length, keys}));
   }
   auto kernel = [=, key_shape = k.shape(), value_shape = v.shape()](const Buffers& in, const Buffers& out) {
-    const Histories all_keys(in[1], key_shape), all_values(in[2], value_shape);
+    const Histories all_keys(in[1], key_shape, key_row), all_values(in[2], value_shape, value_row);
     std::vector<Query> queries;
     std::vector<Head> groups;
     queries.reserve(size_t(batch) * heads * length);
@@ -178,7 +218,7 @@ mx::array attention_op(const mx::array& q, const mx::array& k, const mx::array& 
     }
     with_isa([&]<Isa I> { attend<I>(groups, scale); });
   };
-  const auto dtype = mx::promote_types(q.dtype(), mx::promote_types(k.dtype(), v.dtype()));
+  const auto dtype = bits ? q.dtype() : mx::promote_types(q.dtype(), mx::promote_types(k.dtype(), v.dtype()));
   return lazy("Attention", inputs, {{{batch, heads, length, value_width}, dtype}}, kernel, Layout::strided)[0];
 }
 
@@ -192,7 +232,9 @@ const Bindings bindings([](nb::module_& m) {
   m.def("gelu", &gelu_op, "x"_a);
   m.def("swiglu", &swiglu_op, "gate"_a, "up"_a);
   m.def("rope", &rope_op, "x"_a, "frequencies"_a, "interleaved"_a, "offsets"_a);
-  m.def("attention", &attention_op, "q"_a, "k"_a, "v"_a, "scale"_a, "causal"_a, "mask"_a.none());
+  m.def("attention", &attention_op, "q"_a, "k"_a, "v"_a, "scale"_a, "causal"_a, "mask"_a.none(), "bits"_a = 0);
+  m.def("encode", &encode_op, "x"_a, "bits"_a);
+  m.def("decode", &decode_op, "codes"_a, "bits"_a, "dtype"_a);
 });
 
 }  // namespace

@@ -156,6 +156,7 @@ const Bindings bindings([](nb::module_& m) {
   nb::class_<Weights>(m, "Weights")
       .def(nb::init<mx::array, std::optional<mx::array>, std::optional<mx::array>, int, int>(), "weights"_a,
            "codes"_a = nb::none(), "bias"_a = nb::none(), "outputs"_a = 0, "group"_a = 0)
+      .def_prop_ro("inputs", [](const Weights& self) { return self.shape.inputs; })
       .def("unpack", &unpack_arrays)
       .def("embed", &embed, "ids"_a)
       .def("matmul", &matmul, "x"_a, "experts"_a = nb::none(), "count"_a = 1);

@@ -58,6 +58,44 @@ void swiglu<kIsa>(Numbers gate, Numbers up, Numbers out, int count) {
 }
 
 template <>
+void sigmoid_gate<kIsa>(const float* gate, float* x, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    store(x + i, load(x + i, count - i) / (1 + exp(-load(gate + i, count - i))), count - i);
+  }
+}
+
+template <>
+void soft_cap<kIsa>(float* x, float cap, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    store(x + i, cap - 2 * cap / (1 + exp(load(x + i, count - i) * (2 / cap))), count - i);
+  }
+}
+
+template <>
+void scale<kIsa>(float* x, float factor, int count) {
+  for (int i = 0; i < count; i += kLanes) store(x + i, load(x + i, count - i) * factor, count - i);
+}
+
+template <>
+void product<kIsa>(const float* a, const float* b, float* out, int count) {
+  for (int i = 0; i < count; i += kLanes) store(out + i, load(a + i, count - i) * load(b + i, count - i), count - i);
+}
+
+template <>
+void add_scaled<kIsa>(const float* x, float factor, float* sum, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    store(sum + i, fma(load(x + i, count - i), splat(factor), load(sum + i, count - i)), count - i);
+  }
+}
+
+template <>
+void multiply_add<kIsa>(const float* a, const float* b, float* sum, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    store(sum + i, fma(load(a + i, count - i), load(b + i, count - i), load(sum + i, count - i)), count - i);
+  }
+}
+
+template <>
 void rotate<kIsa>(const Rope& rope, const float* angles, float* x) {
   const int pairs = rope.pairs;
   auto turn = [&](int i, float& a, float& b) {

@@ -1,68 +1,99 @@
 #include "stack.h"
 
-#include <algorithm>
 #include <cmath>
 #include <functional>
 
-#include "attention.h"
-#include "threads.h"
+#include "stack_attention.h"
+#include "stack_mlp.h"
+#include "stack_recurrent.h"
 
 namespace edgespec {
 namespace {
 
-struct Row {
-  const Part* part;
-  int position;
-  bool scored;
-};
+bool writes_cache(const Operation& operation) {
+  if (const auto* attention = std::get_if<Attention>(&operation)) return attention->key.outputs;
+  return std::holds_alternative<ShortConv>(operation) || std::holds_alternative<GatedDelta>(operation);
+}
 
-std::vector<Row> rows_of(const Pass& pass) {
-  std::vector<Row> rows;
-  for (const Part& part : pass.parts) {
-    for (int i = 0; i < part.rows; ++i) rows.push_back({&part, part.position + i, i >= part.rows - part.scored});
+// The last one that a pass must reach if nothing but the cache is wanted.
+const Branch* last_writer(const Stack& stack) {
+  const Branch* last = nullptr;
+  for (const Layer& layer : stack.layers) {
+    for (const Sublayer& sublayer : layer.sublayers) {
+      for (const Branch& branch : sublayer.branches) last = writes_cache(branch.operation) ? &branch : last;
+    }
   }
-  return rows;
+  return last;
 }
 
 template <Isa I>
 class Runner {
  public:
-  Runner(const Stack& stack, const Pass& pass) : stack_(stack), pass_(pass) {}
+  Runner(const Stack& stack, const Pass& pass) : step_(stack, pass) {}
 
   void run() {
-    embed();
     std::vector<int> scored;
     for (int row = 0; row < count_; ++row) {
-      if (rows_[row].scored) scored.push_back(row);
+      if (step_.rows[row].scored()) scored.push_back(row);
     }
-    const int depth = stack_.layers.size();
-    for (int index = 0; index < depth; ++index) {
-      tap(index);
-      extend_cache(index);
-      if (index == depth - 1 && scored.empty() && pass_.taps.empty()) return;
-      add_attention(index);
-      add_mlp(stack_.layers[index]);
-      if (stack_.control) add_control(stack_.control + size_t(index) * hidden_);
+    if (scored.empty() && pass_.taps.empty()) last_ = last_writer(stack_);
+    embed();
+    if (stack_.layer_embedding.table.outputs) embed_for_layers(stack_.layer_embedding);
+    for (const Layer& layer : stack_.layers) {
+      tap(step_.layer);
+      for (const Sublayer& sublayer : layer.sublayers) {
+        add(sublayer);
+        if (step_.only_caching) return;
+      }
+      finish(layer);
+      ++step_.layer;
     }
-    tap(depth);
-    parallel_for(count_, [&](int row) { normalize(row, stack_.norm, residual_[row]); });
+    tap(step_.layer);
+    parallel_for(count_, [&](int row) { step_.read(residual_[row], stack_.norm, residual_[row]); });
     tap(kFinalTap);
     score(scored);
+    if (!stack_.logit_cap) return;
+    const size_t width = stack_.head.outputs;
+    parallel_for(scored.size(), [&](int row) { soft_cap<I>(pass_.logits + row * width, stack_.logit_cap, width); });
   }
 
  private:
+  static void look_up_token(const Matrix& table, int token, float* out) {
+    if (token >= 0 && token < table.outputs) return look_up<I>(table, token, out);
+    std::fill_n(out, table.inputs, NAN);
+  }
+
   void embed() {
     parallel_for(count_, [&](int row) {
-      const auto& [part, position, scored] = rows_[row];
-      const int index = position - part->position, token = part->tokens[index];
+      const auto& [part, index] = step_.rows[row];
       if (part->embeddings) {
         convert<I>(part->embeddings + ptrdiff_t(index) * hidden_, residual_[row], hidden_);
-      } else if (token >= 0 && token < stack_.embedding.outputs) {
-        look_up<I>(stack_.embedding, token, residual_[row]);
       } else {
-        std::fill_n(residual_[row], hidden_, NAN);
+        look_up_token(stack_.embedding, part->tokens[index], residual_[row]);
       }
-      stack_.rope.angles(position, angles_[row]);
+      scale<I>(residual_[row], stack_.embedding_scale, hidden_);
+      Place place;
+      for (int axis = 0; axis < kAxes; ++axis) {
+        place[axis] = part->places ? part->places[axis * part->rows + index] : step_.rows[row].position();
+      }
+      for (size_t i = 0; i < stack_.ropes.size(); ++i) stack_.ropes[i].angles(place, step_.angles(i, row));
+    });
+  }
+
+  // Each layer's own input is half a projection of the embedding, and half a second embedding of the token.
+  void embed_for_layers(const LayerEmbedding& embedding) {
+    const int all = embedding.projection.outputs, width = all / stack_.layers.size();
+    const Table &inputs = step_.table(Use::layer_inputs, all), &own = step_.table(Use::first, all);
+    step_.project_in({}, step_.into(inputs, embedding.projection));
+    parallel_for(count_, [&](int row) {
+      const auto& [part, index] = step_.rows[row];
+      scale<I>(inputs[row], 1 / std::sqrt(float(hidden_)), all);
+      for (float* x = inputs[row]; x < inputs[row + 1]; x += width) {
+        rms_norm<I>(x, embedding.norm, stack_.epsilon, x, width);
+      }
+      look_up_token(embedding.table, part->embeddings ? 0 : part->tokens[index], own[row]);
+      add_scaled<I>(own[row], std::sqrt(float(width)), inputs[row], all);
+      scale<I>(inputs[row], std::sqrt(0.5f), all);
     });
   }
 
@@ -75,63 +106,34 @@ class Runner {
     }
   }
 
-  void extend_cache(int index) {
-    const Layer& layer = stack_.layers[index];
-    project(normed_.first(count_, I, {&layer.query, &layer.key, &layer.value}),
-            [&](int row) { normalize(row, layer.attention_norm, normed_[row]); },
-            {into(queries_, layer.query), into(keys_, layer.key), into(values_, layer.value)});
+  // Every branch reads the residual stream as it was, so only a sole one can add to it directly.
+  void add(const Sublayer& sublayer) {
+    if (sublayer.branches.size() == 1 && !sublayer.norm_after) return add(sublayer.branches[0], {residual_, true});
+    const Table& sum = step_.table(Use::sum, hidden_);
+    for (const Branch& branch : sublayer.branches) add(branch, {sum, &branch != &sublayer.branches[0]});
+    add_normalized(sum, sublayer.norm_after, {residual_, true});
+  }
+
+  void add(const Branch& branch, Sink sink) {
+    step_.only_caching |= &branch == last_;
+    const Sink own = branch.norm_after ? Sink{step_.table(Use::branch, hidden_), false} : sink;
+    std::visit([&](const auto& operation) { apply(step_, operation, branch.norm_before, own); }, branch.operation);
+    if (branch.norm_after) add_normalized(own.table, branch.norm_after, sink);
+  }
+
+  void add_normalized(const Table& x, Numbers gain, Sink sink) {
+    if (step_.only_caching) return;
     parallel_for(count_, [&](int row) {
-      auto place = [&](float* head, Numbers gain) {
-        if (gain) rms_norm<I>(head, gain, stack_.epsilon, head, width_);
-        rotate<I>(stack_.rope, angles_[row], head);
-      };
-      for (int head = 0; head < heads_; ++head) place(queries_[row] + head * width_, layer.query_norm);
-      const auto& [part, position, scored] = rows_[row];
-      for (int head = 0; head < key_heads_; ++head) {
-        place(keys_[row] + head * width_, layer.key_norm);
-        convert<I>(keys_[row] + head * width_, history(*part, 2 * index, head).at(position), width_);
-        convert<I>(values_[row] + head * width_, history(*part, 2 * index + 1, head).at(position), width_);
-      }
+      if (!sink.accumulate) return step_.read(x[row], gain, sink.table[row]);
+      if (gain) step_.read(x[row], gain, x[row]);
+      add_scaled<I>(x[row], 1, sink.table[row], hidden_);
     });
   }
 
-  // Each query is replaced by its result.
-  void add_attention(int index) {
-    const int sharing = heads_ / key_heads_;
-    std::vector<Query> queries;
-    std::vector<Head> heads;
-    queries.reserve(size_t(count_) * heads_);
-    heads.reserve(pass_.parts.size() * key_heads_);
-    for (int head = 0; head < key_heads_; ++head) {
-      int row = 0;
-      for (const Part& part : pass_.parts) {
-        for (const int last = row + part.rows; row < last; ++row) {
-          for (int i = 0; i < sharing; ++i) {
-            float* vector = queries_[row] + (head * sharing + i) * width_;
-            queries.push_back({vector, vector, 0, rows_[row].position + 1});
-          }
-        }
-        heads.push_back({history(part, 2 * index, head), history(part, 2 * index + 1, head),
-                         std::span(queries).last(part.rows * sharing)});
-      }
-    }
-    attend<I>(heads, 1 / std::sqrt(float(width_)));
-    const Matrix& output = stack_.layers[index].output;
-    project(queries_.first(count_, I, {&output}), [](int) {}, {into(residual_, output, true)});
-  }
-
-  void add_mlp(const Layer& layer) {
-    project(normed_.first(count_, I, {&layer.gate, &layer.up}),
-            [&](int row) { normalize(row, layer.mlp_norm, normed_[row]); },
-            {into(gates_, layer.gate), into(ups_, layer.up)});
-    project(gates_.first(count_, I, {&layer.down}),
-            [&](int row) { swiglu<I>(gates_[row], ups_[row], gates_[row], gates_.width()); },
-            {into(residual_, layer.down, true)});
-  }
-
-  void add_control(const float* vector) {
+  void finish(const Layer& layer) {
     for (int row = 0; row < count_; ++row) {
-      std::transform(vector, vector + hidden_, residual_[row], residual_[row], std::plus());
+      if (layer.scale != 1) scale<I>(residual_[row], layer.scale, hidden_);
+      if (stack_.control) add_scaled<I>(stack_.control + size_t(step_.layer) * hidden_, 1, residual_[row], hidden_);
     }
   }
 
@@ -144,7 +146,8 @@ class Runner {
     for (int row = 0; row < count; ++row) std::copy_n(residual_[rows[row]], hidden_, inputs[row]);
     const Activations x = inputs.first(2 * count, I, {&head});
     if (!x.blocks || head.bias) {
-      return project(inputs.first(count, I, {&head}), [](int) {}, {{&head, 0, head.outputs, 0, count, pass_.logits}});
+      const Product product{&head, 0, head.outputs, 0, count, pass_.logits};
+      return step_.project(inputs.first(count, I, {&head}), [](int) {}, {&product, 1});
     }
     parallel_for(count, [&](int row) {
       quantize_row<I>(x, row);
@@ -163,40 +166,38 @@ class Runner {
     });
   }
 
-  void normalize(int row, Numbers gain, float* out) { rms_norm<I>(residual_[row], gain, stack_.epsilon, out, hidden_); }
-
-  // Has `fill` write each row of x, and then multiplies.
-  template <class Fill>
-  void project(const Activations& x, Fill fill, std::initializer_list<Product> products) {
-    parallel_for(x.rows, [&](int row) { fill(row), quantize_row<I>(x, row); });
-    multiply<I>(x, products);
-  }
-
-  Product into(const Table& table, const Matrix& matrix, bool accumulate = false) const {
-    return {&matrix, 0, matrix.outputs, 0, count_, table[0], accumulate};
-  }
-
-  History history(const Part& part, int plane, int head) const {
-    return {part.pages, kPageBits, (ptrdiff_t(plane) * key_heads_ + head) * kPage * width_,
-            width_,     width_,    stack_.cache_format};
-  }
-
-  const Stack& stack_;
-  const Pass& pass_;
-  const std::vector<Row> rows_ = rows_of(pass_);
-  const Layer& shape_ = stack_.layers[0];
-  const int count_ = rows_.size(), hidden_ = stack_.embedding.inputs, width_ = stack_.head_width;
-  const int heads_ = shape_.query.outputs / width_, key_heads_ = shape_.key.outputs / width_;
-  const Table residual_{rows_.size(), hidden_}, normed_{rows_.size(), hidden_};
-  const Table angles_{rows_.size(), 2 * stack_.rope.pairs}, queries_{rows_.size(), shape_.query.outputs};
-  const Table keys_{rows_.size(), shape_.key.outputs}, values_{rows_.size(), shape_.key.outputs};
-  const Table gates_{rows_.size(), shape_.gate.outputs}, ups_{rows_.size(), shape_.gate.outputs};
+  Step<I> step_;
+  const Stack& stack_ = step_.stack;
+  const Pass& pass_ = step_.pass;
+  const int count_ = step_.count, hidden_ = step_.hidden;
+  const Table& residual_ = step_.residual();
+  const Branch* last_ = nullptr;
 };
+
+template <Isa I, class Recurrent>
+void replay_layer(const Recurrent* layer, Tape tape, States states) {
+  if (!layer) return;
+  const Scratch<float> unread(size_t(tape.rows) * layer->output.inputs);
+  advance<I>(*layer, {tape.data + layer->offsets.tape, tape.stride, tape.rows}, states, unread.get());
+}
 
 }  // namespace
 
 void run(const Stack& stack, const Pass& pass) {
   with_isa([&]<Isa I> { Runner<I>(stack, pass).run(); });
+}
+
+void replay(const Stack& stack, const float* tape, int rows, States states) {
+  for (const Layer& layer : stack.layers) {
+    for (const Sublayer& sublayer : layer.sublayers) {
+      for (const Branch& branch : sublayer.branches) {
+        with_isa([&]<Isa I> {
+          replay_layer<I>(std::get_if<ShortConv>(&branch.operation), {tape, stack.sizes.tape, rows}, states);
+          replay_layer<I>(std::get_if<GatedDelta>(&branch.operation), {tape, stack.sizes.tape, rows}, states);
+        });
+      }
+    }
+  }
 }
 
 }  // namespace edgespec

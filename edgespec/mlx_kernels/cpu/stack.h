@@ -1,43 +1,31 @@
-// A whole Llama-style model as one operation: embedding, layers, last norm and head.
+// The fused step: a whole model as one operation, from the embedding to the head.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
-#include "matrix.h"
-#include "rows.h"
+#include "stack_layers.h"
 
 namespace edgespec {
 
-constexpr int kPageBits = 6;
-constexpr int kPage =
-    1 << kPageBits;  // positions in a page of the cache, which is [layers][keys, values][heads][kPage][width]
 constexpr int kFinalTap = -1;
 
-struct Layer {
-  Numbers attention_norm, mlp_norm;
-  Numbers query_norm, key_norm;  // or null
-  Matrix query, key, value, output, gate, up, down;
-};
-
-struct Stack {
-  Matrix embedding, head;
-  std::vector<Layer> layers;
-  Numbers norm;
-  int head_width;
-  float epsilon;
-  Rope rope;
-  Format cache_format;
-  const float* control = nullptr;  // [layers][hidden], added to each layer's output, or null
+// What the recurrent layers of one sequence hold before and after some rows.
+struct States {
+  const float* before = nullptr;
+  float* after = nullptr;
 };
 
 // One sequence's part of a pass.
 struct Part {
   const int32_t* tokens;
   int rows, scored;
-  int position;             // of its first row
-  void* const* pages;       // enough for its last row
-  Numbers embeddings = {};  // [rows][hidden] in place of the tokens' own, or null
+  int position;                           // of its first row
+  std::vector<std::vector<void*>> pages;  // of each pool, up to its last row. Those before a window may be null.
+  States states = {};
+  float* tape = nullptr;        // [rows][tape width], to be filled for `replay`, or null
+  Numbers embeddings = {};      // [rows][hidden] in place of the tokens' own, or null
+  const int* places = nullptr;  // [kAxes][rows] for RoPE in place of the positions, or null
 };
 
 struct Pass {
@@ -49,5 +37,8 @@ struct Pass {
 
 // Writes the rows' keys and values into the pages. A token outside the embedding gives NaN.
 void run(const Stack& stack, const Pass& pass);
+
+// The state after the first rows of a pass, from its tape. No weight matrix is read.
+void replay(const Stack& stack, const float* tape, int rows, States states);
 
 }  // namespace edgespec

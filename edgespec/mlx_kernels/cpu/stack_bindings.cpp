@@ -1,169 +1,227 @@
-// The fused step, as an operation on MLX arrays.
-#include <mlx/ops.h>
-#include <mlx/transforms.h>
-#include <nanobind/stl/map.h>
+// The fused step and its pages, as operations on MLX arrays.
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
 #include <cstring>
 
-#include "stack.h"
-#include "weights.h"
+#include "stack_reader.h"
+#include "threads.h"
 
 namespace edgespec {
 namespace {
 
-// The attention, MLP, query and key norms, then the matrices in the order of `Layer`.
-using LayerArrays =
-    std::tuple<mx::array, mx::array, std::optional<mx::array>, std::optional<mx::array>, std::vector<Weights>>;
+using Arrays = std::vector<mx::array>;
 
-// Tokens, rows scored, position, pages, and the array that says when the pages' earlier positions are written.
-using PartArrays = std::tuple<mx::array, int, int, std::vector<mx::array>, mx::array>;
-
-// Weights are too many to be inputs of every step, so they are evaluated once and their memory is kept.
-struct HeldStack : Stack {
-  Buffer hold(mx::array array) {
-    array = mx::contiguous(array);
-    mx::eval(array);
-    memory.push_back(array.data_shared_ptr());
-    return {array.data<char>(), array.strides(), array.dtype()};
-  }
-
-  Numbers hold(const std::optional<mx::array>& gain, int width) {
-    require(!gain || (is_float(*gain) && gain->size() == size_t(width)), "A norm does not fit the model.");
-    return gain ? hold(*gain).numbers() : Numbers{};
-  }
-
-  Matrix hold(const Weights& weights, int outputs, int inputs) {
-    require(weights.shape.outputs == outputs && weights.shape.inputs == inputs, "A matrix does not fit the model.");
-    Buffers buffers;
-    for (const auto& array : weights.arrays) buffers.push_back(hold(array));
-    return weights.binder()(buffers.data());
-  }
-
-  std::vector<std::shared_ptr<mx::array::Data>> memory;
-};
-
-class FusedModel {
+class PagePool {
  public:
-  FusedModel(const Weights& embedding, const std::vector<LayerArrays>& layers, const mx::array& norm,
-             const Weights& head, int width, float epsilon, const mx::array& frequencies, bool interleaved,
-             float rope_gain, const std::optional<mx::array>& control)
-      : dtype_(embedding.dtype()) {
-    require(!layers.empty() && width > 0, "The model has no layers.");
-    require(frequencies.dtype() == mx::float32 && 2 * frequencies.size() <= size_t(width),
-            "RoPE does not fit the model.");
-    HeldStack& s = *stack_;
-    const auto& first = std::get<4>(layers[0]);
-    const int hidden = embedding.shape.inputs, queries = first.at(0).shape.outputs, keys = first.at(1).shape.outputs;
-    const int inner = first.at(4).shape.outputs;
-    require(keys % width == 0 && queries % keys == 0, "The heads do not fit each other.");
-    for (const auto& [attention_norm, mlp_norm, query_norm, key_norm, w] : layers) {
-      s.layers.push_back({s.hold(attention_norm, hidden), s.hold(mlp_norm, hidden), s.hold(query_norm, width),
-                          s.hold(key_norm, width), s.hold(w.at(0), queries, hidden), s.hold(w.at(1), keys, hidden),
-                          s.hold(w.at(2), keys, hidden), s.hold(w.at(3), hidden, queries),
-                          s.hold(w.at(4), inner, hidden), s.hold(w.at(5), inner, hidden),
-                          s.hold(w.at(6), hidden, inner)});
-    }
-    s.embedding = s.hold(embedding, embedding.shape.outputs, hidden);
-    s.head = s.hold(head, head.shape.outputs, hidden);
-    s.norm = s.hold(norm, hidden);
-    s.head_width = width, s.epsilon = epsilon;
-    s.rope = {int(frequencies.size()), interleaved, s.hold(frequencies).as<float>(), rope_gain};
-    if (control) {
-      require(control->dtype() == mx::float32 && control->shape() == mx::Shape{int(layers.size()), hidden},
-              "The control vectors do not fit the model.");
-      s.control = s.hold(*control).as<float>();
-    }
-    s.cache_format = format_of(page_dtype());
-    page_shape_ = {int(layers.size()), 2, keys / width, kPage, width};
+  explicit PagePool(const LayerPool& pool) : pool(pool) {}
+
+  mx::Shape shape(int positions = kPage) const {
+    return {pool.layers, 2, pool.key_heads, positions, pool.row.bits ? int(pool.row.bytes()) : pool.row.width};
+  }
+
+  mx::Dtype dtype() const {
+    return pool.row.bits ? mx::uint8 : pool.row.format == Format::f32 ? mx::float32 : mx::float16;
   }
 
   // A page that starts with the first `count` positions of `source`. The rest is not initialized.
   mx::array new_page(const std::optional<mx::array>& source, int count) const {
-    std::vector<mx::array> inputs;
-    if (source) {
-      mx::Shape shape = page_shape_;
-      if (source->ndim() == shape.size()) shape[3] = source->shape(3);
-      require(source->shape() == shape && source->dtype() == page_dtype() && count > 0 &&
-                  count <= std::min(shape[3], kPage),
-              "The page does not fit the model.");
-      inputs.push_back(*source);
-    }
-    const size_t heads = page_shape_[0] * 2 * page_shape_[2], row = page_shape_[4] * page_dtype().size();
-    const size_t held = source ? source->shape(3) : 0;
-    return lazy("NewPage", inputs, {{page_shape_, page_dtype()}}, [=](const Buffers& in, const Buffers& out) {
+    const int held = source && source->ndim() == 5 ? source->shape(3) : 0;
+    require(!source || (source->shape() == shape(held) && source->dtype() == dtype() && count > 0 &&
+                        count <= std::min(held, kPage)),
+            "The page does not fit the model.");
+    const size_t heads = pool.layers * 2 * pool.key_heads, row = pool.row.bytes();
+    auto kernel = [=](const Buffers& in, const Buffers& out) {
       for (size_t head = 0; held && head < heads; ++head) {
         std::memcpy(out[0].as<char>() + head * kPage * row, in[0].as<char>() + head * held * row, count * row);
       }
-    })[0];
-  }
-
-  // Logits, features, and an array that is ready once the pages are written. The pages must be row-major.
-  // `embeddings` holds those of the parts that have any, by their index in the batch.
-  std::vector<mx::array> step(const std::vector<PartArrays>& batch, const std::vector<int>& taps,
-                              const std::map<int, mx::array>& embeddings) const {
-    for (int tap : taps) require(tap >= kFinalTap && tap <= page_shape_[0], "The model has no such layer to tap.");
-    std::vector<mx::array> inputs;
-    std::vector<Part> parts;
-    int rows = 0, all_scored = 0;
-    for (const auto& [tokens, scored, position, pages, written] : batch) {
-      const int count = tokens.size();
-      require(count > 0 && scored >= 0 && scored <= count && position >= 0, "The rows do not fit their counts.");
-      require(pages.size() == size_t(ceil_div(position + count, kPage)), "The pages do not fit the rows.");
-      for (const auto& page : pages)
-        require(page.shape() == page_shape_ && page.dtype() == page_dtype(), "The page does not fit the model.");
-      inputs.insert(inputs.end(), {written, mx::contiguous(mx::astype(tokens, mx::int32))});
-      inputs.insert(inputs.end(), pages.begin(), pages.end());
-      parts.push_back({nullptr, count, scored, position, nullptr});
-      rows += count, all_scored += scored;
-    }
-    std::vector<int> embedded;  // parts, whose embeddings are the last inputs
-    for (const auto& [index, array] : embeddings) {
-      require(size_t(index) < parts.size() && is_float(array) &&
-                  array.shape() == mx::Shape{parts[index].rows, stack_->embedding.inputs},
-              "The embeddings do not fit the rows.");
-      embedded.push_back(index);
-      inputs.push_back(mx::contiguous(array));
-    }
-    const Result logits{{all_scored, stack_->head.outputs}, mx::float32};
-    const Result features{{rows, int(taps.size()) * stack_->embedding.inputs}, dtype_};
-    auto kernel = [stack = stack_, parts, taps, embedded](const Buffers& in, const Buffers& out) {
-      std::vector<void*> pointers;
-      for (const Buffer& buffer : in) pointers.push_back(buffer.data);
-      Pass pass{parts, taps, out[0].as<float>(), out[1].numbers()};
-      void** next = pointers.data();
-      for (Part& part : pass.parts) {
-        part.tokens = static_cast<int32_t*>(next[1]), part.pages = next + 2;
-        next += 2 + ceil_div(part.position + part.rows, kPage);
-      }
-      auto given = in.end() - embedded.size();
-      for (int index : embedded) pass.parts[index].embeddings = given++->numbers();
-      run(*stack, pass);
-      *out[2].as<bool>() = true;
     };
-    return lazy("FusedStep", std::move(inputs), {logits, features, {{}, mx::bool_}}, kernel, Layout::strided);
+    return lazy("NewPage", source ? Arrays{*source} : Arrays{}, {{shape(), dtype()}}, kernel)[0];
   }
 
-  std::vector<int> page_shape() const { return {page_shape_.begin(), page_shape_.end()}; }
-  mx::Dtype page_dtype() const { return dtype_ == mx::float32 ? mx::float32 : mx::float16; }
+  // Checks the latest pages of a sequence, which must reach from what `position` sees to `end`.
+  void check(const Arrays& pages, int position, int end) const {
+    const int dropped = ceil_div(end, kPage) - int(pages.size());
+    require(dropped >= 0 && dropped * kPage <= first_seen(position), "The pages do not fit the rows.");
+    for (const auto& page : pages) {
+      require(page.shape() == shape() && page.dtype() == dtype(), "The page does not fit the model.");
+    }
+  }
+
+  int first_seen(int position) const { return pool.window ? std::max(0, position + 1 - pool.window) : 0; }
+
+  const LayerPool pool;
+};
+
+// Takes the buffers of a kernel in the order in which they were listed.
+class BufferQueue {
+ public:
+  explicit BufferQueue(const Buffers& buffers) : next_(buffers.data()) {}
+  const Buffer& take() { return *next_++; }
+
+  // The last `held` of the pages up to `end`.
+  std::vector<void*> take_pages(int held, int end) {
+    std::vector<void*> pages(ceil_div(end, kPage) - held);
+    while (held--) pages.push_back(take().data);
+    return pages;
+  }
 
  private:
-  std::shared_ptr<HeldStack> stack_ = std::make_shared<HeldStack>();
-  mx::Dtype dtype_;
-  mx::Shape page_shape_;
+  const Buffer* next_;
+};
+
+// One sequence's part of a pass, as `Part` in models/runners/fused/runner.py has it.
+using GivenPart = std::tuple<mx::array, int, int, std::vector<Arrays>, mx::array, std::optional<mx::array>, bool,
+                             std::optional<mx::array>, std::vector<int>>;
+
+// What a kernel must remember of that. Its arrays arrive as buffers.
+struct PartShape {
+  int rows, scored, position;
+  std::vector<int> pages_held;
+  bool recurrent, taped, embedded;
+  std::vector<int> places;
+
+  Part bind(BufferQueue& in, BufferQueue& out) const {
+    in.take();  // only waited for
+    Part part{in.take().as<int32_t>(), rows, scored, position};
+    for (int held : pages_held) part.pages.push_back(in.take_pages(held, position + rows));
+    if (recurrent) part.states = {in.take().as<float>(), out.take().as<float>()};
+    if (taped) part.tape = out.take().as<float>();
+    if (embedded) part.embeddings = in.take().numbers();
+    if (!places.empty()) part.places = places.data();
+    return part;
+  }
+};
+
+class FusedModel {
+ public:
+  FusedModel(nb::handle model, const std::optional<mx::array>& control, int kv_bits)
+      : stack_(std::make_shared<HeldStack>(model, control, kv_bits)) {
+    for (const LayerPool& pool : stack_->pools) pools.emplace_back(pool);
+  }
+
+  // Logits, features, an array that is ready once the pages are written, and then each part's state and tape, if it
+  // has them. The pages must be row-major.
+  Arrays step(const std::vector<GivenPart>& batch, const std::vector<int>& taps) const {
+    for (int tap : taps) {
+      require(tap >= kFinalTap && tap <= int(stack_->layers.size()), "The model has no such layer to tap.");
+    }
+    Arrays inputs;
+    std::vector<Result> results;
+    std::vector<PartShape> parts;
+    int rows = 0, scored = 0;
+    for (const GivenPart& given : batch) {
+      parts.push_back(add_part(given, inputs, results));
+      rows += parts.back().rows, scored += parts.back().scored;
+    }
+    const Result logits{{scored, stack_->head.outputs}, mx::float32};
+    const Result features{{rows, int(taps.size()) * stack_->embedding.inputs}, stack_->dtype};
+    results.insert(results.begin(), {logits, features, {{}, mx::bool_}});
+    auto kernel = [stack = stack_, parts, taps](const Buffers& inputs, const Buffers& outputs) {
+      BufferQueue in(inputs), out(outputs);
+      Pass pass{{}, taps, out.take().as<float>(), out.take().numbers()};
+      *out.take().as<bool>() = true;
+      for (const PartShape& part : parts) pass.parts.push_back(part.bind(in, out));
+      run(*stack, pass);
+    };
+    return lazy("FusedStep", std::move(inputs), results, kernel, Layout::strided);
+  }
+
+  mx::array replay_rows(const mx::array& state, const mx::array& tape, int rows) const {
+    check_state(state);
+    require(tape.dtype() == mx::float32 && tape.ndim() == 2 && size_t(tape.shape(1)) == stack_->sizes.tape &&
+                rows > 0 && rows <= tape.shape(0),
+            "The tape does not have those rows.");
+    return lazy("Replay", {state, tape}, {{state.shape(), mx::float32}},
+                [stack = stack_, rows](const Buffers& in, const Buffers& out) {
+                  replay(*stack, in[1].as<float>(), rows, {in[0].as<float>(), out[0].as<float>()});
+                })[0];
+  }
+
+  int pool_of(size_t layer) const { return stack_->attention_of(layer).pool; }
+
+  // The keys and the values that the last of `length` rows saw in a layer, each [1, key heads, rows, width].
+  Arrays attended(size_t layer, Arrays pages, const mx::array& written, int length) const {
+    const PagePool& own = pools[pool_of(layer)];
+    require(length > 0, "The cache is empty.");
+    own.check(pages, length - 1, length);
+    const int begin = own.first_seen(length - 1), rows = length - begin, held = pages.size();
+    const Result result{{1, own.pool.key_heads, rows, own.pool.row.width}, stack_->dtype};
+    auto kernel = [=, pool = own.pool, slot = stack_->attention_of(layer).slot](const Buffers& in, const Buffers& out) {
+      const auto pointers = BufferQueue(in).take_pages(held, length);
+      parallel_for(2 * pool.key_heads, [&](int task) {
+        const History history = pool.history(pointers.data(), slot, task % 2, task / 2);
+        for (ptrdiff_t row = 0; row < rows; ++row) {
+          const Numbers to = out[task % 2].numbers() + (ptrdiff_t(task / 2) * rows + row) * pool.row.width;
+          with_isa([&]<Isa I> { read_row<I>(history.at(begin + row), pool.row, to); });
+        }
+      });
+    };
+    pages.push_back(written);
+    return lazy("Attended", std::move(pages), {result, result}, kernel, Layout::strided);
+  }
+
+  int state_size() const { return stack_->sizes.state; }
+
+  std::vector<PagePool> pools;
+
+ private:
+  PartShape add_part(const GivenPart& given, Arrays& inputs, std::vector<Result>& results) const {
+    const auto& [tokens, scored, position, pages, written, state, taped, embeddings, places] = given;
+    const int rows = tokens.size();
+    require(rows > 0 && scored >= 0 && scored <= rows && position >= 0, "The rows do not fit their counts.");
+    require(places.empty() || places.size() == size_t(kAxes) * rows, "The positions do not fit the rows.");
+    require(pages.size() == pools.size() && state.has_value() == (stack_->sizes.tape > 0) && (state || !taped),
+            "The cache does not fit the model.");
+    PartShape part{rows, scored, position, {}, state.has_value(), taped, embeddings.has_value(), places};
+    inputs.insert(inputs.end(), {written, mx::contiguous(mx::astype(tokens, mx::int32))});
+    for (size_t i = 0; i < pools.size(); ++i) {
+      pools[i].check(pages[i], position, position + rows);
+      inputs.insert(inputs.end(), pages[i].begin(), pages[i].end());
+      part.pages_held.push_back(pages[i].size());
+    }
+    if (state) {
+      check_state(*state);
+      inputs.push_back(mx::contiguous(*state));
+      results.push_back({state->shape(), mx::float32});
+    }
+    if (taped) results.push_back({{rows, int(stack_->sizes.tape)}, mx::float32});
+    if (embeddings) {
+      require(is_float(*embeddings) && embeddings->shape() == mx::Shape{rows, stack_->embedding.inputs},
+              "The embeddings do not fit the rows.");
+      inputs.push_back(mx::contiguous(*embeddings));
+    }
+    return part;
+  }
+
+  void check_state(const mx::array& state) const {
+    require(state.dtype() == mx::float32 && state.shape() == mx::Shape{state_size()},
+            "The state does not fit the model.");
+  }
+
+  std::shared_ptr<const HeldStack> stack_;
 };
 
 const Bindings bindings([](nb::module_& m) {
   using namespace nb::literals;
+  nb::class_<PagePool>(m, "PagePool")
+      .def_prop_ro("window", [](const PagePool& self) { return self.pool.window; })
+      .def(
+          "fits",
+          [](const PagePool& self, const mx::array& page, int positions) {
+            return page.shape() == self.shape(positions) && page.dtype() == self.dtype();
+          },
+          "page"_a, "positions"_a)
+      .def("new_page", &PagePool::new_page, "source"_a = nb::none(), "count"_a = 0);
   nb::class_<FusedModel>(m, "FusedModel")
-      .def(nb::init<Weights, std::vector<LayerArrays>, mx::array, Weights, int, float, mx::array, bool, float,
-                    std::optional<mx::array>>(),
-           "embedding"_a, "layers"_a, "norm"_a, "head"_a, "width"_a, "epsilon"_a, "frequencies"_a, "interleaved"_a,
-           "rope_gain"_a, "control"_a = nb::none())
-      .def_prop_ro("page_shape", &FusedModel::page_shape)
-      .def_prop_ro("page_dtype", &FusedModel::page_dtype)
-      .def("new_page", &FusedModel::new_page, "source"_a = nb::none(), "count"_a = 0)
-      .def("step", &FusedModel::step, "batch"_a, "taps"_a, "embeddings"_a = nb::dict());
+      .def(nb::init<nb::handle, std::optional<mx::array>, int>(), "model"_a, "control"_a.none(), "kv_bits"_a)
+      .def_prop_ro(
+          "pools", [](const FusedModel& self) { return self.pools; }, nb::rv_policy::move)
+      .def_prop_ro("state_size", &FusedModel::state_size)
+      .def("step", &FusedModel::step, "batch"_a, "taps"_a)
+      .def("replay", &FusedModel::replay_rows, "state"_a, "tape"_a, "rows"_a)
+      .def("pool_of", &FusedModel::pool_of, "layer"_a)
+      .def("attended", &FusedModel::attended, "layer"_a, "pages"_a, "written"_a, "length"_a);
 });
 
 }  // namespace

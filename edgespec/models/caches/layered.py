@@ -9,8 +9,17 @@ import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache, make_prompt_cache
 
 from edgespec.models.backends import Backend
+from edgespec.models.caches.coded import CodedStore
 from edgespec.models.caches.recurrent import RecurrentStore
-from edgespec.models.caches.stores import FullStore, QuantizedStore, SnapshotStore, Store, UnpackingStore, WindowStore
+from edgespec.models.caches.stores import (
+    FullStore,
+    QuantizedStore,
+    SnapshotStore,
+    Store,
+    UnpackingStore,
+    WindowStore,
+    unpacked,
+)
 from edgespec.models.protocols import Arrays, Mark
 
 
@@ -31,6 +40,8 @@ class Layout:
     def _full_attention(self, original: KVCache) -> Store:
         if self.kv_bits is None:
             return FullStore()
+        if self.backend.native:
+            return CodedStore(self.kv_bits)
         return UnpackingStore(self.kv_bits) if self.unpacks else QuantizedStore(bits=self.kv_bits)
 
 
@@ -64,6 +75,15 @@ class LayeredCache:
         fork = LayeredCache(self._layout)
         fork.load(self.export(), self.length)
         return fork
+
+    def attended(self, layer: int) -> tuple[mx.array, mx.array]:
+        store = self.layers[layer]
+        keys, values = store.keys_and_values()
+        if isinstance(store, QuantizedStore):
+            return unpacked(keys, store.bits), unpacked(values, store.bits)
+        if isinstance(store, WindowStore):
+            return keys[:, :, -store.max_size :], values[:, :, -store.max_size :]
+        return keys, values
 
     def arrays(self) -> list[mx.array]:
         return [array for store in self.stores for array in store.arrays()]

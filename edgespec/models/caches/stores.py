@@ -87,11 +87,15 @@ class QuantizedStore(_Attention, QuantizedKVCache):
     """Full attention in 4 or 8 bits, which mlx-lm's attention reads as it is."""
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
-        widths = (keys.shape[-1], values.shape[-1])
-        if odd := [width for width in widths if width % 32]:
-            raise ValueError(f"its heads are {odd[0]} wide, which is not a multiple of 32")
-        self.group_size = 64 if all(width % 64 == 0 for width in widths) else 32
+        check_quantizable(keys, values)
+        self.group_size = 32 if keys.shape[-1] % 64 or values.shape[-1] % 64 else 64
         return super().update_and_fetch(keys, values)
+
+
+def check_quantizable(keys: mx.array, values: mx.array) -> None:
+    for width in (keys.shape[-1], values.shape[-1]):
+        if width % 32:
+            raise ValueError(f"its heads are {width} wide, which is not a multiple of 32")
 
 
 class UnpackingStore(_Attention):

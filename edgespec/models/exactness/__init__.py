@@ -25,7 +25,7 @@ def exact_runner(
         return None
     stock = StockRunner(layout)
     stores = stock.new_cache().stores
-    if any(isinstance(store, UnpackingStore) for store in stores) and not layout.backend.native:
+    if any(isinstance(store, UnpackingStore) for store in stores):
         cost = "Exact rows must unpack a quantized cache at each step"
         if not wanted:
             notice(f"{cost}, so they are off and {_RISK}; --exact turns them on.")

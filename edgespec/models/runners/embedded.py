@@ -48,6 +48,12 @@ def rope_sections(module: nn.Module) -> Sequence[int] | None:
     return rope.get("mrope_section", _USUAL_SECTIONS)
 
 
+def rope_axes(frequencies: np.ndarray, sections: Sequence[int]) -> np.ndarray:
+    """The axis that each frequency follows, by its index. Height and width take turns until each has its share."""
+    axes = frequencies % 3
+    return np.where(frequencies < 3 * np.array(sections[:3])[axes], axes, 0)
+
+
 @contextlib.contextmanager
 def positioned(layers: Sequence[nn.Module], locate: Locate, sections: Sequence[int] | None) -> Iterator[None]:
     """In this block the layers turn rows by their positions, and not their indices. Without `sections`, by time."""
@@ -83,11 +89,9 @@ class _PositionedRope:
         return self._rope(x.swapaxes(0, 2), offset=mx.array(positions, mx.int32)).swapaxes(0, 2)
 
     def _follows(self, axis: int, width: int) -> mx.array:
-        """Which numbers of a head an axis turns. The axes take the frequencies in turn, until each has its share."""
+        """Which numbers of a head an axis turns."""
         assert self._sections
-        pairs = self._rope.dims // 2
-        frequency = np.arange(width) % pairs
-        return mx.array((frequency % 3 == axis) & (frequency < 3 * self._sections[axis]))
+        return mx.array(rope_axes(np.arange(width) % (self._rope.dims // 2), self._sections) == axis)
 
 
 def _sees_ahead(module: nn.Module, store: Any) -> bool:

@@ -19,6 +19,8 @@ from edgespec.models.vision.native import NATIVE_TOWER_LAYERS
 NUMERICS = 2
 
 _active = ContextVar("native_ops", default=False)
+# Inside `native_ops`, by the id of each array from `decoded`: that array, its codes and their bits.
+_codes: ContextVar[dict[int, tuple[mx.array, mx.array, int]]] = ContextVar("codes")
 
 
 def accelerate(module: nn.Module) -> None:
@@ -46,11 +48,19 @@ def uncovered_formats(module: nn.Module) -> set[str]:
 def native_ops() -> Iterator[None]:
     """Attention, RMS norm, RoPE and SwiGLU are native inside this block, in this thread only."""
     _install()
-    token = _active.set(True)
+    active, codes = _active.set(True), _codes.set({})
     try:
         yield
     finally:
-        _active.reset(token)
+        _active.reset(active)
+        _codes.reset(codes)
+
+
+def decoded(codes: mx.array, bits: int, dtype: mx.Dtype) -> mx.array:
+    """Quantized keys or values as floats, which stay unevaluated if only native attention reads them."""
+    floats = native().decode(codes, bits, dtype)
+    _codes.get({})[id(floats)] = floats, codes, bits
+    return floats
 
 
 @cache
@@ -113,11 +123,14 @@ def _attention(
 ) -> mx.array | None:
     if any(other is not None for other in others.values()) or not _covered(q, k, v) or q.shape[0] != k.shape[0]:
         return None
+    bits, coded = 0, _codes.get()
+    if id(k) in coded and id(v) in coded:
+        (_, k, bits), (_, v, _) = coded[id(k)], coded[id(v)]
     if not isinstance(mask, mx.array):
-        return native().attention(q, k, v, scale, mask == "causal", None)
+        return native().attention(q, k, v, scale, mask == "causal", None, bits)
     if mask.dtype != mx.bool_ or mask.shape[-1:] != k.shape[2:3]:
         return None
-    return native().attention(q, k, v, scale, False, mask)
+    return native().attention(q, k, v, scale, False, mask, bits)
 
 
 _switched_swiglu = _switch(activations.swiglu, _swiglu)

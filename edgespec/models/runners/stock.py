@@ -24,7 +24,7 @@ class StockRunner:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._shares = all(type(layer) is FullStore for layer in self.new_cache().layers)
+        self._shares = all(isinstance(layer, FullStore) for layer in self.new_cache().layers)
         if self._shares:
             attend_separately(layout.module)
 

@@ -19,34 +19,40 @@ struct Case {
   int hidden, inner, heads, key_heads, width, bits, group;
   Format format;
   float tolerance;  // of the error's norm over the logits'. int8 activations can round either way.
+  int cache_bits = 0;
 };
 
 class Model {
  public:
   explicit Model(const Case& c) : case_(c) {
-    const int queries = c.heads * c.width, keys = c.key_heads * c.width;
-    for (int i = 0; i < 2; ++i) {
-      stack_.layers.push_back({gain(c.hidden), gain(c.hidden), gain(c.width), gain(c.width), matrix(queries, c.hidden),
-                               matrix(keys, c.hidden), matrix(keys, c.hidden), matrix(c.hidden, queries),
-                               matrix(c.inner, c.hidden), matrix(c.inner, c.hidden), matrix(c.hidden, c.inner)});
-    }
+    const Format format = c.format == Format::f32 ? Format::f32 : Format::f16;
+    stack_.pools = {{1, c.key_heads, 0, {c.width, format, c.cache_bits}}, {1, c.key_heads, 9, {c.width, format}}};
+    stack_.ropes = {{c.width / 2, c.bits == 4, floats(c.width / 2), 1}};
+    stack_.layers = {{{sublayer(attention(0)), sublayer(mlp(Activation::silu))}},
+                     {{sublayer(gated_delta()), sublayer(short_conv())}},
+                     {{sublayer(attention(1)), sublayer(mlp(Activation::gelu), gain(c.hidden))}, 0.9f}};
+    if (c.hidden % kPanel == 0) stack_.layers[1].sublayers.push_back(sublayer(experts()));
     stack_.embedding = stack_.head = matrix(kVocabulary, c.hidden);
     if (c.group != 32) stack_.head.bias = {};
-    stack_.norm = gain(c.hidden);
-    stack_.head_width = c.width, stack_.epsilon = 1e-5f;
-    stack_.rope = {c.width / 2, c.bits == 4, static_cast<float*>(random(c.width / 2, 0, 1, Format::f32).data), 1};
-    stack_.cache_format = c.format == Format::f32 ? Format::f32 : Format::f16;
+    stack_.norm = gain(c.hidden), stack_.epsilon = 1e-5f, stack_.logit_cap = 5;
     for (int32_t& token : tokens_) token = engine_() % kVocabulary;
   }
 
+  // Each pass also replays its rows, which must give the same state.
   std::vector<float> logits(int step) {
-    std::vector<float> logits(kRows * kVocabulary);
-    const size_t page = 4 * case_.key_heads * kPage * case_.width * size_of(stack_.cache_format);
-    void* pages[] = {allocate(page), allocate(page)};
+    std::vector<float> logits(kRows * kVocabulary), state(stack_.sizes.state), after(state), replayed(state);
+    std::vector<std::vector<void*>> pages;
+    for (const LayerPool& pool : stack_.pools)
+      pages.push_back({allocate(pool.page_bytes()), allocate(pool.page_bytes())});
     for (int row = 0; row < kRows; row += step) {
       const int rows = std::min(step, kRows - row);
       const Numbers features{allocate(rows * 2 * case_.hidden * size_of(case_.format)), case_.format};
-      run(stack_, {{{tokens_ + row, rows, rows, row, pages}}, {1, kFinalTap}, &logits[row * kVocabulary], features});
+      std::vector<float> tape(rows * stack_.sizes.tape);
+      const Part part{tokens_ + row, rows, rows, row, pages, {state.data(), after.data()}, tape.data()};
+      run(stack_, {{part}, {1, kFinalTap}, &logits[row * kVocabulary], features});
+      replay(stack_, tape.data(), rows, {state.data(), replayed.data()});
+      if (replayed != after) logits[0] = NAN;
+      state = after;
     }
     return logits;
   }
@@ -56,6 +62,72 @@ class Model {
   Numbers numbers(size_t count, Format format) { return {allocate(count * size_of(format)), format}; }
   uint32_t* words(size_t count) { return static_cast<uint32_t*>(allocate(4 * count)); }
   Numbers gain(int count) { return random(count, 1, 0.2f, case_.format); }
+
+  const float* floats(int count, float mean = 0) {
+    return static_cast<float*>(random(count, mean, 0.5f, Format::f32).data);
+  }
+
+  Sublayer sublayer(const Operation& operation, Numbers after = {}) {
+    return {{{gain(case_.hidden), operation, {}}}, after};
+  }
+
+  Attention attention(int pool) {
+    const int hidden = case_.hidden, width = case_.width, queries = case_.heads * width, keys = case_.key_heads * width;
+    const bool gated = pool == 1;
+    return {matrix(gated ? 2 * queries : queries, hidden),
+            matrix(keys, hidden),
+            matrix(keys, hidden),
+            matrix(hidden, queries),
+            gain(width),
+            gain(width),
+            gated,
+            gated,
+            false,
+            1 / std::sqrt(float(width)),
+            0,
+            pool,
+            0};
+  }
+
+  Mlp mlp(Activation activation) {
+    const int hidden = case_.hidden, inner = case_.inner;
+    return {matrix(inner, hidden), matrix(inner, hidden), matrix(hidden, inner), matrix(1, hidden), activation};
+  }
+
+  // All are chosen, since the sets may round a near-tie either way.
+  Experts experts() {
+    const int hidden = case_.hidden, inner = case_.inner;
+    return {matrix(3, hidden),         matrix(3 * inner, hidden), matrix(3 * inner, hidden),
+            matrix(3 * hidden, inner), Activation::silu,          3};
+  }
+
+  ShortConv short_conv() {
+    const int hidden = case_.hidden;
+    ShortConv layer{
+        matrix(3 * hidden, hidden), matrix(hidden, hidden), {hidden, 3, floats(3 * hidden), floats(hidden)}};
+    layer.offsets = stack_.reserve(layer.state_size(), layer.tape_width());
+    return layer;
+  }
+
+  GatedDelta gated_delta() {
+    const int hidden = case_.hidden, heads = case_.heads, width = case_.width;
+    const int channels = 2 * case_.key_heads * 5 + heads * width;
+    GatedDelta layer{matrix(channels, hidden),
+                     matrix(heads * width, hidden),
+                     matrix(heads, hidden),
+                     matrix(heads, hidden),
+                     matrix(hidden, heads * width),
+                     {channels, 4, floats(4 * channels)},
+                     case_.key_heads,
+                     5,
+                     heads,
+                     width,
+                     floats(heads, 2),
+                     floats(heads),
+                     gain(width)};
+    layer.offsets = stack_.reserve(layer.state_size(), layer.tape_width());
+    return layer;
+  }
 
   Numbers random(int count, float mean, float deviation, Format format) {
     std::vector<float> values(count);
@@ -120,9 +192,10 @@ float distance(const std::vector<float>& values, const std::vector<float>& expec
 
 int main() {
   const Case cases[] = {
-      {37, 51, 3, 1, 7, 0, 0, Format::f32, 1e-5f},    {33, 17, 2, 2, 70, 0, 0, Format::f16, 2e-3f},
-      {50, 3, 4, 2, 18, 0, 0, Format::bf16, 2e-3f},   {96, 160, 4, 1, 24, 8, 32, Format::bf16, 3e-2f},
-      {64, 192, 16, 2, 4, 4, 64, Format::f16, 3e-2f}, {128, 128, 1, 1, 128, 8, 128, Format::f32, 3e-2f},
+      {37, 51, 3, 1, 7, 0, 0, Format::f32, 1e-5f},     {33, 17, 2, 2, 70, 0, 0, Format::f16, 2e-3f},
+      {50, 3, 4, 2, 18, 0, 0, Format::bf16, 2e-3f},    {96, 160, 4, 1, 24, 8, 32, Format::bf16, 3e-2f},
+      {64, 192, 16, 2, 4, 4, 64, Format::f16, 3e-2f},  {128, 128, 1, 1, 128, 8, 128, Format::f32, 3e-2f, 8},
+      {35, 20, 2, 1, 96, 0, 0, Format::f32, 3e-2f, 4},
   };
   for (const std::string& isa : supported_isas()) {
     for (const Case& c : cases) {

@@ -1,0 +1,161 @@
+"""The cache of the fused step: pages of keys and values, and one state for all the recurrent layers.
+
+A pass writes the pages in place, which MLX cannot see. So each pass waits for `written`, the end of the pass before
+it, and a page that a fork or an export also holds is copied before it is written.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self, cast
+
+import mlx.core as mx
+
+from edgespec import limits
+from edgespec.models.protocols import Arrays, Mark
+
+PAGE = 64  # positions, as in the native extension
+_UNDOABLE = limits.DRAFT_TOKENS + 2  # rows kept beyond a window, so that the pass before the latest can be undone too
+
+
+class Pages:
+    """The pages of one pool of layers, each [layers, 2, key heads, positions, row]. A window drops its oldest.
+
+    Rows are float16, float32 for a float32 model, or bytes if they are quantized. Exported pages are numbered from the
+    start of the sequence, and the last is cut to length.
+    """
+
+    def __init__(self, pool: Any, name: str) -> None:
+        self._pool, self._name = pool, name
+        self.window: int = pool.window
+        self.held: list[mx.array] = []
+        self._first = 0  # the number of the first page held
+        self._shared = 0  # pages with a lower number than this are not ours to write
+
+    def for_pass(self, length: int, count: int, written: mx.array) -> list[mx.array]:
+        """The pages of a pass that appends `count` rows. Those that it writes are ours alone."""
+        number, filled = divmod(length, PAGE)
+        if number < self._shared:
+            self.held[-1] = self._pool.new_page(_when(written, self.held[-1]), filled)
+            self._shared = number
+        self._drop_before(self._first_needed(length - _UNDOABLE))
+        missing = _pages_in(length + count) - self._first - len(self.held)
+        return self.held + [self._pool.new_page() for _ in range(missing)]
+
+    def reaches(self, length: int) -> bool:
+        """Whether it can be cut to this length, and still hold a whole window."""
+        return self._first <= self._first_needed(length)
+
+    def cut(self, length: int) -> None:
+        del self.held[_pages_in(length) - self._first :]
+        self._shared = min(self._shared, _pages_in(length))
+
+    def fork(self) -> Self:
+        self._shared = self._first + len(self.held)
+        fork = copy.copy(self)
+        fork.held = self.held.copy()
+        return fork
+
+    def export(self, length: int, written: mx.array) -> dict[str, mx.array]:
+        self._shared = _pages_in(length)
+        arrays = {}
+        for number in range(self._first_needed(length), _pages_in(length)):
+            page, filled = _when(written, self.held[number - self._first]), length - number * PAGE
+            arrays[f"{self._name}.{number}"] = page if filled >= PAGE else page[:, :, :, :filled]
+        return arrays
+
+    def load(self, arrays: Arrays, length: int) -> None:
+        first, pages = self._first_needed(length), []
+        for number in range(first, _pages_in(length)):
+            page, filled = arrays[f"{self._name}.{number}"], min(PAGE, length - number * PAGE)
+            if not self._pool.fits(page, filled):
+                raise ValueError(f"Page {number} of the cache does not fit the model.")
+            pages.append(mx.contiguous(page) if filled == PAGE else self._pool.new_page(page, filled))
+        self.held, self._first, self._shared = pages, first, length // PAGE
+
+    def _first_needed(self, length: int) -> int:
+        return max(0, length - self.window) // PAGE if self.window else 0
+
+    def _drop_before(self, number: int) -> None:
+        if number > self._first:
+            self.held, self._first = self.held[number - self._first :], number
+
+
+class PagedCache:
+    """The methods are those of `Cache`. A state is never changed: each pass makes a new one."""
+
+    def __init__(self, model: Any, pools: Sequence[Any], state: mx.array | None) -> None:
+        self.length = 0
+        self.state = state
+        self.written = mx.array(True)
+        self.trimmable = state is None and not any(pool.window for pool in pools)
+        self._model = model
+        self._pages = [Pages(pool, f"page{index or ''}") for index, pool in enumerate(pools)]
+        self._tape: mx.array | None = None  # [rows, width]: what the latest pass fed the recurrent layers
+
+    def pages_for(self, count: int) -> list[list[mx.array]]:
+        return [pages.for_pass(self.length, count, self.written) for pages in self._pages]
+
+    def advance(
+        self, count: int, held: list[list[mx.array]], written: mx.array, state: mx.array | None, tape: mx.array | None
+    ) -> None:
+        self.length, self.written, self.state, self._tape = self.length + count, written, state, tape
+        for pages, own in zip(self._pages, held, strict=True):
+            pages.held = own
+
+    def mark(self, *, brief: bool = False) -> Mark:
+        windows = [] if brief else [pages for pages in self._pages if pages.window]
+        return Mark(self.length, self._exported(windows))
+
+    def restore(self, mark: Mark, rows: int = 0) -> None:
+        if mark.length + rows >= self.length:
+            return
+        if self.state is not None:
+            rows = 0 if self._tape is None else rows
+            state = mark.arrays["state"]
+            self.state = self._model.replay(state, self._tape, rows) if rows else state
+        self.length = mark.length + rows
+        for pages in self._pages:
+            if pages.reaches(self.length):
+                pages.cut(self.length)
+            else:
+                pages.load(mark.arrays, self.length)
+
+    def fork(self) -> Self:
+        fork = copy.copy(self)
+        fork._pages, fork._tape = [pages.fork() for pages in self._pages], None
+        return fork
+
+    def attended(self, layer: int) -> tuple[mx.array, mx.array]:
+        held = self._pages[self._model.pool_of(layer)].held
+        keys, values = self._model.attended(layer, held, self.written, self.length)
+        return keys, values
+
+    def arrays(self) -> list[mx.array]:
+        recurrent = [array for array in (self.state, self._tape) if array is not None]
+        return [*(page for pages in self._pages for page in pages.held), *recurrent, self.written]
+
+    def export(self) -> Arrays:
+        return self._exported(self._pages)
+
+    def load(self, arrays: Arrays, length: int) -> None:
+        if self.state is not None:
+            if (arrays["state"].shape, arrays["state"].dtype) != (self.state.shape, self.state.dtype):
+                raise ValueError("The recurrent state does not fit the model.")
+            self.state = arrays["state"]
+        for pages in self._pages:
+            pages.load(arrays, length)
+        self.length = length
+
+    def _exported(self, pools: Sequence[Pages]) -> Arrays:
+        arrays = {} if self.state is None else {"state": self.state}
+        for pages in pools:
+            arrays |= pages.export(self.length, self.written)
+        return arrays
+
+
+def _pages_in(length: int) -> int:
+    return -(-length // PAGE)
+
+
+def _when(written: mx.array, page: mx.array) -> mx.array:
+    return cast(mx.array, mx.depends(page, written))

@@ -1,0 +1,77 @@
+"""The runner, which hands a pass to the native extension."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import mlx.core as mx
+import numpy as np
+from mlx import nn
+
+from edgespec import limits
+from edgespec.mlx_kernels.backend import native
+from edgespec.models.caches.paged import PagedCache
+from edgespec.models.protocols import Output, Rows
+from edgespec.models.runners.fused.families import describe
+
+
+class Part(NamedTuple):
+    """One sequence's rows, as the extension takes them."""
+
+    tokens: mx.array
+    scored: int
+    position: int
+    pages: list[list[mx.array]]  # of each pool
+    written: mx.array
+    state: mx.array | None
+    taped: bool  # whether some of the rows may be kept and the rest dropped
+    embeddings: mx.array | None
+    positions: list[int]  # [3 × rows], or none
+
+
+class FusedRunner:
+    pads = False
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._pools = model.pools
+        self._first_state = mx.zeros(model.state_size) if model.state_size else None
+
+    def new_cache(self) -> PagedCache:
+        return PagedCache(self._model, self._pools, self._first_state)
+
+    def run(self, batch: Sequence[Rows], taps: Sequence[int] = ()) -> Output:
+        parts = [_part(rows) for rows in batch]
+        logits, features, written, *recurrent = self._model.step(parts, taps)
+        for rows, part in zip(batch, parts, strict=True):
+            state = None if part.state is None else recurrent.pop(0)
+            tape = recurrent.pop(0) if part.taped else None
+            cast(PagedCache, rows.cache).advance(part.tokens.size, part.pages, written, state, tape)
+        return Output(logits if logits.size else None, features if taps else None)
+
+
+def fused_runner(
+    module: nn.Module, directions: np.ndarray | None = None, kv_bits: int | None = None
+) -> FusedRunner | None:
+    """A runner that shares an accelerated model's weights, or None if the model has a part that is not fused.
+
+    `directions`, [layers, hidden], are added to the layers' outputs.
+    """
+    stack = describe(module)
+    if stack is None:
+        return None
+    return FusedRunner(native().FusedModel(stack, None if directions is None else mx.array(directions), kv_bits or 0))
+
+
+def _part(rows: Rows) -> Part:
+    cache, count = cast(PagedCache, rows.cache), rows.tokens.size
+    return Part(
+        tokens=rows.tokens,
+        scored=rows.scored,
+        position=cache.length,
+        pages=cache.pages_for(count),
+        written=cache.written,
+        state=cache.state,
+        taped=cache.state is not None and not rows.prefill and 1 < count <= limits.DRAFT_TOKENS + 1,
+        embeddings=rows.embeddings,
+        positions=[] if rows.positions is None else rows.positions.ravel().tolist(),
+    )
