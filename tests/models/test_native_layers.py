@@ -4,7 +4,7 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from edgespec.models.runners.native import accelerate
+from edgespec.models.runners.native import accelerate, uncovered_formats
 from edgespec.models.vision.layers import TowerAttention, TowerGelu, TowerLinear, TowerNorm
 from tests.models.kernels import error, isa, needs_kernels, normal  # noqa: F401
 
@@ -13,6 +13,8 @@ pytestmark = [needs_kernels, pytest.mark.usefixtures("isa")]
 # How far a result may be from float32's, through the rounding of its own format.
 ROUNDING = {mx.float32: 1e-5, mx.float16: 1e-3, mx.bfloat16: 8e-3}
 INT8 = 0.012
+# Arguments of `to_quantized`: the group, the bits and the mode.
+SCHEMES = [(64, 2), (32, 3), (32, 4), (128, 5), (64, 6), (64, 8), (32, 4, "mxfp4")]
 
 
 def filled(layer, dtype=mx.float32):
@@ -48,7 +50,16 @@ def test_quantized_products_are_right_and_the_same_for_any_number_of_rows(dtype,
     check_rows(layer, x, expected, INT8)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_every_format_is_multiplied_natively(scheme):
+    layer, x = filled(nn.Linear(256, 37), mx.float16).to_quantized(*scheme), normal(15, 256, dtype=mx.float16)
+    expected = layer(x.astype(mx.float32))
+    accelerate(layer)
+    assert not uncovered_formats(layer)
+    check_rows(layer, x, expected, INT8)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_codes_do_not_saturate(bits, sign):
     layer = nn.QuantizedLinear(128, 8, bias=False, group_size=128, bits=bits)
@@ -67,43 +78,43 @@ def test_zeros_give_zeros_and_a_nan_spoils_its_own_row_only():
     assert mx.isnan(spoiled).all()
 
 
-@pytest.mark.parametrize("bits", [None, 4, 8])
-def test_an_embedding_looks_up_rows_and_serves_as_a_head(bits):
+@pytest.mark.parametrize("scheme", [None, *SCHEMES], ids=str)
+def test_an_embedding_looks_up_rows_and_serves_as_a_head(scheme):
     layer = filled(nn.Embedding(45, 128))
-    layer = layer.to_quantized(64, bits) if bits else layer
+    layer = layer.to_quantized(*scheme) if scheme else layer
     tokens, x = mx.array([[0, 44, 32], [31, -1, 7]]), normal(2, 3, 128)
     rows, logits = layer(tokens), layer.as_linear(x)
     accelerate(layer)
+    assert layer(tokens).dtype == rows.dtype
     assert error(layer(tokens), rows) < 1e-6
     assert error(layer.as_linear(x), logits) < INT8
     assert mx.isnan(layer(mx.array([45]))).all()
 
 
-@pytest.mark.parametrize("bits", [None, 4, 8])
-def test_each_row_goes_through_its_own_experts(bits):
-    layer = filled(SwitchLinear(64, 32, 5))
-    layer = layer.to_quantized(32, bits) if bits else layer
-    x, experts = normal(4, 1, 1, 64), mx.array([[4, 0], [1, 4], [0, 3], [4, 4]])
+@pytest.mark.parametrize("scheme", [None, *SCHEMES], ids=str)
+def test_each_row_goes_through_its_own_experts(scheme):
+    layer = filled(SwitchLinear(128, 32, 5))
+    layer = layer.to_quantized(*scheme) if scheme else layer
+    x, experts = normal(4, 1, 1, 128), mx.array([[4, 0], [1, 4], [0, 3], [4, 4]])
     expected = layer(x, experts)
     accelerate(layer)
     assert error(layer(x, experts), expected) < INT8
     assert mx.array_equal(layer(x[1:2], experts[1:2]), layer(x, experts)[1:2])
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_packed_weights_are_held_once_and_still_read_as_mlx_has_them(bits):
-    layer = filled(nn.Linear(1024, 250, bias=False), mx.bfloat16).to_quantized(64, bits)
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_packed_weights_are_held_once_and_still_read_as_mlx_has_them(scheme):
+    layer = filled(nn.Linear(1024, 250, bias=False), mx.bfloat16).to_quantized(*scheme)
     before = dict(layer.parameters())
     accelerate(layer)
     assert sum(x.nbytes for x in layer.parameters().values()) < 1.05 * sum(x.nbytes for x in before.values())
-    assert mx.array_equal(layer.weight, before["weight"])
-    assert mx.array_equal(layer.scales, before["scales"])
-    assert mx.array_equal(layer.biases, before["biases"])
+    for name, array in before.items():
+        assert mx.array_equal(getattr(layer, name), array)
 
 
-@pytest.mark.parametrize("scheme", [{"bits": 3, "group_size": 64}, {"bits": 4, "group_size": 32, "mode": "mxfp4"}])
+@pytest.mark.parametrize("scheme", [(16, 4, "nvfp4"), (32, 8, "mxfp8")], ids=str)
 def test_other_formats_stay_on_mlx(scheme):
-    layer, x = filled(nn.Linear(64, 8)).to_quantized(**scheme), normal(2, 64)
+    layer, x = filled(nn.Linear(64, 8)).to_quantized(*scheme), normal(2, 64)
     expected = layer(x)
     accelerate(layer)
     assert mx.array_equal(layer(x), expected)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import cycle
 
 import mlx.core as mx
 import pytest
@@ -10,9 +11,12 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from edgespec.errors import CancelledError, ModelError
 from edgespec.mlx_kernels.backend import native_problem
 from edgespec.models.loading import weights_cache
-from edgespec.models.loading.quantizing import quantize
+from edgespec.models.loading.progress import ignore
+from edgespec.models.loading.quantizing import leaves, quantize
 from edgespec.models.loading.weights import load_weights
-from edgespec.models.runners.fused import fused_runner
+from edgespec.models.model import load_model
+from edgespec.models.protocols import Rows
+from edgespec.models.runners.fused import FusedRunner, fused_runner
 from edgespec.models.runners.native import accelerate
 from tests.models.kernels import error, ids, isa, load, needs_kernels, normal  # noqa: F401
 from tests.tiny import make_model
@@ -39,9 +43,13 @@ def load_with_stages(folder, bits, adapter=None):
 def store_quantized(folder, bits):
     module = load(folder)
     nn.quantize(module, 64, bits)
+    store(folder, module, {"group_size": 64, "bits": bits})
+
+
+def store(folder, module, quantization):
     module.save_weights(str(folder / "model.safetensors"))
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization": {"group_size": 64, "bits": bits}}))
+    (folder / "config.json").write_text(json.dumps(config | {"quantization": quantization}))
 
 
 def write_adapter(folder, model, kind="lora", seed=0):
@@ -138,6 +146,23 @@ def test_stored_bits_are_used_as_they_are_and_others_refused(folder, home):
     assert not kept(home)
     with pytest.raises(ModelError, match="stored at 4 bits"):
         load(folder, 8)
+
+
+@needs_kernels
+def test_a_checkpoint_of_mixed_formats_is_fused_and_exact(folder, notices):
+    module = load(folder)
+    affine = [{"group_size": 32, "bits": bits} for bits in (6, 3, 8, 5, 4, 2)]
+    formats = cycle([*affine, {"group_size": 32, "bits": 4, "mode": "mxfp4"}])
+    schemes = {path: next(formats) for path, layer in leaves(module).items() if hasattr(layer, "to_quantized")}
+    nn.quantize(module, class_predicate=lambda path, _: schemes.get(path, False))
+    store(folder, module, affine[0] | schemes)
+    model = load_model(str(folder), progress=ignore)
+    cache = model.runner.new_cache()
+    alone = mx.concatenate([model.runner.run([Rows(token, cache, 1)]).logits for token in TOKENS.T])
+    together = model.runner.run([Rows(TOKENS[0], model.runner.new_cache(), TOKENS.size)]).logits
+    assert isinstance(model.runner, FusedRunner) and model.exact and not notices()
+    assert mx.array_equal(alone, together)
+    assert error(together, module(TOKENS)[0]) < 0.05
 
 
 def test_code_shipped_with_a_model_is_not_run(tmp_path):

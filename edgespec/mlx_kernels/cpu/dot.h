@@ -1,7 +1,7 @@
 // Integer dot products of one block. For *.simd.cpp files only.
 //
 // Each lane of `codes` holds four unsigned bytes of one output, and `inputs` points at four signed bytes that all
-// lanes share. The total is that of (code - kOffset) * input, and is exact.
+// lanes share. Steps are added in order. The total is that of (code - kOffset) * input, and is exact.
 #pragma once
 
 #include "simd.h"
@@ -18,7 +18,7 @@ struct Dot {
 
   // The compiler would copy a zero from another register, which takes a turn from the arithmetic.
   EDGESPEC_INLINE Dot() { asm volatile("vpxord %x0, %x0, %x0" : "=v"(sum)); }
-  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs) {
+  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs, int) {
     sum = _mm512_dpbusd_epi32(sum, __m512i(codes), _mm512_set1_epi32(read<int32_t>(inputs)));
   }
   EDGESPEC_INLINE Ints total() const { return Ints(sum); }
@@ -26,18 +26,20 @@ struct Dot {
 
 #elif defined(EDGESPEC_ISA_avx2)
 
-// Nibbles do not saturate the 16-bit sums, over a whole block. Bytes would, and are left to fine.h.
+// Sums are 16 bits wide for as many steps as cannot overflow. Bytes would in one, and are left to fine.h.
 template <int Bits>
 struct Dot {
-  static_assert(Bits == 4);
-  static constexpr int kOffset = 0;
-  __m256i sum{};
+  static_assert(Bits <= 6);
+  static constexpr int kOffset = 0, kRun = Bits <= 4 ? 8 : Bits == 5 ? 4 : 2;
+  __m256i run, sum{};
 
-  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs) {
-    sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(__m256i(codes), _mm256_set1_epi32(read<int32_t>(inputs))));
-    asm("" : "+x"(sum));  // or the compiler puts off the additions and runs out of registers
+  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs, int step) {
+    const __m256i products = _mm256_maddubs_epi16(__m256i(codes), _mm256_set1_epi32(read<int32_t>(inputs)));
+    run = step % kRun ? _mm256_add_epi16(run, products) : products;
+    asm("" : "+x"(run));  // or the compiler puts off the additions and runs out of registers
+    if ((step + 1) % kRun == 0) sum = _mm256_add_epi32(sum, _mm256_madd_epi16(run, _mm256_set1_epi16(1)));
   }
-  EDGESPEC_INLINE Ints total() const { return Ints(_mm256_madd_epi16(sum, _mm256_set1_epi16(1))); }
+  EDGESPEC_INLINE Ints total() const { return Ints(sum); }
 };
 
 #elif defined(EDGESPEC_ISA_neon)
@@ -48,7 +50,7 @@ struct Dot {
   static constexpr int kOffset = Bits == 8 ? 128 : 0;
   Ints sum{};
 
-  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs) {
+  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs, int) {
     sum = vdotq_s32(sum, int8x16_t(codes ^ kOffset * 0x01010101u), int8x16_t(vdupq_n_s32(read<int32_t>(inputs))));
   }
   EDGESPEC_INLINE Ints total() const { return sum; }
@@ -63,7 +65,7 @@ struct Dot {
   using Shorts = Vector<int16_t, 2 * kLanes>;
   Ints sum{};
 
-  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs) {
+  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs, int) {
     const Words shared = Words{} + read<uint32_t>(inputs);
     const Words even = Words(Shorts(codes & 0x00ff00ff) * (Shorts(shared << 8 & 0xff00ff00) >> 8));
     const Words odd = Words(Shorts(codes >> 8 & 0x00ff00ff) * (Shorts(shared) >> 8));

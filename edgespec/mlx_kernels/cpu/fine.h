@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "factors.h"
 #include "matrix.h"
 #include "simd.h"
 
@@ -45,11 +46,11 @@ EDGESPEC_INLINE void add_products(Ints& sum, Words codes, Words inputs) {
 }
 
 // `Blocks` blocks of a panel's weights, which share their scales. One block is this `half` of a FineBlock.
-template <int Blocks, Format F>
+template <int Blocks>
 struct FineWeights {
   const uint32_t* words;
   size_t plane_size;
-  const void* scales;
+  const Factors& factors;
   int half;
 
   // Adds the products to [rows][kPanel] sums, in tiles of even height.
@@ -81,8 +82,7 @@ struct FineWeights {
       EDGESPEC_UNROLL
       for (int v = 0; v < Width; ++v) {
         const int column = lane + v * kLanes;
-        const Numbers factors = Numbers{scales, F} + column;
-        const Floats scale = load(factors), bias = load(factors + kPanel);
+        const Floats scale = load(factors.scales + column), bias = load(factors.biases + column);
         EDGESPEC_UNROLL
         for (int row = 0; row < Rows; ++row) {
           float* sum = sums + row * kPanel + column;

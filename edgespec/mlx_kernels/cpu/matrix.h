@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 
+#include "codes.h"
 #include "formats.h"
 #include "isa.h"
 #include "scratch.h"
@@ -18,35 +19,36 @@ constexpr int kBlock = 32;  // inputs that share one int8 scale
 // Float weights are row-major, as MLX holds them. Quantized weights, `code * scale + bias`, are packed:
 //   codes    [bits planes][panel][block][kPanel] words. One block of one output fills `bits` words, one in each plane.
 //            So a vector lane is an output, and a thread reads several streams, which memory serves faster than one.
-//            Byte i of a 4-bit word holds codes i and i + 4.
 //   weights  [panel][group][scale, bias][kPanel]
+// MXFP4 has 4-bit codes that are small floats, and in place of `weights` a power of two for each block:
+//   exponents  [panel][block][kPanel]
 struct Matrix {
   int outputs, inputs;
   int bits, group;  // both 0 for float weights
   Numbers weights;
   uint32_t* codes;
-  Numbers bias;  // [outputs], added to the product, or null
+  Numbers bias;        // [outputs], added to the product, or null
+  uint8_t* exponents;  // null unless the weights are MXFP4
 
   int panels() const { return ceil_div(outputs, kPanel); }
   int blocks() const { return inputs / kBlock; }
+  int groups() const { return inputs / group; }
   // In words. The padding puts the planes in different sets of the cache.
   size_t plane_size() const { return (size_t(panels()) * blocks() * kPanel + 1023) / 1024 * 1024 + 96; }
   uint32_t* codes_at(int panel, int block) const { return codes + (size_t(panel) * blocks() + block) * kPanel; }
-  Numbers scales_at(int panel, int index) const {
-    return weights + (ptrdiff_t(panel) * (inputs / group) + index) * 2 * kPanel;
-  }
 };
 
-// A quantized matrix as MLX holds it: all three are row-major.
+// A quantized matrix as MLX holds it: row-major, with exponents or else scales and biases.
 struct Unpacked {
   uint32_t* codes;
   Numbers scales, biases;
+  uint8_t* exponents;
 };
 
 void pack(const Unpacked& from, const Matrix& to);
 void unpack(const Matrix& from, const Unpacked& to);
 
-// Quantizes `count` groups, searching for the scale and bias that lose least.
+// Quantizes `count` groups to 4 or 8 bits, searching for the scale and bias that lose least.
 template <Isa>
 void quantize_groups(Numbers weights, int count, int group, int bits, const Unpacked& to);
 

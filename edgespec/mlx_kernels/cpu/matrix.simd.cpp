@@ -4,14 +4,14 @@
 #include <vector>
 
 #include "dot.h"
+#include "factors.h"
 #include "fine.h"
 #include "threads.h"
 
 namespace edgespec {
 namespace {
 
-constexpr int kChunk = 64;          // rows whose blocks stay in the second-level cache together
-constexpr int kSteps = kBlock / 4;  // dot-product instructions in a block
+constexpr int kChunk = 64;  // rows whose blocks stay in the second-level cache together
 constexpr int kVectors = kIsa == Isa::avx512 || kIsa == Isa::neon ? 2 : 1;  // of outputs, as the registers allow
 constexpr int kAhead = 8;                                                   // blocks between a prefetch and its use
 
@@ -19,34 +19,38 @@ using Sums = float[kPanel];
 
 // One block of kVectors * kLanes outputs. It stays in registers while every row passes by, so further rows cost
 // arithmetic only, and that overlaps with the wait for the next weights.
-template <int Bits>
+template <int Bits, bool Fp4>
 struct WeightBlock {
+  using Sum = Dot<Fp4 ? kFp4Bits : Bits>;
   Words codes[kVectors][kSteps];
   Floats scale[kVectors], bias[kVectors];
 
-  EDGESPEC_INLINE WeightBlock(const uint32_t* words, size_t plane_size, Numbers scales) {
+  EDGESPEC_INLINE WeightBlock(const uint32_t* first, size_t plane_size, const Factors& factors, int lane) {
     EDGESPEC_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v, lane += kLanes) {
+      Words words[Bits];
+      EDGESPEC_UNROLL
+      for (int plane = 0; plane < Bits; ++plane) words[plane] = read<Words>(first + plane * plane_size + lane);
       EDGESPEC_UNROLL
       for (int step = 0; step < kSteps; ++step) {
-        const Words word = read<Words>(words + step * Bits / 8 * plane_size + v * kLanes);
-        codes[v][step] = Bits == 8 ? word : word >> step % 2 * 4 & 0x0f0f0f0f;
+        codes[v][step] = Codes<Bits>::get(words, step);
+        if constexpr (Fp4) codes[v][step] = fp4_as_affine(codes[v][step]);
       }
-      scale[v] = load(scales + v * kLanes);
-      bias[v] = load(scales + kPanel + v * kLanes);
-      if (Dot<Bits>::kOffset) bias[v] = fma(scale[v], splat(Dot<Bits>::kOffset), bias[v]);
+      scale[v] = load(factors.scales + lane);
+      bias[v] = load(factors.biases + lane);
+      if constexpr (Sum::kOffset != 0) bias[v] = fma(scale[v], splat(Sum::kOffset), bias[v]);
     }
   }
 
   template <int Rows>
   EDGESPEC_INLINE void apply(const Block* x, float* sums) const {
-    Dot<Bits> dots[Rows][kVectors];
+    Sum dots[Rows][kVectors];
     EDGESPEC_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       EDGESPEC_UNROLL
       for (int row = 0; row < Rows; ++row) {
         EDGESPEC_UNROLL
-        for (int v = 0; v < kVectors; ++v) dots[row][v].add(codes[v][step], x[row].codes + 4 * step);
+        for (int v = 0; v < kVectors; ++v) dots[row][v].add(codes[v][step], x[row].codes + 4 * step, step);
       }
     }
     EDGESPEC_UNROLL
@@ -69,50 +73,55 @@ EDGESPEC_INLINE void prefetch(const uint32_t* words, size_t plane_size) {
   }
 }
 
-EDGESPEC_INLINE void prefetch(Numbers scales) {
-  __builtin_prefetch((scales + kAhead * 2 * kPanel).data);
-  __builtin_prefetch((scales + kAhead * 2 * kPanel + kPanel).data);
-}
-
 #if defined(EDGESPEC_ISA_avx2)
 
-template <int Blocks, Format F>
+template <int Blocks>
 void fine_panel(const Matrix& matrix, int panel, const Activations& x, int first_row, int rows, Sums* sums) {
   const size_t plane_size = matrix.plane_size();
   const int blocks = matrix.blocks(), group_blocks = matrix.group / kBlock;
   const uint32_t* words = matrix.codes_at(panel, 0);
-  Numbers scales{matrix.scales_at(panel, 0).data, F};
-  std::memset(sums, 0, rows * sizeof(Sums));
+  size_t group = size_t(panel) * matrix.groups();
+  Factors factors;
   for (int block = 0; block < blocks; block += Blocks, words += Blocks * kPanel) {
-    prefetch(scales);
-    const FineWeights<Blocks, F> weights{words, plane_size, scales.data, block % 2};
+    if ((block & (group_blocks - 1)) == 0) factors.load_group(matrix, group++);
+    const FineWeights<Blocks> weights{words, plane_size, factors, block % 2};
     weights.apply(x.fine + size_t(block / 2) * x.rows + first_row, rows, sums[0]);
-    if (((block + Blocks) & (group_blocks - 1)) == 0) scales = scales + 2 * kPanel;
   }
 }
 
 #endif
 
-template <int Bits, Format F>
-void quantized_panel(const Matrix& matrix, int panel, const Activations& x, int first_row, int rows, Sums* sums) {
+template <int Bits, bool Fp4>
+void block_panel(const Matrix& matrix, int panel, const Activations& x, int first_row, int rows, Sums* sums) {
   const size_t plane_size = matrix.plane_size(), stride = x.rows;
   const int blocks = matrix.blocks(), group_blocks = matrix.group / kBlock;
   const uint32_t* words = matrix.codes_at(panel, 0);
   const Block* inputs = x.blocks + first_row;
-  Numbers scales{matrix.scales_at(panel, 0).data, F};
-  std::memset(sums, 0, rows * sizeof(Sums));
-  for (int block = 1; block <= blocks; ++block, words += kPanel, inputs += stride) {
+  size_t group = size_t(panel) * matrix.groups();
+  Factors factors;
+  for (int block = 0; block < blocks; ++block, words += kPanel, inputs += stride) {
     prefetch<Bits>(words, plane_size);
-    prefetch(scales);
+    if ((block & (group_blocks - 1)) == 0) factors.load_group(matrix, group++);
     for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {
-      const WeightBlock<Bits> weights(words + lane, plane_size, scales + lane);
+      const WeightBlock<Bits, Fp4> weights(words, plane_size, factors, lane);
       int row = 0;
       for (; row + 4 <= rows; row += 4) weights.template apply<4>(inputs + row, sums[row] + lane);
       if (rows & 2) weights.template apply<2>(inputs + row, sums[row] + lane);
       if (rows & 1) weights.template apply<1>(inputs + rows - 1, sums[rows - 1] + lane);
     }
-    if ((block & (group_blocks - 1)) == 0) scales = scales + 2 * kPanel;
   }
+}
+
+void quantized_panel(const Matrix& matrix, int panel, const Activations& x, int first_row, int rows, Sums* sums) {
+  std::memset(sums, 0, rows * sizeof(Sums));
+  if (matrix.exponents) return block_panel<4, true>(matrix, panel, x, first_row, rows, sums);
+#if defined(EDGESPEC_ISA_avx2)
+  const auto fine = matrix.group == kBlock ? fine_panel<1> : fine_panel<2>;
+  if (reads_finely(kIsa, matrix.bits)) return fine(matrix, panel, x, first_row, rows, sums);
+#endif
+  with_bits(matrix.bits, [&]<int Bits> {
+    if constexpr (!reads_finely(kIsa, Bits)) block_panel<Bits, false>(matrix, panel, x, first_row, rows, sums);
+  });
 }
 
 // Rows of x times four outputs that lie far apart, and so are four streams.
@@ -149,23 +158,16 @@ void float_tile(const Matrix& matrix, int first_output, const float* x, float* s
 
 // Tiles of `Rows` rows, and then of fewer. Choosing a tile through a pointer is miscompiled by GCC 12.
 template <Format F, int Rows>
-void float_panel(const Matrix& matrix, int panel, const float* x, int rows, Sums* sums) {
+void float_tiles(const Matrix& matrix, int panel, const float* x, int rows, Sums* sums) {
   for (; rows >= Rows; rows -= Rows, x += Rows * matrix.inputs, sums += Rows) {
     for (int lane = 0; lane < kPanel / 4; ++lane) float_tile<F, Rows>(matrix, panel * kPanel + lane, x, *sums + lane);
   }
-  if constexpr (Rows > 1) float_panel<F, Rows / 2>(matrix, panel, x, rows, sums);
+  if constexpr (Rows > 1) float_tiles<F, Rows / 2>(matrix, panel, x, rows, sums);
 }
 
 template <Format F>
-void panel_sums(const Matrix& matrix, int panel, const Activations& x, int first_row, int rows, Sums* sums) {
-#if defined(EDGESPEC_ISA_avx2)
-  const auto eight_bit_panel = matrix.group == kBlock ? fine_panel<1, F> : fine_panel<2, F>;
-#else
-  const auto eight_bit_panel = quantized_panel<8, F>;
-#endif
-  if (matrix.bits == 8) return eight_bit_panel(matrix, panel, x, first_row, rows, sums);
-  if (matrix.bits == 4) return quantized_panel<4, F>(matrix, panel, x, first_row, rows, sums);
-  float_panel<F, 2 * kVectors>(matrix, panel, x.row(first_row), rows, sums);
+void float_panel(const Matrix& matrix, int panel, const Activations& x, int first_row, int rows, Sums* sums) {
+  float_tiles<F, 2 * kVectors>(matrix, panel, x.row(first_row), rows, sums);
 }
 
 void run_task(const Activations& x, const Product& product, int task) {
@@ -173,9 +175,10 @@ void run_task(const Activations& x, const Product& product, int task) {
   const int panels = ceil_div(product.outputs, kPanel), column = task % panels * kPanel;
   const int first = task / panels * kChunk, rows = std::min(kChunk, product.rows - first);
   const Format format = matrix.weights.format;
-  const auto compute = format == Format::bf16  ? panel_sums<Format::bf16>
-                       : format == Format::f16 ? panel_sums<Format::f16>
-                                               : panel_sums<Format::f32>;
+  const auto compute = matrix.bits              ? quantized_panel
+                       : format == Format::bf16 ? float_panel<Format::bf16>
+                       : format == Format::f16  ? float_panel<Format::f16>
+                                                : float_panel<Format::f32>;
   alignas(kCacheLine) Sums sums[kChunk];
   compute(matrix, (product.first_output + column) / kPanel, x, product.first_row + first, rows, sums);
 
@@ -235,14 +238,20 @@ void look_up<kIsa>(const Matrix& matrix, int row, float* out) {
   }
   const int panel = row / kPanel, lane = row % kPanel;
   const size_t plane_size = matrix.plane_size();
+  Factors factors;
   for (int block = 0; block < matrix.blocks(); ++block) {
-    const Numbers scales = matrix.scales_at(panel, block * kBlock / matrix.group) + lane;
-    const float scale = load(scales, 1)[0], bias = load(scales + kPanel, 1)[0];
-    const uint32_t* words = matrix.codes_at(panel, block) + lane;
-    for (int i = 0; i < kBlock; ++i) {
-      const uint32_t byte = words[i * matrix.bits / 32 * plane_size] >> i % 4 * 8 & 0xff;
-      *out++ = (matrix.bits == 8 ? byte : byte >> (i & 4) & 0xf) * scale + bias;
-    }
+    factors.load_group(matrix, size_t(panel) * matrix.groups() + block * kBlock / matrix.group);
+    uint8_t codes[kBlock];
+    with_bits(matrix.bits, [&]<int Bits> {
+      uint32_t words[Bits];
+      for (int plane = 0; plane < Bits; ++plane)
+        words[plane] = matrix.codes_at(panel, block)[plane * plane_size + lane];
+      for (int step = 0; step < kSteps; ++step) {
+        const uint32_t four = Codes<Bits>::get(words, step);
+        write(codes + 4 * step, matrix.exponents ? fp4_as_affine(Words{four})[0] : four);
+      }
+    });
+    for (uint8_t code : codes) *out++ = code * factors.scales[lane] + factors.biases[lane];
   }
 }
 

@@ -14,7 +14,7 @@ namespace edgespec {
 namespace {
 
 void require_scheme(int inputs, int bits, int group) {
-  require(bits == 4 || bits == 8, "The native kernels take 4 or 8 bits.");
+  require(bits >= 2 && bits <= 8 && bits != 7, "The native kernels take 2, 3, 4, 5, 6 or 8 bits.");
   require(group == 32 || group == 64 || group == 128, "The native kernels take groups of 32, 64 or 128.");
   require(inputs > 0 && inputs % group == 0, "A row must be a whole number of groups.");
 }
@@ -24,7 +24,14 @@ mx::Shape with_last(mx::Shape shape, int size) {
   return shape;
 }
 
+// Of the packed scales and biases, or of MXFP4's exponents.
+mx::Shape factors_shape(const Matrix& matrix, bool mxfp4) {
+  require(!mxfp4 || (matrix.bits == 4 && matrix.group == kBlock), "MXFP4 has 4 bits in groups of 32.");
+  return {matrix.panels(), matrix.groups(), mxfp4 ? 1 : 2, kPanel};
+}
+
 Unpacked unpacked(const Buffers& buffers) {
+  if (buffers.size() == 2) return {buffers[0].as<uint32_t>(), {}, {}, buffers[1].as<uint8_t>()};
   return {buffers[0].as<uint32_t>(), buffers[1].numbers(), buffers[2].numbers()};
 }
 
@@ -40,6 +47,7 @@ void use_huge_pages(void* data, size_t size) {
 std::vector<mx::array> quantize(const mx::array& weights, int group, int bits) {
   require(weights.ndim() >= 2 && is_float(weights), "Only a float matrix can be quantized.");
   const int inputs = weights.shape(-1), groups = inputs / std::max(group, 1);
+  require(bits == 4 || bits == 8, "The native quantizer gives 4 or 8 bits.");
   require_scheme(inputs, bits, group);
   const Result codes{with_last(weights.shape(), inputs / (32 / bits)), mx::uint32};
   const Result scales{with_last(weights.shape(), groups), weights.dtype()};
@@ -52,20 +60,26 @@ std::vector<mx::array> quantize(const mx::array& weights, int group, int bits) {
   });
 }
 
-std::vector<mx::array> pack_arrays(const mx::array& codes, const mx::array& scales, const mx::array& biases, int group,
-                                   int bits) {
+// MXFP4 has no biases, and its scales are exponents.
+std::vector<mx::array> pack_arrays(const mx::array& codes, const mx::array& scales,
+                                   const std::optional<mx::array>& biases, int group, int bits) {
   require(codes.ndim() == 2 && scales.ndim() == 2 && codes.size() && codes.dtype() == mx::uint32,
           "The codes must be a matrix of uint32.");
   const Matrix shape{codes.shape(0), scales.shape(1) * group, bits, group};
   require_scheme(shape.inputs, bits, group);
-  require(is_float(scales) && biases.dtype() == scales.dtype() && biases.shape() == scales.shape() &&
-              scales.shape(0) == shape.outputs && codes.shape(1) == shape.blocks() * bits,
+  const bool mxfp4 = scales.dtype() == mx::uint8 && !biases;
+  const bool affine =
+      is_float(scales) && biases && biases->dtype() == scales.dtype() && biases->shape() == scales.shape();
+  require((mxfp4 || affine) && scales.shape(0) == shape.outputs && codes.shape(1) == shape.blocks() * bits,
           "The codes, scales and biases do not fit each other.");
-  const Result packed_scales{{shape.panels(), scales.shape(1), 2, kPanel}, scales.dtype()};
+  const Result packed_scales{factors_shape(shape, mxfp4), scales.dtype()};
   const Result packed_codes{{bits, int(shape.plane_size())}, mx::uint32};
-  return lazy("Pack", {codes, scales, biases}, {packed_scales, packed_codes}, [=](auto& in, auto& out) {
+  std::vector<mx::array> inputs{codes, scales};
+  if (biases) inputs.push_back(*biases);
+  return lazy("Pack", inputs, {packed_scales, packed_codes}, [=](auto& in, auto& out) {
     Matrix matrix = shape;
     matrix.weights = out[0].numbers(), matrix.codes = static_cast<uint32_t*>(out[1].data);
+    if (mxfp4) matrix.exponents = static_cast<uint8_t*>(out[0].data);
     use_huge_pages(matrix.codes, bits * matrix.plane_size() * sizeof(uint32_t));
     pack(unpacked(in), matrix);
   });
@@ -75,8 +89,10 @@ std::vector<mx::array> unpack_arrays(const Weights& weights) {
   const Matrix& shape = weights.shape;
   require(shape.bits, "Only quantized weights are packed.");
   const Result codes{{shape.outputs, shape.blocks() * shape.bits}, mx::uint32};
-  const Result scales{{shape.outputs, shape.inputs / shape.group}, weights.dtype()};
-  return lazy("Unpack", weights.arrays, {codes, scales, scales},
+  const Result scales{{shape.outputs, shape.groups()}, weights.arrays[0].dtype()};
+  std::vector<Result> results{codes, scales};
+  if (!weights.mxfp4()) results.push_back(scales);
+  return lazy("Unpack", weights.arrays, results,
               [bind = weights.binder()](auto& in, auto& out) { unpack(bind(in.data()), unpacked(out)); });
 }
 
@@ -144,15 +160,15 @@ mx::array matmul(const Weights& weights, const mx::array& x, const std::optional
       multiply_rows<I>(bind(in.data()), outputs, rows, in.back().numbers(), chosen, out[0].numbers());
     });
   };
-  return lazy("Matmul", inputs, {{with_last(x.shape(), outputs), mx::promote_types(x.dtype(), weights.dtype())}},
-              kernel)[0];
+  const mx::Dtype dtype = weights.mxfp4() ? x.dtype() : mx::promote_types(x.dtype(), weights.dtype());
+  return lazy("Matmul", inputs, {{with_last(x.shape(), outputs), dtype}}, kernel)[0];
 }
 
 const Bindings bindings([](nb::module_& m) {
   using namespace nb::literals;
   m.attr("PANEL") = kPanel;
   m.def("quantize", &quantize, "weights"_a, "group"_a, "bits"_a);
-  m.def("pack", &pack_arrays, "codes"_a, "scales"_a, "biases"_a, "group"_a, "bits"_a);
+  m.def("pack", &pack_arrays, "codes"_a, "scales"_a, "biases"_a.none(), "group"_a, "bits"_a);
   nb::class_<Weights>(m, "Weights")
       .def(nb::init<mx::array, std::optional<mx::array>, std::optional<mx::array>, int, int>(), "weights"_a,
            "codes"_a = nb::none(), "bias"_a = nb::none(), "outputs"_a = 0, "group"_a = 0)
@@ -167,12 +183,12 @@ const Bindings bindings([](nb::module_& m) {
 Weights::Weights(mx::array weights, std::optional<mx::array> codes, std::optional<mx::array> bias, int outputs,
                  int group)
     : arrays{weights}, biased(bias) {
-  require(is_float(weights) && weights.size() && weights.ndim() == (codes ? 4 : 2),
+  require((is_float(weights) || (codes && mxfp4())) && weights.size() && weights.ndim() == (codes ? 4 : 2),
           "The weights must be a float matrix.");
   if (codes) {
     shape = {outputs, weights.shape(1) * group, codes->shape(0), group};
     require_scheme(shape.inputs, shape.bits, group);
-    require(weights.shape() == mx::Shape{shape.panels(), weights.shape(1), 2, kPanel} && codes->dtype() == mx::uint32 &&
+    require(weights.shape() == factors_shape(shape, mxfp4()) && codes->dtype() == mx::uint32 &&
                 codes->size() == shape.bits * shape.plane_size(),
             "The packed weights do not have the sizes given.");
     arrays.push_back(*codes);

@@ -8,64 +8,132 @@
 namespace edgespec {
 namespace {
 
-uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
-  const uint32_t differing = (word ^ word >> distance) & mask;
-  return word ^ differing ^ differing << distance;
-}
-uint32_t swap_middle_bytes(uint32_t word) { return swap_bits(word, 0x0000ff00, 8); }
-uint32_t swap_middle_nibbles(uint32_t word) { return swap_bits(word, 0x00f000f0, 4); }
+// In MLX's words the codes follow each other, from the lowest bit on, and may straddle two words.
+template <int Bits>
+struct Stream {
+  static constexpr uint32_t kMask = (1 << Bits) - 1;
 
-// Calls the visitors with each packed word or number and its unpacked counterpart.
-template <class VisitWords, class VisitNumbers>
-void pair_up(const Matrix& matrix, const Unpacked& plain, VisitWords visit_words, VisitNumbers visit_numbers) {
-  parallel_for(matrix.panels(), [&](int panel) {
-    const size_t first = size_t(panel) * kPanel, words = matrix.blocks() * matrix.bits, plane = matrix.plane_size();
-    const int bits = matrix.bits;
-    const int lanes = std::min<int>(kPanel, matrix.outputs - first), groups = matrix.inputs / matrix.group;
-    for (int block = 0; block < matrix.blocks(); ++block) {
-      uint32_t *packed = matrix.codes_at(panel, block), *row = plain.codes + first * words + block * bits;
-      for (int lane = 0; lane < lanes; ++lane, row += words) {
-        for (int word = 0; word < bits; ++word) visit_words(packed[word * plane + lane], row[word]);
+  [[gnu::always_inline]] static uint32_t get(const uint32_t (&words)[Bits], int step) {
+    const int word = step * 4 * Bits / 32, shift = step * 4 * Bits % 32;
+    uint32_t four = words[word] >> shift, codes = 0;
+    if (shift + 4 * Bits > 32) four |= uint64_t(words[word + 1]) << (32 - shift);
+    for (int i = 0; i < 4; ++i) codes |= (four >> i * Bits & kMask) << i * 8;
+    return codes;
+  }
+
+  [[gnu::always_inline]] static void put(uint32_t (&words)[Bits], int step, uint32_t codes) {
+    const int word = step * 4 * Bits / 32, shift = step * 4 * Bits % 32;
+    uint32_t four = 0;
+    for (int i = 0; i < 4; ++i) four |= (codes >> i * 8 & kMask) << i * Bits;
+    words[word] |= four << shift;
+    if (shift + 4 * Bits > 32) words[word + 1] |= uint64_t(four) >> (32 - shift);
+  }
+};
+
+// One block of a panel, with a word of every output side by side so that the compiler takes several at once.
+template <int Bits>
+using Tile = uint32_t[Bits][kPanel];
+
+template <int Bits, class From, class To>
+void rearrange(Tile<Bits>& tile) {
+  if constexpr (Bits == 8) return;
+  for (int lane = 0; lane < kPanel; ++lane) {
+    uint32_t from[Bits], to[Bits] = {};
+    for (int word = 0; word < Bits; ++word) from[word] = tile[word][lane];
+#pragma GCC unroll 8
+    for (int step = 0; step < kSteps; ++step) To::put(to, step, From::get(from, step));
+    for (int word = 0; word < Bits; ++word) tile[word][lane] = to[word];
+  }
+}
+
+int lanes_of(const Matrix& matrix, int panel) { return std::min(kPanel, matrix.outputs - panel * kPanel); }
+
+uint32_t* plain_codes(const Matrix& matrix, const Unpacked& plain, int output, int block) {
+  return plain.codes + (size_t(output) * matrix.blocks() + block) * matrix.bits;
+}
+
+template <int Bits>
+void pack_block(const Unpacked& from, const Matrix& to, int panel, int block) {
+  Tile<Bits> tile = {};
+  for (int lane = 0, lanes = lanes_of(to, panel); lane < lanes; ++lane) {
+    const uint32_t* words = plain_codes(to, from, panel * kPanel + lane, block);
+    for (int word = 0; word < Bits; ++word) tile[word][lane] = words[word];
+  }
+  rearrange<Bits, Stream<Bits>, Codes<Bits>>(tile);
+  for (int word = 0; word < Bits; ++word) {
+    std::copy_n(tile[word], kPanel, to.codes_at(panel, block) + word * to.plane_size());
+  }
+}
+
+template <int Bits>
+void unpack_block(const Matrix& from, const Unpacked& to, int panel, int block) {
+  Tile<Bits> tile;
+  for (int word = 0; word < Bits; ++word) {
+    std::copy_n(from.codes_at(panel, block) + word * from.plane_size(), kPanel, tile[word]);
+  }
+  rearrange<Bits, Codes<Bits>, Stream<Bits>>(tile);
+  for (int lane = 0, lanes = lanes_of(from, panel); lane < lanes; ++lane) {
+    uint32_t* words = plain_codes(from, to, panel * kPanel + lane, block);
+    for (int word = 0; word < Bits; ++word) words[word] = tile[word][lane];
+  }
+}
+
+// Calls the visitor with each packed factor of a panel, its unpacked counterpart and their size.
+template <class Visit>
+void pair_factors(const Matrix& matrix, const Unpacked& plain, int panel, Visit visit) {
+  const int groups = matrix.groups(), lanes = lanes_of(matrix, panel);
+  for (int group = 0; group < groups; ++group) {
+    const size_t first = (size_t(panel) * groups + group) * kPanel;
+    for (int lane = 0; lane < lanes; ++lane) {
+      const size_t index = size_t(panel * kPanel + lane) * groups + group;
+      if (matrix.exponents) {
+        visit(matrix.exponents + first + lane, plain.exponents + index, 1);
+      } else {
+        const Numbers scale = matrix.weights + (2 * first + lane);
+        visit(scale.data, (plain.scales + index).data, size_of(scale.format));
+        visit((scale + kPanel).data, (plain.biases + index).data, size_of(scale.format));
       }
     }
-    for (int group = 0; group < groups; ++group) {
-      const Numbers packed = matrix.scales_at(panel, group);
-      for (int lane = 0; lane < lanes; ++lane) {
-        visit_numbers(packed + lane, plain.scales + ((first + lane) * groups + group));
-        visit_numbers(packed + kPanel + lane, plain.biases + ((first + lane) * groups + group));
-      }
-    }
-  });
+  }
 }
 
-void copy_number(Numbers to, Numbers from) {
-  to.format == Format::f32 ? std::memcpy(to.data, from.data, 4) : std::memcpy(to.data, from.data, 2);
+void copy_number(void* to, const void* from, size_t size) {
+  size == 4 ? std::memcpy(to, from, 4) : size == 2 ? std::memcpy(to, from, 2) : std::memcpy(to, from, 1);
+}
+
+// Each plane ends in padding, and the last panel may have spare lanes.
+void clear_padding(const Matrix& matrix) {
+  for (int plane = 0; plane < matrix.bits; ++plane) {
+    uint32_t* codes = matrix.codes + plane * matrix.plane_size();
+    std::fill(codes + size_t(matrix.panels()) * matrix.blocks() * kPanel, codes + matrix.plane_size(), 0);
+  }
+  const size_t count = size_t(matrix.groups()) * kPanel, last = (matrix.panels() - 1) * count;
+  if (matrix.exponents) {
+    std::memset(matrix.exponents + last, 0, count);
+  } else {
+    std::memset((matrix.weights + 2 * last).data, 0, 2 * count * size_of(matrix.weights.format));
+  }
 }
 
 }  // namespace
 
 void pack(const Unpacked& from, const Matrix& to) {
-  // The last panel may have spare lanes, and each plane ends in padding.
-  const int last = to.panels() - 1;
-  for (int plane = 0; plane < to.bits; ++plane) {
-    std::fill(to.codes_at(last, 0) + plane * to.plane_size(), to.codes + (plane + 1) * to.plane_size(), 0);
-  }
-  std::fill(static_cast<char*>(to.scales_at(last, 0).data), static_cast<char*>(to.scales_at(last + 1, 0).data), 0);
-  pair_up(
-      to, from,
-      [nibbles = to.bits == 4](uint32_t& packed, uint32_t plain) {
-        packed = nibbles ? swap_middle_nibbles(swap_middle_bytes(plain)) : plain;
-      },
-      [](Numbers packed, Numbers plain) { copy_number(packed, plain); });
+  clear_padding(to);
+  parallel_for(to.panels(), [&](int panel) {
+    with_bits(to.bits, [&]<int Bits> {
+      for (int block = 0; block < to.blocks(); ++block) pack_block<Bits>(from, to, panel, block);
+    });
+    pair_factors(to, from, panel, [](void* packed, void* plain, size_t size) { copy_number(packed, plain, size); });
+  });
 }
 
 void unpack(const Matrix& from, const Unpacked& to) {
-  pair_up(
-      from, to,
-      [nibbles = from.bits == 4](uint32_t packed, uint32_t& plain) {
-        plain = nibbles ? swap_middle_bytes(swap_middle_nibbles(packed)) : packed;
-      },
-      [](Numbers packed, Numbers plain) { copy_number(plain, packed); });
+  parallel_for(from.panels(), [&](int panel) {
+    with_bits(from.bits, [&]<int Bits> {
+      for (int block = 0; block < from.blocks(); ++block) unpack_block<Bits>(from, to, panel, block);
+    });
+    pair_factors(from, to, panel, [](void* packed, void* plain, size_t size) { copy_number(plain, packed, size); });
+  });
 }
 
 }  // namespace edgespec

@@ -12,8 +12,9 @@ struct Weights {
 
   // The matrix, given the buffers of `arrays`.
   auto binder() const {
-    return [shape = shape, biased = biased](const Buffer* buffers) {
+    return [shape = shape, biased = biased, mxfp4 = mxfp4()](const Buffer* buffers) {
       Matrix matrix = shape;
+      if (mxfp4) matrix.exponents = buffers->as<uint8_t>();
       matrix.weights = buffers++->numbers();
       if (matrix.bits) matrix.codes = buffers++->as<uint32_t>();
       if (biased) matrix.bias = buffers->numbers();
@@ -21,7 +22,9 @@ struct Weights {
     };
   }
 
-  mx::Dtype dtype() const { return arrays[0].dtype(); }
+  bool mxfp4() const { return arrays[0].dtype() == mx::uint8; }
+  // Of its rows as embeddings.
+  mx::Dtype dtype() const { return mxfp4() ? mx::bfloat16 : arrays[0].dtype(); }
 
   std::vector<mx::array> arrays;
   Matrix shape;  // without its pointers

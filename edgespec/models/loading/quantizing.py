@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from edgespec.mlx_kernels.backend import native
 from edgespec.models.backends import current_backend
-from edgespec.models.runners.native_layers import BITS, GROUPS
+from edgespec.models.runners.native_layers import GROUPS
 
 # Raised whenever the same weights would be quantized differently.
 VERSION = 1
@@ -34,7 +34,7 @@ def quantized_layers(module: nn.Module, bits: int) -> Iterator[tuple[str, nn.Mod
     while plan:
         path, source, scheme = plan.popleft()  # so that the float weights are freed as we go
         layer = source.to_quantized(**scheme)
-        covered = layer.mode == "affine" and layer.bits in BITS and layer.group_size in GROUPS
+        covered = layer.mode == "affine" and layer.bits in (4, 8) and layer.group_size in GROUPS
         if covered and current_backend().native:
             layer.weight, layer.scales, layer.biases = native().quantize(source.weight, layer.group_size, layer.bits)
         module.update_modules(tree_unflatten([(path, layer)]))

@@ -13,7 +13,7 @@ from mlx_lm.tuner.lora import LoRALinear
 
 from edgespec.mlx_kernels.backend import native
 
-BITS = (4, 8)
+BITS = (2, 3, 4, 5, 6, 8)
 GROUPS = (32, 64, 128)
 
 
@@ -59,13 +59,15 @@ class _Packed(Native):
 
     @staticmethod
     def covers(layer: nn.Module) -> bool:
-        return layer.mode == "affine" and layer.bits in BITS and layer.group_size in GROUPS and _whole_panels(layer)
+        affine = layer.mode == "affine" and layer.bits in BITS and layer.group_size in GROUPS
+        return (affine or layer.mode == "mxfp4") and _whole_panels(layer)
 
     def adopt(self) -> None:
         self._experts = self["weight"].shape[0] if self["weight"].ndim == 3 else None
-        codes, scales, biases = (self.pop(name).flatten(0, -2) for name in ("weight", "scales", "biases"))
+        codes, scales = (self.pop(name).flatten(0, -2) for name in ("weight", "scales"))
+        biases = self.pop("biases").flatten(0, -2).astype(scales.dtype) if self.mode == "affine" else None
         self._outputs = codes.shape[0]
-        self.factors, self.codes = native().pack(codes, scales, biases.astype(scales.dtype), self.group_size, self.bits)
+        self.factors, self.codes = native().pack(codes, scales, biases, self.group_size, self.bits)
         mx.eval(self.codes)  # now, so that only one layer at a time is held twice
 
     def _unpacked(self, index: int) -> mx.array:
@@ -74,7 +76,7 @@ class _Packed(Native):
 
     weight = property(lambda self: self._unpacked(0))
     scales = property(lambda self: self._unpacked(1))
-    biases = property(lambda self: self._unpacked(2))
+    biases = property(lambda self: self._unpacked(2) if self.mode == "affine" else None)
 
 
 def _whole_panels(layer: nn.Module) -> bool:
