@@ -6,25 +6,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from PySide6.QtCore import QObject, Signal
 
 import edgespec
-from edgespec import Attachment, Comparison, Conversation, Message, Picture, Settings
+from edgespec import Attachment, Comparison, Conversation, Message, Settings
 
+from .chat_list import ChatList
 from .engine import Engine, ModelChoice, Request, Update
 from .loader import Loader
 from .open_chat import Job, OpenChat
 from .preferences import Preferences, Unsent
 from .profiles import Profile, Profiles
+from .reading import Reader
 from .serving import Serving
 from .trace import Trace
 from .versions import branch_title, versions_by_message
-
-T = TypeVar("T")
-
-_ATTACHMENT_BYTES = 4 * 2**20  # about as many tokens as any sequence may hold
 
 
 class _Notices(logging.Handler):
@@ -39,7 +36,6 @@ class _Notices(logging.Handler):
 class Workspace(QObject):
     changed = Signal()  # anything but the growth of a reply
     streamed = Signal()
-    listed = Signal()  # the saved chats have changed
     replied = Signal(object)  # Reply
     needs_model = Signal()
     failed = Signal(str)
@@ -54,9 +50,11 @@ class Workspace(QObject):
         self.loader.changed.connect(self._model_changed)
         self.profiles = Profiles(self.preferences)
         self.serving = Serving(self._engine, self.loader, self.preferences)
+        self.reader = Reader(self._engine, self.failed.emit)
+        self.chats = ChatList(self.library)
+        self.chats.wants_shown.connect(self.show)
         self.job: Job | None = None
         self.chat = self._opened(None)
-        self._deleted: list[int] = []  # the chats that Undo can bring back
         self._notices = _Notices(self)
         logging.getLogger("edgespec").addHandler(self._notices)
 
@@ -106,7 +104,7 @@ class Workspace(QObject):
             self.chat.conversation = self.library.load(self.chat.id)
             self.chat.trace = self.chat.comparison = None
             self._find_versions(self.chat)
-            self.listed.emit()
+            self.chats.changed.emit()
             self.changed.emit()
 
     def send(self) -> None:
@@ -121,7 +119,7 @@ class Workspace(QObject):
         typed, files = Attachment.split(request.text)
         self.job = Job(self.chat, request, unsent or Unsent(typed, files))
         self.serving.select(None)
-        self._deleted.clear()
+        self.chats.forget_deletions()
         self._keep_unsent(self.chat)
         if self.loader.loaded or self.loader.loading:
             self._model_changed()
@@ -166,62 +164,15 @@ class Workspace(QObject):
         if session := self._engine.session:
             self._engine.read(partial(count, session), done, lambda _: None)
 
-    def rename(self, chat_id: int, title: str) -> None:
-        self.library.rename(chat_id, title)
-        self.listed.emit()
-
     def duplicate(self) -> None:
         assert self.chat.id is not None
-        self._show_added(self.library.duplicate(self.chat.id).id)
+        self.chats.duplicate(self.chat.id)
 
     def delete(self) -> None:
         assert self.chat.id is not None
         if self.shown_job:
             self.stop()
-        self.library.delete(self.chat.id)
-        self._deleted.append(self.chat.id)
-        self._show_added(None)
-
-    def restore(self, chat_id: int) -> None:
-        self.library.restore(chat_id)
-        self._deleted = [other for other in self._deleted if other != chat_id]
-        self._show_added(chat_id)
-
-    def undo_deletion(self) -> None:
-        if self._deleted:
-            self.restore(self._deleted[-1])
-
-    def erase_deleted(self) -> None:
-        self.library.empty_trash()
-        self._deleted.clear()
-
-    def add(self, conversation: Conversation) -> None:
-        self._show_added(self.library.add(conversation).id)
-
-    def import_file(self, path: Path, done: Callable[[int], None], refused: Callable[[str], None]) -> None:
-        """Add a file's chats to the library and show one. `done` is told how many there were."""
-
-        def read() -> tuple[list[edgespec.SavedChat], list[str]]:
-            conversations, skipped = edgespec.import_conversations(path)
-            with edgespec.Library() as library:
-                if path.suffix.lower() == ".edgespec" and len(conversations) == 1:
-                    return [library.add(conversations[0], caches=path)], skipped
-                return library.add_all(conversations), skipped
-
-        def show(result: tuple[list[edgespec.SavedChat], list[str]]) -> None:
-            saved, skipped = result
-            self._show_added(saved[-1].id)
-            done(len(saved))
-            if skipped:
-                self.noticed.emit(" ".join(skipped))
-
-        self._engine.read(read, show, refused)
-
-    def read_pictures(self, sources: Sequence[Path | bytes], done: Callable[[Picture], None]) -> None:
-        self._read_each([partial(Picture.read, source) for source in sources], done)
-
-    def read_attachments(self, paths: Sequence[Path], done: Callable[[Attachment], None]) -> None:
-        self._read_each([partial(Attachment.read, path, limit=_ATTACHMENT_BYTES) for path in paths], done)
+        self.chats.delete(self.chat.id)
 
     def branch(self, count: int) -> None:
         """Carry on from the first `count` messages in a new chat."""
@@ -229,10 +180,10 @@ class Workspace(QObject):
         title = branch_title(self.title, self.library)
         if self.loader.loaded and not self.job:  # the engine can copy the cache too
             self._engine.submit(
-                lambda desk: desk.branch(chat_id, shown, count, title), self._show_added, self.failed.emit
+                lambda desk: desk.branch(chat_id, shown, count, title), self.chats.reveal, self.failed.emit
             )
         else:
-            self.add(replace(shown, messages=shown.messages[:count], title=title, first_in_view=0))
+            self.chats.add(replace(shown, messages=shown.messages[:count], title=title, first_in_view=0))
 
     def save_with_caches(self, path: Path, done: Callable[[], None]) -> None:
         chat_id, shown = self.chat.id, replace(self.chat.conversation, title=self.title)
@@ -258,22 +209,6 @@ class Workspace(QObject):
         if chat.id is not None:
             with contextlib.suppress(edgespec.InputError):  # the chat has been erased, or an old version is damaged
                 chat.versions = versions_by_message(chat.conversation, self.library.earlier_versions(chat.id))
-
-    def _read_each(self, readers: Sequence[Callable[[], T]], done: Callable[[T], None]) -> None:
-        """`done` is given each that can be read, in order."""
-
-        def read() -> None:
-            for reader in readers:
-                try:
-                    self._engine.post(done, reader())
-                except edgespec.InputError as error:
-                    self._engine.post(self.failed.emit, str(error))
-
-        self._engine.read(read, lambda _: None, self.failed.emit)
-
-    def _show_added(self, chat_id: int | None) -> None:
-        self.listed.emit()
-        self.show(chat_id)
 
     def _keep_unsent(self, chat: OpenChat) -> None:
         waiting = self.job.unsent if self.job and self.job.chat is chat and not self.job.taken else Unsent()
@@ -323,7 +258,7 @@ class Workspace(QObject):
             chat.id = update.chat_id
             self.preferences.set("chat", self.chat.id)
             self._keep_unsent(chat)
-            self.listed.emit()
+            self.chats.changed.emit()
             self.changed.emit()
 
     def _compared(self, comparison: Comparison) -> None:

@@ -70,7 +70,7 @@ def stream(window: Window, options: argparse.Namespace) -> float:
 
     Desk.reply = reply
     window.start([])
-    workspace.add(
+    workspace.chats.add(
         Conversation(messages=(Message("user", PROMPT), Message("assistant", MIXED)) * (EARLIER_MESSAGES // 2))
     )
     window.show_chat(workspace.chat.id)

@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QFileDialog, QWidget
 
 import edgespec
 
+from ..reading import Imported
 from ..wording import counted
 from ..workspace import Workspace
 from .pictures import is_picture, pictures_in
@@ -65,19 +66,22 @@ class Files(QObject):
             self.attach_pictures(pictures_in(data))
 
     def attach_pictures(self, sources: Sequence[Path | bytes]) -> None:
-        self._workspace.read_pictures(sources, self.pictured.emit)
+        self._workspace.reader.read_pictures(sources, self.pictured.emit)
 
     def open(self, path: Path, refused: Callable[[str], None] | None = None) -> None:
-        self._workspace.import_file(path, self._imported, refused or self._workspace.failed.emit)
+        self._workspace.reader.import_chats(path, self._imported, refused or self._workspace.failed.emit)
 
     def attach(self, paths: Sequence[Path]) -> None:
         self.attach_pictures([path for path in paths if is_picture(path)])
-        self._workspace.read_attachments([path for path in paths if not is_picture(path)], self.attached.emit)
+        self._workspace.reader.read_attachments([path for path in paths if not is_picture(path)], self.attached.emit)
 
     def _drop_chats(self, path: Path) -> None:
         """JSON that holds no chat is attached."""
         self.open(path, (lambda _: self.attach([path])) if path.suffix.lower() in (".json", ".jsonl") else None)
 
-    def _imported(self, count: int) -> None:
+    def _imported(self, imported: Imported) -> None:
+        self._workspace.chats.reveal(imported.chats[-1].id)
         self.imported.emit()
-        self.done.emit(f"Imported {counted(count, 'chat')}")
+        self.done.emit(f"Imported {counted(len(imported.chats), 'chat')}")
+        if imported.skipped:
+            self._workspace.noticed.emit(" ".join(imported.skipped))

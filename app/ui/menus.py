@@ -8,7 +8,7 @@ from typing import Protocol
 
 from PySide6.QtCore import QMetaObject
 from PySide6.QtGui import QAction, QActionGroup, QKeySequence, QTextDocument
-from PySide6.QtWidgets import QApplication, QLineEdit, QMainWindow, QMenu, QPlainTextEdit, QTextEdit
+from PySide6.QtWidgets import QApplication, QLineEdit, QMainWindow, QMenu, QMessageBox, QPlainTextEdit, QTextEdit
 
 import edgespec
 
@@ -16,7 +16,9 @@ from ..engine import Request
 from ..versions import distinct
 from ..wording import counted
 from ..workspace import Workspace
+from .about import show_about
 from .files import Files
+from .pages import Pages
 from .panels import Panels
 from .speed import SpeedPanel
 from .theme import DEFAULT_TEXT_SIZE, theme
@@ -31,17 +33,15 @@ class Commands(Protocol):
 
     workspace: Workspace
     files: Files
+    pages: Pages
     panels: Panels
     speed: SpeedPanel
 
     def show_chat(self, chat_id: int | None) -> None: ...
-    def show_models(self) -> None: ...
     def show_settings(self) -> None: ...
-    def show_about(self) -> None: ...
     def begin_search(self) -> None: ...
     def begin_renaming(self) -> None: ...
     def ask(self, request: Request) -> object: ...
-    def ask_to_erase(self) -> None: ...
     def compare(self) -> None: ...
     def delete_chat(self) -> None: ...
     def toggle_serving(self) -> None: ...
@@ -52,7 +52,7 @@ class Menus:
     """Qt's "Ctrl" is the Command key on a Mac."""
 
     def __init__(self, window: QMainWindow, commands: Commands) -> None:
-        self._commands, self._workspace, self._close = commands, commands.workspace, window.close
+        self._commands, self._workspace, self._window = commands, commands.workspace, window
         self._conditions: dict[QAction, Callable[[], object]] = {}
         self.chat = QMenu(window)  # a saved chat's context menu
         bar = window.menuBar()
@@ -63,8 +63,8 @@ class Menus:
         self._add(menu, "Zoom", lambda: window.showNormal() if window.isMaximized() else window.showMaximized())
         menu.addSeparator()
         self._add(menu, "Start or Stop Serving", commands.toggle_serving)
-        self._add(menu, "Models", commands.show_models, "Ctrl+L")
-        self._add(bar.addMenu("Help"), "About edgespec", commands.show_about, role=Role.AboutRole)
+        self._add(menu, "Models", commands.pages.show_models, "Ctrl+L")
+        self._add(bar.addMenu("Help"), "About edgespec", partial(show_about, window), role=Role.AboutRole)
 
     def refresh(self) -> None:
         for action, condition in self._conditions.items():
@@ -82,8 +82,8 @@ class Menus:
         self._add(menu, "Attach Files…", files.ask_to_attach, "Ctrl+Shift+A")
         menu.addSeparator()
         self._add(menu, "Chat Settings…", commands.show_settings, "Ctrl+,", role=Role.PreferencesRole)
-        self._add(menu, "Close Window", self._close, "Ctrl+W")
-        self._add(menu, "Quit edgespec", self._close, "Ctrl+Q", role=Role.QuitRole)
+        self._add(menu, "Close Window", self._window.close, "Ctrl+W")
+        self._add(menu, "Quit edgespec", self._window.close, "Ctrl+Q", role=Role.QuitRole)
 
     def _edit(self, menu: QMenu) -> None:
         # Text fields take these keys themselves. The items are for the mouse, and for native file dialogs.
@@ -102,7 +102,7 @@ class Menus:
         if isinstance(typed, QLineEdit | QTextDocument) and typed.isUndoAvailable():
             _edit_focused("undo")
         else:
-            self._workspace.undo_deletion()
+            self._workspace.chats.undo_deletion()
 
     def _view(self, menu: QMenu) -> None:
         commands = self._commands
@@ -145,14 +145,19 @@ class Menus:
     def _list_versions(self, menu: QMenu) -> None:
         chat_id = self._workspace.chat.id
         versions = [] if chat_id is None else distinct(self._workspace.library.earlier_versions(chat_id))[:20]
-        self._list(menu, [(_describe(version), partial(self._workspace.add, version)) for version in versions])
+        self._list(menu, [(_describe(version), partial(self._workspace.chats.add, version)) for version in versions])
 
     def _list_deleted(self, menu: QMenu) -> None:
         chats = self._workspace.library.chats(limit=20, deleted=True)
-        self._list(menu, [(chat.title, partial(self._workspace.restore, chat.id)) for chat in chats])
+        self._list(menu, [(chat.title, partial(self._workspace.chats.restore, chat.id)) for chat in chats])
         if chats:
             menu.addSeparator()
-            self._add(menu, "Erase for Good…", self._commands.ask_to_erase)
+            self._add(menu, "Erase for Good…", self._ask_to_erase)
+
+    def _ask_to_erase(self) -> None:
+        question = "Erase the deleted chats? This cannot be undone."
+        if QMessageBox.question(self._window, "Erase Deleted Chats", question) == QMessageBox.StandardButton.Yes:
+            self._workspace.chats.erase_deleted()
 
     def _list(self, menu: QMenu, items: list[tuple[str, Callable[[], None]]]) -> None:
         menu.clear()

@@ -2,41 +2,31 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, takewhile
 
-from PySide6.QtCore import QPoint, QRectF, Qt, QTimer, QUrl
+from PySide6.QtCore import QPoint, QRectF, Qt, QUrl
 from PySide6.QtGui import (
     QDesktopServices,
-    QFontMetrics,
-    QImage,
     QPainter,
     QPaintEvent,
     QResizeEvent,
     QTextBlockFormat,
     QTextCharFormat,
     QTextCursor,
-    QTextDocument,
-    QTextFrameFormat,
-    QTextImageFormat,
-    QTextLength,
     QTextTable,
-    QTextTableCellFormat,
-    QTextTableFormat,
 )
 
 from ..markdown import Line, Markdown, Span
 from .controls import CopyButton, discard
-from .formulas import Formula, typeset
-from .plain_text import SOURCE, TextView
-from .text_formats import CODE_HEADER, CODE_PADDING, block_format, char_format, indent
+from .formula_images import FormulaImages
+from .plain_text import TextView
+from .text_formats import CODE_HEADER, CODE_PADDING, block_format, cell_format, char_format, indent, table_format
 from .theme import font, theme
 
 Sources = tuple[tuple[str, int], ...]  # runs of (source, characters)
 
-_FORMULA_POLL = 60  # milliseconds
 _ALIGNMENTS = {"l": Qt.AlignmentFlag.AlignLeft, "c": Qt.AlignmentFlag.AlignHCenter, "r": Qt.AlignmentFlag.AlignRight}
 _Move = QTextCursor.MoveOperation
 
@@ -46,17 +36,6 @@ class _CodeBox:
     first: int  # the indexes of its "code_start" and "code_end" lines
     last: int
     button: CopyButton
-
-
-@dataclass
-class _Waiting:
-    """A formula whose source is shown until it has been typeset."""
-
-    line: int
-    start: int
-    length: int
-    image: Future[QImage | None]
-    format: QTextCharFormat
 
 
 class MarkdownView(TextView):
@@ -72,9 +51,8 @@ class MarkdownView(TextView):
         self._sources: Sources = ()
         self._source_ends: list[int] = []
         self._formats: dict[tuple[object, ...], QTextCharFormat] = {}
-        self._waiting: list[_Waiting] = []
-        self._poll = QTimer(self, singleShot=True, interval=_FORMULA_POLL)
-        self._poll.timeout.connect(self._place_formulas)
+        self._formulas = FormulaImages(self.document())
+        self._formulas.placed.connect(self._shorten)
         self.anchorClicked.connect(self._open)
         self.highlighted.connect(lambda url: self.setToolTip(url.toString(QUrl.ComponentFormattingOption.FullyEncoded)))
 
@@ -127,7 +105,7 @@ class MarkdownView(TextView):
             cursor.setBlockFormat(block_format(previous))
             cursor.setBlockCharFormat(self._format(previous, Span("", 0)))
         del self._ends[index:]
-        self._waiting = [formula for formula in self._waiting if formula.line < index]
+        self._formulas.forget_from(index)
         while self._boxes and self._boxes[-1].first >= index:
             discard(self._boxes.pop().button)
 
@@ -157,28 +135,14 @@ class MarkdownView(TextView):
 
     def _write_row(self, line: Line, cursor: QTextCursor) -> None:
         if line.kind == "header":
-            shape = QTextTableFormat()
-            shape.setBorder(0)
-            shape.setBorderStyle(QTextFrameFormat.BorderStyle.BorderStyle_None)
-            shape.setCellSpacing(0)
-            shape.setTopMargin(6)
-            shape.setBottomMargin(theme.text_size)
-            shape.setLeftMargin(indent(line))
-            self._table = table = cursor.insertTable(1, len(line.cells), shape)
+            self._table = table = cursor.insertTable(1, len(line.cells), table_format(line))
         else:
             assert self._table
             table = self._table
             table.appendRows(1)
-        edge = QTextTableCellFormat()
-        edge.setPadding(6)
-        edge.setLeftPadding(10)
-        edge.setRightPadding(10)
-        edge.setBottomBorder(1)
-        edge.setBottomBorderStyle(QTextFrameFormat.BorderStyle.BorderStyle_Solid)
-        edge.setBottomBorderBrush(theme.colour("outline" if line.kind == "header" else "line"))
         for index, spans in enumerate(line.cells):
             cell, alignment = table.cellAt(table.rows() - 1, index), QTextBlockFormat()
-            cell.setFormat(edge)
+            cell.setFormat(cell_format(line))
             alignment.setAlignment(_ALIGNMENTS[line.label[index]])
             inside = cell.firstCursorPosition()
             inside.setBlockFormat(alignment)
@@ -193,52 +157,17 @@ class MarkdownView(TextView):
                 cursor.insertText(text, self._format(line, span, source))
 
     def _write_formula(self, line: Line, span: Span, cursor: QTextCursor) -> None:
-        look, start = self._format(line, span, next(self._by_source(span))[1]), cursor.position()
-        size, x_height, colour = look.font().pixelSize(), QFontMetrics(look.font()).xHeight(), look.foreground().color()
-        image = typeset(
-            Formula(span.tex, line.kind == "formula", size, x_height, colour.name(), self.devicePixelRatioF())
+        look, ratio = self._format(line, span, next(self._by_source(span))[1]), self.devicePixelRatioF()
+        self._formulas.write(
+            span, look, cursor, line=len(self._ends), displayed=line.kind == "formula", pixel_ratio=ratio
         )
-        if image.done() and (drawn := image.result()):
-            self._insert_image(drawn, span.text, look, cursor)
-            return
-        cursor.insertText(span.text, look)
-        self._waiting.append(_Waiting(len(self._ends), start, cursor.position() - start, image, look))
-        if not self._poll.isActive():
-            self._poll.start()
 
-    def _place_formulas(self) -> None:
-        """Swap sources for images in place, since writing all the lines after them again would take far longer."""
-        waiting, self._waiting = self._waiting, []
-        cursor, shrinkage = QTextCursor(self.document()), 0
-        shrunk = [0] * len(self._ends)  # by line
-        cursor.beginEditBlock()
-        for formula in waiting:
-            formula.start -= shrinkage
-            if not formula.image.done():
-                self._waiting.append(formula)
-            elif image := formula.image.result():
-                cursor.setPosition(formula.start)
-                cursor.setPosition(formula.start + formula.length, QTextCursor.MoveMode.KeepAnchor)
-                self._insert_image(image, cursor.selectedText(), formula.format, cursor)
-                shrinkage += formula.length - 1
-                shrunk[formula.line] += formula.length - 1
-        cursor.endEditBlock()
-        if shrinkage:
-            self._ends = [end - less for end, less in zip(self._ends, accumulate(shrunk), strict=True)]
-            self._place_buttons([box for box in self._boxes if box.first > waiting[0].line])
-        if self._waiting:
-            self._poll.start()
-
-    def _insert_image(self, image: QImage, source: str, look: QTextCharFormat, cursor: QTextCursor) -> None:
-        name, shape = f"formula:{image.cacheKey()}", QTextImageFormat()
-        self.document().addResource(QTextDocument.ResourceType.ImageResource, QUrl(name), image)
-        shape.merge(look)
-        shape.setName(name)
-        shape.setWidth(image.deviceIndependentSize().width())
-        shape.setMaximumWidth(QTextLength(QTextLength.Type.PercentageLength, 92))
-        shape.setVerticalAlignment(QTextCharFormat.VerticalAlignment.AlignMiddle)
-        shape.setProperty(SOURCE, source.replace("\N{LINE SEPARATOR}", "\n"))
-        cursor.insertImage(shape)
+    def _shorten(self, by_line: dict[int, int]) -> None:
+        first, total = min(by_line), 0
+        for index in range(first, len(self._ends)):
+            total += by_line.get(index, 0)
+            self._ends[index] -= total
+        self._place_buttons([box for box in self._boxes if box.first > first])
 
     def _by_source(self, span: Span) -> Iterator[tuple[str, str]]:
         done, run = 0, bisect_right(self._source_ends, span.start)
@@ -284,8 +213,11 @@ class MarkdownView(TextView):
             QDesktopServices.openUrl(url)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
+        reflows = event.size().width() != event.oldSize().width()
+        if reflows:
+            self._formulas.fit(event.size().width())
         super().resizeEvent(event)
-        if event.size().width() != event.oldSize().width():
+        if reflows:
             self._place_buttons(self._boxes)
 
     def paintEvent(self, event: QPaintEvent) -> None:

@@ -1,7 +1,15 @@
 """How each kind of Markdown line and span looks."""
 
 from PySide6.QtCore import Qt
-from PySide6.QtGui import QFont, QTextBlockFormat, QTextCharFormat, QTextOption
+from PySide6.QtGui import (
+    QFont,
+    QTextBlockFormat,
+    QTextCharFormat,
+    QTextFrameFormat,
+    QTextOption,
+    QTextTableCellFormat,
+    QTextTableFormat,
+)
 
 from ..markdown import Line, Span
 from .theme import code_family, font, source_colour, theme
@@ -33,6 +41,28 @@ def block_format(line: Line) -> QTextBlockFormat:
         # These blocks hold room for the box's header and its bottom edge.
         block.setLineHeight((CODE_HEADER if line.kind == "code_start" else 17) - 2, ADDED_HEIGHT)
     return block
+
+
+def table_format(header: Line) -> QTextTableFormat:
+    table = QTextTableFormat()
+    table.setBorder(0)
+    table.setBorderStyle(QTextFrameFormat.BorderStyle.BorderStyle_None)
+    table.setCellSpacing(0)
+    table.setTopMargin(6)
+    table.setBottomMargin(theme.text_size)
+    table.setLeftMargin(indent(header))
+    return table
+
+
+def cell_format(row: Line) -> QTextTableCellFormat:
+    cell = QTextTableCellFormat()
+    cell.setPadding(6)
+    cell.setLeftPadding(10)
+    cell.setRightPadding(10)
+    cell.setBottomBorder(1)
+    cell.setBottomBorderStyle(QTextFrameFormat.BorderStyle.BorderStyle_Solid)
+    cell.setBottomBorderBrush(theme.colour("outline" if row.kind == "header" else "line"))
+    return cell
 
 
 def char_format(line: Line, span: Span, source: str, colour: str) -> QTextCharFormat:

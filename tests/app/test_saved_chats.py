@@ -252,7 +252,7 @@ def test_tool_calls_and_results_show_as_plain_text_and_thinking_can_be_turned_of
     call = {"id": "1", "type": "function", "function": {"name": "search", "arguments": json.dumps({"for": MARKUP})}}
     long = f"{MARKUP}\n" * 20
     messages = Message("user", "Look"), Message("assistant", "", tool_calls=[call]), Message("tool", long)
-    user.workspace.add(Conversation(title="Tools", messages=messages))
+    user.workspace.chats.add(Conversation(title="Tools", messages=messages))
     user.open_chat("Tools")
     assert user.find("Call to search").toPlainText() == call["function"]["arguments"]
     user.click("Show all")

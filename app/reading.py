@@ -1,0 +1,56 @@
+"""Reading the files that the user brings, off the GUI thread and without waiting for a reply or a download."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import edgespec
+from edgespec import Attachment, Picture
+
+from .engine import Engine
+
+T = TypeVar("T")
+
+_ATTACHMENT_BYTES = 4 * 2**20  # about as many tokens as any sequence may hold
+
+
+@dataclass(frozen=True)
+class Imported:
+    chats: list[edgespec.SavedChat]
+    skipped: list[str]  # sentences
+
+
+class Reader:
+    def __init__(self, engine: Engine, failed: Callable[[str], None]) -> None:
+        self._engine, self._failed = engine, failed
+
+    def import_chats(self, path: Path, done: Callable[[Imported], None], refused: Callable[[str], None]) -> None:
+        self._engine.read(partial(_import, path), done, refused)
+
+    def read_pictures(self, sources: Sequence[Path | bytes], done: Callable[[Picture], None]) -> None:
+        self._read_each([partial(Picture.read, source) for source in sources], done)
+
+    def read_attachments(self, paths: Sequence[Path], done: Callable[[Attachment], None]) -> None:
+        self._read_each([partial(Attachment.read, path, limit=_ATTACHMENT_BYTES) for path in paths], done)
+
+    def _read_each(self, readers: Sequence[Callable[[], T]], done: Callable[[T], None]) -> None:
+        """`done` is given each that can be read, in order."""
+
+        def read() -> None:
+            for reader in readers:
+                try:
+                    self._engine.post(done, reader())
+                except edgespec.InputError as error:
+                    self._engine.post(self._failed, str(error))
+
+        self._engine.read(read, lambda _: None, self._failed)
+
+
+def _import(path: Path) -> Imported:
+    conversations, skipped = edgespec.import_conversations(path)
+    with edgespec.Library() as library:
+        if path.suffix.lower() == ".edgespec" and len(conversations) == 1:
+            return Imported([library.add(conversations[0], caches=path)], skipped)
+        return Imported(library.add_all(conversations), skipped)
