@@ -14,6 +14,9 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or the newest Macs multiply flo
 if "PYTEST_XDIST_WORKER" in os.environ:  # each process has one core; the tests of threads start their own
     for name in ("EDGESPEC_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, "1")
+if sys.platform == "linux":
+    # Or MLX's thread would preempt Python's for each operation on a busy machine, at twice the cost of a tiny model.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 

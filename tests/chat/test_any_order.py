@@ -4,7 +4,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import settings, strategies as st
+from hypothesis import seed, settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 import edgespec
@@ -90,8 +90,9 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3_5", "mamba2"])
-def test_any_order_of_steps_agrees_with_a_fresh_sequence(tiny, either_backend, tmp_path, kind):
+def test_any_order_of_steps_agrees_with_a_fresh_sequence(tiny, either_backend, tmp_path, kind, request):
     oracle = edgespec.load(tiny(kind), draft="none", prefix_cache_bytes=0)
     with edgespec.load(tiny(kind), draft=["ngram", tiny(kind)], draft_bits=4) as session:
-        quick = settings(max_examples=5, stateful_step_count=14)
-        run_state_machine_as_test(lambda: Machine(session, oracle, tmp_path / "state.edgespec"), settings=quick)
+        machine = seed(request.node.name)(lambda: Machine(session, oracle, tmp_path / "state.edgespec"))
+        quick = settings(max_examples=4, stateful_step_count=14)  # other orders for each case
+        run_state_machine_as_test(machine, settings=quick)

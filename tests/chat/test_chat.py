@@ -201,6 +201,7 @@ def test_the_gap_of_a_token_that_a_filter_dropped_is_its_distance_from_the_filte
     assert 0.99 * (second - third) <= comparison.logit_gap <= 2.01 * (second - third)
 
 
+@pytest.mark.parametrize("session", ["gemma3", "qwen3_5"], indirect=True)  # full, windowed and recurrent caches
 def test_a_new_process_resumes_with_only_the_new_message_computed(session, chat, tmp_path):
     chat.save(tmp_path / "chat.edgespec")
     program = (

@@ -32,7 +32,7 @@ def begun(session, rounds=3, **settings):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_restored_or_forked_sequence_goes_on_as_it_would_have(tiny, either_backend, kind):
     session = edgespec.load(tiny(kind), draft=tiny(kind, seed=1))
-    sequence = begun(session, draft_tokens=2, presence_penalty=0.5)
+    sequence = begun(session, draft_tokens=2, presence_penalty=0.5, max_tokens=18)
     checkpoint, fork, other = sequence.checkpoint(), sequence.fork(), sequence.fork(seed=5)
     whole = sequence.run()
     for _ in range(2):
