@@ -6,6 +6,7 @@ _SOURCES = {
     "target": "Target model",
     "model": "Draft model",
     "ngram": "N-grams",
+    "forced": "Forced by the format",
     "mtp": "MTP",
     "assistant": "Assistant",
     "eagle3": "EAGLE-3",

@@ -100,7 +100,10 @@ class MarkdownView(TextView):
         cursor.setPosition(start)
         cursor.movePosition(_Move.End, QTextCursor.MoveMode.KeepAnchor)
         cursor.removeSelectedText()
-        if index and (previous := self._markdown.lines[index - 1]).kind not in ("header", "row"):
+        if index == 0:
+            cursor.setBlockFormat(QTextBlockFormat())  # a table may follow the first block, and leave it empty
+            cursor.setBlockCharFormat(QTextCharFormat())
+        elif (previous := self._markdown.lines[index - 1]).kind not in ("header", "row"):
             # An empty block takes the format of the one that was removed after it.
             cursor.setBlockFormat(block_format(previous))
             cursor.setBlockCharFormat(self._format(previous, Span("", 0)))

@@ -43,9 +43,10 @@ def shape(view):
 @settings(max_examples=80)
 @given(st.lists(st.sampled_from(PIECES), max_size=24).map("".join), st.integers(1, 40))
 @example("```\na\n\nb\n```", 1)
+@example("| a | b |\n|---|--:|\n", 3)
 def test_text_that_streams_in_ends_as_if_it_came_at_once(qapp, text, step):
     streamed, whole = MarkdownView("Reply"), MarkdownView("Reply")
-    with mock.patch("app.ui.text.typeset", lambda formula: Future()):  # which would end at no set moment
+    with mock.patch("app.ui.formula_images.typeset", lambda formula: Future()):  # which would end at no set moment
         for end in range(step, len(text) + step, step):
             streamed.set_text(text[:end])
         whole.set_text(text)
