@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import gc
+import logging
+import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -71,7 +74,7 @@ def sentence_for(error: BaseException) -> str:
     return f"Something unexpected went wrong ({type(error).__name__}: {error}). If it recurs, restart the app."
 
 
-class Desk:
+class ModelHost:
     """The session and the one chat that is open in it. Only the engine thread calls its methods."""
 
     def __init__(self) -> None:
@@ -88,9 +91,8 @@ class Desk:
         return self._session
 
     def catalogue(self) -> Catalogue:
-        return Catalogue(
-            edgespec.local_models(partial=True), edgespec.recommended_preset()
-        )  # on a Mac, this asks the GPU
+        recommended = edgespec.recommended_preset()  # on a Mac, this asks the GPU
+        return Catalogue(edgespec.local_models(partial=True), recommended)
 
     def load(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> LoadedModel:
         try:
@@ -204,10 +206,23 @@ class Desk:
         return chat
 
     def _leave(self) -> None:
-        chat, self._chat = self._chat, None
-        if chat:
-            self._library.leave(chat)
+        """A chat that can be stored nowhere stays open."""
+        if chat := self._chat:
+            if not self._library.leave(chat):
+                self._rescue(chat)
+            self._chat = None
             chat.close()
+
+    def _rescue(self, chat: edgespec.Chat) -> None:
+        try:
+            path = Path(tempfile.mkdtemp(prefix="edgespec-")) / "chat.edgespec"
+            edgespec.export_conversation(chat.conversation, path)
+        except (OSError, edgespec.EdgespecError) as error:
+            self._library.track(chat)
+            raise edgespec.EdgespecError("The last chat could not be stored anywhere. Free some space.") from error
+        sentence = f"The last chat could not be stored, so it is in {path}. Import that to carry it on."
+        logging.getLogger("edgespec").warning(sentence)
+        print(sentence, file=sys.stderr)  # when the app is quitting, there is no window to say it in
 
 
 class Engine(QObject):
@@ -215,19 +230,21 @@ class Engine(QObject):
 
     def __init__(self) -> None:
         super().__init__()
-        self.worker, self._desk = edgespec.Worker(), Desk()
+        self.worker, self._host = edgespec.Worker(), ModelHost()
         self._closing = False
         self._posted.connect(self._call, Qt.ConnectionType.QueuedConnection)
 
     @property
     def session(self) -> edgespec.Session | None:
         """For the calls that any thread may make. It may be closed at any moment."""
-        return self._desk.session
+        return self._host.session
 
-    def submit(self, job: Callable[[Desk], Any], done: Callable[[Any], None], failed: Callable[[str], None]) -> None:
+    def submit(
+        self, job: Callable[[ModelHost], Any], done: Callable[[Any], None], failed: Callable[[str], None]
+    ) -> None:
         """`failed` gets a sentence for the user, which is empty if the user cancelled."""
         if not self._closing:
-            self.worker.call(self._run, partial(job, self._desk), done, failed)
+            self.worker.call(self._run, partial(job, self._host), done, failed)
 
     def read(self, job: Callable[[], Any], done: Callable[[Any], None], failed: Callable[[str], None]) -> None:
         """Run a job that needs no model on a thread of its own, so that it waits for no download or reply."""
@@ -241,7 +258,7 @@ class Engine(QObject):
         """Finish the jobs and keep the open chat's caches. Returns whether the thread ended in time."""
         if not self._closing:
             self._closing = True
-            self.worker.call(self._run, self._desk.close, lambda _: None, lambda _: None)
+            self.worker.call(self._run, self._host.close, lambda _: None, lambda _: None)
         ended = self.worker.close(seconds)
         QCoreApplication.sendPostedEvents(self)  # the jobs' last results
         return ended

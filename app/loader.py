@@ -10,7 +10,7 @@ import edgespec
 from edgespec import ModelFacts, Progress
 
 from .downloads import Downloads
-from .engine import Catalogue, Desk, Engine, LoadedModel, ModelChoice
+from .engine import Catalogue, Engine, LoadedModel, ModelChoice, ModelHost
 from .preferences import Preferences
 
 
@@ -49,7 +49,7 @@ class Loader(QObject):
                 lambda: replace(known, on_disk=edgespec.local_models(partial=True)), done, self.failed.emit
             )
         else:
-            self._engine.submit(Desk.catalogue, done, self.failed.emit)
+            self._engine.submit(ModelHost.catalogue, done, self.failed.emit)
 
     def search(self, words: str) -> None:
         self._searches += 1
@@ -74,7 +74,7 @@ class Loader(QObject):
             self._engine.post(self._advance, step)
 
         done, failed = partial(self._end, cancel), partial(self._fail, cancel)
-        self._engine.submit(lambda desk: desk.load(choice, progress), done, failed)
+        self._engine.submit(lambda host: host.load(choice, progress), done, failed)
         self.changed.emit()
 
     def load_last(self) -> bool:
@@ -88,7 +88,7 @@ class Loader(QObject):
 
     def unload(self) -> None:
         self.loaded = None
-        self._engine.submit(Desk.unload, lambda _: None, self.failed.emit)
+        self._engine.submit(ModelHost.unload, lambda _: None, self.failed.emit)
         self.changed.emit()
 
     def _surveyed(self, number: int, catalogue: Catalogue) -> None:
@@ -127,4 +127,4 @@ class Loader(QObject):
         if sentence:
             self.failed.emit(sentence)
         # A refused drafter leaves the model loaded as it was.
-        self._engine.submit(Desk.loaded, partial(self._end, cancel), self.failed.emit)
+        self._engine.submit(ModelHost.loaded, partial(self._end, cancel), self.failed.emit)

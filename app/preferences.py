@@ -52,14 +52,14 @@ class Preferences:
         self._store.sync()
 
     def unsent(self, chat_id: int | None) -> Unsent:
-        stored: dict[str, Any] = self.get(f"unsent/{chat_id or 'new'}", {})
-        files = {path.name: path for path in self._picture_files(chat_id)}
-        pictures = tuple(Picture(files[name].read_bytes()) for name in stored.get("pictures", ()) if name in files)
-        return Unsent(stored.get("text", ""), tuple(Attachment(*file) for file in stored.get("files", ())), pictures)
+        match self.get(f"unsent/{chat_id or 'new'}", dict[str, Any]()):
+            case {"text": str(text), **rest}:
+                return Unsent(text, _attachments(rest.get("files")), self._read_pictures(chat_id, rest.get("pictures")))
+        return Unsent()
 
     def set_unsent(self, chat_id: int | None, unsent: Unsent) -> None:
         key = f"unsent/{chat_id or 'new'}"
-        names = [f"{chat_id or 'new'}-{picture.digest}" for picture in unsent.pictures]
+        names = [_picture_name(chat_id, picture) for picture in unsent.pictures]
         with contextlib.suppress(OSError):  # as QSettings does; the window still has them
             self._write_pictures(chat_id, dict(zip(names, unsent.pictures, strict=True)))
         if unsent:
@@ -71,10 +71,31 @@ class Preferences:
     def _picture_files(self, chat_id: int | None) -> list[Path]:
         return list(self._pictures.glob(f"{chat_id or 'new'}-*"))
 
+    def _read_pictures(self, chat_id: int | None, names: object) -> tuple[Picture, ...]:
+        """A file that a kill cut short has another digest than its name says, and is left out."""
+        pictures = (Picture(path.read_bytes()) for path in self._picture_files(chat_id))
+        whole = {_picture_name(chat_id, picture): picture for picture in pictures}
+        return tuple(whole[name] for name in map(str, names) if name in whole) if isinstance(names, list) else ()
+
     def _write_pictures(self, chat_id: int | None, wanted: dict[str, Picture]) -> None:
         for path in self._picture_files(chat_id):
-            if not wanted.pop(path.name, None):
+            if path.name in wanted and path.stat().st_size == len(wanted[path.name].data):
+                del wanted[path.name]
+            else:
                 path.unlink()
         for name, picture in wanted.items():
             self._pictures.mkdir(mode=0o700, exist_ok=True)
             (self._pictures / name).write_bytes(picture.data)
+
+
+def _picture_name(chat_id: int | None, picture: Picture) -> str:
+    return f"{chat_id or 'new'}-{picture.digest}"
+
+
+def _attachments(stored: object) -> tuple[Attachment, ...]:
+    found = []
+    for each in stored if isinstance(stored, list) else ():
+        match each:
+            case [str(name), str(text)]:
+                found.append(Attachment(name, text))
+    return tuple(found)

@@ -180,14 +180,14 @@ class Workspace(QObject):
         title = branch_title(self.title, self.library)
         if self.loader.loaded and not self.job:  # the engine can copy the cache too
             self._engine.submit(
-                lambda desk: desk.branch(chat_id, shown, count, title), self.chats.reveal, self.failed.emit
+                lambda host: host.branch(chat_id, shown, count, title), self.chats.reveal, self.failed.emit
             )
         else:
             self.chats.add(replace(shown, messages=shown.messages[:count], title=title, first_in_view=0))
 
     def save_with_caches(self, path: Path, done: Callable[[], None]) -> None:
         chat_id, shown = self.chat.id, replace(self.chat.conversation, title=self.title)
-        self._engine.submit(lambda desk: desk.save(chat_id, shown, path), lambda _: done(), self.failed.emit)
+        self._engine.submit(lambda host: host.save(chat_id, shown, path), lambda _: done(), self.failed.emit)
 
     def close(self, seconds: float = 30) -> bool:
         """Stop and save everything. Returns whether the engine thread ended in time."""
@@ -229,10 +229,10 @@ class Workspace(QObject):
         if loaded and (warning := Profile.of(shown).why_it_repeats(loaded.recommended)):
             self.noticed.emit(warning)
         if job.request.action == "compare":
-            self._engine.submit(lambda desk: desk.compare(chat_id, shown, job.cancel), self._compared, self._fail)
+            self._engine.submit(lambda host: host.compare(chat_id, shown, job.cancel), self._compared, self._fail)
         else:
             self._engine.submit(
-                lambda desk: desk.reply(chat_id, shown, job.request, job.cancel, report),
+                lambda host: host.reply(chat_id, shown, job.request, job.cancel, report),
                 lambda _: self._end_job(),
                 self._fail,
             )

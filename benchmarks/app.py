@@ -22,7 +22,7 @@ from typing import Any
 from PySide6.QtCore import QEventLoop, Qt, QTimer
 
 import edgespec
-from app.engine import Desk, LoadedModel, ModelChoice, Update
+from app.engine import LoadedModel, ModelChoice, ModelHost, Update
 from app.main import Application
 from app.preferences import Unsent
 from app.ui.formulas import stop_typesetting
@@ -60,7 +60,7 @@ def stream(window: Window, options: argparse.Namespace) -> float:
     """The longest gap between turns of the event loop, while a scripted reply stands in for a model's."""
     text, workspace = REPLIES[options.reply][:REPLY_BYTES], window.workspace
 
-    def reply(desk: Desk, chat_id: int, shown: Conversation, request: Any, cancel: Any, report: Any) -> None:
+    def reply(host: ModelHost, chat_id: int, shown: Conversation, request: Any, cancel: Any, report: Any) -> None:
         began, earlier = time.perf_counter(), (*shown.messages, Message("user", request.text))
         for count, end in enumerate(range(0, len(text), options.chunk_size), 1):
             time.sleep(max(began + count / CHUNKS_A_SECOND - time.perf_counter(), 0))
@@ -68,7 +68,7 @@ def stream(window: Window, options: argparse.Namespace) -> float:
             conversation = replace(shown, messages=(*earlier, Message("assistant", text[:end])))
             report(Update(chat_id, conversation, 0, Chunk(token=1, seconds=time.perf_counter() - began, stats=stats)))
 
-    Desk.reply = reply
+    ModelHost.reply = reply
     window.start([])
     workspace.chats.add(
         Conversation(messages=(Message("user", PROMPT), Message("assistant", MIXED)) * (EARLIER_MESSAGES // 2))

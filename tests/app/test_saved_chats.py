@@ -261,3 +261,19 @@ def test_tool_calls_and_results_show_as_plain_text_and_thinking_can_be_turned_of
     user.find("Thinking").setCurrentText("Off")
     user.click("Save")
     assert user.saved().settings.think is False
+
+
+def test_a_chat_that_the_library_cannot_take_is_written_to_a_file_when_it_is_left(chatting, tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise edgespec.EdgespecError("The disk is full.")
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    chatting.send("Stored")
+    with monkeypatch.context() as patch:
+        patch.setattr("edgespec.chat.library.database.Database.writing", full)
+        chatting.send("Not stored")
+        chatting.workspace.load(None)
+        chatting.until(lambda: chatting.sees("could not be stored, so it is in"))
+    (file,) = tmp_path.glob("edgespec-*/chat.edgespec")
+    (rescued,), _ = edgespec.import_conversations(file)
+    assert [message.content for message in rescued.messages[::2]] == ["Stored", "Not stored"]

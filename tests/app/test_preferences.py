@@ -1,0 +1,23 @@
+import pytest
+
+from app.preferences import Preferences, Unsent
+from edgespec import Attachment, Picture
+from tests.seeing import drawing, saved
+
+
+@pytest.mark.parametrize("files", [7, [7], [["a"]], [["a", None]], {"a": "b"}])
+def test_damaged_attachments_spare_the_unsent_text(tmp_path, files):
+    preferences = Preferences(tmp_path)
+    preferences.set("unsent/new", {"text": "kept", "files": files, "pictures": files})
+    assert preferences.unsent(None) == Unsent("kept")
+
+
+def test_a_picture_that_was_cut_short_is_left_out_and_written_again(tmp_path):
+    preferences = Preferences(tmp_path)
+    unsent = Unsent("Look", (Attachment("a.txt", "Text"),), (Picture(saved(drawing())),))
+    preferences.set_unsent(3, unsent)
+    (file,) = (tmp_path / "unsent").iterdir()
+    file.write_bytes(file.read_bytes()[:50])
+    assert preferences.unsent(3) == Unsent(unsent.text, unsent.files)
+    preferences.set_unsent(3, unsent)
+    assert preferences.unsent(3) == unsent
