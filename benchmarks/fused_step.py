@@ -5,6 +5,7 @@ python benchmarks/fused_step.py cache [NAME]           a cache of 8 and of 4 bit
 """
 
 import importlib
+import itertools
 import sys
 import time
 from statistics import median
@@ -57,10 +58,11 @@ def random_model(name: str) -> tuple[nn.Module, float]:
     module.sanitize({})  # which tells Gemma 3 that its head is its embedding
     nn.quantize(module, group_size=64, bits=8)  # lazy, and never evaluated
     module.update(tree_map(lambda array: mx.full(array.shape, 1, mx.bfloat16), module.parameters()))
-    noise, read = np.random.default_rng(0).integers(2**32, size=2**24, dtype=np.uint32), 0.0
+    noise, read = np.random.default_rng(0).integers(2**32, size=2**24 + 1, dtype=np.uint32), 0.0
+    starts = itertools.count()  # so that no two matrices are alike
     for path, layer in module.named_modules():
         if "scales" in layer:
-            layer.weight = mx.array(np.resize(np.roll(noise, len(path))[: layer.weight.size], layer.weight.shape))
+            layer.weight = mx.array(np.resize(noise[next(starts) :][: layer.weight.size], layer.weight.shape))
             layer.scales = mx.full(layer.scales.shape, 2**-12, mx.bfloat16)
             layer.biases = mx.full(layer.scales.shape, -127.5 * 2**-12, mx.bfloat16)
             share = config["num_experts_per_tok"] / config["num_experts"] if layer.weight.ndim == 3 else 1

@@ -54,8 +54,8 @@ class HeldStack : public Stack {
   }
 
   Buffer hold(mx::array array) {
-    array = mx::contiguous(array);
     mx::eval(array);
+    if (!array.flags().row_contiguous) mx::eval(array = mx::contiguous(array));  // which would copy any view
     memory_.push_back(array.data_shared_ptr());
     return {array.data<char>(), array.strides(), array.dtype()};
   }
