@@ -58,9 +58,9 @@ class Files(QObject):
 
     def drop(self, data: QMimeData) -> None:
         if paths := [Path(url.toLocalFile()) for url in data.urls() if url.isLocalFile()]:
-            self.attach([path for path in paths if path.suffix.lower() not in _CHAT_SUFFIXES])
+            self.attach([path for path in paths if not _may_hold_chats(path)])
             for path in paths:
-                if path.suffix.lower() in _CHAT_SUFFIXES:
+                if _may_hold_chats(path):
                     self._drop_chats(path)
         else:
             self.attach_pictures(pictures_in(data))
@@ -85,3 +85,7 @@ class Files(QObject):
         self.done.emit(f"Imported {counted(len(imported.chats), 'chat')}")
         if imported.skipped:
             self._workspace.noticed.emit(" ".join(imported.skipped))
+
+
+def _may_hold_chats(path: Path) -> bool:
+    return path.suffix.lower() in _CHAT_SUFFIXES or path.is_dir()  # Safari unpacks an export

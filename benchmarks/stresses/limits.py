@@ -1,6 +1,7 @@
 """Each limit at its size, which must work, and one past it, which must be refused by name."""
 
 import json
+import math
 import threading
 import time
 import zipfile
@@ -78,14 +79,13 @@ def _pictures(folder: Path) -> None:
         content = [*map(picture_part, pictures), {"type": "text", "text": "What is this?"}]
         next(session.generate([{"messages": [{"role": "user", "content": content}]}], max_tokens=2))
 
-    def of_pixels(count: int) -> bytes:
-        width = 10_000
-        return saved(Image.new("RGB", (width, -(-count // width)), "teal"), compress_level=1)
+    def show_large(pixels: int) -> None:
+        size = 10_000, math.ceil(pixels / 10_000)
+        show([saved(Image.new("RGB", size, colour), compress_level=1) for colour in ("red", "green", "blue", "teal")])
 
     with edgespec.load(make_seeing_agent(folder / "seeing", "gemma3")) as session:
         _try("pictures", limits.PICTURES, lambda count: show([saved(drawing(n)) for n in range(count)]))
-        _try("pixels", limits.PICTURE_PIXELS, lambda count: show([of_pixels(count)]))
-        _try("pixels, in each of 4 pictures", limits.PICTURE_PIXELS, lambda count: show([of_pixels(count)] * 4))
+        _try("pixels, in each of four pictures", limits.PICTURE_PIXELS, show_large)
         _try(
             "bytes of picture",
             limits.PICTURE_BYTES,

@@ -277,3 +277,9 @@ def test_a_chat_that_the_library_cannot_take_is_written_to_a_file_when_it_is_lef
     (file,) = tmp_path.glob("edgespec-*/chat.edgespec")
     (rescued,), _ = edgespec.import_conversations(file)
     assert [message.content for message in rescued.messages[::2]] == ["Stored", "Not stored"]
+
+
+def test_a_dropped_folder_is_imported(user, tmp_path):
+    (tmp_path / "conversations.json").write_text(json.dumps(EXCHANGE))
+    user.drop(tmp_path)
+    user.until(lambda: user.titles() == ["Hello there"])
