@@ -227,7 +227,7 @@ def test_the_cache_survives_a_change_of_drafter_but_not_of_weights(tiny, tmp_pat
         resumed = other.resume(tmp_path / "chat.edgespec")
         assert resumed.messages == chat.messages[:2]
         assert resumed.send("second").stats.cached_tokens == 0
-    causes = (f"made by {tiny()}, not {tiny(seed=1)},", "with bits unset, not 8,", "with KV bits unset, not 8,")
+    causes = (f"made by {tiny()}, not {tiny(seed=1)}.", "with bits unset, not 8.", "with KV bits unset, not 8.")
     assert [cause in notice for cause, notice in zip(causes, notices(), strict=True)] == [True] * 3
 
 

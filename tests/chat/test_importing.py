@@ -1,7 +1,5 @@
-import copy
 import io
 import json
-import random
 import shutil
 import zipfile
 
@@ -287,23 +285,6 @@ def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
 def test_a_file_without_a_whole_conversation_is_refused(imported, content):
     with pytest.raises(InputError, match="file"):
         imported(content)
-
-
-def test_any_value_in_any_place_is_read_or_refused(imported):
-    rng, read = random.Random(0), 0
-    for _ in range(600):
-        sample = holder = copy.deepcopy(rng.choice([OPENAI, SHAREGPT, CHATGPT, LM_STUDIO, LLAMA]))
-        while True:
-            key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
-            if not (holder[key] and isinstance(holder[key], dict | list) and rng.random() < 0.8):
-                break
-            holder = holder[key]
-        holder[key] = rng.choice([None, 3, True, "x", [], [[]], [None], {}, {"text": 1}])
-        try:
-            read += len(imported(lines(sample))[0])
-        except InputError as error:
-            assert "holds no conversation" in str(error)
-    assert read > 300
 
 
 @pytest.mark.parametrize("suffix", [".json", ".edgespec"])

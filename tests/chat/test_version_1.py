@@ -2,6 +2,9 @@
 
 import math
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,3 +53,28 @@ def test_a_library_opens_with_its_earlier_versions_and_a_reply_that_was_cut_off(
         assert [texts(version) for version in library.earlier_versions(saved.id)] == [["Oops", "aaaa"]]
         library.open(saved.id, session).send("More")
         assert texts(library.load(saved.id)) == ["東京?", "aaaa", "Cut", "aaa", "More", "aaaa"]
+
+
+KILLED_AT = """
+import os, signal, sqlite3, sys, edgespec
+connect = sqlite3.connect
+
+def watched(*arguments, **options):
+    connection = connect(*arguments, **options)
+    connection.set_trace_callback(lambda text: sys.argv[1] in text and os.kill(os.getpid(), signal.SIGKILL))
+    return connection
+
+sqlite3.connect = watched
+edgespec.Library()
+"""
+
+
+@pytest.mark.parametrize("statement", ["CREATE TABLE shown", "PRAGMA user_version =", "COMMIT", "UPDATE messages"])
+def test_a_kill_while_a_library_is_upgraded_loses_nothing(home, statement):
+    shutil.copy(FILES / "chats.sqlite", home)
+    assert subprocess.run([sys.executable, "-c", KILLED_AT, statement]).returncode == -signal.SIGKILL
+    with Library() as library:
+        (saved,) = library.search("東京 aaa owl")
+        assert texts(library.load(saved.id)) == ["東京?", "aaaa", "Cut", "aaa"]
+        assert [texts(version) for version in library.earlier_versions(saved.id)] == [["Oops", "aaaa"]]
+        library.empty_trash()  # which needs the new tables

@@ -166,3 +166,10 @@ def test_a_file_that_is_being_written_is_not_swept_up(path):
         file.write(b"first")
         write_state(path, RECORD, {})
     assert path.with_name("slow").read_bytes() == b"first"
+
+
+def test_a_record_too_large_to_be_read_again_is_not_written(path, monkeypatch):
+    monkeypatch.setattr("edgespec.limits.IMPORT_BYTES", 2**20)
+    with pytest.raises(InputError, match="over 1 MiB"):
+        write_state(path, {"text": "x" * 2**20}, {})
+    assert read_state(path).record == RECORD

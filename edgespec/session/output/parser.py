@@ -195,7 +195,8 @@ class ReplyParser:
         syntax = self._call_syntax
         calls = syntax.read(text if syntax.leading else text.removeprefix(syntax.opening))
         for name, arguments in calls if syntax.several else calls[:1]:
-            written = json.dumps(arguments, ensure_ascii=False)
+            # A lone surrogate, which a model can write as an escape, must stay one for the text to be Unicode.
+            written = json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
             digest = hashlib.sha256(ascii((self._salt, self.calls, name, written)).encode()).hexdigest()
             parsed.tool_calls.append(tool_call(f"call_{digest[:24]}", name, written))
             self.calls += 1

@@ -59,7 +59,8 @@ def load_state(
         return None
     try:
         saved = file.record["sequence"]
-        settings, prompt, reply = Settings().replace(**saved["settings"]), tuple(saved["prompt"]), saved["reply"]
+        known = {name: value for name, value in {**saved["settings"]}.items() if name in vars(Settings())}
+        settings, prompt, reply = Settings(**known), tuple(saved["prompt"]), saved["reply"]
         if file.record.get("kind") == "chat":  # only its caches are used; its next request comes from its messages
             settings = settings.replace(schema=None, regex=None)
         begun, rows = operator.index(saved.get("begun", 0)), saved.get("logprobs", [])
@@ -152,7 +153,7 @@ def _made_with(saved: Mapping[str, Any], model: Model) -> str | None:
 
 def _notice_rebuild(reason: str) -> None:
     """The file goes unnamed, since a library's is one that its user has never seen."""
-    notice(f"The saved cache {reason}, so the text is read again before the next reply.")
+    notice(f"The next reply will start later, as the text must be read again: its cache {reason}.")
 
 
 def _load_extras(file: StateFile, state: SequenceState) -> None:

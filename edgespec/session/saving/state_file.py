@@ -126,6 +126,8 @@ def write_state(path: str | os.PathLike[str], record: dict[str, Any], sections: 
     """Write a state file. Whatever goes wrong, an earlier file at `path` stays whole."""
     start = _START.pack(MAGIC, VERSION)
     record_frame, record_crc = _frame(record, zlib.crc32(start))
+    if len(record_frame) > limits.IMPORT_BYTES:  # it could not be read again
+        raise InputError(f"Cannot write {path}: its text and pictures are over {limits.IMPORT_BYTES >> 20:,} MiB.")
     table: dict[str, Any] = {
         name: {"info": section.info, "arrays": {key: _describe(array) for key, array in section.arrays.items()}}
         for name, section in sections.items()

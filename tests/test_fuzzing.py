@@ -1,0 +1,192 @@
+"""Whatever a parser is given, it reads it or refuses it with an edgespec error.
+
+For a longer run, set FUZZ_ROUNDS, and FUZZ_SEED for other cases.
+"""
+
+import contextlib
+import copy
+import io
+import json
+import os
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+import edgespec
+from edgespec import InputError, Library, export_conversation, import_conversations
+from edgespec.chat.tools.definitions import definitions
+from edgespec.chat.tools.formats import CHANNEL, formats
+from edgespec.cli.main import run
+from edgespec.cli.requests import read_requests
+from edgespec.session.output.parser import ReplyParser, Syntax
+from edgespec.session.saving.state_file import Section, read_state, write_state
+from tests.chat.dialects import write_dialect
+from tests.chat.test_importing import CHATGPT, FILES, LLAMA, LM_STUDIO, OPENAI, SHAREGPT, zipped
+from tests.session.test_parser import CASES
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 40))
+ODD = [
+    *(None, True, 0, -1, 3, 2**31, 10**30, 0.5, float("nan"), float("inf")),
+    *("", "x", "\0", "\ud800", "<|im_end|>", "user", "tool", "assistant"),
+    *([], [[]], [None], [1, 2], ["x"], {}, {"text": 1}, {"type": []}, {"\ud800": "\ud800"}, {"$ref": "#"}),
+]
+SCHEMA = {"type": "object", "properties": {"x": {"type": "string"}, "n": {"enum": [1]}}, "required": ["x"]}
+TOOLS = definitions([{"name": "f", "description": "F.", "parameters": SCHEMA}, {"name": "g"}])
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"x": "y"}'}}
+CALLING = {
+    "messages": [*OPENAI[:2], {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "tool_call_id": "c"}],
+    "tools": list(TOOLS),
+}
+REQUESTS = [
+    CALLING | {"tool_choice": "required", "id": 1},
+    {"prompt": "Hi", "system": "S", "model": "m", "stop": ["a"], "prediction": "b", "template_args": {"a": "b"}},
+    {"prompt": "Hi", "regex": "a+", "logit_bias": {"1": 2}, "stop_tokens": [[1]], "think_budget": 1, "seed": 1},
+    {"url": "/v1/chat/completions", "body": {"messages": OPENAI, "response_format": {"schema": SCHEMA}, "n": 1}},
+]
+CALL_BODIES = [
+    '{"name": "f", "arguments": {"x": "y\\ud83d"}}',
+    "<function=f>\n<parameter=x>\ny\n</parameter>\n</function>",
+    "f<arg_key>x</arg_key><arg_value>y</arg_value>",
+    'call:f{x:<|"|>y<|"|>}',
+    '<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"x": "y"}<|tool_call_end|>',
+    '<invoke name="f"><parameter name="x">y</parameter></invoke>',
+    '"f"><param name="x">y</param>',
+    '[f(x="y", n=[1, {"a": None}])]',
+    'f[ARGS]{"x": "y"}',
+    'f>{"x": "y"}',
+]
+
+
+@pytest.fixture
+def rng():
+    return random.Random(int(os.environ.get("FUZZ_SEED", 0)))
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    with edgespec.load(write_dialect(tmp_path_factory.mktemp("model"), "tagged"), prefix_cache_bytes=0) as session:
+        yield session
+
+
+def changed(rng, value):
+    """A copy of a JSON value with one or two places, at any depth, removed or given an odd value."""
+    value = json.loads(json.dumps(value))
+    for _ in range(rng.randint(1, 2)):
+        holder = value
+        while holder:
+            key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+            if holder[key] and isinstance(holder[key], dict | list) and rng.random() < 0.9:
+                holder = holder[key]
+                continue
+            holder[key] = copy.deepcopy(rng.choice(ODD))
+            if rng.random() < 0.15:
+                del holder[key]
+            break
+    return value
+
+
+def spliced(rng, data):
+    """Text or bytes with a piece removed, repeated, or replaced by one from elsewhere in it."""
+    start, other = rng.randrange(len(data)), rng.randrange(len(data))
+    return data[:start] + data[other : other + rng.choice([0, 1, 4, 30])] + data[start + rng.choice([0, 1, 4, 9999]) :]
+
+
+@contextlib.contextmanager
+def read_or_refused(case):
+    try:
+        yield
+    except InputError:
+        pass
+    except Exception as error:
+        error.add_note(ascii(case)[:3000])
+        raise
+
+
+def parsed(syntax, pieces, whole):
+    parser = ReplyParser(syntax)
+    parts = [*map(parser.add, pieces), parser.finish(whole=whole)]
+    return sum(parts[1:], parts[0])
+
+
+def test_a_reply_in_any_format_of_calls_comes_apart_the_same_however_it_is_cut(rng):
+    calls = 0
+    for _ in range(ROUNDS * 30):
+        format = rng.choice(formats())
+        syntax = Syntax(
+            thinking=("<think>", "</think>"),
+            channels=format is CHANNEL,
+            calls=format.syntax(TOOLS, several=rng.random() < 0.8),
+        )
+        call = format.opening.removeprefix("{") + rng.choice(CALL_BODIES) + format.closing
+        parts = rng.choices([call, call, rng.choice(CASES)[1], " ", "\n"], k=rng.randint(1, 4))
+        reply, whole = "".join(spliced(rng, part) if rng.random() < 0.3 else part for part in parts), rng.random() < 0.7
+        result = parsed(syntax, [reply], whole)
+        assert parsed(syntax, re.findall(rf"(?s).{{1,{rng.randint(1, 9)}}}", reply), whole) == result, reply
+        for made in result.tool_calls:
+            function = made["function"]
+            assert function["name"].encode() and isinstance(json.loads(function["arguments"].encode().decode()), dict)
+            calls += 1
+    assert calls > ROUNDS
+
+
+def test_any_request_is_answered_or_refused(rng, session, tmp_path):
+    answered = 0
+    for _ in range(ROUNDS):
+        line = json.dumps(changed(rng, rng.choice(REQUESTS)))
+        (tmp_path / "file").write_text(spliced(rng, line) if rng.random() < 0.1 else line)
+        with read_or_refused(line):
+            requests = [request for _, request in read_requests(tmp_path / "file", {}, {}, raw=False)]
+            answered += len(list(session.generate(requests, max_tokens=1)))
+    assert answered > ROUNDS / 10
+
+
+def test_any_import_is_refused_or_can_be_stored_exported_and_carried_on(rng, session, tmp_path):
+    path, read = tmp_path / "file", 0
+    with Library() as library:
+        for _ in range(ROUNDS * 2):
+            data = json.dumps(changed(rng, rng.choice([OPENAI, CALLING, SHAREGPT, CHATGPT, LM_STUDIO, LLAMA]))).encode()
+            if rng.random() < 0.3:
+                text = rng.choice(list(FILES.values()))[0]
+                data = spliced(rng, rng.choice([text.encode(), zipped(io.BytesIO(), {"a.json": text}).getvalue()]))
+            path.write_bytes(data)
+            found = []
+            with read_or_refused(data):
+                found = import_conversations(path)[0]
+            for conversation in found:
+                assert library.load(library.add(conversation).id) == conversation, data
+                export_conversation(conversation, tmp_path / rng.choice(["a.md", "a.json", "a.edgespec"]))
+                if rng.random() < 0.2:
+                    with session.chat(conversation) as chat:
+                        chat.stream("More").close()
+                read += 1
+    assert read > ROUNDS / 2
+
+
+def test_any_state_file_is_carried_on_or_refused(rng, session, tmp_path, capsys):
+    path, resumed = tmp_path / "file", 0
+    chat, sequence = session.chat(max_tokens=3, seed=1), session.sequence("Once", max_tokens=3, logprobs=1)
+    chat.send("Hi")
+    list(sequence.stream())
+    chat.save(tmp_path / "chat")
+    sequence.save(tmp_path / "sequence")
+    sound = [tmp_path / "chat", tmp_path / "sequence", Path(__file__).parent / "chat/version_2/chat.edgespec"]
+    for _ in range(ROUNDS):
+        state = read_state(rng.choice(sound))
+        record, infos = state.record, {name: section.info for name, section in state.sections.items()}
+        if rng.random() < 0.15:
+            path.write_bytes(spliced(rng, state.path.read_bytes()))
+        else:  # with checksums that hold
+            record, infos = (changed(rng, record), infos) if rng.random() < 0.8 else (record, changed(rng, infos))
+            write_state(path, record, {name: Section(info, state.read(name)) for name, info in infos.items()})
+        assert run(["state", str(path)]) in (0, 2), (capsys.readouterr().err, record)
+        with read_or_refused((record, infos)):
+            if state.path.name == "sequence":
+                with session.resume_sequence(path) as again:
+                    list(again.continue_reply(max_tokens=1))
+            else:
+                with session.resume(path) as again:
+                    again.send("More", max_tokens=1)
+            resumed += 1
+    assert resumed > ROUNDS / 5
