@@ -13,6 +13,7 @@ from edgespec.chat.formats.text_files import decode_text, read_bytes, too_big
 from edgespec.errors import InputError
 
 _PDF_BYTES = 2**30  # most of a large PDF is pictures, so a caller's limit is for its text
+_PDF_HEADER_BYTES = 1024  # readers let a header begin anywhere within these
 _OPENING = re.compile(r"(?:\A|\n\n)Attached file: (.+)\n(`{3,})\n")
 _NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 
@@ -28,8 +29,14 @@ class Attachment:
     def read(cls, path: str | os.PathLike[str], *, limit: int = limits.PROMPT_BYTES) -> "Attachment":
         """A text file or a PDF. One with more than `limit` bytes of text is refused."""
         path = Path(path)
-        data = read_bytes(path, _PDF_BYTES if path.suffix.lower() == ".pdf" else limit)
-        text = _pdf_text(data, str(path), limit) if data.startswith(b"%PDF-") else decode_text(data, str(path))
+        named_pdf = path.suffix.lower() == ".pdf"
+        data = read_bytes(path, _PDF_BYTES if named_pdf else limit)
+        if data.startswith(b"%PDF-") or (named_pdf and b"%PDF-" in data[:_PDF_HEADER_BYTES]):
+            text = _pdf_text(data, str(path), limit)
+        elif named_pdf:  # often the web page that a download was answered with
+            raise InputError(f"{path} is not a PDF. Download it again, or rename it if it is text.")
+        else:
+            text = decode_text(data, str(path))
         return cls(" ".join(_NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", path.name).split()), text)
 
     @staticmethod

@@ -7,7 +7,21 @@ from pathlib import Path
 from edgespec.chat.attachments import Attachment
 from edgespec.pictures import Picture, check_count, read_pictures
 
-_PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".heic", ".heif")
+# With some kinds that cannot be read, so that their refusal names those that can.
+_PICTURE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".gif",
+    ".heic",
+    ".heif",
+    ".avif",
+    ".bmp",
+    ".tif",
+    ".tiff",
+)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ def models(
     as_json: Json = False,
 ) -> None:
     """List the presets and the models on disk, download a model, or delete one."""
+    if (no_drafter and action != "pull") or (yes and action != "rm"):
+        raise InputError("--no-drafter is only for `edgespec models pull`, and --yes for `edgespec models rm`.")
     if action in (None, "list", "ls") and not names:
         _list(as_json)
     elif action not in ("pull", "rm") or not names or as_json:

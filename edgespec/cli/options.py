@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -216,10 +217,24 @@ class SettingOptions:
             raise InputError(
                 f"--logit-bias takes pairs such as 13=-2.5, not {' '.join(self.logit_bias or ())!r}."
             ) from None
-        if self.schema is not None and not self.schema.lstrip().startswith("{"):
-            given["schema"] = edgespec.read_text(self.schema)
+        if self.schema is not None:
+            given["schema"] = _schema(self.schema)
         check_answer_grammar(edgespec.Settings(**given))
         return given
+
+
+def _schema(given: str) -> Any:
+    """JSON or a file's name. Taken for a schema, OpenAI's wrapper around one would allow any answer."""
+    is_json = given.lstrip().startswith("{")
+    text = given if is_json else edgespec.read_text(given).rstrip("\x1a")
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The schema {'' if is_json else f'in {given} '}is not JSON ({error}).") from None
+    match value:
+        case {"json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)} if "properties" not in value:
+            return schema
+    return text
 
 
 @dataclass(frozen=True)

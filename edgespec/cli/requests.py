@@ -16,7 +16,7 @@ from edgespec.chat.messages import Message
 from edgespec.cli import terminal
 from edgespec.cli.prompts import standard_input
 from edgespec.errors import EdgespecError, InputError
-from edgespec.session.grammars import check_answer_grammar
+from edgespec.session.grammars import check_answer_grammar, whole_if_possible
 from edgespec.session.settings import Settings
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def answer_all(session: "Session", requests: Requests, **options: Any) -> None:
 
 def _values(text: str) -> Iterator[tuple[int, object]]:
     """Each value of JSON Lines, or each item of one array, with the line on which it begins."""
-    decoder = json.JSONDecoder(strict=False, parse_float=_number)
+    decoder = json.JSONDecoder(strict=False, parse_float=whole_if_possible)  # a data frame writes 5 as 5.0
     place, line, counted = after_gap(text, 0), 1, 0
     in_array = text.startswith("[", place)
     if in_array:
@@ -148,12 +148,6 @@ def _checked(request: Json, defaults: Settings, shared: Json, raw: bool) -> Json
     if (settings.schema, settings.regex) != (defaults.schema, defaults.regex):
         check_answer_grammar(settings)
     return request
-
-
-def _number(text: str) -> float:
-    """A column with gaps comes out of a data frame as floats, so 5.0 must do as a count."""
-    value = float(text)
-    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _messages(value: object) -> list[Message]:

@@ -28,12 +28,22 @@ def answer_rule(settings: Settings) -> str | None:
     if settings.schema is not None:
         given = settings.schema.get("x-guidance")
         options = (given if isinstance(given, dict) else {}) | JSON_WHITESPACE
-        return f"%json {json.dumps({**settings.schema, 'x-guidance': options})}"
+        return json_rule({**settings.schema, "x-guidance": options})
     if settings.regex is None:
         return None
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(settings.regex, '')}/" if settings.regex else '""'
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """To JSON Schema 20.0 is a whole number, but not to llguidance."""
+    return f"%json {json.dumps(json.loads(json.dumps(schema), parse_float=whole_if_possible))}"
+
+
+def whole_if_possible(number: str) -> float:
+    value = float(number)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def answer_grammar(settings: Settings) -> str | None:
@@ -80,6 +90,10 @@ def _compile(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":
 
 
 def _refusal(problem: str) -> InputError:
+    return InputError(f"The schema or regex cannot be enforced: {problem_cause(problem)}")
+
+
+def problem_cause(problem: str) -> str:
     """llguidance gives a place in the Lark, the cause, and then the Lark itself, which the user never saw."""
     cause = re.sub(r"^at \d+\(\d+\): ", "", re.split(r"\n\s*\d+ \|", problem)[0])
-    return InputError(f"The schema or regex cannot be enforced: {' '.join(cause.split())[:300]}")
+    return " ".join(cause.split())[:300]

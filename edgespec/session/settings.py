@@ -109,6 +109,11 @@ class Settings:
         for name, (kind, expected) in _TYPES.items():
             if not isinstance(getattr(self, name), kind):
                 raise InputError(f"{name} must be {expected}, not {getattr(self, name)!r}.")
+        for name in ("prediction", "regex"):
+            try:
+                (getattr(self, name) or "").encode()
+            except UnicodeEncodeError as error:
+                raise InputError(f"{name} is not valid Unicode, at character {error.start:,}.") from None
         self._set("template_args", _json_object("template_args", self.template_args))
         if self.schema is not None:
             self._set("schema", _json_object("schema", self.schema, limits.SCHEMA_BYTES))

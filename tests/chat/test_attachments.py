@@ -42,3 +42,12 @@ def test_an_attachment_stays_out_of_the_title(tmp_path, typed, title):
     message = Message("user", Attachment.join(typed, [Attachment("notes.txt", "Some notes")]))
     with Library(tmp_path) as library:
         assert library.add(Conversation(messages=(message,))).title == title
+
+
+def test_a_pdf_is_read_after_stray_bytes_and_a_page_that_is_only_named_one_is_refused(tmp_path):
+    path = make_pdf(tmp_path / "a.PDF", "One")
+    path.write_bytes(b"\xef\xbb\xbf\r\n" + path.read_bytes())
+    assert Attachment.read(path).text == "One"
+    path.write_text("<html>Please log in</html>")
+    with pytest.raises(InputError, match="is not a PDF"):
+        Attachment.read(path)

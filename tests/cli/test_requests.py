@@ -52,3 +52,22 @@ def test_a_bad_request_is_refused_by_its_line_before_the_model_loads(edgespec, t
 @pytest.mark.parametrize("flags", [[], ["--raw"]])
 def test_an_argument_that_is_not_unicode_is_refused_before_the_model_loads(edgespec, flags):
     assert_refused(edgespec("generate", "caf\udce9", "-m", "no/model", *flags), "not valid Unicode, at character 3")
+
+
+@pytest.mark.parametrize("flag", ["--regex", "--prediction"])
+def test_a_setting_that_is_not_unicode_is_refused_before_the_model_loads(edgespec, flag):
+    assert_refused(edgespec("generate", "Hi", flag, "caf\udce9", "-m", "no/model"), f"{flag[2:]} is not valid Unicode")
+
+
+@pytest.mark.parametrize(
+    "wrapper", ["%s\x1a", '{"name": "a", "schema": %s}', '{"type": "json_schema", "json_schema": {"schema": %s}}']
+)
+def test_a_schema_file_holds_with_openais_wrapper_or_a_point_in_a_count(edgespec, model, tmp_path, wrapper):
+    (tmp_path / "s").write_text(wrapper % '{"type": "string", "minLength": 2.0, "maxLength": 2.0}')
+    result = edgespec("generate", "Hi", "-m", model, "--schema", "s", "--logit-bias", "97=99", "--max-tokens", 9)
+    assert result.out == '"aa"\n'
+
+
+def test_a_schema_file_that_is_not_json_is_named(edgespec, tmp_path):
+    (tmp_path / "s.json").write_text('{"type": "string",}')
+    assert_refused(edgespec("generate", "Hi", "-m", "no/model", "--schema", "s.json"), "in s.json is not JSON")

@@ -12,7 +12,7 @@ from edgespec.chat.tools.definitions import ToolChoice
 from edgespec.chat.tools.formats import CHANNEL
 from edgespec.models.tokenizer import Tokenizer
 from edgespec.notices import notice
-from edgespec.session.grammars import JSON_WHITESPACE, answer_rule
+from edgespec.session.grammars import JSON_WHITESPACE, answer_rule, json_rule, problem_cause
 from edgespec.session.settings import Settings
 
 _ARGUMENTS = re.compile(r"\s*".join(map(re.escape, json.dumps(ARGUMENTS).split())))
@@ -199,7 +199,7 @@ def _compiled(name: str, parameters: str) -> str:
     schema = json.loads(parameters) | {"x-guidance": _JSON_OPTIONS}
     if not schema.keys() & _OPEN_KEYWORDS:
         schema["additionalProperties"] = False
-    if problem := LLMatcher.validate_grammar(f"start: %json {json.dumps(schema)}"):
-        notice(f"The arguments of {name} are held only to being JSON: {' '.join(problem.split())[:160]}")
+    if problem := LLMatcher.validate_grammar(f"start: {json_rule(schema)}"):
+        notice(f"The arguments of {name} are held only to being JSON: {problem_cause(problem)}")
         schema = {"type": "object", "x-guidance": _JSON_OPTIONS}
-    return f"%json {json.dumps(schema)}"
+    return json_rule(schema)
