@@ -37,7 +37,7 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(word in str(error).lower() for word in ("alloc", "memory"))
 
 
-def cause_of(error: Exception) -> str:
+def cause_of(error: BaseException) -> str:
     """An unforeseen error, in one short line."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:240]
 

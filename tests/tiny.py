@@ -86,21 +86,29 @@ KINDS = {
 
 
 def make_model(folder, kind="llama", seed=0, dtype=mx.float32, **overrides):
+    return write_model(folder, _COMMON | KINDS[kind] | overrides, seed, dtype)
+
+
+def write_model(folder, config, seed=0, dtype=mx.float32):
     """Every weight is random, norms included, and large enough that each layer moves the logits."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = _COMMON | KINDS[kind] | overrides
     family = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     model = family.Model(family.ModelArgs.from_dict(json.loads(json.dumps(config))))
     parameters = tree_flatten(model.parameters())
     weights = {}
     for key, (name, value) in zip(mx.random.split(mx.random.key(seed), len(parameters)), parameters, strict=True):
         noise = mx.random.normal(value.shape, key=key)
-        if value.ndim == 1:
+        if value.dtype == mx.uint32:  # packed
+            weights[name] = noise.view(mx.uint32)
+        elif name.endswith(".signs"):
+            weights[name] = mx.sign(noise)
+        elif value.ndim <= 1:
             weights[name] = 0.2 * noise + ("norm" in name)
         else:
             weights[name] = noise * 1.5 / (value.shape[1] if "conv" in name else value.shape[-1]) ** 0.5
-    mx.save_safetensors(str(folder / "model.safetensors"), {k: v.astype(dtype) for k, v in weights.items()})
+    stored = {name: each if each.dtype == mx.uint32 else each.astype(dtype) for name, each in weights.items()}
+    mx.save_safetensors(str(folder / "model.safetensors"), stored)
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder)
     return folder
