@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import edgespec
-from edgespec.cli import chat_commands, main
+from edgespec.cli import main
 from tests.tiny import make_model
 
 ASKED = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
@@ -87,6 +87,13 @@ def flags():
     }
 
 
+def chat_commands(model):
+    typed = io.TextIOWrapper(io.BytesIO(b"/help\n"))
+    with contextlib.redirect_stderr(io.StringIO()) as shown, patch("sys.stdin", typed):
+        main.run(["chat", "-m", str(model), "--draft", "none", "--no-store"])
+    return set(re.findall(r"^/(\w+)", shown.getvalue(), re.MULTILINE))
+
+
 def answers(model):
     def ask(route, body):
         with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as client:
@@ -102,7 +109,7 @@ def answers(model):
 
 def usage(model, folder):
     found = printed_json(model, folder) | attributes(model, folder) | flags()
-    found["commands of chat"] = set(chat_commands.COMMANDS)
+    found["commands of chat"] = chat_commands(model)
     return found | answers(model) if hasattr(edgespec, "Server") else found
 
 
