@@ -108,9 +108,10 @@ def _load_network(name: str, target: Model, bits: int | None, progress: Report) 
     if is_trained(config):
         bits = _head_bits(target, bits) if is_mtp(Config(config)) else bits
         return load_trained(name, config, target, bits=bits, progress=progress)
-    model = load_model(name, bits=bits if "quantization" in config else _model_bits(target, bits), progress=progress)
+    bits = bits if "quantization" in config else _model_bits(target, bits)
+    model = load_model(name, bits=bits, target=target, progress=progress)
     drafter: Drafter
-    if same_vocabulary(model.tokenizer, target.tokenizer):
+    if model.tokenizer is target.tokenizer or same_vocabulary(model.tokenizer, target.tokenizer):
         drafter = ModelDrafter(model, target)
     else:
         drafter = TranslatedDrafter(model, target)

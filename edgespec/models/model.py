@@ -26,7 +26,7 @@ from edgespec.models.exactness.finding import Finding
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import content_hash, fetch, read_config
 from edgespec.models.loading.progress import Progress, Report
-from edgespec.models.loading.weights import load_weights
+from edgespec.models.loading.weights import ADAPTER_FILES, load_weights
 from edgespec.models.machine import gpu_working_set, total_memory
 from edgespec.models.protocols import Rows, Runner
 from edgespec.models.runners.embedded import reads_pictures_whole
@@ -34,7 +34,7 @@ from edgespec.models.runners.fused import FusedRunner, fused_runner
 from edgespec.models.runners.native import uncovered_formats
 from edgespec.models.runners.stock import StockRunner
 from edgespec.models.runners.taps import Trunk
-from edgespec.models.tokenizer import Tokenizer
+from edgespec.models.tokenizer import Tokenizer, same_tokenizer
 from edgespec.models.vision.vision import Vision, has_tower
 from edgespec.notices import notice
 
@@ -123,9 +123,13 @@ def load_model(
     adapter: str | None = None,
     exact: bool | None = False,
     control_vectors: tuple[ControlVector, ...] = (),
+    target: Model | None = None,
     progress: Report,
 ) -> Model:
-    """With `exact` None, rows are exact if that costs little here. A draft model has no use for them."""
+    """With `exact` None, rows are exact if that costs little here.
+
+    A draft model has no use for them. It shares the tokenizer of its `target` if it has the same one.
+    """
     if not isinstance(exact, bool | None):
         raise InputError(f"exact must be True, False or None, not {exact!r}.")
     for label, value in (("bits", bits), ("kv_bits", kv_bits)):
@@ -139,7 +143,7 @@ def load_model(
     if not files:
         raise ModelError(f"{folder} has no model*.safetensors. Convert the model with mlx_lm.convert.")
     _check_memory(name, files, bits)
-    tokenizer = Tokenizer(folder)
+    tokenizer = target.tokenizer if target and same_tokenizer(folder, target.folder) else Tokenizer(folder)
 
     def report(stage: Any, done: int, total: int) -> None:
         progress(Progress(stage=stage, model=name, done=done, total=total))
@@ -147,7 +151,7 @@ def load_model(
     try:
         fingerprint = content_hash([folder / "config.json", *files], partial(report, "hash"))
         module, config = load_weights(
-            folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, report=report, prepare=backend.patch
+            folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, report=report, packed=backend.native
         )
         tuned = adapter_folder and content_hash(adapter_folder.glob("adapter*"))
         weights = (fingerprint, bits, kv_bits, tuned)
@@ -255,7 +259,7 @@ def _cause(error: Exception) -> str:
 
 def _adapter_folder(adapter: str) -> Path:
     folder = Path(adapter).expanduser()
-    for name in ("adapter_config.json", "adapters.safetensors"):
+    for name in ADAPTER_FILES:
         if not (folder / name).is_file():
             raise ModelError(f"{adapter} is not an adapter from mlx-lm: it has no {name}.")
     return folder

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_lm.utils import load_tokenizer
-from transformers import PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import encode_marked_chat
 
 from edgespec import limits
@@ -18,9 +18,10 @@ from edgespec.errors import InputError, ModelError
 from edgespec.models.end_tokens import declared_end_tokens, turn_endings
 from edgespec.models.escaping import is_escaped
 from edgespec.models.loading.files import tidied
-from edgespec.models.loading.hub import quietly
+from edgespec.models.loading.hub import quietly, read_config
 
 _SLICE = 2**19  # characters
+_FILES = ("*token*", "*vocab*", "*merges*", "*.model", "*template*", "*template*/*", "tekken*")
 _PROBE = "ZqProbe"
 # Takes the place of the function that reads the clock. Transformers lets a template be given only plain values.
 _DATE_MACRO = (
@@ -50,33 +51,35 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         declared = declared_end_tokens(folder)
         try:
-            self._inner: Any = _load_quietly(folder, declared)
-            self.table: dict[str, int] = self._inner.get_vocab()
+            self.pretrained, self._wrapper = _load_quietly(folder, declared)  # Transformers' own, and mlx-lm's or None
+            self.table: dict[str, int] = self.pretrained.get_vocab()
         except Exception as error:
             if "trust_remote_code" in str(error):
                 raise ModelError(f"The tokenizer in {folder} needs its own code, which edgespec never runs.") from error
             cause = " ".join(str(error).split())[:200]
             raise ModelError(f"The tokenizer in {folder} cannot be read ({cause}). Download it again.") from error
         # With no tokenizer files, Transformers makes up an empty tokenizer from the model's type.
-        if not self.table.keys() - set(self._inner.all_special_tokens):
+        if not self.table.keys() - set(self.pretrained.all_special_tokens):
             raise ModelError(f"{folder} has no tokenizer files. Copy tokenizer.json and its config there.")
         self.size: int = max(self.table.values()) + 1
         self.special_tokens: dict[str, int | None] = {
-            "start": self._inner.bos_token_id,
-            "end": self._inner.eos_token_id,
+            "start": self.pretrained.bos_token_id,
+            "end": self.pretrained.eos_token_id,
         }
         # The text of each token that is matched before any other, and whether it is marked as special.
-        self.added: dict[str, bool] = {each.content: each.special for each in self._inner.added_tokens_decoder.values()}
-        self.has_template: bool = self._inner.has_chat_template
-        self.pretrained: Any = self._inner._tokenizer  # Transformers' own, to which mlx-lm gives no other way
+        self.added: dict[str, bool] = {
+            each.content: each.special for each in self.pretrained.added_tokens_decoder.values()
+        }
+        self.has_template: bool = self._wrapper is None or self._wrapper.has_chat_template
         self.pretrained.model_max_length = sys.maxsize  # or it warns of long prompts, which are checked here
         self.template: str = _install_template(self.pretrained)  # its source; empty if it has none in Jinja
         self._encode("", False)  # the first call turns off any truncation, which threads must not race to do
         self._takes_parts = False
         self._takes_parts = self._shows(_as_parts(_PROBE)) and not self._shows(_PROBE)
-        ends = [text for text in self.added if self.table[text] in self._inner.eos_token_ids]
+        known = {*declared, self.pretrained.eos_token_id} if self._wrapper is None else self._wrapper.eos_token_ids
+        ends = [text for text in self.added if self.table[text] in known]
         endings = turn_endings(lambda turns: self.render(turns, reply=False), self.added, ends, self.template)
-        self.end_tokens: frozenset[int] = frozenset({*self._inner.eos_token_ids, *map(self.table.__getitem__, endings)})
+        self.end_tokens: frozenset[int] = frozenset({*known, *map(self.table.__getitem__, endings)} - {None})
 
     @cached_property
     def identity(self) -> str:
@@ -86,7 +89,7 @@ class Tokenizer:
     def encode(self, text: str, *, start: bool = False, most: int = limits.SEQUENCE_TOKENS) -> list[int]:
         """With `start`, the ids begin as the model expects a document to. Text far past `most` ids is refused early."""
         self._check(text, most)
-        start = start and not (self._inner.bos_token and text.startswith(self._inner.bos_token))
+        start = start and not (self.pretrained.bos_token and text.startswith(self.pretrained.bos_token))
         return self._encode(text, start)
 
     def encode_escaped(self, text: str, *, start: bool = False, most: int = limits.SEQUENCE_TOKENS) -> list[int]:
@@ -97,7 +100,7 @@ class Tokenizer:
         return self._encode("", start) + encode_marked_chat(self.pretrained, text)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._inner.decode(list(tokens), clean_up_tokenization_spaces=False))
+        return str(self.pretrained.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def render(
         self,
@@ -109,7 +112,7 @@ class Tokenizer:
     ) -> str:
         """The chat template's text for these messages; with `reply`, up to where the assistant's answer begins."""
         variables = dict(arguments or {})
-        for name in sorted(variables.keys() & _NOT_VARIABLES):
+        if name := min(variables.keys() & _NOT_VARIABLES, default=None):
             raise InputError(f"{name} cannot be passed to a chat template. Leave it out of the template's arguments.")
         if "strftime_now" in self.template:
             variables["edgespec_date"] = {code: (date or datetime.date.today()).strftime(code) for code in _DATE_CODES}
@@ -118,7 +121,7 @@ class Tokenizer:
         if self._takes_parts:
             messages = [turn | {"content": _as_parts(turn["content"])} for turn in messages]
         # mlx-lm's wrapper chooses whether to think in the template's place, so it renders only its own, in Python.
-        apply = self.pretrained.apply_chat_template if self.template else self._inner.apply_chat_template
+        apply = self.pretrained.apply_chat_template if self.template else self._wrapper.apply_chat_template
         try:
             return str(apply(messages, tokenize=False, add_generation_prompt=reply, **variables))
         except Exception as error:
@@ -131,7 +134,7 @@ class Tokenizer:
             return False
 
     def _encode(self, text: str, start: bool) -> list[int]:
-        return list(self._inner.encode(text, add_special_tokens=start, verbose=False))
+        return list(self.pretrained.encode(text, add_special_tokens=start, verbose=False))
 
     def _check(self, text: str, most: int) -> None:
         if not isinstance(text, str):
@@ -154,6 +157,18 @@ class Tokenizer:
                 raise TooLongError(message, tokens=count, context=most)
 
 
+def same_tokenizer(folder: Path, other: Path) -> bool:
+    """Whether two models' files would give the very same tokenizer."""
+    return _sources(folder) == _sources(other)
+
+
+def _sources(folder: Path) -> tuple[object, ...]:
+    config = read_config(folder)
+    files = {file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()}
+    contents = {file.relative_to(folder): file.read_bytes() for file in files}
+    return contents, declared_end_tokens(folder), config.get("model_type"), config.get("tokenizer_class")
+
+
 def _install_template(pretrained: Any) -> str:
     """Make its templates read the date from a variable, and return their source."""
     source = pretrained.chat_template
@@ -169,6 +184,17 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _load_quietly(folder: Path, end_tokens: list[int]) -> Any:
+def _load_quietly(folder: Path, end_tokens: list[int]) -> tuple[Any, Any]:
+    """mlx-lm's wrapper triples the time, and adds only a family's end tokens or a template in Python."""
     with quietly(), tidied(folder) as view:
-        return load_tokenizer(view, {"trust_remote_code": False}, eos_token_ids=end_tokens or None)
+        if end_tokens and _has_jinja_template(view):
+            return AutoTokenizer.from_pretrained(view, trust_remote_code=False), None
+        wrapper = load_tokenizer(view, {"trust_remote_code": False}, eos_token_ids=end_tokens or None)
+        return wrapper._tokenizer, wrapper  # mlx-lm gives no other way to it
+
+
+def _has_jinja_template(folder: Path) -> bool:
+    config = read_config(folder, "tokenizer_config.json") if (folder / "tokenizer_config.json").exists() else {}
+    file = folder / "chat_template.jinja"
+    template = file.read_bytes() if file.exists() else config.get("chat_template")
+    return bool(template) and "chat_template_type" not in config

@@ -1,6 +1,8 @@
+import gc
 import json
 import shutil
 from itertools import cycle
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -98,19 +100,51 @@ def test_a_damaged_copy_is_made_again_with_one_notice(folder, home, notices, dam
     assert ["damaged" in sentence for sentence in notices()] == [True]
 
 
-@needs_kernels
-def test_layers_can_be_packed_as_they_are_read_even_if_a_later_one_is_damaged(folder, home):
-    def logits():
-        options = {"bits": 8, "adapter": None, "fingerprint": "a", "report": lambda *_: None}
-        module, _ = load_weights(folder, prepare=accelerate, **options)
-        accelerate(module)
-        return module(TOKENS)
+def load_packed(folder):
+    stages = set()
+    options = {"bits": 8, "adapter": None, "fingerprint": "a", "report": lambda stage, *_: stages.add(stage)}
+    return load_weights(folder, packed=True, **options)[0](TOKENS).tolist(), stages
 
-    expected = logits()
-    assert mx.array_equal(logits(), expected)
+
+@needs_kernels
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-1],
+        lambda data: data[: len(data) // 2],
+        lambda data: bytes(len(data)),
+        lambda data: data[4096:8192] + data[:4096] + data[8192:],
+        lambda data: data[:-90] + bytes([data[-90] ^ 1]) + data[-89:],
+    ],
+)
+def test_a_damaged_packed_copy_is_made_again_with_one_notice(folder, home, notices, damage):
+    expected, _ = load_packed(folder)
     (path,) = kept(home)
-    path.write_bytes(path.read_bytes().replace(b"layers.1.mlp", b"layers.1.xxx"))
-    assert mx.array_equal(logits(), expected)
+    path.write_bytes(damage(path.read_bytes()))
+    assert load_packed(folder)[0] == expected
+    assert load_packed(folder) == (expected, {"load"})
+    assert ["damaged" in sentence for sentence in notices()] == [True]
+
+
+@needs_kernels
+def test_a_copy_large_enough_to_be_mapped_is_checked_counted_and_let_go(tmp_path, home, notices):
+    folder = make_model(tmp_path, hidden_size=512, intermediate_size=5120, num_hidden_layers=2, dtype=mx.bfloat16)
+    expected, _ = load_packed(folder)
+    (path,) = kept(home)
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(b"damage")
+    assert load_packed(folder)[0] == expected
+    assert len(notices()) == 1
+    gc.collect()
+    before = mx.get_active_memory()
+    model, _ = load_weights(folder, bits=8, adapter=None, fingerprint="a", report=lambda *_: None, packed=True)
+    runner = fused_runner(model)
+    assert 1 < (mx.get_active_memory() - before) / path.stat().st_size < 1.2
+    assert model(TOKENS).tolist() == expected
+    del model, runner
+    assert str(path) not in Path("/proc/self/maps").read_text()
 
 
 def test_the_copy_used_longest_ago_makes_room(tmp_path, home, monkeypatch):
@@ -163,6 +197,14 @@ def test_a_checkpoint_of_mixed_formats_is_fused_and_exact(folder, notices):
     assert isinstance(model.runner, FusedRunner) and model.exact and not notices()
     assert mx.array_equal(alone, together)
     assert error(together, module(TOKENS)[0]) < 0.05
+
+
+def test_a_draft_model_shares_only_the_very_same_tokenizer(tmp_path):
+    target = load_model(str(make_model(tmp_path / "target")), progress=ignore)
+    small = make_model(tmp_path / "small", num_hidden_layers=1)
+    assert load_model(str(small), target=target, progress=ignore).tokenizer is target.tokenizer
+    (small / "chat_template.jinja").write_text("its own")
+    assert load_model(str(small), target=target, progress=ignore).tokenizer.template == "its own"
 
 
 def test_code_shipped_with_a_model_is_not_run(tmp_path):

@@ -19,13 +19,16 @@ from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import tidied
 from edgespec.models.loading.hub import read_config
 from edgespec.models.loading.nested import loading_options
+from edgespec.models.loading.packed_cache import PackedWeights, release_freed_memory
 from edgespec.models.loading.weights_cache import KeptWeights
+from edgespec.models.runners.native import accelerate
+from edgespec.models.runners.native_layers import convert
 from edgespec.notices import notice
 
 Report = Callable[[str, int, int], None]
-Prepare = Callable[[nn.Module], None]
+Layers = dict[str, nn.Module]  # by path
 
-_ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
+ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 _ADAPTED = (lora.LoRALinear, lora.LoRAEmbedding, lora.LoRASwitchLinear, dora.DoRALinear, dora.DoRAEmbedding)
 # What mlx-lm and MLX raise for files that are missing, damaged or of another model.
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError)
@@ -38,12 +41,12 @@ def load_weights(
     adapter: Path | None,
     fingerprint: str,
     report: Report,
-    prepare: Prepare = lambda layer: None,
+    packed: bool = False,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The evaluated module and its config. `fingerprint` names the content of the folder's weights.
 
-    `prepare` may be given each layer as soon as it is read. If it replaces the layer's arrays, the next layer is read
-    into the memory that they leave, which is much faster than into new memory.
+    If `packed`, each layer is made native as soon as it is read. The next is then read into the memory that its arrays
+    leave, which is much faster than into new memory.
     """
     module, config = _open(folder, adapter)
     stored = config.get("quantization")
@@ -54,17 +57,20 @@ def load_weights(
         )
     if bits and not stored:
         recipe = [fingerprint, bits, quantizing.VERSION, current_backend().native, adapter and _hash(adapter)]
-        kept = KeptWeights(hashlib.sha256(repr(recipe).encode()).hexdigest())
+        key = hashlib.sha256(repr(recipe).encode()).hexdigest()
+        kept = PackedWeights(key) if packed else KeptWeights(key)
         if not kept.exists():
-            _quantize(module, bits, kept, report)
-        elif not _restore(module, bits, kept, report, prepare):
+            _quantize(_planned(module, bits, packed), kept, report)
+        elif not _restore(_planned(module, bits, packed), kept, report):
             notice("The quantized weights kept on disk were damaged, so they are being made again.")
             module, config = _open(folder, adapter)
-            _quantize(module, bits, kept, report)
+            kept = type(kept)(key)  # which lets go of the damaged file
+            _quantize(_planned(module, bits, packed), kept, report)
     else:
         for _, layer in _reporting("load", quantizing.leaves(module), report):
             mx.eval(layer.parameters())
-            prepare(layer)
+            if packed:
+                accelerate(layer)
     mx.eval(module.parameters())
     mx.clear_cache()
     return module, config
@@ -76,6 +82,8 @@ def _open(folder: Path, adapter: Path | None) -> tuple[nn.Module, dict[str, Any]
             module, config = load_model(
                 view, lazy=True, trust_remote_code=False, **loading_options(read_config(folder))
             )
+    except SystemExit as error:  # as some of mlx-lm's definitions do on import
+        raise ModelError(f"The model in {folder} needs a package that is not installed.") from error
     except _UNREADABLE as error:
         if "trust_remote_code" in str(error):
             raise ModelError(f"The model in {folder} needs code of its own, which edgespec never runs.") from error
@@ -92,7 +100,7 @@ def _adapt(module: nn.Module, adapter: Path, *, merge: bool) -> None:
     except _UNREADABLE as error:
         raise ModelError(
             f"The adapter in {adapter} cannot be applied: {_brief(error)} "
-            f"It must hold the {' and '.join(_ADAPTER_FILES)} that mlx-lm wrote for this model."
+            f"It must hold the {' and '.join(ADAPTER_FILES)} that mlx-lm wrote for this model."
         ) from error
     module.eval()
     if merge:
@@ -105,28 +113,38 @@ def _adapt(module: nn.Module, adapter: Path, *, merge: bool) -> None:
 
 
 def _hash(adapter: Path) -> list[str]:
-    return [hashlib.sha256((adapter / name).read_bytes()).hexdigest() for name in _ADAPTER_FILES]
+    return [hashlib.sha256((adapter / name).read_bytes()).hexdigest() for name in ADAPTER_FILES]
 
 
-def _quantize(module: nn.Module, bits: int, kept: KeptWeights, report: Report) -> None:
+def _planned(module: nn.Module, bits: int, packed: bool) -> Layers:
+    """The module's layers in their quantized form, with nothing evaluated yet."""
     layers = dict(quantizing.quantized_layers(module, bits))
+    if packed:
+        for layer in layers.values():
+            convert(layer)
+    return layers
+
+
+def _quantize(layers: Layers, kept: KeptWeights, report: Report) -> None:
     for _, layer in _reporting("quantize", layers, report):
         mx.eval(layer.parameters())
     kept.write({path: _arrays(layer) for path, layer in layers.items()})
+    if isinstance(kept, PackedWeights) and kept.map():
+        # The file's huge pages are faster. A layer that cannot be read back stays as it is.
+        _restore(layers, kept, lambda *_: release_freed_memory())
 
 
-def _restore(module: nn.Module, bits: int, kept: KeptWeights, report: Report, prepare: Prepare) -> bool:
-    """False if the kept weights turn out to be damaged, which leaves the module half done."""
-    for path, layer in _reporting("load", dict(quantizing.quantized_layers(module, bits)), report):
+def _restore(layers: Layers, kept: KeptWeights, report: Report) -> bool:
+    """False if the kept weights turn out to be damaged, which leaves the layers half done."""
+    for path, layer in _reporting("load", layers, report):
         try:
             layer.update(kept.read(path, _arrays(layer)))
         except _UNREADABLE:
             return False
-        prepare(layer)
     return True
 
 
-def _reporting(stage: str, layers: dict[str, nn.Module], report: Report) -> Iterator[tuple[str, nn.Module]]:
+def _reporting(stage: str, layers: Layers, report: Report) -> Iterator[tuple[str, nn.Module]]:
     sizes = [sum(array.nbytes for array in _arrays(layer).values()) for layer in layers.values()]
     for item, done in zip(layers.items(), accumulate(sizes), strict=True):
         yield item

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from functools import cached_property
-from typing import cast
+from typing import BinaryIO, cast
 
 import mlx.core as mx
 import numpy as np
@@ -22,8 +22,10 @@ SPARE_DISK = 1 << 30
 class KeptWeights:
     """One model's safetensors file, whose metadata holds a checksum for each array."""
 
+    suffix = "safetensors"
+
     def __init__(self, key: str) -> None:
-        self._path = cache_folder() / "weights" / f"{key}.safetensors"
+        self._path = cache_folder() / "weights" / f"{key}.{self.suffix}"
 
     def exists(self) -> bool:
         return os.access(self._path, os.R_OK)
@@ -39,19 +41,25 @@ class KeptWeights:
         return found
 
     def write(self, layers: Mapping[str, Arrays]) -> None:
-        arrays = {f"{layer}.{name}": array for layer, parts in layers.items() for name, array in parts.items()}
         try:
-            self._make_room(sum(array.nbytes for array in arrays.values()))
+            self._make_room(sum(array.nbytes for arrays in layers.values() for array in arrays.values()))
             with replacing(self._path) as file:
-                mx.save_safetensors(file, arrays, {name: _checksum(array) for name, array in arrays.items()})
+                self._save(file, layers)
         except (OSError, RuntimeError) as error:
             notice(f"The quantized weights were not kept ({error}), so the next start will quantize them again.")
 
+    def _save(self, file: BinaryIO, layers: Mapping[str, Arrays]) -> None:
+        arrays = {f"{layer}.{name}": array for layer, parts in layers.items() for name, array in parts.items()}
+        mx.save_safetensors(file, arrays, {name: _checksum(array) for name, array in arrays.items()})
+
     @cached_property
     def _content(self) -> tuple[dict[str, mx.array], dict[str, str]]:
+        self._note_use()
+        return cast(tuple, mx.load(str(self._path), return_metadata=True))
+
+    def _note_use(self) -> None:
         with contextlib.suppress(OSError):
             os.utime(self._path)
-        return cast(tuple, mx.load(str(self._path), return_metadata=True))
 
     def _make_room(self, size: int) -> None:
         if size > CAP:

@@ -33,6 +33,8 @@ def accelerate(module: nn.Module) -> None:
             layer.__class__ = _WRAPPED[type(layer)]
         else:
             convert(layer)
+        if isinstance(layer, Native):
+            mx.eval(layer.parameters())  # now, so that only one layer at a time is held twice
 
 
 def uncovered_formats(module: nn.Module) -> set[str]:

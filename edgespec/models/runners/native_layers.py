@@ -25,7 +25,7 @@ class Native(nn.Module):
         raise NotImplementedError
 
     def adopt(self) -> None:
-        """Finish the change of class."""
+        """Finish the change of class. The new arrays are left unevaluated."""
         raise NotImplementedError
 
     @staticmethod
@@ -47,7 +47,6 @@ class _Float(Native):
     def adopt(self) -> None:
         # mlx-lm transposes or splits some checkpoints' weights, and such a view would be copied at every call.
         self.weight = mx.contiguous(self["weight"])
-        mx.eval(self["weight"])
 
 
 class _Packed(Native):
@@ -68,7 +67,6 @@ class _Packed(Native):
         biases = self.pop("biases").flatten(0, -2).astype(scales.dtype) if self.mode == "affine" else None
         self._outputs = codes.shape[0]
         self.factors, self.codes = native().pack(codes, scales, biases, self.group_size, self.bits)
-        mx.eval(self.codes)  # now, so that only one layer at a time is held twice
 
     def _unpacked(self, index: int) -> mx.array:
         array = self.matrix.unpack()[index]
