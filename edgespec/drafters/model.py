@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from edgespec import limits
+from edgespec.drafters.hints import hint_after, takes_hints
 from edgespec.drafters.protocol import Context, DraftWriter
 from edgespec.drafters.reader import MOST_BEHIND, Reader
 from edgespec.drafters.view import Swap, View, length_in_view
@@ -74,7 +75,6 @@ class ModelState:
     def propose_together(
         states: Sequence["ModelState"], contexts: Sequence[Context], drafts: Sequence[DraftWriter]
     ) -> None:
-        """Each pass of the draft model serves all the sequences that still want a token."""
         readers = [state._reader for state in states]
         contexts = [state._in_view(context) for state, context in zip(states, contexts, strict=True)]
         for index, (reader, context) in enumerate(zip(readers, contexts, strict=True)):
@@ -82,18 +82,10 @@ class ModelState:
                 for other, theirs in zip(readers[:index], contexts, strict=False):
                     reader.borrow(other, _shared_rows(context, theirs))
             reader.catch_up(context.tokens, context.prompt)
-        unread = {index: mx.array(list(contexts[index].tokens[reader.end :])) for index, reader in enumerate(readers)}
-        is_first = True
-        while unread:
-            batch = [readers[index].rows(tokens, contexts[index].prompt, 1) for index, tokens in unread.items()]
-            logits = readers[0].model.runner.run(batch).logits
-            assert logits is not None
-            if is_first:
-                for reader in readers:
-                    reader.settle()
-            rows = logits.split(len(batch)) if len(batch) > 1 else [logits]
-            drawn = {index: drafts[index].draw(row) for index, row in zip(unread, rows, strict=True)}
-            unread, is_first = {index: token for index, token in drawn.items() if drafts[index].room}, False
+        if takes_hints(readers[0].model, len(readers)):
+            _draft_with_hints(readers[0], contexts[0], drafts[0])
+        else:
+            _draft_in_step(readers, contexts, drafts)
 
     def accept(self, count: int) -> None:
         self._reader.accept(count)
@@ -123,6 +115,38 @@ class ModelState:
             self._view = View(context.prompt, self._reader.model.vision)
         self._swaps = self._view.swaps
         return self._view.of(context)
+
+
+def _draft_in_step(readers: Sequence[Reader], contexts: Sequence[Context], drafts: Sequence[DraftWriter]) -> None:
+    """Each pass serves all the sequences that still want a token. The tokens stay on the device."""
+    unread = {index: mx.array(list(contexts[index].tokens[reader.end :])) for index, reader in enumerate(readers)}
+    is_first = True
+    while unread:
+        batch = [readers[index].rows(tokens, contexts[index].prompt, 1) for index, tokens in unread.items()]
+        logits = readers[0].model.runner.run(batch).logits
+        assert logits is not None
+        if is_first:
+            for reader in readers:
+                reader.settle()
+        rows = logits.split(len(batch)) if len(batch) > 1 else [logits]
+        drawn = {index: drafts[index].draw(row) for index, row in zip(unread, rows, strict=True)}
+        unread, is_first = {index: token for index, token in drawn.items() if drafts[index].room}, False
+
+
+def _draft_with_hints(reader: Reader, context: Context, draft: DraftWriter) -> None:
+    tokens = list(context.tokens)
+    while draft.room:
+        hint = hint_after(tokens, draft.room - 1)
+        rows = reader.rows(mx.array(tokens[reader.end :] + hint), context.prompt, 1 + len(hint))
+        logits = reader.model.runner.run([rows]).logits
+        assert logits is not None
+        if len(tokens) == len(context.tokens):
+            reader.settle(less=len(hint))
+        for row, hinted in enumerate([*hint, None]):
+            tokens.append(int(draft.draw(logits[row : row + 1])))
+            if tokens[-1] != hinted or not draft.room:
+                break
+        reader.trim(len(tokens) - 1)
 
 
 def _shared_rows(own: Context, other: Context) -> int:

@@ -37,9 +37,13 @@ class Reader:
         readable = mx.minimum(tokens, self.model.width - 1)  # the target may have added tokens
         return Rows(readable, self._cache, scored, prompt.embeddings(start, end), shifted, not scored)
 
-    def settle(self) -> None:
-        """Make the present end the one that `accept` and `keep` return to."""
-        self._settled = self._cache.mark()
+    def settle(self, *, less: int = 0) -> None:
+        """Make the present end the one that `accept` and `keep` return to. Only a trimmable cache takes `less` rows."""
+        self._settled = Mark(self._cache.length - less) if less else self._cache.mark()
+
+    def trim(self, length: int) -> None:
+        """Drop the rows, none of them settled, past the first `length` tokens. The cache must be trimmable."""
+        self._cache.restore(Mark(length - self._start))
 
     def accept(self, count: int) -> None:
         """Drop the rows that are not settled, but for the first `count` if the cache can keep those."""

@@ -139,7 +139,9 @@ def test_it_reads_a_chat_in_its_own_template(tmp_path, read):
     request = {"messages": [{"role": role, "content": content} for role, content in turns]}
     next(session.generate([request], **SETTINGS))
     seen = "".join({256: "<s>", 257: "</s>"}.get(token) or chr(token) for rows in read(session)[:2] for token in rows)
-    assert seen == "<s>[user] Be brief.\n\nHi</s><s>[assistant] Hello</s><s>[user] Why?</s><s>[assistant] "
+    assert seen.startswith(
+        "<s>[user] Be brief.\n\nHi</s><s>[assistant] Hello</s><s>[user] Why?</s><s>[assistant] "
+    )  # then a hint
 
 
 def test_it_drafts_after_pictures(pieces, tmp_path):

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from edgespec import limits
+from edgespec.drafters.hints import hint_after
 from edgespec.drafters.protocol import DraftWriter
 from edgespec.drafters.translated.transcript import Transcript
 from edgespec.drafters.translated.vocabulary import PART, Bridge, Joint
@@ -17,25 +18,43 @@ _WORTH_FINISHING = 0.3  # the chance of a draft from which one more step is spen
 
 
 class Attempt:
-    """The draft model reads `tokens` and scores the last `scored`, for as long as `take` asks it to go on."""
+    """The draft model reads `tokens` and `hint` and scores the last `scored`, for as long as `take` asks it to."""
 
     def __init__(self, bridge: Bridge, transcript: Transcript, anchor: int, draft: DraftWriter) -> None:
         self._bridge, self._draft = bridge, draft
         self.tokens = transcript.tokens.copy()
         self._joint: Joint | None = bridge.joint(self.tokens[-1], anchor)  # until the first step
         may_heal = len(self.tokens) > max(1, transcript.firm) and self._joint.longer.size > 0
+        self.hint: list[int] = []
         self.scored = 2 if may_heal else 1
         self._first = len(self.tokens)  # where the drawn tokens begin
         self._known = 0  # characters of their text that the target has already
         self._steps: list[tuple[int, float]] = []  # for each: where its text begins in the draft's, and its chance
+        self._most_steps = min(_STEPS_PER_TOKEN * draft.room, limits.DRAFT_TOKENS)
         self._text = ""
         self._guesses: list[int] = []  # the target's tokens for that text
         self._confidence: list[float] = []
 
+    def add_hint(self) -> None:
+        self.hint = hint_after(self.tokens, self._most_steps - len(self._steps) - 1)
+        self.scored += len(self.hint)
+
     def take(self, logits: mx.array) -> bool:
-        """Draw a token from [scored, width] logits, and say whether another is wanted."""
-        logits = logits[:, : self._bridge.ids.size]
-        joint, self._joint, self.scored = self._joint, None, 1
+        """Draw tokens from [scored, width] logits, and say whether another is wanted."""
+        logits, hint, length = logits[:, : self._bridge.ids.size], self.hint, len(self.tokens)
+        first, self.hint, self.scored = self.scored - len(hint), [], 1
+        goes_on = self._step(logits[:first])
+        for index in range(len(hint)):
+            if not goes_on or self.tokens[length:] != hint[: index + 1]:
+                break
+            goes_on = self._step(logits[first + index : first + index + 1])
+        return goes_on
+
+    def finish(self) -> None:
+        self._draft.copy(self._guesses, self._confidence)
+
+    def _step(self, logits: mx.array) -> bool:
+        joint, self._joint = self._joint, None
         token, chance = self._draw_first(logits, joint) if joint else self._draw(logits)
         if token is None or not self._bridge.own.text_of(token):
             return False
@@ -43,16 +62,12 @@ class Attempt:
         self._steps.append((len(self._text), chance))
         text = self._bridge.own.decode(self.tokens[self._first :])[self._known :]
         self._translate(text.rstrip(PART))
-        room = self._draft.room
-        if len(self._guesses) > room or len(self._steps) >= min(_STEPS_PER_TOKEN * room, limits.DRAFT_TOKENS):
+        if len(self._guesses) > self._draft.room or len(self._steps) >= self._most_steps:
             return False
         if not self._guesses or self._draft.wants_more(self._confidence):
             return True
         is_unfinished = text.endswith(PART) or self._may_grow(self._guesses[-1])
         return is_unfinished and math.prod(self._confidence) >= _WORTH_FINISHING
-
-    def finish(self) -> None:
-        self._draft.copy(self._guesses, self._confidence)
 
     def _draw(self, logits: mx.array) -> tuple[int | None, float]:
         drawn, chance = self._draft.guess(logits, self._bridge.ids, self._guesses)

@@ -7,6 +7,7 @@ from itertools import accumulate
 import mlx.core as mx
 
 from edgespec import limits
+from edgespec.drafters.hints import takes_hints
 from edgespec.drafters.model import relative_size
 from edgespec.drafters.protocol import NO_PROMPT, Context, DraftWriter
 from edgespec.drafters.reader import MOST_BEHIND, MOST_WITH_HEAD, Reader
@@ -70,6 +71,8 @@ class TranslatedState:
                 attempts[state] = Attempt(state._bridge, transcript, context.tokens[-1], draft)
         going = list(attempts.items())
         while going:
+            if takes_hints(states[0]._reader.model, len(going)):
+                going[0][1].add_hint()
             batch = [state._rows(attempt) for state, attempt in going]
             logits = states[0]._reader.model.runner.run(batch).logits
             assert logits is not None
@@ -124,7 +127,7 @@ class TranslatedState:
             reader.catch_up(tokens[: transcript.firm], NO_PROMPT, leave=1)
 
     def _rows(self, attempt: Attempt) -> Rows:
-        reader, tokens = self._reader, attempt.tokens
+        reader, tokens = self._reader, attempt.tokens + attempt.hint
         last = len(tokens) - attempt.scored  # the first row to be scored, which may have been read, or chosen again
         if reader.end > last:
             reader.keep(last)

@@ -1,0 +1,44 @@
+"""N-grams that speed up a draft model."""
+
+import pytest
+
+import edgespec
+from edgespec.drafters import model
+from edgespec.drafters.hints import hint_after
+from edgespec.drafters.translated import drafter
+from edgespec.models.runners.fused import FusedRunner
+from tests.drafters.test_translated import PROMPT, make_twin
+from tests.tiny import END
+
+
+def test_a_hint_follows_the_longest_match_and_is_shorter_after_a_short_one():
+    def hint(text, most=8):
+        return bytes(hint_after(list(text.encode()), most)).decode()
+
+    assert hint("red fox ran; box sat; red fox") == " ran"
+    assert hint("red fox ran; red fox", most=2) == " r"
+    assert hint("a123 a") == "1"
+    assert hint("abc") == hint("a") == ""
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "seed": 3}], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("translated", [False, True])
+def test_hints_save_passes_and_change_no_draft(tiny, tmp_path, monkeypatch, translated, sampling):
+    run, passes = FusedRunner.run, []
+    monkeypatch.setattr(FusedRunner, "run", lambda *arguments: passes.append(1) or run(*arguments))
+    session = edgespec.load(tiny(), draft=make_twin(tmp_path) if translated else tiny(), prefix_cache_bytes=0)
+    banned = dict.fromkeys(set(range(END + 1)) - set(b"cat"), float("-inf"))  # so that hints are often right
+
+    def drafts():
+        passes.clear()
+        sequence, found = session.sequence(PROMPT, max_tokens=60, draft_tokens=6, logit_bias=banned, **sampling), []
+        while not sequence.finished:
+            found.append(sequence.propose())
+            sequence.accept(min(sequence.verify(), len(found) % 7))
+        return found, len(passes)
+
+    hinted, fewer = drafts()
+    monkeypatch.setattr(drafter if translated else model, "takes_hints", lambda *_: False)
+    plain, more = drafts()
+    assert hinted == plain
+    assert fewer < 0.9 * more
