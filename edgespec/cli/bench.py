@@ -33,8 +33,8 @@ def bench(
 ) -> None:
     """Time plain against speculative decoding, and compare the tokens."""
     given: dict[str, Any] = {"max_tokens": 128, "seed": 1} | settings.given()
-    for kind in set(kinds or ()) - PROMPTS.keys():
-        raise InputError(f"--kind must be one of {', '.join(PROMPTS)}, not {kind!r}.")
+    if unknown := [kind for kind in kinds or () if kind not in PROMPTS]:
+        raise InputError(f"--kind must be one of {', '.join(PROMPTS)}, not {unknown[0]!r}.")
     if repeats < 1:
         raise InputError(f"--repeats must be at least 1, not {repeats}.")
     with model.load() as session:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 RUN_SIZES = (32, 16, 8, 4, 2)
-EVEN_MATCH = 3  # a match of this many tokens goes on half of the time; the pacer corrects this from experience
+EVEN_MATCH = 2  # a match of this many tokens goes on half of the time; the pacer corrects this from experience
 _SLOT_BYTES = 10
 _MOST_SEEN = 64  # counts are halved here, so that a new habit soon replaces an old one
 _LEAST_CHANCE = 0.1  # of a whole draft, below which no row pays

@@ -94,13 +94,18 @@ class NgramState:
         key = next((key for key in self._keys() if key in self._ends), None)
         if key is None:
             return [], []
-        matched, source = max((self._match_length(end), end) for end in self._ends[key][-_CANDIDATES:])
+        matches = [(self._match_length(end), end) for end in self._ends[key][-_CANDIDATES:]]
+        matched, source = max(matches)
+        dissent = sum(length == matched and tokens[end] != tokens[source] for length, end in matches)
         count = min(most, self._allowance.get(key, limits.DRAFT_TOKENS))
         # A copy that reaches the present goes on into itself.
         copy = [tokens[source + i % (len(tokens) - source)] for i in range(count)]
         copy = list(takewhile(lambda token: token >= 0, copy))
         self._last = (key, len(tokens), copy) if copy else None
-        return copy, [(matched + i) / (matched + i + EVEN_MATCH) for i in range(len(copy))]
+        confidence = [(matched + i) / (matched + i + EVEN_MATCH) for i in range(len(copy))]
+        if copy:
+            confidence[0] /= 1 + dissent
+        return copy, confidence
 
     def _count(self, accepted: list[int]) -> None:
         """Share the reply's new tokens, of which those just accepted are not indexed yet."""

@@ -34,6 +34,11 @@ def test_a_longer_match_is_more_confident():
     assert short < 0.5 < long
 
 
+def test_a_match_whose_places_disagree_is_less_confident():
+    agreed, split = (propose(NgramDrafter().begin(), text).confidence[0] for text in ("ax.bax,cax;a", "ay.baz,cax;a"))
+    assert split < agreed / 2
+
+
 def test_a_keys_length_follows_what_was_accepted_for_it():
     state = NgramDrafter().begin()
     assert propose(state, "k123456 k").text == "123456"

@@ -1,6 +1,7 @@
 """What rounds and drafts cost on this machine, learnt from the rounds themselves."""
 
 from collections import deque
+from collections.abc import Iterable, Sequence
 from statistics import median, median_low
 from typing import Any
 
@@ -21,12 +22,17 @@ class Curve:
         self._samples: dict[int, deque[float]] = {}
         self._knots: tuple[np.ndarray, np.ndarray] | None = None
 
-    def __call__(self, counts: Any) -> Any:
-        if isinstance(counts, int) and counts == 0:  # several times in every plain round
-            return self._base
+    def __call__(self, count: int) -> float:
+        return float(self.at(np.array(count))) if count else self._base  # 0 comes several times in every plain round
+
+    def at(self, counts: np.ndarray) -> np.ndarray:
         if self._knots is None:
             self._knots = self._fit()
-        return np.interp(counts, *self._knots)
+        return np.asarray(np.interp(counts, *self._knots))
+
+    @property
+    def samples(self) -> int:
+        return sum(map(len, self._samples.values()))
 
     @property
     def reach(self) -> int:
@@ -46,7 +52,7 @@ class Curve:
     def export(self) -> list[tuple[int, float]]:
         return [(count, round(cost, 6)) for count, kept in self._samples.items() for cost in kept]
 
-    def load(self, samples: Any) -> "Curve":
+    def load(self, samples: Iterable[Sequence[float]]) -> "Curve":
         for count, cost in samples:
             self.add(int(count), float(cost))
         return self

@@ -2,7 +2,7 @@
 
 from bisect import bisect
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from edgespec.session.pacing.costs import Curve
 
 _CONFIDENCE_EDGES = (0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94, 0.98)
 _PRIOR_ACCEPTANCE = 0.7
-_PRIOR_WEIGHT = 3.0  # how many observations an assumption is worth
+_PRIOR_WEIGHT = 3.0  # how many observations it is worth
+_CONFIDENCE_WEIGHT = 12.0  # how many a drafter's own confidence is worth, so that a lucky run does not make it sure
 _POSITION_DECAY = 0.98  # for each draft
-_BIN_DECAY = 0.97  # for each token in a bin of confidence
+_BIN_DECAY = 0.99  # for each token in a bin of confidence
 _SPEED_SMOOTHING = 0.1
 _SAVING_SMOOTHING = 0.03
 _SAVING_DECAY = 0.7  # for each probe that leaves it parked
@@ -29,7 +30,7 @@ class History:
         self.has_confidence_head = False
         self.catch_ups: deque[float] = deque(maxlen=4)  # seconds for each row of a backlog
         self.saving = 0.0  # the share of the time that it has saved over the longer run
-        self._seconds: dict[int, Curve] = {}
+        self._drafting: dict[int, Curve] = {}
         self._balance = 1.5  # tokens accepted lately, less their cost
         self._allowance = 0.0  # what may be spent on a probe, while it is not in use
         self._accepted, self._cost = 1.0, 0.3  # of a typical round
@@ -50,9 +51,9 @@ class History:
         """Its recent speed, as a multiple of plain decoding's; at least 1."""
         return max(1.0, (1 + self._accepted) / (1 + self._cost))
 
-    def seconds(self, sequences: int) -> Curve:
-        """A sequence's share of the time of drafting, by the tokens drawn; one for each doubling of the batch."""
-        return self._seconds.setdefault(sequences.bit_length(), Curve(0, 0))
+    def drafting(self, sequences: int) -> Curve:
+        """The cost of a draft by the tokens drawn. There is one curve for each doubling of the batch."""
+        return self._drafting.setdefault(sequences.bit_length(), Curve(0, self.size))
 
     def survival(self, confidence: Sequence[float], length: int) -> np.ndarray:
         """[length + 1]: the chance that the first n tokens are all accepted, given the confidence of those drawn."""
@@ -60,7 +61,7 @@ class History:
         chances = ((self._hits + overall * _PRIOR_WEIGHT) / (self._tries + _PRIOR_WEIGHT))[:length]
         for position, claimed in enumerate(confidence[:length]):
             tries, surplus = self._binned[bisect(_CONFIDENCE_EDGES, claimed)]
-            chances[position] = min(max(claimed + surplus / (tries + _PRIOR_WEIGHT), 0.0), 0.999)
+            chances[position] = min(max(claimed + surplus / (tries + _CONFIDENCE_WEIGHT), 0.0), 0.999)
         return np.cumprod([1.0, *chances])
 
     def judge(self, confidence: Sequence[float], hits: Sequence[bool]) -> None:
@@ -74,9 +75,11 @@ class History:
             tries, surplus = self._binned[index]
             self._binned[index] = tries * _BIN_DECAY + 1, surplus * _BIN_DECAY + hit - claimed
 
-    def affords_probe(self, share: float, cost: float) -> bool:
-        """Put by `share` of this round's time, and say whether all that was put by would pay for a probe."""
+    def allow(self, share: float) -> None:
+        """Add this share of a round's time to what may be spent on probes."""
         self._allowance += share
+
+    def can_spend(self, cost: float) -> bool:
         return self._allowance >= cost > 0
 
     def spend(self, cost: float) -> None:
@@ -87,7 +90,7 @@ class History:
         """Account for a round in which it drafted, by the mean over the sequences that it drafted for."""
         self._balance = min(max(self._balance + accepted - cost, _LEAST_BALANCE), _MOST_BALANCE)
         left = self._allowance - backlog_cost + accepted - cost
-        self._allowance = max(min(0.0, left), -_MOST_BALANCE) if self.parked else 0.0
+        self._allowance = max(left, -_MOST_BALANCE) if self.parked else 0.0  # a probe that gains pays for the next
         self._accepted += _SPEED_SMOOTHING * (accepted - self._accepted)
         self._cost += _SPEED_SMOOTHING * (cost - self._cost)
         if self.parked:
@@ -96,11 +99,11 @@ class History:
             self.saving += _SAVING_SMOOTHING * (1 - 1 / self.speed - self.saving)
 
     def export(self) -> dict[str, Any]:
-        curves = [[batch, curve.export()] for batch, curve in self._seconds.items()]
-        return {"curves": curves, "catch_ups": list(self.catch_ups)}
+        curves = [[batch, curve.export()] for batch, curve in self._drafting.items()]
+        return {"drafting": curves, "catch_ups": list(self.catch_ups)}
 
-    def load(self, exported: Any) -> None:
-        self._seconds = {int(batch): Curve(0, 0).load(samples) for batch, samples in exported["curves"]}
-        for curve in self._seconds.values():
-            curve.age()  # so that a drafter timed in a busy spell is not shunned for ever
+    def load(self, exported: Mapping[str, Any]) -> None:
+        self._drafting = {int(batch): Curve(0, self.size).load(samples) for batch, samples in exported["drafting"]}
+        for curve in self._drafting.values():
+            curve.age()  # so that a drafter which was timed in a busy spell is tried again
         self.catch_ups.extend(map(float, exported["catch_ups"]))

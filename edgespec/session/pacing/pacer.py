@@ -20,13 +20,15 @@ FORCED = "forced"  # the source of tokens for which a logit processor left no ch
 
 _PROBE_SHARE = 0.012  # of the time, spent on finding out whether an unused drafter would pay again
 _LEAST_PROBE_SHARE = 0.003  # the same, for one that could not pay even if it were always right, in case that was noise
-_SAVING_SHARE = (
-    0.5  # and this much of the time that it used to save, so that one poor stretch does not park it for good
-)
-_CLEAR_GAIN = 1.2  # an expected speed at which a few unlucky rounds do not park a drafter
+_SAVING_SHARE = 0.5  # of the time that a parked one used to save, so that one poor stretch does not park it for good
+_COSTLY_ROW = 0.3  # tokens. A first draft row that seems to cost more is doubted, until it has been timed often
+_ENOUGH_SAMPLES = 10
+_CLEAR_GAIN = 1.1  # an expected speed at which a few unlucky rounds do not park a drafter
 _LEAST_SAVING = 0.05  # the share of the time that reading a backlog is always hoped to save
+_MOST_PROMISED = 2.0  # the speed. A network that was faster on the last reply may well not be on this one
 _USUAL_BACKLOG = 12  # rows that a drafter reads in the ordinary course of a round
-_SMALL_BACKLOG_COST = 4  # tokens
+_SMALL_BACKLOG_COST = 3  # tokens
+_BACKLOG_MARGIN = 1.8  # a costlier one must promise this many times its cost, since the promise is a rough guess
 _RECENT_ROUNDS = 32  # from which the speed with no network is judged
 _WHOLE_CHUNK = 32  # rows of a prompt, from which a pass costs in proportion to them
 _COPY_PROBE_SHARE = 0.03  # of the time, risked on likely copies while their rows seem too costly
@@ -50,7 +52,7 @@ class Batch:
 class Prospect:
     """What a network has to gain for a mean sequence."""
 
-    rival: float  # the speed that it can have in this round with no network
+    free_speed: float  # what it can have in this round from free drafts alone
     generated: float  # the tokens of its reply so far
     horizon: float  # the tokens over which reading a backlog can pay
 
@@ -77,7 +79,7 @@ class Pacer:
         self._key = f"{machine_key()} {target}"
         self._identities: dict[str, str] = {}
         self._replay_seconds = self._prefill_row_seconds = 0.0
-        self._rivals: deque[float] = deque(maxlen=_RECENT_ROUNDS)
+        self._free_speeds: deque[float] = deque(maxlen=_RECENT_ROUNDS)
         self._rounds = self._since_plain = 0
         remembered = recall("costs", self._key)
         self._remembered = remembered if isinstance(remembered, dict) else {}
@@ -98,23 +100,22 @@ class Pacer:
         self._remembered = self._remembered | drafters | {_ROUNDS: self.costs.export()}
         remember("costs", self._key, self._remembered)
 
-    @property
-    def needs_plain_round(self) -> bool:
-        """Whether it is time to measure one: often at first, then seldom."""
-        return self._since_plain >= min(_PLAIN_EVERY, 4 + self._rounds)
+    def needs_plain_round(self, batch: Batch) -> bool:
+        """Whether it is time to measure one."""
+        return self._since_plain >= (1 if self._doubts_costs(batch) else _PLAIN_EVERY)
 
     def plan(self, drafter: str, batch: Batch, *, drafting: int, most: int, free: bool) -> Plan:
         """The costs of up to `most` tokens for each of `drafting` sequences, if they all draft alike."""
         history, curve = self.histories[drafter], self.costs.curve(batch.sequences, batch.context)
-        seconds = history.seconds(batch.sequences)
+        drawing = history.drafting(batch.sequences)
         rows_per_token = batch.sequences if self._pads else drafting
         # Costs far past what has been measured are guesses, and a long draft is a costly way to find that out.
-        measured = curve.reach // rows_per_token if free else min(curve.reach // rows_per_token, seconds.reach)
+        measured = curve.reach // rows_per_token if free else min(curve.reach // rows_per_token, drawing.reach)
         lengths = np.arange(min(most, _UNMEASURED + 2 * measured) + 1)
         return Plan(
             history,
-            verifying=(curve(lengths * rows_per_token) - 1) * batch.sequences / drafting,
-            drafting=seconds(lengths) * self._tokens_per_second(batch) if seconds.reach else history.size * lengths,
+            verifying=(curve.at(lengths * rows_per_token) - 1) * batch.sequences / drafting,
+            drafting=drawing.at(lengths),
             replaying=self._replay_seconds * self._tokens_per_second(batch),
         )
 
@@ -122,16 +123,18 @@ class Pacer:
         self, plans: Mapping[str, Plan], backlogs: Mapping[str, float], batch: Batch, prospect: Prospect
     ) -> tuple[str | None, bool]:
         """The network that drafts in this round, if any, and whether that is a probe of one that is not in use."""
-        choice, fastest = None, prospect.rival
-        self._rivals.append(prospect.rival)
+        choice, fastest = None, prospect.free_speed
+        self._free_speeds.append(prospect.free_speed)
         for name, plan in plans.items():
-            history, can_pay = plan.history, plan.can_pay
+            history = plan.history
             backlog_cost = self._backlog_cost(history, backlogs[name], batch)
-            share = _PROBE_SHARE + _SAVING_SHARE * history.saving if can_pay else _LEAST_PROBE_SHARE
-            if history.affords_probe(share, backlog_cost + plan.drafting[1] + plan.verifying[1]):
+            history.allow(_probe_share(plan))
+            if history.can_spend(backlog_cost + plan.drafting[1] + plan.verifying[1]):
                 return name, True
             repays = backlogs[name] <= _USUAL_BACKLOG or self._repays(history, backlog_cost, prospect)
-            gains = can_pay and (not history.parked or plan.best()[1] >= _CLEAR_GAIN)
+            if repays and plan.drafting[1] < _COSTLY_ROW and self._doubts_costs(batch):
+                return name, True
+            gains = plan.can_pay and (not history.parked or plan.best()[1] >= _CLEAR_GAIN)
             if not (repays and gains):
                 self.paused[name] = "backlog" if gains else "cost"
                 continue
@@ -146,7 +149,10 @@ class Pacer:
         survival = plan.history.survival(confidence, length)
         # No row costs more than the plain round that it replaces, so only the rejected ones are at risk.
         risk = float(length - survival[1:].sum())
-        if survival[-1] < _LIKELY or not plan.history.affords_probe(_COPY_PROBE_SHARE, risk):
+        if survival[-1] < _LIKELY:
+            return 0
+        plan.history.allow(_COPY_PROBE_SHARE)
+        if not plan.history.can_spend(risk):
             return 0
         plan.history.spend(risk)
         return length
@@ -157,11 +163,12 @@ class Pacer:
 
     def knows_drafting(self, drafter: str, batch: Batch, drawn: int, backlog: int) -> bool:
         """Whether such a draft has been timed before."""
-        return backlog <= _USUAL_BACKLOG and drawn <= self.histories[drafter].seconds(batch.sequences).reach
+        return backlog <= _USUAL_BACKLOG and drawn <= self.histories[drafter].drafting(batch.sequences).reach
 
     def drafting_seconds(self, outcomes: Sequence[Outcome], batch: Batch) -> float:
         """What these drafts usually take."""
-        return sum(float(self.histories[each.drafter].seconds(batch.sequences)(each.drawn)) for each in outcomes)
+        cost = sum(self.histories[each.drafter].drafting(batch.sequences)(each.drawn) for each in outcomes)
+        return cost * self.costs.plain_seconds / batch.sequences
 
     def observe_drafting(self, outcomes: Sequence[Outcome], batch: Batch, seconds: float) -> float:
         """Learn from the time that one network took for its drafts. Returns that, less the time of any long backlog."""
@@ -169,9 +176,10 @@ class Pacer:
         if seconds > usual and max(outcome.backlog for outcome in outcomes) > _USUAL_BACKLOG:
             history.catch_ups.append((seconds - usual) / sum(outcome.backlog for outcome in outcomes))
             return usual
-        if drawn := sum(outcome.drawn for outcome in outcomes):
+        drawn, cost = sum(outcome.drawn for outcome in outcomes), seconds * self._tokens_per_second(batch)
+        if drawn and cost:
             typical = max(1, round(drawn / len(outcomes)))
-            history.seconds(batch.sequences).add(typical, seconds * typical / drawn)
+            history.drafting(batch.sequences).add(typical, cost * typical / drawn)
         return seconds
 
     def observe_pass(self, outcomes: Sequence[Outcome], batch: Batch, seconds: float, replay_seconds: float) -> None:
@@ -197,6 +205,14 @@ class Pacer:
         if self._rounds % _AGE_EVERY == 0:
             self.costs.age()
 
+    def _doubts_costs(self, batch: Batch) -> bool:
+        """A machine's first prices all rest on one plain round. If that was lucky, nothing would draft to correct them.
+
+        So while they seem high, plain rounds and probes take turns. A batch's rows often are that costly.
+        """
+        curve = self.costs.curve(batch.sequences, batch.context)
+        return batch.sequences == 1 and curve.samples < _ENOUGH_SAMPLES and curve(1) - 1 > _COSTLY_ROW
+
     def _rows(self, outcomes: Sequence[Outcome], batch: Batch) -> int:
         """The rows that the target ran beyond the anchors."""
         lengths = [outcome.verified for outcome in outcomes]
@@ -211,10 +227,18 @@ class Pacer:
         """A costly backlog waits for as long as it would take, which shows whether the reply is short, or is copied."""
         if backlog_cost > max(prospect.generated, _SMALL_BACKLOG_COST):
             return False
-        # In a round's time, a rival gives r tokens that the network would give in r / speed of that time.
-        rivals = list(self._rivals)[-max(1, int(prospect.generated)) :]
-        saved_per_token = sum(max(0.0, 1 - rival / history.speed) for rival in rivals) / sum(rivals)
-        return backlog_cost <= prospect.horizon * max(saved_per_token, _LEAST_SAVING)
+        # In a round's time, free drafts give `free` tokens, which the network would give in free / speed of that time.
+        recent = list(self._free_speeds)[-max(1, int(prospect.generated)) :]
+        speed = min(history.speed, _MOST_PROMISED)
+        saved_per_token = sum(max(0.0, 1 - free / speed) for free in recent) / sum(recent)
+        return backlog_cost <= prospect.horizon * max(saved_per_token / _BACKLOG_MARGIN, _LEAST_SAVING)
 
     def _tokens_per_second(self, batch: Batch) -> float:
         return batch.sequences / self.costs.plain_seconds if self.costs.plain_seconds else 0.0
+
+
+def _probe_share(plan: Plan) -> float:
+    """The share of the time that may go to probing this network."""
+    if not plan.can_pay:
+        return _LEAST_PROBE_SHARE
+    return _PROBE_SHARE + (_SAVING_SHARE * plan.history.saving if plan.history.parked else 0.0)

@@ -35,7 +35,9 @@ def choose(pacer: Pacer, states: Sequence[SequenceState]) -> Choice:
         return Choice(batch)
     paced = {state: room for state, room in rooms.items() if state.settings.draft_tokens is None}
     # At the start of a reply, a plain round also brings the first token sooner.
-    if len(paced) == len(rooms) and (pacer.needs_plain_round or not any(state.writer.tokens for state in states)):
+    if len(paced) == len(rooms) and (
+        pacer.needs_plain_round(batch) or not any(state.writer.tokens for state in states)
+    ):
         return Choice(batch, measures_plain=True)
 
     offers = _free_drafts(rooms)
@@ -58,9 +60,8 @@ def drafts_of(choice: Choice, states: Sequence[SequenceState]) -> list[Draft]:
     """Run the chosen network, and return each sequence's draft."""
     drafts = dict(choice.copies)
     if choice.network:
-        drafts |= zip(
-            [order.state for order in choice.orders], write_drafts(choice.network, choice.orders), strict=True
-        )
+        written = write_drafts(choice.network, choice.orders)
+        drafts |= {order.state: draft for order, draft in zip(choice.orders, written, strict=True)}
     return [drafts.get(state, EMPTY) for state in states]
 
 
@@ -72,7 +73,11 @@ def _room(state: SequenceState) -> int:
     """The most tokens that a sequence may draft."""
     fixed = state.settings.draft_tokens
     most = min(limits.DRAFT_TOKENS if fixed is None else fixed, state.writer.budget - 1)
-    return most if state.caches.drafters and most >= state.settings.min_draft_tokens else 0
+    return most if state.caches.drafters and most >= _shortest(state) else 0
+
+
+def _shortest(state: SequenceState) -> int:
+    return max(1, state.settings.min_draft_tokens)
 
 
 def _networks(state: SequenceState) -> list[str]:
@@ -80,7 +85,7 @@ def _networks(state: SequenceState) -> list[str]:
 
 
 def _free_drafts(rooms: dict[SequenceState, int]) -> list[tuple[SequenceState, Draft]]:
-    """Those that are not empty."""
+    """Those that are long enough to try."""
     offers = []
     for state, room in rooms.items():
         if forced := state.sampler.forced():
@@ -91,7 +96,7 @@ def _free_drafts(rooms: dict[SequenceState, int]) -> list[tuple[SequenceState, D
                 offers.append((state, draft))
     kept = []
     for state, draft in offers:
-        if len(draft) >= max(1, state.settings.min_draft_tokens):
+        if len(draft) >= _shortest(state):
             kept.append((state, draft))
         else:
             accept(state, draft, 0)
@@ -107,17 +112,18 @@ def _fastest(
     drafting = len({state for state, _ in offers})
     for state, draft in offers:
         plan = pacer.plan(draft.source, batch, drafting=drafting, most=len(draft), free=True)
-        length, speed = plan.best(draft.confidence[: len(draft)])
-        if length >= max(1, state.settings.min_draft_tokens) and speed > speeds.get(state, 1.0):
+        length, speed = plan.best(draft.confidence)
+        if length >= _shortest(state) and speed > speeds.get(state, 1.0):
             copies[state], speeds[state] = draft.cut(length), speed
         elif not length and state not in copies:
-            length = pacer.probe_length(plan, draft.confidence[: len(draft)])
-            if length >= max(1, state.settings.min_draft_tokens):
+            length = pacer.probe_length(plan, draft.confidence)
+            if length >= _shortest(state):
                 copies[state] = draft.cut(length)
     return copies, speeds
 
 
 def _surest(offers: Sequence[tuple[SequenceState, Draft]]) -> dict[SequenceState, Draft]:
+    """Each sequence's most confident free draft."""
     return dict(sorted(offers, key=lambda offer: offer[1].confidence[0]))
 
 
@@ -138,7 +144,7 @@ def _paced_orders(
         plans[name] = pacer.plan(name, batch, drafting=len(states), most=most, free=False)
         backlogs[name] = fmean(state.caches.drafts[name].backlog(state.context(name)) for state in states)
     prospect = Prospect(
-        rival=min(speeds.get(state, 1.0) for state in states),
+        free_speed=min(speeds.get(state, 1.0) for state in states),
         generated=fmean(len(state.writer.tokens) for state in states),
         horizon=fmean(min(state.writer.budget, max(_LEAST_HORIZON, 2 * len(state.writer.tokens))) for state in states),
     )
@@ -147,11 +153,11 @@ def _paced_orders(
         return None, []
     plan = plans[network]
     served = [state for state in states if is_probe or speeds.get(state, 1.0) <= plan.history.speed]
-    return network, [Order(state, min(rooms[state], _length_to_order(state, plan)), plan) for state in served]
+    return network, [Order(state, min(rooms[state], _length_to_order(state, plan)), plan, is_probe) for state in served]
 
 
 def _length_to_order(state: SequenceState, plan: Plan) -> int:
     """A draft whose confidence will not reach the host must have its length fixed before it is drawn."""
     if state.model.backend.cheap_sync or (plan.history.has_confidence_head and plan.worth_a_sync):
         return plan.longest
-    return min(plan.longest, max(1, plan.best()[0], state.settings.min_draft_tokens))
+    return min(plan.longest, max(plan.best()[0], _shortest(state)))

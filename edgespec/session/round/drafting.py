@@ -43,6 +43,7 @@ class Order:
     state: SequenceState
     most: int
     plan: Plan | None = None
+    is_probe: bool = False  # then a token is verified even if its row seems too costly, so that the row is timed again
 
 
 def write_drafts(name: str, orders: Sequence[Order]) -> list[Draft]:
@@ -77,7 +78,7 @@ class SamplingWriter:
     """The `DraftWriter` that draws as the target will: with the sequence's processors, filters and keyed noise."""
 
     def __init__(self, order: Order) -> None:
-        self._state, self._plan = order.state, order.plan
+        self._state, self._plan, self._is_probe = order.state, order.plan, order.is_probe
         self.room = order.most
         self._tokens = NO_TOKENS
         self._on_device: list[mx.array] = []  # the confidence of the tokens that the host does not have yet
@@ -143,7 +144,7 @@ class SamplingWriter:
             self._sync()
         length = next((i for i, value in enumerate(self._confidence) if value < settings.min_confidence), self.length)
         if plan and self._confidence and length:
-            length = plan.worth_verifying(self._confidence[:length])
+            length = max(plan.worth_verifying(self._confidence[:length]), 1 if self._is_probe else 0)
         return self.draft(source, backlog).cut(length if length >= settings.min_draft_tokens else 0)
 
     def draft(self, source: str, backlog: int) -> Draft:
