@@ -52,11 +52,15 @@ def shared_home(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path_factory, monkeypatch, shared_home):
+def home(request, tmp_path_factory, monkeypatch, shared_home):
     folder = tmp_path_factory.mktemp("home")
     for checked in shared_home.glob("kernels.json"):
         (folder / "cache").mkdir()
         shutil.copy(checked, folder / "cache")
+    if request.node.get_closest_marker("real"):  # so that the model is quantized once
+        (shared_home / "weights").mkdir(parents=True, exist_ok=True)
+        (folder / "cache").mkdir(exist_ok=True)
+        (folder / "cache" / "weights").symlink_to(shared_home / "weights")
     monkeypatch.setenv("EDGESPEC_HOME", str(folder))
     return folder
 
