@@ -66,8 +66,8 @@ def doctor(
 def _exactness(backend: "Backend") -> dict[str, Any]:
     from edgespec.models.exactness.finding import findings, kernels_allowed, kernels_failure
 
-    if backend.exact_families:
-        rule = f"always for {', '.join(sorted(backend.exact_families))}; otherwise with --exact"
+    if backend.native:
+        rule = "always for the fused families; otherwise with --exact"
     else:
         rule = "where they cost under 10%; otherwise with --exact" if backend.weighs_exactness else "with --exact"
     kernels = None

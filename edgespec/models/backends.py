@@ -16,7 +16,7 @@ class Backend:
     patch: Callable[[nn.Module], None] = lambda module: None  # swaps the layers of a module tree for its own, in place
     ops: Callable[[], AbstractContextManager[object]] = nullcontext  # the block in which patched modules are called
     native: bool = False  # has the native extension's quantizer and fused runner
-    exact_families: frozenset[str] = frozenset()  # model types whose logits do not depend on the rows beside them
+    exact_families: frozenset[str] = frozenset()  # model types whose rows are exact even when they cannot be fused
     cheap_sync: bool = False  # the host loses nothing by waiting for an array; a GPU would idle meanwhile
     weighs_exactness: bool = False  # checks and times exact rows unasked; on a CPU that would take minutes
     matrix_kernels: bool = False  # can run the Metal kernels for exact rows
