@@ -58,7 +58,7 @@ class SequenceState:
         return (*prompt.content, *self.writer.tokens) if prompt.embedded else self.tokens
 
     @property
-    def unread(self) -> int:
+    def to_prefill(self) -> int:
         """How many rows are still to be prefilled."""
         return max(0, len(self.tokens) - 1 - self.caches.length)  # a pass in flight puts the cache ahead
 

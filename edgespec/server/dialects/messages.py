@@ -100,7 +100,9 @@ class ToolChoice(Typed):
     disable_parallel_tool_use: bool = False
 
     def translated(self) -> str | Json:
-        return reading.named_choice(self.name) if self.type == "tool" else self.type.replace("any", "required")
+        if self.type == "tool":
+            return reading.named_choice(self.name)
+        return "required" if self.type == "any" else self.type
 
 
 class Thinking(Typed):

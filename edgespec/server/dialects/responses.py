@@ -191,14 +191,13 @@ class ResponsesBody(Body):
         """The parameters that a response repeats."""
         given = self.model_dump(by_alias=True, exclude_unset=True, exclude={"input"})
         absent = dict.fromkeys(("description", "parameters", "strict"))
+        is_one_word = not ToolChoice.NEEDS[self.tool_choice.type]
         return {
             **{name: given.get(name) for name in ("max_tool_calls", "safety_identifier", "prompt_cache_key")},
             "metadata": given.get("metadata", {}),
             "instructions": self.instructions,
             "tools": [absent | tool for tool in given.get("tools", []) if tool["type"] not in _HOSTED_TOOLS],
-            "tool_choice": given["tool_choice"]
-            if self.tool_choice.NEEDS[self.tool_choice.type]
-            else self.tool_choice.type,
+            "tool_choice": self.tool_choice.type if is_one_word else given["tool_choice"],
             "parallel_tool_calls": self.parallel_tool_calls,
             "text": {"format": {"type": "text"}} | given.get("text", {}),
             "reasoning": {"effort": self.reasoning.effort, "summary": self.reasoning.summary},

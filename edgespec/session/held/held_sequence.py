@@ -64,7 +64,7 @@ class HeldSequence:
         return HeldSequence(self.engine, self.idle("fork").fork())
 
     def prefill(self) -> None:
-        while self.state.unread:
+        while self.state.to_prefill:
             advance([self], prefill_only=True)
 
     def open_proposal(self, tokens: Sequence[int] | None) -> Proposal:

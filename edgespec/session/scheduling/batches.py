@@ -28,7 +28,7 @@ def in_order(engine: Engine, requests: Iterator[Request | Exception]) -> Generat
                     engine.submit(running[-1])
             if not pending:
                 return
-            while pending and (end := pending[0] if isinstance(pending[0], Exception) else pending[0].end):
+            while pending and (end := _end_of(pending[0])):
                 pending.popleft()
                 yield end
             if pending:
@@ -38,3 +38,7 @@ def in_order(engine: Engine, requests: Iterator[Request | Exception]) -> Generat
             ticket.cancelled.set()
         if engine.on_own_thread:
             engine.drop_cancelled_jobs()
+
+
+def _end_of(entry: Ticket | Exception) -> Reply | Exception | None:
+    return entry if isinstance(entry, Exception) else entry.end

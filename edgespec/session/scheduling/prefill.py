@@ -18,7 +18,7 @@ def share_prefixes(
     """
     prefilling: list[SequenceState] = []
     for state in states:
-        if prefixes.capacity and state.unread >= LEAST_GAIN:
+        if prefixes.capacity and state.to_prefill >= LEAST_GAIN:
             least = state.caches.length + LEAST_GAIN
             leader, coming = _leader(state, prefilling, least)
             matches = prefixes.matches(state, live, max(least, coming))
@@ -30,7 +30,7 @@ def share_prefixes(
                 continue
             if matches:  # where two prompts part, a third is likely to
                 state.add_waypoint(shareable_rows(state, max(match.shared for match in matches)))
-        if state.unread:
+        if state.to_prefill:
             prefilling.append(state)
     return prefilling
 
@@ -55,12 +55,12 @@ def next_chunks(prefilling: Sequence[SequenceState], budget: int) -> list[Prompt
         return []
     earliest, *others = prefilling
     chunks, left = [], budget
-    for state in sorted(others, key=lambda state: state.unread):
-        room = left - min(earliest.unread, budget // 2)
-        if room > 0 and state.unread < earliest.unread:
+    for state in sorted(others, key=lambda state: state.to_prefill):
+        room = left - min(earliest.to_prefill, budget // 2)
+        if room > 0 and state.to_prefill < earliest.to_prefill:
             chunks.append(PromptChunk(state, state.chunk_end(room)))
             left -= chunks[-1].end - state.caches.length
-    for state in (earliest, *(state for state in others if state.unread >= earliest.unread)):
+    for state in (earliest, *(state for state in others if state.to_prefill >= earliest.to_prefill)):
         if left > 0 or state is earliest:
             chunks.append(PromptChunk(state, state.chunk_end(max(left, 1))))
             left -= chunks[-1].end - state.caches.length

@@ -114,17 +114,19 @@ class Scheduler:
         self.drop_cancelled()
 
     def _round(self, states: list[SequenceState]) -> Results:
-        prefilling = [state for state in states if state.unread]
+        prefilling = [state for state in states if state.to_prefill]
         if prefilling:
             self.decoder.settle()
             with self._sharing_caches():
                 prefilling = share_prefixes(prefilling, self.prefixes, list(self.sources))
-            prefilling = [state for state in prefilling if state.unread]
-        decoding = [state for state in states if not state.unread]
+            prefilling = [state for state in prefilling if state.to_prefill]
+        decoding = [state for state in states if not state.to_prefill]
         budget = self._model.prompt_step // _STEP_BESIDE_REPLIES if decoding else self._model.prompt_step
         encoding = encode_pictures(prefilling)
         chunks = next_chunks([state for state in prefilling if state not in encoding], budget)
-        return encoding | self._advance(decoding, chunks) if decoding or chunks else encoding
+        if not (decoding or chunks):
+            return encoding
+        return encoding | self._advance(decoding, chunks)
 
     def _advance(self, decoding: list[SequenceState], chunks: list[PromptChunk]) -> Results:
         """If a round fails, each sequence tries alone, so that the failure ends only those that cause it."""
