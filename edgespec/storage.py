@@ -35,7 +35,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     path = path.resolve()  # through a link, so that the link stays one
     partial = path.with_name(_PARTIAL.replace("*", uuid.uuid4().hex))
     note = cache_folder() / "writing" / partial.name  # by which a later process finds it, in any folder
-    _remove_abandoned(path.parent, note.parent)
+    with contextlib.suppress(OSError):  # a home that cannot be entered must not prevent a write elsewhere
+        _remove_abandoned(path.parent)
+        _remove_abandoned(note.parent)
     try:
         with partial.open("xb") as file:
             with contextlib.suppress(OSError):  # a file system without locks
@@ -55,9 +57,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 leftover.unlink()
 
 
-def _remove_abandoned(folder: Path, notes: Path) -> None:
-    """Partial files that killed processes left. A writer holds a lock on its own from before its first byte."""
-    for found in (*folder.glob(_PARTIAL), *notes.glob(_PARTIAL)):
+def _remove_abandoned(folder: Path) -> None:
+    """The partial files that killed processes left in a folder, or that its links lead to.
+
+    A writer holds a lock on its own from before its first byte, and before its link is made.
+    """
+    for found in folder.glob(_PARTIAL):
         with contextlib.suppress(OSError):
             partial = found.resolve()
             if partial.name == found.name and partial.exists():

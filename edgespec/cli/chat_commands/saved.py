@@ -88,8 +88,8 @@ def _save(room: Room, argument: str) -> None:
 
 
 def _import(room: Room, argument: str) -> None:
-    """Add the chats in a file, from edgespec or another program."""
-    path = arguments.path(arguments.needed(argument, "/import FILE"))
+    """Add the chats in a file or a folder, from edgespec or another program."""
+    path = arguments.path(arguments.needed(argument, "/import PATH"))
     conversations, skipped = import_conversations(path)
     for sentence in skipped:
         say(sentence)
@@ -119,5 +119,5 @@ COMMANDS: Commands = {
     "delete": ("[ID]", _delete),
     "restore": ("[ID]", _restore),
     "save": ("FILE", _save),
-    "import": ("FILE", _import),
+    "import": ("PATH", _import),
 }

@@ -8,7 +8,7 @@ from edgespec.chat.formats.readers.turns import ATTACHMENTS, TOOLS, Json, Skippe
 from edgespec.chat.messages import Message
 
 # A citation or a widget is wrapped in private-use characters, and the text that it supports is marked with others.
-_WIDGET = re.compile("( ?)(\ue200([^\ue200-\ue202]*)\ue202?([^\ue200\ue201]*)(?:\ue201|\\Z))")
+_WIDGET = re.compile("( ?)(\ue200([^\ue200-\ue202]*+)\ue202?([^\ue200\ue201]*)(?:\ue201|\\Z))")
 _ENTITY_NAME = re.compile(r'\[\s*"[^"]*",\s*"([^"]*)"')
 _OLDER_MARKS = re.compile(
     " ?(?:"
