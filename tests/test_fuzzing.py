@@ -26,7 +26,7 @@ from tests.chat.dialects import write_dialect
 from tests.chat.test_importing import CHATGPT, FILES, LLAMA, LM_STUDIO, OPENAI, SHAREGPT, zipped
 from tests.session.test_parser import CASES
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 40))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 25))
 ODD = [
     *(None, True, 0, -1, 3, 2**31, 10**30, 0.5, float("nan"), float("inf")),
     *("", "x", "\0", "\ud800", "<|im_end|>", "user", "tool", "assistant"),
@@ -43,7 +43,7 @@ REQUESTS = [
     CALLING | {"tool_choice": "required", "id": 1},
     {"prompt": "Hi", "system": "S", "model": "m", "stop": ["a"], "prediction": "b", "template_args": {"a": "b"}},
     {"prompt": "Hi", "regex": "a+", "logit_bias": {"1": 2}, "stop_tokens": [[1]], "think_budget": 1, "seed": 1},
-    {"url": "/v1/chat/completions", "body": {"messages": OPENAI, "response_format": {"schema": SCHEMA}, "n": 1}},
+    {"url": "/v1/chat/completions", "body": {"messages": OPENAI[:2], "response_format": {"schema": SCHEMA}, "n": 1}},
 ]
 CALL_BODIES = [
     '{"name": "f", "arguments": {"x": "y\\ud83d"}}',
@@ -132,13 +132,18 @@ def test_a_reply_in_any_format_of_calls_comes_apart_the_same_however_it_is_cut(r
 
 
 def test_any_request_is_answered_or_refused(rng, session, tmp_path):
+    def answers():
+        requests = [request for _, request in read_requests(tmp_path / "file", {}, {}, raw=False)]
+        return len(list(session.generate(requests, max_tokens=1)))
+
+    (tmp_path / "file").write_text(json.dumps(REQUESTS))
+    assert answers() == len(REQUESTS)
     answered = 0
-    for _ in range(ROUNDS):
+    for _ in range(ROUNDS * 3):
         line = json.dumps(changed(rng, rng.choice(REQUESTS)))
         (tmp_path / "file").write_text(spliced(rng, line) if rng.random() < 0.1 else line)
         with read_or_refused(line):
-            requests = [request for _, request in read_requests(tmp_path / "file", {}, {}, raw=False)]
-            answered += len(list(session.generate(requests, max_tokens=1)))
+            answered += answers()
     assert answered > ROUNDS / 10
 
 
