@@ -20,6 +20,7 @@ _SPEED_SMOOTHING = 0.1
 _SAVING_SMOOTHING = 0.03
 _SAVING_DECAY = 0.7  # for each probe that leaves it parked
 _LEAST_BALANCE, _MOST_BALANCE = -1.0, 4.0  # the most is what a drafter can lose before it is parked
+_MOST_BAD_LUCK = 2.0  # tokens
 
 
 class History:
@@ -40,6 +41,11 @@ class History:
     @property
     def parked(self) -> bool:
         return self._balance < 0
+
+    @property
+    def may_be_unlucky(self) -> bool:
+        """Whether a parked drafter has lost so little since that chance could explain it."""
+        return self._allowance > -_MOST_BAD_LUCK
 
     @property
     def seconds_per_row(self) -> float:

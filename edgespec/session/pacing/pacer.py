@@ -134,7 +134,7 @@ class Pacer:
             repays = backlogs[name] <= _USUAL_BACKLOG or self._repays(history, backlog_cost, prospect)
             if repays and plan.drafting[1] < _COSTLY_ROW and self._doubts_costs(batch):
                 return name, True
-            gains = plan.can_pay and (not history.parked or plan.best()[1] >= _CLEAR_GAIN)
+            gains = plan.can_pay and (not history.parked or (history.may_be_unlucky and plan.best()[1] >= _CLEAR_GAIN))
             if not (repays and gains):
                 self.paused[name] = "backlog" if gains else "cost"
                 continue
