@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from edgespec.models.model import Model
 
 _LENGTHS = {4: 4, 2: 3, 1: 1}  # of a hint, by the tokens that match
-_SEARCHED = 1024  # the latest tokens
+SEARCHED = 1024  # the latest tokens
 
 
 def takes_hints(model: Model, sequences: int) -> bool:
@@ -19,7 +19,7 @@ def takes_hints(model: Model, sequences: int) -> bool:
 
 def hint_after(tokens: Sequence[int], most: int) -> list[int]:
     """What came next when the last tokens were last seen."""
-    text = "".join(map(chr, tokens[-_SEARCHED:]))  # a character for each token, so that `rfind` does the search
+    text = "".join(map(chr, tokens[-SEARCHED:]))  # a character for each token, so that `rfind` does the search
     for size, length in _LENGTHS.items():
         if (start := text.rfind(text[-size:], 0, -1)) >= 0:
             return [ord(character) for character in text[start + size : start + size + min(length, most)]]

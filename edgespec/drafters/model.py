@@ -6,13 +6,15 @@ import mlx.core as mx
 
 from edgespec import limits
 from edgespec.drafters.hints import hint_after, takes_hints
-from edgespec.drafters.protocol import Context, DraftWriter
+from edgespec.drafters.protocol import Context, DraftWriter, RuledWriter
 from edgespec.drafters.reader import MOST_BEHIND, Reader
 from edgespec.drafters.view import Swap, View, length_in_view
+from edgespec.mlx_kernels.calls import DraftRules
 from edgespec.models.loading.quantizing import leaves
 from edgespec.models.model import Model
 from edgespec.models.prompt import shared_length
 from edgespec.models.protocols import Arrays
+from edgespec.models.runners.fused import FusedRunner
 from edgespec.models.tokenizer import Tokenizer
 
 _PICTURE_ROWS = 1024  # encoding a tile takes about as long as reading this many
@@ -82,10 +84,12 @@ class ModelState:
                 for other, theirs in zip(readers[:index], contexts, strict=False):
                     reader.borrow(other, _shared_rows(context, theirs))
             reader.catch_up(context.tokens, context.prompt)
-        if takes_hints(readers[0].model, len(readers)):
-            _draft_with_hints(readers[0], contexts[0], drafts[0])
-        else:
+        if not takes_hints(readers[0].model, len(readers)):
             _draft_in_step(readers, contexts, drafts)
+        elif rules := _native_rules(readers[0], contexts[0], drafts[0]):
+            drafts[0].copy(*readers[0].draft(contexts[0].tokens, rules))
+        else:
+            _draft_with_hints(readers[0], contexts[0], drafts[0])
 
     def accept(self, count: int) -> None:
         self._reader.accept(count)
@@ -133,7 +137,16 @@ def _draft_in_step(readers: Sequence[Reader], contexts: Sequence[Context], draft
         unread, is_first = {index: token for index, token in drawn.items() if drafts[index].room}, False
 
 
+def _native_rules(reader: Reader, context: Context, draft: DraftWriter) -> DraftRules | None:
+    """None unless the whole draft can be left to the native loop."""
+    is_plain = context.prompt.positions(reader.end, reader.end + 1) is None
+    if is_plain and draft.room and isinstance(reader.model.runner, FusedRunner) and isinstance(draft, RuledWriter):
+        return draft.rules()
+    return None
+
+
 def _draft_with_hints(reader: Reader, context: Context, draft: DraftWriter) -> None:
+    """The native loop does the same."""
     tokens = list(context.tokens)
     while draft.room:
         hint = hint_after(tokens, draft.room - 1)

@@ -10,6 +10,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 import mlx.core as mx
 
+from edgespec.mlx_kernels.calls import DraftRules
 from edgespec.models.caches.features import Features
 from edgespec.models.prompt import Prompt
 from edgespec.models.protocols import Arrays, Cache
@@ -56,6 +57,14 @@ class DraftWriter(Protocol):
 
     def wants_more(self, confidence: Sequence[float]) -> bool:
         """Whether there would be room for another token, after a draft with this confidence."""
+
+
+@runtime_checkable
+class RuledWriter(Protocol):
+    """A `DraftWriter` that can state its rules, so that a native loop draws for it."""
+
+    def rules(self) -> DraftRules | None:
+        """None if a draw needs Python, as under a grammar or a penalty."""
 
 
 class DraftState(Protocol):

@@ -1,13 +1,17 @@
 """A draft model's cache for one sequence, and how it catches up with that sequence."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import mlx.core as mx
 
 from edgespec import limits
+from edgespec.drafters.hints import SEARCHED
+from edgespec.mlx_kernels.calls import DraftRules
 from edgespec.models.model import Model
 from edgespec.models.prompt import Prompt
 from edgespec.models.protocols import Arrays, Cache, Mark, Rows
+from edgespec.models.runners.fused import FusedRunner
 
 MOST_BEHIND = 1536  # a drafter further behind than this reads only the latest tokens, so that catching up is bounded
 MOST_WITH_HEAD = 8  # rows; more than these are read without the output head, which is costly
@@ -36,6 +40,13 @@ class Reader:
         shifted = None if positions is None else positions - self._start
         readable = mx.minimum(tokens, self.model.width - 1)  # the target may have added tokens
         return Rows(readable, self._cache, scored, prompt.embeddings(start, end), shifted, not scored)
+
+    def draft(self, tokens: Sequence[int], rules: DraftRules) -> tuple[list[int], list[float]]:
+        """Read and settle the rest of the tokens, and have the native loop draw a draft, with its confidence."""
+        runner = cast(FusedRunner, self.model.runner)
+        drawn, confidence = runner.draft(self._cache, tokens[-SEARCHED:], len(tokens) - self.end, rules)
+        self.settle(less=len(drawn) - 1)
+        return drawn, confidence
 
     def settle(self, *, less: int = 0) -> None:
         """Make the present end the one that `accept` and `keep` return to. Only a trimmable cache takes `less` rows."""

@@ -8,6 +8,7 @@ from edgespec.drafters.hints import hint_after
 from edgespec.drafters.translated import drafter
 from edgespec.models.runners.fused import FusedRunner
 from tests.drafters.test_translated import PROMPT, make_twin
+from tests.models.kernels import needs_kernels
 from tests.tiny import END
 
 
@@ -42,3 +43,27 @@ def test_hints_save_passes_and_change_no_draft(tiny, tmp_path, monkeypatch, tran
     plain, more = drafts()
     assert hinted == plain
     assert fewer < 0.9 * more
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"temperature": 0.8, "top_k": 3, "seed": 3}, {"min_confidence": 0.03}, {"draft_tokens": 1}],
+    ids=["greedy", "sampled", "cut by confidence", "one token"],
+)
+def test_the_native_loop_writes_the_drafts_that_python_does(tiny, monkeypatch, settings):
+    draft, calls = FusedRunner.draft, []
+    monkeypatch.setattr(FusedRunner, "draft", lambda *arguments: calls.append(1) or draft(*arguments))
+    session = edgespec.load(tiny(), draft=tiny(), prefix_cache_bytes=0)
+
+    def drafts():
+        sequence, found = session.sequence(PROMPT, **{"max_tokens": 150, "draft_tokens": 9} | settings), []
+        while not sequence.finished:
+            found.append(sequence.propose())
+            sequence.accept(min(sequence.verify(), len(found) % 7))
+        return found
+
+    native = drafts()
+    assert len(calls) > 10
+    monkeypatch.setattr(model, "_native_rules", lambda *_: None)
+    assert native == drafts()

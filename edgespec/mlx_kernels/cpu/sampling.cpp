@@ -17,13 +17,6 @@ constexpr uint32_t kConfidence = 1, kIds = 2, kTopP = 4, kProbes = 8, kCandidate
 constexpr uint32_t kLastColumn = 0xffffff, kMostBits = 0x7fffff;
 constexpr float kMostNoise = 17;
 
-// A row of SampleCall.table.
-struct Settings {
-  float temperature, top_p, log_min_p;
-  int32_t top_k, width;
-  uint32_t options, key_low, key_high;
-};
-
 uint32_t mix(uint32_t value) {
   value = (value ^ value >> 16) * 0x7feb352d;
   value = (value ^ value >> 15) * 0x846ca68b;
@@ -47,7 +40,7 @@ int column_of(uint64_t rank) { return kLastColumn - (rank & kLastColumn); }
 class RowSampler {
  public:
   // Finds the best token and, unless the row fails, draws.
-  void sample(Numbers logits, const Settings& settings, const int32_t* ids) {
+  void sample(Numbers logits, const RowSettings& settings, const int32_t* ids) {
     settings_ = settings, ids_ = ids;
     const int blocks = ceil_div(settings.width, kSampleBlock);
     peaks_.resize(blocks), values_.resize(blocks * kSampleBlock), weights_.resize(blocks * kSampleBlock);
@@ -197,7 +190,7 @@ class RowSampler {
     }
   }
 
-  Settings settings_;
+  RowSettings settings_;
   const int32_t* ids_;
   std::vector<float> values_, weights_, peaks_;
   std::vector<uint64_t> shortlist_, contenders_;  // ranks
@@ -207,20 +200,24 @@ class RowSampler {
   uint64_t cut_;  // the lowest rank that top-k and top-p keep
 };
 
+RowSampler& sampler_of_thread() {
+  thread_local RowSampler sampler;
+  return sampler;
+}
+
 // Takes SampleCall.inputs and gives the fields of Samples.
 std::vector<mx::array> sample(std::vector<mx::array> inputs, bool candidates) {
   require(inputs.size() == 5 && inputs[0].ndim() == 2, "sample takes logits and four more arrays");
   const int rows = inputs[0].shape(0), columns = inputs[0].shape(1);
-  require(inputs[1].nbytes() == rows * sizeof(Settings), "sample needs settings for each row");
+  require(inputs[1].nbytes() == rows * sizeof(RowSettings), "sample needs settings for each row");
   const Result ints{{rows}, mx::int32}, floats{{rows}, mx::float32};
   const Result mask{candidates ? inputs[0].shape() : mx::Shape{1}, mx::bool_};
 
   return lazy("Sample", inputs, {ints, ints, floats, ints, ints, mask}, [=](const Buffers& in, const Buffers& out) {
     parallel_for(rows, [&](int row) {
-      thread_local RowSampler kept_by_thread;
-      RowSampler& sampler = kept_by_thread;
+      RowSampler& sampler = sampler_of_thread();
       const ptrdiff_t start = ptrdiff_t(row) * columns;
-      Settings settings = in[1].as<Settings>()[row];
+      RowSettings settings = in[1].as<RowSettings>()[row];
       if (settings.options & kTopP) settings.top_p = std::fmax(in[3].as<float>()[row], 0.0f);
       sampler.sample(in[0].numbers() + start, settings, settings.options & kIds ? in[2].as<int>() : nullptr);
 
@@ -242,4 +239,11 @@ std::vector<mx::array> sample(std::vector<mx::array> inputs, bool candidates) {
 const Bindings bindings([](nb::module_& m) { m.def("sample", &sample); });
 
 }  // namespace
+
+Drawn draw_token(Numbers logits, const RowSettings& settings) {
+  RowSampler& sampler = sampler_of_thread();
+  sampler.sample(logits, settings, nullptr);
+  return {sampler.token(), sampler.confidence()};
+}
+
 }  // namespace edgespec

@@ -1,10 +1,26 @@
-// The sampler's two passes over a whole row. Both work in blocks, so that the rest can skip most of the row.
+// The sampler. Its two passes over a whole row work in blocks, so that the rest can skip most of the row.
 #pragma once
+
+#include <cstdint>
 
 #include "formats.h"
 #include "isa.h"
 
 namespace edgespec {
+
+// A row of SampleCall.table.
+struct RowSettings {
+  float temperature, top_p, log_min_p;
+  int32_t top_k, width;
+  uint32_t options, key_low, key_high;
+};
+
+struct Drawn {
+  int token;  // negative if the row failed
+  float confidence;
+};
+
+Drawn draw_token(Numbers logits, const RowSettings& settings);
 
 constexpr int kSampleBlock = 64;
 

@@ -10,7 +10,7 @@ import numpy as np
 from edgespec import limits
 from edgespec.session.pacing.costs import Curve
 
-_CONFIDENCE_EDGES = (0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94, 0.98)
+CONFIDENCE_EDGES = (0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94, 0.98)
 _PRIOR_ACCEPTANCE = 0.7
 _PRIOR_WEIGHT = 3.0  # how many observations it is worth
 _CONFIDENCE_WEIGHT = 12.0  # how many a drafter's own confidence is worth, so that a lucky run does not make it sure
@@ -36,7 +36,7 @@ class History:
         self._allowance = 0.0  # what may be spent on a probe, while it is not in use
         self._accepted, self._cost = 1.0, 0.3  # of a typical round
         self._tries, self._hits = np.zeros((2, limits.DRAFT_TOKENS))
-        self._binned = [(0.0, 0.0)] * (len(_CONFIDENCE_EDGES) + 1)  # tries, and hits beyond the confidence
+        self._binned = [(0.0, 0.0)] * (len(CONFIDENCE_EDGES) + 1)  # tries, and hits beyond the confidence
 
     @property
     def parked(self) -> bool:
@@ -61,13 +61,17 @@ class History:
         """The cost of a draft by the tokens drawn. There is one curve for each doubling of the batch."""
         return self._drafting.setdefault(sequences.bit_length(), Curve(0, self.size))
 
+    def corrections(self) -> list[float]:
+        """For each bin of confidence, how much more often its tokens are accepted than the drafter claims."""
+        return [surplus / (tries + _CONFIDENCE_WEIGHT) for tries, surplus in self._binned]
+
     def survival(self, confidence: Sequence[float], length: int) -> np.ndarray:
         """[length + 1]: the chance that the first n tokens are all accepted, given the confidence of those drawn."""
         overall = (self._hits.sum() + _PRIOR_ACCEPTANCE * _PRIOR_WEIGHT) / (self._tries.sum() + _PRIOR_WEIGHT)
         chances = ((self._hits + overall * _PRIOR_WEIGHT) / (self._tries + _PRIOR_WEIGHT))[:length]
+        corrections = self.corrections()
         for position, claimed in enumerate(confidence[:length]):
-            tries, surplus = self._binned[bisect(_CONFIDENCE_EDGES, claimed)]
-            chances[position] = min(max(claimed + surplus / (tries + _CONFIDENCE_WEIGHT), 0.0), 0.999)
+            chances[position] = min(max(claimed + corrections[bisect(CONFIDENCE_EDGES, claimed)], 0.0), 0.999)
         return np.cumprod([1.0, *chances])
 
     def judge(self, confidence: Sequence[float], hits: Sequence[bool]) -> None:
@@ -77,7 +81,7 @@ class History:
         self._tries[: len(hits)] += 1
         self._hits[: len(hits)] += hits
         for claimed, hit in zip(confidence, hits, strict=False):
-            index = bisect(_CONFIDENCE_EDGES, claimed)
+            index = bisect(CONFIDENCE_EDGES, claimed)
             tries, surplus = self._binned[index]
             self._binned[index] = tries * _BIN_DECAY + 1, surplus * _BIN_DECAY + hit - claimed
 

@@ -7,6 +7,7 @@ Costs are in tokens: 1 is the time that plain decoding takes for a token, so pla
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -46,10 +47,20 @@ class Plan:
 
     def continues(self, confidence: Sequence[float]) -> bool:
         """Whether a longer draft than this is expected to beat a new round."""
-        accepted, cost = self._expected(confidence, self.longest)
-        drawn = len(confidence)
-        drafting = np.maximum(self.drafting, self.drafting[drawn])
-        return int((accepted - self.history.speed * (cost + drafting)).argmax()) > drawn
+        drawn = min(len(confidence), self.longest)
+        return bool(self.history.survival(confidence, drawn)[-1] > self.floors[drawn])
+
+    @cached_property
+    def floors(self) -> np.ndarray:
+        """Item n: a draft of n tokens is worth going on with if the chance that all are accepted is above this."""
+
+        def growth(values: np.ndarray) -> np.ndarray:  # [n, m]: from a draft of n tokens to one of m
+            return values - values[:, None]
+
+        survival, speed = self.history.survival((), self.longest), self.history.speed
+        gain = growth(survival.cumsum() + speed * self.replaying * survival) / survival[:, None]
+        cost = speed * (growth(self.verifying) + np.maximum(growth(self.drafting), 0))
+        return np.divide(cost, gain, out=np.full_like(cost, np.inf), where=np.triu(gain > 0, 1)).min(axis=1)
 
     def worth_verifying(self, confidence: Sequence[float]) -> int:
         """How many of the tokens already drawn are worth their rows."""

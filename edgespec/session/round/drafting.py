@@ -7,6 +7,8 @@ import mlx.core as mx
 
 from edgespec.drafters.protocol import BatchDrafter
 from edgespec.mlx_kernels import sample
+from edgespec.mlx_kernels.calls import DraftRules
+from edgespec.session.pacing.history import CONFIDENCE_EDGES
 from edgespec.session.pacing.plan import Plan
 from edgespec.session.results import TARGET
 from edgespec.session.state import SequenceState
@@ -133,6 +135,21 @@ class SamplingWriter:
         )
         mx.eval(samples.tokens, samples.confidence)
         return int(samples.tokens), float(samples.confidence)
+
+    def rules(self) -> DraftRules | None:
+        state, plan = self._state, self._plan
+        if state.sampler.active or self.length:
+            return None
+        most = min(self.room, plan.longest or 1) if plan else self.room
+        return DraftRules(
+            rows=state.sampler.rows(0, most),
+            vocabulary=state.model.vocabulary,
+            end_tokens=list(state.model.tokenizer.end_tokens),
+            least_confidence=state.settings.min_confidence,
+            edges=CONFIDENCE_EDGES if plan else (),
+            corrections=plan.history.corrections() if plan else [0.0],
+            floors=plan.floors.tolist() if plan else [-1.0] * most,
+        )
 
     def wants_more(self, confidence: Sequence[float]) -> bool:
         return len(confidence) < self.room and self._pays_to_go_on([*self._confidence, *confidence])
