@@ -9,9 +9,16 @@ import edgespec.mlx_kernels
 from edgespec.cli import main
 
 
+CONSTRUCTED = ("Library", "Server", "Worker")  # by callers, as dataclasses are
+
+
+def spelled(default):
+    return "a function" if inspect.isroutine(default) else repr(default)
+
+
 def parameters(function):
     return {
-        name: {"kind": each.kind.name, "default": None if each.default is each.empty else repr(each.default)}
+        name: {"kind": each.kind.name, "default": None if each.default is each.empty else spelled(each.default)}
         for name, each in inspect.signature(function).parameters.items()
         if not name.startswith("_")
     }
@@ -27,7 +34,8 @@ def described(thing):
         for name, member in inspect.getmembers(thing)
         if not name.startswith("_")
     }
-    return {"members": members} | ({"parameters": parameters(thing)} if dataclasses.is_dataclass(thing) else {})
+    is_constructed = dataclasses.is_dataclass(thing) or thing.__name__ in CONSTRUCTED
+    return {"members": members} | ({"parameters": parameters(thing)} if is_constructed else {})
 
 
 def flags(command):

@@ -1,6 +1,7 @@
 """What each release promised still holds. Each JSON file here was written by a release: never write one again.
 
-Commit 529e112 wrote those with no number. The scripts beside them print the files of the next release.
+Commit 529e112 wrote those with no number. For the next release, add what `python -m tests.release.surface` and
+`python -m tests.release.usage FOLDER` print, under the next number.
 """
 
 import hashlib

@@ -49,7 +49,7 @@ def printed_json(model, folder):
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text("0" * 40)
     with patch("huggingface_hub.constants.HF_HUB_CACHE", str(folder / "hub")):
-        models = printed("models", "--json")
+        models = {field for field in printed("models", "--json") if ".sampling." not in field}  # those are data
     saved, requests, chats = folder / "saved.edgespec", folder / "requests.jsonl", folder / "chats.json"
     requests.write_text(f"{json.dumps({'prompt': 'a'})}\n{json.dumps({'prompt': 'a' * 3000})}\n")  # one is too long
     chats.write_text(json.dumps(ASKED))
@@ -91,7 +91,7 @@ def chat_commands(model):
     typed = io.TextIOWrapper(io.BytesIO(b"/help\n"))
     with contextlib.redirect_stderr(io.StringIO()) as shown, patch("sys.stdin", typed):
         main.run(["chat", "-m", str(model), "--draft", "none", "--no-store"])
-    return set(re.findall(r"^/(\w+)", shown.getvalue(), re.MULTILINE))
+    return set(re.findall(r"^/(\w+) ", shown.getvalue(), re.MULTILINE))
 
 
 def answers(model):
@@ -104,7 +104,9 @@ def answers(model):
         session = worker.call(edgespec.load, model, draft="none").result()
         with edgespec.Server(session, port=0, logit_bias=LETTERS).start(worker) as server:
             found = {route: fields(json.loads(ask(route, body))) for route, body in ROUTES.items()}
-            return found | {"GET /metrics": set(re.findall(r"# TYPE (edgespec_\w+)", ask("GET /metrics", None)))}
+            return found | {
+                "GET /metrics": set(re.findall(r"# TYPE (edgespec_\w+)(?<!_created) ", ask("GET /metrics", None)))
+            }
 
 
 def usage(model, folder):
