@@ -8,7 +8,6 @@ import edgespec
 import edgespec.mlx_kernels
 from edgespec.cli import main
 
-
 CONSTRUCTED = ("Library", "Server", "Worker")  # by callers, as dataclasses are
 
 
