@@ -1,7 +1,6 @@
 """Commands that start, find, copy and store chats."""
 
 import time
-from typing import TYPE_CHECKING
 
 from edgespec.chat.formats.importing import import_conversations
 from edgespec.chat.formats.text_files import starts_with
@@ -12,9 +11,6 @@ from edgespec.cli.saved import is_chat
 from edgespec.cli.terminal import say, table
 from edgespec.errors import InputError
 from edgespec.session.saving.state_file import MAGIC, read_state
-
-if TYPE_CHECKING:
-    pass
 
 _LISTED = 20
 
