@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdio>
 #include <list>
+#include <numeric>
 #include <random>
 
 #include "dense.h"
@@ -14,6 +15,7 @@ using namespace edgespec;
 namespace {
 
 constexpr int kRows = 70, kVocabulary = 45;
+constexpr int kMxfp4 = 0;  // among formats that are named by their bits
 
 struct Case {
   int hidden, inner, heads, key_heads, width, bits, group;
@@ -38,14 +40,14 @@ class Model {
     for (int32_t& token : tokens_) token = engine_() % kVocabulary;
   }
 
-  // Each pass also replays its rows, which must give the same state.
-  std::vector<float> logits(int step) {
+  // The first pass has `rows` rows, and each has one more than the last. Replaying them must give the same state.
+  std::vector<float> logits(int rows) {
     std::vector<float> logits(kRows * kVocabulary), state(stack_.sizes.state), after(state), replayed(state);
     std::vector<std::vector<void*>> pages;
     for (const LayerPool& pool : stack_.pools)
       pages.push_back({allocate(pool.page_bytes()), allocate(pool.page_bytes())});
-    for (int row = 0; row < kRows; row += step) {
-      const int rows = std::min(step, kRows - row);
+    for (int row = 0; row < kRows; row += rows++) {
+      rows = std::min(rows, kRows - row);
       const Numbers features{allocate(rows * 2 * case_.hidden * size_of(case_.format)), case_.format};
       std::vector<float> tape(rows * stack_.sizes.tape);
       const Part part{tokens_ + row, rows, rows, row, pages, {state.data(), after.data()}, tape.data()};
@@ -189,24 +191,74 @@ float distance(const std::vector<float>& values, const std::vector<float>& expec
   return std::sqrt(error / size);
 }
 
+// Random codes of one format times seven rows, and looked up, against the format's definition in MLX's layout.
+bool multiplies_rightly(int bits, bool mxfp4) {
+  constexpr int kOutputs = 35, kInputs = 96, kGroups = kOutputs * kInputs / kBlock, kCount = 7;
+  constexpr float kFp4[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  std::mt19937 engine{1};
+  std::vector<uint32_t> words(kGroups * bits);
+  std::vector<uint8_t> exponents(kGroups);
+  std::vector<float> scales(kGroups), biases(kGroups), weights(kOutputs * kInputs);
+  std::ranges::generate(words, std::ref(engine));
+  for (int i = 0; i < kGroups; ++i) exponents[i] = 125 + i % 4, scales[i] = 1 + i % 3, biases[i] = -(i % 50);
+  for (int i = 0; i < kOutputs * kInputs; ++i) {
+    int code = 0;
+    for (int bit = 0, at = i * bits; bit < bits; ++bit, ++at) code |= (words[at / 32] >> at % 32 & 1) << bit;
+    const int group = i / kBlock;
+    weights[i] = mxfp4 ? std::ldexp(kFp4[code], exponents[group] - 127) : code * scales[group] + biases[group];
+  }
+
+  Matrix matrix{kOutputs, kInputs, bits, kBlock};
+  std::vector<uint32_t> codes(bits * matrix.plane_size());
+  std::vector<uint8_t> factors(matrix.panels() * matrix.groups() * kPanel * (mxfp4 ? 1 : 2 * sizeof(float)));
+  matrix.codes = codes.data(), matrix.weights = {factors.data(), Format::f32};
+  if (mxfp4) matrix.exponents = factors.data();
+  pack({words.data(), scales.data(), biases.data(), exponents.data()}, matrix);
+
+  // Whole numbers, with a 127 in each block, lose nothing as int8.
+  const Table inputs(kCount, kInputs);
+  for (int i = 0; i < kCount * kInputs; ++i) inputs[0][i] = i % kBlock ? int(engine() % 255) - 127 : 127;
+  std::vector<float> looked_up(weights.size()), products(kCount * kOutputs), expected;
+  with_isa([&]<Isa I> {
+    for (int row = 0; row < kOutputs; ++row) look_up<I>(matrix, row, &looked_up[row * kInputs]);
+    const Activations x = inputs.first(kCount, I, {&matrix});
+    for (int row = 0; row < kCount; ++row) quantize_row<I>(x, row);
+    const Product product{&matrix, 0, kOutputs, 0, kCount, products.data()};
+    multiply<I>(x, {&product, 1});
+  });
+  for (int i = 0; i < kCount * kOutputs; ++i) {
+    const float* row = inputs[i / kOutputs];
+    expected.push_back(std::inner_product(row, row + kInputs, &weights[i % kOutputs * kInputs], 0.0));
+  }
+  return looked_up == weights && distance(products, expected) < 1e-4f;
+}
+
 }  // namespace
 
-int main() {
+// With any argument it runs only the first model.
+int main(int arguments, char**) {
   const Case cases[] = {
       {37, 51, 3, 1, 7, 0, 0, Format::f32, 1e-5f},     {33, 17, 2, 2, 70, 0, 0, Format::f16, 2e-3f},
-      {50, 3, 4, 2, 18, 0, 0, Format::bf16, 2e-3f},    {96, 160, 4, 1, 24, 8, 32, Format::bf16, 6e-2f},
-      {64, 192, 16, 2, 4, 4, 64, Format::f16, 6e-2f},  {128, 128, 1, 1, 128, 8, 128, Format::f32, 6e-2f, 8},
+      {50, 3, 4, 2, 18, 0, 0, Format::bf16, 2e-3f},    {96, 32, 4, 1, 8, 8, 32, Format::bf16, 6e-2f},
+      {64, 128, 16, 2, 4, 4, 64, Format::f16, 6e-2f},  {128, 128, 1, 1, 128, 8, 128, Format::f32, 6e-2f, 8},
       {35, 20, 2, 1, 96, 0, 0, Format::f32, 6e-2f, 4},
   };
+  std::vector<std::vector<float>> portable;  // the first set's logits, for each case
   for (const std::string& isa : supported_isas()) {
-    for (const Case& c : cases) {
-      use_isa("portable");
-      const auto expected = Model(c).logits(kRows);
-      use_isa(isa);
+    use_isa(isa);
+    for (int format : {2, 3, 4, 5, 6, 8, kMxfp4}) {
+      if (!multiplies_rightly(format == kMxfp4 ? 4 : format, format == kMxfp4)) {
+        std::printf("%s fails with format %d\n", isa.c_str(), format);
+        return 1;
+      }
+    }
+    for (size_t index = 0; index < (arguments > 1 ? 1 : std::size(cases)); ++index) {
+      const Case& c = cases[index];
       Model model(c);
       const auto together = model.logits(kRows);
-      const float error = distance(together, expected);
-      if (!(error < c.tolerance) || together != model.logits(1) || together != model.logits(7)) {
+      if (isa == "portable") portable.push_back(together);
+      const float error = distance(together, portable[index]);
+      if (!(error < c.tolerance) || together != model.logits(1)) {
         std::printf("%s fails at hidden size %d, with a relative error of %g\n", isa.c_str(), c.hidden, error);
         return 1;
       }

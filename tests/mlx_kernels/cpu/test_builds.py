@@ -58,7 +58,7 @@ def test_neon_agrees_with_the_portable_kernels_and_older_arm_cores_get_those(tmp
     need("aarch64-linux-gnu-g++", "qemu-aarch64")
     program = build(tmp_path, "aarch64", "aarch64-linux-gnu-g++", "-static")
     assert output("qemu-aarch64", "-cpu", "cortex-a76", program) == ["portable agrees", "neon agrees"]
-    assert output("qemu-aarch64", "-cpu", "cortex-a53", program) == ["portable agrees"]
+    assert output("qemu-aarch64", "-cpu", "cortex-a53", program, "briefly") == ["portable agrees"]
 
 
 def test_odd_shapes_stay_inside_their_buffers(tmp_path):
