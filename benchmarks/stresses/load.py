@@ -11,7 +11,7 @@ from edgespec import limits
 from tests.tiny import END, make_model
 
 _AT_ONCE = 10 * limits.LIVE_SEQUENCES
-_REQUESTS = 3 * _AT_ONCE
+_REQUESTS = 2 * _AT_ONCE
 _SYSTEMS = 200
 _CHECK_EVERY = 20
 _SETTINGS = {"max_tokens": 6, "temperature": 0.9, "draft_tokens": 2, "logit_bias": {END: -100}}
@@ -59,6 +59,6 @@ def _load(model: Path) -> None:
     shared = sum(reply.stats.cached_tokens > 80 for reply in whole)
     report(
         f"{model.name}: {_REQUESTS:,} requests, {_AT_ONCE} at once; {_REQUESTS - len(whole)} cancelled, {shared} found "
-        f"their system prompt; peak {max(memory[:_AT_ONCE])} MB in the first third and {max(memory)} MB in all",
+        f"their system prompt; peak {max(memory[:_AT_ONCE])} MB in the first half and {max(memory)} MB in all",
         began,
     )

@@ -1,7 +1,7 @@
 """Which prompts are prefilled in a round, and how far."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from edgespec.session.decoder import Results
 from edgespec.session.round.trial import PromptChunk
@@ -10,15 +10,19 @@ from edgespec.session.state import SequenceState
 
 
 def share_prefixes(
-    states: Sequence[SequenceState], prefixes: PrefixCache, live: Collection[SequenceState]
+    states: Sequence[SequenceState],
+    prefixes: PrefixCache,
+    live: Collection[SequenceState],
+    queued: Container[SequenceState],
 ) -> list[SequenceState]:
     """Give each sequence the most that is cached of its prompt, and return those that should now prefill.
 
-    The others are done, or wait for an earlier one that is about to prefill what they have in common.
+    The others are done, or wait for an earlier one that is about to prefill what they have in common. Those
+    `queued` were matched before and wait for their turn: matching all in each round can cost more than the round.
     """
     prefilling: list[SequenceState] = []
     for state in states:
-        if prefixes.capacity and state.to_prefill >= LEAST_GAIN:
+        if prefixes.capacity and state.to_prefill >= LEAST_GAIN and state not in queued:
             least = state.caches.length + LEAST_GAIN
             leader, coming = _leader(state, prefilling, least)
             matches = prefixes.matches(state, live, max(least, coming))

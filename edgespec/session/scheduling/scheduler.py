@@ -39,6 +39,9 @@ class Scheduler:
         self._model, self._cache_bytes = model, cache_bytes
         self._waiting: deque[Ticket] = deque()
         self._running: dict[SequenceState, Ticket] = {}
+        self._queued: weakref.WeakSet[SequenceState] = (
+            weakref.WeakSet()
+        )  # ready to prefill, but given no rows in the last round
         self._row_bytes = 0.0  # of cache, as last seen; 0 until a sequence has some
         self._lock = threading.Lock()  # of `_waiting` and `_closed`
         self._closed = False
@@ -118,12 +121,13 @@ class Scheduler:
         if prefilling:
             self.decoder.settle()
             with self._sharing_caches():
-                prefilling = share_prefixes(prefilling, self.prefixes, list(self.sources))
+                prefilling = share_prefixes(prefilling, self.prefixes, list(self.sources), self._queued)
             prefilling = [state for state in prefilling if state.to_prefill]
         decoding = [state for state in states if not state.to_prefill]
         budget = self._model.prompt_step // _STEP_BESIDE_REPLIES if decoding else self._model.prompt_step
         encoding = encode_pictures(prefilling)
         chunks = next_chunks([state for state in prefilling if state not in encoding], budget)
+        self._queued = weakref.WeakSet(set(prefilling) - {chunk.state for chunk in chunks})
         if not (decoding or chunks):
             return encoding
         return encoding | self._advance(decoding, chunks)
