@@ -1,33 +1,45 @@
-"""Draws the speed comparisons that peers.py wrote. It needs matplotlib.
+"""Draws the rates that mix.py wrote, as geometric means for each kind of prompt. It needs matplotlib.
 
-python benchmarks/chart.py RESULTS.json docs/speed.svg
+python benchmarks/chart.py RESULTS.json ... docs/speed.svg
 """
 
 import json
 import sys
+from collections import defaultdict
 from pathlib import Path
+from statistics import geometric_mean
 
 import matplotlib.pyplot as plt
 
-SHOWN = ("Plain, 1.7B", "Plain at", "Temperature")
+SIDES = {"edgespec, auto": "#3b6fe0", "edgespec, plain": "#a9c0f5", "llama.cpp's best": "#8d939e"}
 
 
-def main() -> None:
-    rows = [row for row in json.loads(Path(sys.argv[1]).read_text())["rows"] if row["measure"].startswith(SHOWN)]
-    rows = [row for row in rows if not row["measure"].startswith("Temperature 0.7") or "mean" in row["measure"]]
+def rates_by_kind(rows: list[dict]) -> dict[str, list[float]]:
+    """In the order of SIDES."""
+    kinds = defaultdict(list)
+    for row in rows:
+        ours, kind = row["edgespec"], row["prompt"].partition("-")[0]
+        kinds[kind].append((ours["auto"], ours["none"], max(row["llama.cpp"].values())))
+    return {kind: list(map(geometric_mean, zip(*rates, strict=True))) for kind, rates in kinds.items()}
+
+
+def main(*paths: str) -> None:
+    results = [json.loads(Path(path).read_text()) for path in paths[:-1]]
     plt.rcParams |= {"svg.fonttype": "none", "font.family": "sans-serif", "svg.hashsalt": "edgespec"}
-    figure, axes = plt.subplots(figsize=(8, 0.45 * len(rows) + 0.8), layout="constrained")
-    for shift, side, name, colour in ((-0.19, "ours", "edgespec", "#3b6fe0"), (0.19, "theirs", "llama.cpp", "#a9afba")):
-        places = [index + shift for index in range(len(rows))]
-        bars = axes.barh(places, [row[side] for row in rows], 0.36, color=colour, label=name)
-        axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=8)
-    axes.set_yticks(range(len(rows)), [row["measure"].replace("Temperature", "Drafted, temperature") for row in rows])
-    axes.invert_yaxis()
-    axes.set_xlabel("tokens/s, SmolLM2-1.7B")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper right", ncols=2, frameon=False)
-    figure.savefig(sys.argv[2], metadata={"Date": None, "Creator": None})
+    figure, panels = plt.subplots(1, len(results), figsize=(8, 4.4), layout="constrained", squeeze=False)
+    for axes, result in zip(panels[0], results, strict=True):
+        kinds = rates_by_kind(result["rows"])
+        for side, colour in enumerate(SIDES.values()):
+            places = [index + 0.27 * (side - 1) for index in range(len(kinds))]
+            bars = axes.barh(places, [rates[side] for rates in kinds.values()], 0.25, color=colour)
+            axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=8)
+        axes.set_yticks(range(len(kinds)), [kind.capitalize() for kind in kinds])
+        axes.invert_yaxis()
+        axes.set_xlabel(f"tokens/s, {Path(result['model']).name}")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(panels[0][0].containers, SIDES, loc="outside upper center", ncols=len(SIDES), frameon=False)
+    figure.savefig(paths[-1], metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -26,12 +26,9 @@ from edgespec.models.loading.hub import fetch
 Rates = dict[str, float]  # tokens/s, by the way of decoding
 
 PLAIN_TOKENS = 12  # of llama.cpp, whose plain rate does not depend on the text
-LOOKUP = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
-LLAMA_WAYS = {"lookup": f"--spec-type ngram-simple {LOOKUP}", "plain": ""}
-LLAMA_DRAFT_WAYS = {
-    "draft 3": "--spec-type draft-simple --spec-draft-n-max 3",
-    "draft 7": "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6",
-}
+# On other prompts, these beat its defaults: drafts of 3 whatever their confidence, and lookups by `ngram-cache`.
+LLAMA_DRAFT = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6"
+LLAMA_LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
 
 
 def edgespec_rates(sessions: dict[str, edgespec.Session], prompt: list[int], tokens: int, folder: Path) -> Rates:
@@ -84,10 +81,9 @@ def llama_servers(options: argparse.Namespace, folder: Path) -> Iterator[dict[st
     threads = native().thread_count()
     command = (options.llama_server, "-m", options.gguf, "-t", threads, "-np", 1, "-c", 1024)
     command += ("--cache-ram", 0, "--slot-save-path", folder)
-    ways = {way: flags.split() for way, flags in LLAMA_WAYS.items()}
+    ways = {"lookup": LLAMA_LOOKUP.split(), "plain": []}
     if options.draft_gguf:
-        drafter = ["-md", options.draft_gguf, "-td", threads]
-        ways = {way: drafter + flags.split() for way, flags in LLAMA_DRAFT_WAYS.items()} | ways
+        ways = {"draft": ["-md", options.draft_gguf, "-td", threads, *LLAMA_DRAFT.split()]} | ways
     with ExitStack() as stack:
         yield {way: stack.enter_context(serving(*command, *flags)) for way, flags in ways.items()}
 
