@@ -138,7 +138,7 @@ class Measures:
                 first_token, peak_kib, held = map(float, output.split())
                 peak, waited = peak_kib * 1024, first_token - began
                 yield Row(f"{name}, peak MB", peak / 1e6, held / 1e6, peak / held, "weights and caches")
-                yield Row(f"{name}, seconds to a token", waited, 6, waited / 6, "the goal for a second start")
+                yield Row(f"{name}, seconds to a token", waited, 3, waited / 3, "the goal for a second start")
 
     def kl(self) -> Iterator[Row]:
         """Each side against its own unquantized model, on the same tokens. Lower is better."""
