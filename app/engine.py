@@ -231,7 +231,7 @@ class Engine(QObject):
     def __init__(self) -> None:
         super().__init__()
         self.worker, self._host = edgespec.Worker(), ModelHost()
-        self._closing = False
+        self._closing = self._closed = False
         self._posted.connect(self._call, Qt.ConnectionType.QueuedConnection)
 
     @property
@@ -261,6 +261,7 @@ class Engine(QObject):
             self.worker.call(self._run, self._host.close, lambda _: None, lambda _: None)
         ended = self.worker.close(seconds)
         QCoreApplication.sendPostedEvents(self)  # the jobs' last results
+        self._closed = ended
         return ended
 
     def _run(self, job: Callable[[], Any], done: Callable[[Any], None], failed: Callable[[str], None]) -> None:
@@ -272,4 +273,5 @@ class Engine(QObject):
             self.post(failed, sentence_for(error))
 
     def _call(self, call: Callable[[], None]) -> None:
-        call()
+        if not self._closed:  # a reading thread may outlive the window and its library
+            call()

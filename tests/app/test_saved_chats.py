@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 
 import pytest
 from PySide6.QtCore import Qt, QUrl
@@ -157,6 +158,29 @@ def test_an_export_imports_again(user, tmp_path, item, name):
     user.press("Ctrl+O")
     user.until(lambda: user.titles() == ["Owls", "Owls"])
     assert user.replies() == ["They hunt 🦉"]
+
+
+def test_an_import_that_ends_after_its_window_has_closed_is_kept(user, tmp_path, monkeypatch):
+    edgespec.export_conversation(Conversation(title="Owls", messages=[Message("user", "Hi")]), tmp_path / "a.json")
+    read, closed, threads = edgespec.import_conversations, threading.Event(), []
+
+    def read_late(path):
+        threads.append(threading.current_thread())
+        closed.wait(30)
+        return read(path)
+
+    monkeypatch.setattr(edgespec, "import_conversations", read_late)
+    user.will_pick(tmp_path / "a.json")
+    user.press("Ctrl+O")
+    user.until(lambda: bool(threads))
+    assert user.workspace.close()
+    user.workspace.library.close()
+    closed.set()
+    threads[0].join()
+    QApplication.processEvents()
+    user.window.deleteLater()
+    user.start()
+    user.until(lambda: user.titles() == ["Owls"])
 
 
 def test_markdown_is_exported_and_a_failed_export_is_reported(user, tmp_path):
