@@ -29,15 +29,23 @@ class Attachment:
     def read(cls, path: str | os.PathLike[str], *, limit: int = limits.PROMPT_BYTES) -> "Attachment":
         """A text file or a PDF. One with more than `limit` bytes of text is refused."""
         path = Path(path)
-        named_pdf = path.suffix.lower() == ".pdf"
-        data = read_bytes(path, _PDF_BYTES if named_pdf else limit)
+        data = read_bytes(path, _PDF_BYTES if _is_named_pdf(path.name) else limit)
+        return cls.from_bytes(str(path), data, limit=limit)
+
+    @classmethod
+    def from_bytes(cls, name: str, data: bytes, *, limit: int = limits.PROMPT_BYTES) -> "Attachment":
+        """Like `read`, for a file that is in memory. Errors give the whole `name`; the attachment has no folders."""
+        named_pdf = _is_named_pdf(name)
         if data.startswith(b"%PDF-") or (named_pdf and b"%PDF-" in data[:_PDF_HEADER_BYTES]):
-            text = _pdf_text(data, str(path), limit)
+            text = _pdf_text(data, name, limit)
         elif named_pdf:  # often the web page that a download was answered with
-            raise InputError(f"{path} is not a PDF. Download it again, or rename it if it is text.")
+            raise InputError(f"{name} is not a PDF. Download it again, or rename it if it is text.")
+        elif len(data) > limit:
+            raise too_big(name, limit)
         else:
-            text = decode_text(data, str(path))
-        return cls(" ".join(_NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", path.name).split()), text)
+            text = decode_text(data, name)
+        one_line = " ".join(_NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", Path(name).name).split())
+        return cls(one_line or "file", text)
 
     @staticmethod
     def join(text: str, attachments: Iterable["Attachment"]) -> str:
@@ -62,6 +70,10 @@ class Attachment:
 def fenced(text: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}\n{text}\n{fence}"
+
+
+def _is_named_pdf(name: str) -> bool:
+    return Path(name).suffix.lower() == ".pdf"
 
 
 def _pdf_text(data: bytes, name: str, limit: int) -> str:

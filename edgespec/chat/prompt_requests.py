@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 from edgespec.chat.items import Asked, Item, read_item
 from edgespec.chat.messages import Conversation, Message
-from edgespec.chat.prompts import check_sight, fit, prompt_of, waypoints
+from edgespec.chat.prompts import check_pictures, fit, prompt_of, waypoints, with_newest_pictures
 from edgespec.chat.template.dates import date_for
 from edgespec.chat.template.rendering import Framing, Renderer, own_tokens
 from edgespec.chat.template.thinking import choose_thinking, thinking_marks
@@ -34,7 +34,7 @@ def next_request(
     date = datetime.date.fromisoformat(conversation.date) if conversation.date else None
     renderer = _renderer(model, settings, Framing(system=conversation.system, tools=conversation.tools, date=date))
     messages, first = conversation.messages, conversation.first_in_view
-    check_sight(model, messages[-1:])
+    check_pictures(model, messages)
     room = min(settings.max_tokens or _REPLY_ROOM, model.context_length // 4)
     # A reply keeps its view for as long as it can.
     prompt, in_view = fit(model, renderer, messages, first, 1 if begun else room)
@@ -91,9 +91,9 @@ def certain_part(model: Model, request: Request, begun: Message) -> Message:
 
 
 def _messages_request(model: Model, asked: Asked) -> Request:
-    messages, settings = asked.messages, asked.settings
-    check_sight(model, messages)
-    framing = Framing(system=asked.system, tools=asked.tools.definitions, date=date_for(messages))
+    check_pictures(model, asked.messages)
+    messages, settings = with_newest_pictures(model, asked.messages), asked.settings
+    framing = Framing(system=asked.system, tools=asked.tools.definitions, date=date_for(asked.messages))
     renderer = _renderer(model, settings, framing)
     prompt = prompt_of(model, renderer, messages)
     return _request(model, renderer, messages, prompt, settings, asked.tools.choice, asked.begun)

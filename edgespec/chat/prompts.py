@@ -1,7 +1,7 @@
 """From a conversation to the prompt that the model sees."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from edgespec import limits
@@ -12,10 +12,11 @@ from edgespec.models.model import Model
 from edgespec.models.prompt import Prompt, shared_length
 from edgespec.models.tokenizer import TooLongError
 from edgespec.notices import notice_once
-from edgespec.pictures import SEEING_MODEL, Picture
+from edgespec.pictures import SEEING_MODEL, Picture, check_count
 
 _PLACE = "\ue000edgespec\ue001"  # stands for a reply, to find where a template puts it
 _NO_PICTURE = "[A picture that you cannot see.]\n"
+_OLD_PICTURE = "[An earlier picture that is no longer shown.]\n"
 _AFTER_DROPPING = 0.6  # of the context. Dropping turns means reading the rest again, so it is done seldom
 
 
@@ -56,9 +57,30 @@ def waypoints(model: Model, renderer: Renderer, messages: Sequence[Message], pro
     return tuple(max(0, shared_length(prompt.content, branch.content) - 1) for branch in branches)
 
 
-def check_sight(model: Model, messages: Iterable[Message]) -> None:
-    if model.vision is None and any(message.images for message in messages):
+def check_pictures(model: Model, messages: Sequence[Message]) -> None:
+    """Refuse only the pictures that the user has just sent: a refusal of any others would repeat at every turn."""
+    if not (messages and messages[-1].role == "user" and messages[-1].images):
+        return
+    if model.vision is None:
         raise InputError(f"{model.name} cannot see pictures. Choose a model that can, such as {SEEING_MODEL}.")
+    check_count(len(messages[-1].images))
+
+
+def with_newest_pictures(model: Model, messages: Sequence[Message]) -> Sequence[Message]:
+    """The messages with a line of text in place of each picture that is too old to be within the limit."""
+    excess = sum(len(message.images) for message in messages) - limits.PICTURES
+    if excess <= 0 or model.vision is None:
+        return messages
+    notice_once(f"A request has more than {limits.PICTURES} pictures, so the model sees only the newest of them.")
+    shown = []
+    for message in messages:
+        parts = message.parts
+        too_old = [place for place, part in enumerate(parts) if isinstance(part, Picture)][:excess]
+        for place in too_old:
+            parts[place] = _OLD_PICTURE
+        excess -= len(too_old)
+        shown.append(message.with_parts(parts))
+    return shown
 
 
 def prompt_of(model: Model, renderer: Renderer, messages: Sequence[Message], *, reply: bool = True) -> Prompt:

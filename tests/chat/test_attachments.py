@@ -18,6 +18,14 @@ def test_a_text_file_reads_clean(tmp_path):
     assert Attachment.read(tmp_path / "a.txt") == Attachment("a.txt", "one\ntwo")
 
 
+def test_bytes_are_read_as_a_file_of_that_name_would_be(tmp_path):
+    pdf = make_pdf(tmp_path / "a.pdf", "One").read_bytes()
+    assert Attachment.from_bytes("in/my\nreport", pdf) == Attachment("my report", "One")
+    assert Attachment.from_bytes("", b"one\r\ntwo") == Attachment("file", "one\ntwo")
+    with pytest.raises(InputError, match=r"a\.txt is over the limit of 2 bytes"):
+        Attachment.from_bytes("a.txt", b"one", limit=2)
+
+
 def test_a_pdf_that_cannot_be_used_says_why(tmp_path):
     whole = make_pdf(tmp_path / "long.pdf", "Many words")
     (tmp_path / "cut.pdf").write_bytes(whole.read_bytes()[:200])

@@ -200,6 +200,28 @@ def test_a_model_that_cannot_see_names_one_that_can_and_the_message_is_kept(tiny
             tokens_of(session, asking(ONE, "What?"))
 
 
+def test_a_model_that_cannot_see_is_told_of_pictures_in_earlier_messages_and_in_a_tools_result(tiny, notices):
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "look", "arguments": "{}"}}]}
+    line = "[A picture that you cannot see.]\n"
+    with edgespec.load(tiny(), draft="none") as session:
+        later = {"role": "assistant", "content": "No."}, asking("Why?")
+        assert tokens_of(session, asking(ONE, "What?"), *later) == tokens_of(session, asking(line + "What?"), *later)
+        assert "cannot see the chat's pictures" in notices()[-1]
+        assert tokens_of(session, asking("Look"), call, asking("Here", ONE, role="tool") | {"tool_call_id": "1"})
+
+
+def test_a_request_with_too_many_pictures_in_its_history_keeps_the_newest(session, notices):
+    def reply(*oldest):
+        first = Message("user", "").with_parts([*oldest, *[ONE] * 12, "These?"])
+        messages = [first, Message("assistant", "Yes."), Message("user", "And these?", images=[ONE] * 20)]
+        return next(session.generate([{"messages": messages}], max_tokens=1, logprobs=0, image_tiles=1))
+
+    shortened, expected = reply(TWO, TWO), reply("[An earlier picture that is no longer shown.]\n" * 2)
+    assert expected.stats.prompt_tokens == shortened.stats.prompt_tokens
+    assert expected.logprobs[0].logprob == pytest.approx(shortened.logprobs[0].logprob, abs=1e-4)
+    assert ["only the newest" in said for said in notices()] == [True]
+
+
 def test_a_damaged_tower_fails_only_the_requests_with_pictures(seeing, tmp_path):
     folder = shutil.copytree(seeing["idefics3"], tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
