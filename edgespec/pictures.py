@@ -30,6 +30,7 @@ _MEDIA_TYPES = {
     "GIF": "image/gif",
     "HEIF": "image/heic",
 }
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 _ORIENTATION = 0x0112  # the Exif tag
 _SIDEWAYS = (5, 6, 7, 8)
 _TOO_MANY_PIXELS = f"the limit of {limits.PICTURE_PIXELS // 10**6} megapixels. Make it smaller."
@@ -51,7 +52,8 @@ class Picture:
         if len(data) > limits.PICTURE_BYTES:
             raise InputError(f"{name} is over the limit of {limits.PICTURE_BYTES >> 20} MiB. Make it smaller.")
         with _opened(data, name) as image:
-            image.draft(None, (1, 1))  # a JPEG shows its damage as well at an eighth of its size
+            if image.format != "HEIF":  # whose draft is a separate thumbnail, which can be whole in a damaged file
+                image.draft(None, (1, 1))  # a JPEG shows its damage as well at an eighth of its size
             image.load()
         return Picture(data)
 
@@ -139,23 +141,34 @@ def _bytes_of(source: object) -> bytes:
 @contextlib.contextmanager
 def _opened(data: bytes, name: str = "The picture") -> Iterator["Image"]:
     """Only the header has been read when the block begins."""
-    import pi_heif
     from PIL import Image
 
-    pi_heif.register_heif_opener(thumbnails=False)
     try:
         with warnings.catch_warnings(action="ignore"):  # of sizes that are within our limit, and of odd metadata
-            image = Image.open(io.BytesIO(data), formats=list(_MEDIA_TYPES))
+            image = _open(data)
         _check_pixels(image, name)
         yield image
     except InputError:
         raise
+    except ModuleNotFoundError:
+        raise InputError(f"{name} is a HEIC file, which needs the package pillow-heif. Install that.") from None
     except Image.DecompressionBombError:
         raise InputError(f"{name} is over {_TOO_MANY_PIXELS}") from None
     except Image.UnidentifiedImageError:
         raise InputError(f"{name} is damaged, or is not a JPEG, PNG, WebP, GIF or HEIC file.") from None
     except Exception as error:  # each decoder has errors of its own
         raise InputError(f"{name} is damaged ({' '.join(str(error).split())}). Save it again.") from error
+
+
+def _open(data: bytes) -> "Image":
+    """HEIC's plugin is called directly: registering it would change what Pillow opens for the whole process."""
+    from PIL import Image
+
+    if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS:
+        from pillow_heif import HeifImageFile
+
+        return HeifImageFile(io.BytesIO(data))
+    return Image.open(io.BytesIO(data), formats=[name for name in _MEDIA_TYPES if name != "HEIF"])
 
 
 def _check_pixels(image: "Image", name: str) -> None:

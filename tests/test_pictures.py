@@ -1,9 +1,12 @@
 import base64
+import io
 import struct
+import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -41,6 +44,25 @@ def test_a_heic_file_is_read_the_right_way_up():
     picture = Picture.read(HEIC)
     assert (picture.media_type, picture.size) == ("image/heic", (120, 72))
     assert distance(picture, drawing(size=(120, 72))) < 8
+
+
+def test_a_heic_file_with_a_whole_thumbnail_and_a_damaged_picture_is_refused():
+    file = io.BytesIO()
+    pillow_heif.from_pillow(Image.effect_noise((256, 256), 60).convert("RGB")).save(file, thumbnails=[64])
+    data = file.getvalue()
+    assert Picture.read(data).size == (256, 256)
+    start = data.index(b"mdat") + 4  # the picture's bytes come first, and the thumbnail's after them
+    with pytest.raises(InputError, match="is damaged"):
+        Picture.read(data[:start] + b"\xff" * 64 + data[start + 64 :])
+
+
+def test_only_heic_needs_its_library_and_pillow_is_left_as_it_was(monkeypatch):
+    Picture.read(HEIC)
+    assert ".heic" not in Image.registered_extensions()
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    assert Picture.read(saved(drawing())).media_type == "image/png"
+    with pytest.raises(InputError, match="is a HEIC file, which needs the package pillow-heif"):
+        Picture.read(HEIC)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "MPO"])
