@@ -46,7 +46,7 @@ def load(
     control_vectors: Iterable[object] | None = None,
     progress: Report | None = None,
     prefix_cache_bytes: int | None = None,
-    wire_memory: bool = True,
+    wire_memory: bool = False,
     exact: bool | None = None,
 ) -> "Session":
     """Load a target, by Hub id or folder, and its drafters."""
@@ -84,7 +84,7 @@ def load(
 class Session:
     """Made by `load`. docs/python.md describes its members."""
 
-    def __init__(self, model: Model, *, prefix_cache_bytes: int | None = None, wire_memory: bool = True) -> None:
+    def __init__(self, model: Model, *, prefix_cache_bytes: int | None = None, wire_memory: bool = False) -> None:
         self.model = model.name
         self.backend = model.backend.name
         self.exact = model.exact

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.generate import generate_step, wired_limit
+from mlx_lm.generate import generate_step
 
 from edgespec.chat.session import Session
 from edgespec.cli import terminal
@@ -99,10 +99,9 @@ def _our_speed(session: Session, tokens: int) -> dict[str, Any]:
 
 
 def _mlx_lm_speed(folder: Path, bits: int | None, prompt: list[int], tokens: int) -> float:
-    """mlx-lm's own loop and layers, on the same weights."""
+    """mlx-lm's own loop and layers, on the same weights. Unlike its `generate`, this wires no memory, as we do not."""
     fingerprint = content_hash([folder / "config.json", *weight_files(folder)])
     module, _ = load_weights(folder, bits=bits, adapter=None, fingerprint=fingerprint, report=lambda *_: None)
-    with wired_limit(module):
-        times = [time.perf_counter() for _ in generate_step(mx.array(prompt), module, max_tokens=tokens)]
+    times = [time.perf_counter() for _ in generate_step(mx.array(prompt), module, max_tokens=tokens)]
     warm = times[len(times) // 4 :]
     return (len(warm) - 1) / (warm[-1] - warm[0])

@@ -23,6 +23,7 @@ from edgespec.cli.options import (
 )
 from edgespec.cli.replies import show_reply
 from edgespec.cli.signals import Cancel, cancelling
+from edgespec.cli.thinking import default_budget, settings_of
 from edgespec.errors import InputError
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ def generate(
     from edgespec.cli.requests import answer_all, read_requests
     from edgespec.cli.saved import is_chat, origin_of, save_state
     from edgespec.session.saving.state_file import read_state
+    from edgespec.session.settings import Settings
 
     context.with_resource(terminal.quietened(quiet))
     arguments = [text for text in (prompt, argument) if text is not None]
@@ -99,6 +101,9 @@ def generate(
     if input:
         requests = read_requests(input, given, offered, raw=raw)
         with model.load(remember=True) as session:
+            for _, request in requests:
+                if not raw or "messages" in request:
+                    request |= default_budget(session, settings_of(request, Settings(**given)))
             return answer_all(session, requests, raw=raw, system=system, **given)
 
     destination = Destination(save) if save else None
@@ -123,6 +128,8 @@ def generate(
         text = attached.message("" if source.is_empty else source.text())
         if beams is not None:
             asked = {"messages": [Message("user", text, images=pictures)]} if pictures else text
+            if not raw:  # a search samples nothing, whatever the settings say
+                given |= default_budget(session, Settings(**given).replace(temperature=0))
             return _search(session, asked, as_json, beams=beams, raw=raw, system=system, **given)
         with cancelling() as cancel:
             holder, chunks = (
@@ -165,14 +172,14 @@ def _continue_chat(
         chat.system = system
     if tools is not None:
         chat.tools = tools
+    asked: dict[str, Any] = {"cancel": cancel, "tool_choice": tool_choice}
+    last = chat.messages[-1] if chat.messages else None
     if text or pictures:
-        return chat, chat.stream(text, images=pictures, cancel=cancel, tool_choice=tool_choice)
-    if chat.messages and chat.messages[-1].role == "user":
-        return chat, chat.regenerate(cancel=cancel, tool_choice=tool_choice)
-    if chat.messages and (
-        chat.messages[-1].role == "tool" or chat.messages[-1].finish_reason in ("length", "cancelled")
-    ):
-        return chat, chat.continue_reply(tool_choice=tool_choice, cancel=cancel)
+        return chat, chat.stream(text, images=pictures, **asked | default_budget(session, chat.settings))
+    if last and last.role == "user":
+        return chat, chat.regenerate(**asked | default_budget(session, chat.settings))
+    if last and (last.role == "tool" or last.finish_reason in ("length", "cancelled")):
+        return chat, chat.continue_reply(**asked | default_budget(session, last.settings or chat.settings))
     raise InputError(_NO_PROMPT)
 
 

@@ -77,8 +77,9 @@ class ModelOptions:
     prefix_cache_gb: Annotated[
         float | None, flag("GB", "Memory for prompts kept for reuse; 0 for none. Default: a fifth of what is spare.")
     ] = None
-    no_wire_memory: Annotated[
-        bool, flag(None, "Let macOS page the weights even while it decodes.", "--no-wire-memory")
+    wire_memory: Annotated[
+        bool,
+        flag(None, "Keep macOS from paging the weights in a reply. Default: off.", "--wire-memory/--no-wire-memory"),
     ] = False
 
     def arguments(self) -> dict[str, Any]:
@@ -89,7 +90,6 @@ class ModelOptions:
                 raise InputError(f"--prefix-cache-gb must be a number of at least 0, not {gigabytes}.")
             arguments["prefix_cache_bytes"] = int(gigabytes * 1e9)
         arguments["control_vectors"] = _vectors(self.control_vectors, arguments.pop("control_vector_layers"))
-        arguments["wire_memory"] = not arguments.pop("no_wire_memory")
         return arguments
 
     def load(self, *, remember: bool = False) -> "edgespec.Session":

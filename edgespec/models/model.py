@@ -23,6 +23,7 @@ from edgespec.models.caches.stores import UnpackingStore, flattened
 from edgespec.models.control import ControlVector, read_directions, steer
 from edgespec.models.exactness import exact_runner
 from edgespec.models.exactness.finding import Finding
+from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import content_hash, fetch, read_config
 from edgespec.models.loading.progress import Progress, Report
@@ -115,6 +116,7 @@ class Model:
         return next((part["lm_head"] for part in self.module.modules() if "lm_head" in part), None)
 
 
+@mlx_random_kept()
 def load_model(
     name: str,
     *,

@@ -14,6 +14,7 @@ from edgespec.drafters.choosing import DraftChoice, load_drafters
 from edgespec.errors import UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.mlx_kernels import prepare
+from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading.progress import Report
 from edgespec.models.machine import WiredMemory, usable_memory
 from edgespec.models.model import Model
@@ -39,7 +40,7 @@ class Holder(Protocol):
 
 
 class Engine:
-    def __init__(self, model: Model, *, prefix_cache_bytes: int | None = None, wire_memory: bool = True) -> None:
+    def __init__(self, model: Model, *, prefix_cache_bytes: int | None = None, wire_memory: bool = False) -> None:
         self._owner = Owner.of_mlx()
         self._owner.engines.add(self)
         spare = max(0, usable_memory() - mx.get_active_memory())
@@ -149,7 +150,8 @@ class Engine:
         self.check_thread()
         for holder in self._holders:
             holder.idle("change drafters")
-        drafters = load_drafters(draft, self.model, bits, progress)
+        with mlx_random_kept():
+            drafters = load_drafters(draft, self.model, bits, progress)
         if self.scheduler.drafters:
             self.scheduler.decoder.pacer.save()
         self.scheduler.use(drafters)

@@ -130,3 +130,8 @@ def test_a_search_gives_sizes_and_abilities_of_models_that_can_be_loaded(hub, ti
     for hub.limited in ("models$", "tight"):
         with pytest.raises(ModelError, match="Wait 240 seconds, or log in"):
             edgespec.search_models("qwen")
+
+
+def test_the_preset_whose_family_has_a_vision_tower_is_listed_as_seeing():
+    seeing = [preset.model for preset in edgespec.presets() if "sees" in preset.abilities]
+    assert seeing == ["mlx-community/Qwen3.8-27B-4bit"]

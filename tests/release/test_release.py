@@ -27,6 +27,7 @@ EXAMPLES = {  # the start of each one's SHA-256; tests/test_docs.py runs them
     "own_draft.py": "0efd472b32f6375e",
     "resume.py": "e142ddb43de59c5d",
 }
+CHANGED_DEFAULTS = {("edgespec.load", "wire_memory"): "False"}  # each has its upgrade step in CHANGELOG.md
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,11 @@ def test_a_released_name_keeps_its_members_and_arguments(today, release, name):
     old, new = SURFACES[release]["names"][name], today["names"][name]
     assert new.get("value") == old.get("value")
     assert set(new.get("bases", ())) >= set(old.get("bases", ()))
-    assert_takes(new.get("parameters", {}), old.get("parameters", {}))
+    promised = {
+        argument: each | {"default": CHANGED_DEFAULTS.get((name, argument), each["default"])}
+        for argument, each in old.get("parameters", {}).items()
+    }
+    assert_takes(new.get("parameters", {}), promised)
     for member, parameters in old.get("members", {}).items():
         assert_takes(new["members"][member], parameters)
 

@@ -83,7 +83,11 @@ _PRESETS = (
     _for_apple("mlx-community/Qwen3-4B-8bit", "deepseek-ai/dspark_qwen3_4b_block7", 7, 8, **_QWEN3),
     _for_apple("mlx-community/Qwen3-8B-8bit", "deepseek-ai/dspark_qwen3_8b_block7", 13.5, 11, **_QWEN3),
     _for_apple(
-        "mlx-community/Qwen3.8-27B-4bit", "incoai/Qwen3.8-27B-DFlash2", 20, 18, abilities=("thinks", "calls tools")
+        "mlx-community/Qwen3.8-27B-4bit",
+        "incoai/Qwen3.8-27B-DFlash2",
+        20,
+        18,
+        abilities=("thinks", "calls tools", "sees"),
     ),
 )
 

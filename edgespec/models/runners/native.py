@@ -1,6 +1,7 @@
 """Putting the native CPU kernels into a loaded model. What they do not cover stays on MLX."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -49,10 +50,10 @@ def uncovered_formats(module: nn.Module) -> set[str]:
 @contextmanager
 def native_ops() -> Iterator[None]:
     """Attention, RMS norm, RoPE and SwiGLU are native inside this block, in this thread only."""
-    _install()
     active, codes = _active.set(True), _codes.set({})
     try:
-        yield
+        with _switches:
+            yield
     finally:
         _active.reset(active)
         _codes.reset(codes)
@@ -82,12 +83,28 @@ def _switch(stock: Callable[..., mx.array], fast: Callable[..., mx.array | None]
     return switched
 
 
-@cache
-def _install() -> None:
-    """Models look these up in `mx.fast` at each call, and offer no other way in."""
-    replacements = {"rms_norm": _rms_norm, "rope": _rope, "scaled_dot_product_attention": _attention}
-    for name, fast in replacements.items():
-        setattr(mx.fast, name, _switch(getattr(mx.fast, name), fast))  # type: ignore[arg-type]
+class _Switches:
+    """Puts switches into `mx.fast` while any thread needs them. Models look there at each call, and nowhere else."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._stock: dict[str, Callable[..., mx.array]] = {}
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stock = {name: getattr(mx.fast, name) for name in _FAST}
+                for name, fast in _FAST.items():
+                    setattr(mx.fast, name, _switch(self._stock[name], fast))
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for name, stock in self._stock.items():
+                    setattr(mx.fast, name, stock)
 
 
 def _covered(*arrays: mx.array) -> bool:
@@ -135,6 +152,12 @@ def _attention(
     return native().attention(q, k, v, scale, False, mask, bits)
 
 
+_FAST: dict[str, Callable[..., mx.array | None]] = {
+    "rms_norm": _rms_norm,
+    "rope": _rope,
+    "scaled_dot_product_attention": _attention,
+}
+_switches = _Switches()
 _switched_swiglu = _switch(activations.swiglu, _swiglu)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from edgespec.errors import loading
 from edgespec.models.backends import Backend
+from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.strict import load_strictly, read_safetensors
 from edgespec.models.vision.family import Family, Plan, Tower
@@ -51,7 +52,7 @@ class Encoder:
     @cached_property
     def _tower(self) -> tuple[Tower, mx.Dtype]:
         """With the type to compute in: the native kernels work in float32 anyway, and towers overflow float16."""
-        with explained(self._name):
+        with explained(self._name), mlx_random_kept():
             tower = self.family.tower()
             tensors = {
                 name: tensor
