@@ -20,9 +20,10 @@ def serve(
     port: Annotated[int, flag("N", f"Default: {PORT}; 0 takes a free one.")] = PORT,
     api_key: Annotated[str | None, flag("KEY", f"The key that clients must send. Default: ${KEY_VARIABLE}.")] = None,
     allow_origin: Annotated[list[str] | None, flag("URL", "Let web pages of this origin use it. Repeats.")] = None,
+    allow_host: Annotated[list[str] | None, flag("NAME", "Accept this Host, such as a proxy's. Repeats.")] = None,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs. The settings are the defaults of every request."""
-    given, access = settings.given(), checked_access(host, api_key, allow_origin or ())
+    given, access = settings.given(), checked_access(host, api_key, allow_origin or (), allow_host or ())
     listen(host, port).close()  # a port that is taken costs no load
     with loading.load(remember=True) as session:
         first = session.model
@@ -31,7 +32,8 @@ def serve(
             terminal.say(f"Loading {model}.")
             return (replace(loading, model=first) if model == first else loading.for_another(model)).load()
 
-        given |= {"host": host, "port": port, "api_key": access.api_key, "allow_origins": access.origins}
+        given |= {"host": host, "port": port, "api_key": access.api_key}
+        given |= {"allow_origins": access.origins, "allow_hosts": access.allowed_hosts}
         with (
             edgespec.Server(session, load=load, log=terminal.say, **given) as server,
             cancelling() as cancel,

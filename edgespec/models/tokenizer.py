@@ -3,6 +3,7 @@
 import datetime
 import hashlib
 import inspect
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -11,6 +12,7 @@ from typing import Any
 
 from mlx_lm.utils import load_tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import encode_marked_chat
 
 from edgespec import limits
@@ -23,6 +25,8 @@ from edgespec.models.loading.hub import quietly, read_config
 _SLICE = 2**19  # characters
 _FILES = ("*token*", "*vocab*", "*merges*", "*.model", "*template*", "*template*/*", "tekken*")
 _PROBE = "ZqProbe"
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's
+_BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}  # as byte-level vocabularies spell them
 # Takes the place of the function that reads the clock. Transformers lets a template be given only plain values.
 _DATE_MACRO = (
     "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
@@ -101,6 +105,18 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.pretrained.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, in UTF-8. That may be only part of a character."""
+        before = self._encode("a", False)[-1:]  # a tokenizer may trim the space that opens a text
+        text = self.decode([*before, token]).removeprefix(self.decode(before))
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            piece = self.pretrained.convert_ids_to_tokens(token)
+            if byte := _BYTE_TOKEN.fullmatch(piece):
+                return bytes.fromhex(byte[1])
+            if set(piece) <= _BYTES.keys():
+                return bytes(_BYTES[letter] for letter in piece)
+        return text.encode()
 
     def render(
         self,

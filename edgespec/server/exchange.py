@@ -71,7 +71,7 @@ class Exchange:
         except Exception as error:
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
-            self._fail(failure_of(error))
+            self._fail(failure_of(error, self._service.slot.folders))
 
     async def _generate(self) -> None:
         async with self._service.slot.using(self._model) as session:

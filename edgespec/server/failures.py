@@ -1,7 +1,14 @@
 """Why a request gets no answer, in terms that every dialect can spell."""
 
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
 from edgespec.errors import EdgespecError, InputError, QueueFullError, UsageError, is_out_of_memory
 from edgespec.models.tokenizer import TooLongError
+
+# The folders of an absolute path, whose names may be a few words long. A URL or a JSON pointer does not match.
+_FOLDERS = re.compile(r"(?<![\w/:#.~])(?:/[\w.@+~()-]+(?: [\w.@+~()-]+){0,3})+/")
 
 
 class Failure(Exception):
@@ -26,8 +33,11 @@ class Overflow(Failure):
 
     def __init__(self, error: TooLongError) -> None:
         self.tokens, self.context = error.tokens, error.context
+        # LangChain looks for the first sentence in a refusal and the second in a stream, and LiteLLM for the third.
+        words = "Input tokens exceed the configured limit. The input exceeds the context window. "
         limit = f"This model's maximum context length is {self.context} tokens. " if self.context else ""
-        super().__init__(400, "context_length_exceeded", f"{limit}{error}")
+        self.cause = str(error)
+        super().__init__(400, "context_length_exceeded", f"{words}{limit}{error}")
 
 
 def invalid(param: str, problem: str) -> Failure:
@@ -38,22 +48,30 @@ def unsupported(param: str, reason: str) -> Failure:
     return Failure(400, "unsupported_parameter", f"{param} is not supported: {reason}", param)
 
 
-def failure_of(error: Exception) -> Failure:
+def failure_of(error: Exception, model_folders: Iterable[Path]) -> Failure:
+    """What a client is told of an error. Of any path on this machine, that is only the last name."""
+    message = _without_folders(str(error), model_folders)
     match error:
         case Failure():
             return error
         case TooLongError():
             return Overflow(error)
         case QueueFullError():
-            return Failure(429, "rate_limit_exceeded", str(error))
+            return Failure(429, "rate_limit_exceeded", message)
         case InputError():
-            return Failure(400, "invalid_request", str(error))
+            return Failure(400, "invalid_request", message)
         case RecursionError():
             return Failure(400, "invalid_request", "The request is nested too deeply.")
         case UsageError():
-            return Failure(503, "unavailable", str(error))
+            return Failure(503, "unavailable", message)
         case _ if is_out_of_memory(error):
             return Failure(503, "out_of_memory", "Out of memory. Try again, or send a shorter prompt.")
         case EdgespecError():
-            return Failure(500, "server_error", str(error))
-    return Failure(500, "server_error", f"{type(error).__name__}: {error}. This is a fault in edgespec.")
+            return Failure(500, "server_error", message)
+    return Failure(500, "server_error", f"{type(error).__name__}: {message}. This is a fault in edgespec.")
+
+
+def _without_folders(message: str, model_folders: Iterable[Path]) -> str:
+    for folder in model_folders:  # whose names may hold any character
+        message = message.replace(str(folder), folder.name)
+    return _FOLDERS.sub("", message)

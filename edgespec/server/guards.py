@@ -24,14 +24,14 @@ class Access:
     host: str
     api_key: str | None
     origins: tuple[str, ...]
+    allowed_hosts: tuple[str, ...]  # beside this machine's own names
 
     def knows_host(self, headers: "Headers") -> bool:
         """A web page can point its own name at 127.0.0.1. Off loopback, any name may be ours, and the key decides."""
         if not is_loopback(self.host):
             return True
-        match = _HOST_HEADER.fullmatch(headers.get("host", "").lower())
-        name = (match["address"] or match["name"]) if match else ""
-        return is_loopback(name) or name == _DOCKER_HOST
+        name = _host_name(headers.get("host", ""))
+        return is_loopback(name) or name in (_DOCKER_HOST, *map(_host_name, self.allowed_hosts))
 
     def allows_origin(self, headers: "Headers") -> bool:
         return "origin" not in headers or "*" in self.origins or headers["origin"] in self.origins
@@ -44,7 +44,7 @@ class Access:
         return any(hmac.compare_digest(key.encode(), self.api_key.encode()) for key in offered)
 
 
-def checked_access(host: str, api_key: str | None, origins: Iterable[str]) -> Access:
+def checked_access(host: str, api_key: str | None, origins: Iterable[str], hosts: Iterable[str] = ()) -> Access:
     if api_key is None:
         api_key = os.environ.get(KEY_VARIABLE, "").strip() or None
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
@@ -53,12 +53,16 @@ def checked_access(host: str, api_key: str | None, origins: Iterable[str]) -> Ac
     for origin in named:
         if origin != "*" and not _ORIGIN.fullmatch(origin):
             raise InputError(f"An origin is a scheme and a host, such as http://localhost:3000, not {origin!r}.")
+    allowed_hosts = (hosts,) if isinstance(hosts, str) else tuple(hosts)
+    for allowed in allowed_hosts:
+        if not re.fullmatch(r"[\w.:-]+", _host_name(allowed), re.ASCII):
+            raise InputError(f"An allowed host is one name with no scheme, such as llm.example.com, not {allowed!r}.")
     remedy = f"so it needs an API key. Give --api-key, or set {KEY_VARIABLE}."
     if api_key is None and not is_loopback(host):
         raise InputError(f"Other machines may reach a server on {host!r}, {remedy}")
     if api_key is None and "*" in named:
         raise InputError(f"Any web page may reach a server that allows every origin, {remedy}")
-    return Access(host=host, api_key=api_key, origins=named)
+    return Access(host=host, api_key=api_key, origins=named, allowed_hosts=allowed_hosts)
 
 
 def is_loopback(host: str) -> bool:
@@ -66,3 +70,9 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _host_name(header: str) -> str:
+    """A Host header without its port. Empty if it is malformed."""
+    match = _HOST_HEADER.fullmatch(header.lower())
+    return (match["address"] or match["name"]) if match else ""

@@ -1,5 +1,6 @@
 """The routes, and the checks that come before them."""
 
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -27,7 +28,9 @@ from edgespec.server.slot import public_name
 
 UPLOAD_SECONDS = 60.0
 _KEYLESS = ("/", "/health")
+_UNVERSIONED = (*_KEYLESS, "/metrics")
 _ONE_MODEL = "/v1/models/{id}"
+_UNKNOWN_HOST = "The Host header must be localhost or 127.0.0.1. For another name, start the server with --allow-host."
 
 Handler = Callable[[Request], Awaitable[ASGIApp]]
 
@@ -57,7 +60,7 @@ class Routes:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         if not self._access.knows_host(request.headers):
-            failure = Failure(403, "unknown_host", "The Host header must name this machine: localhost or 127.0.0.1.")
+            failure = Failure(403, "unknown_host", _UNKNOWN_HOST)
         elif not self._access.allows_origin(request.headers):
             failure = Failure(403, "unknown_origin", "Web pages may not use this server. See --allow-origin.")
         else:
@@ -79,7 +82,7 @@ class Routes:
         except ClientDisconnect:
             return self._refusal(request, Failure(400, "disconnected", "The body was cut short."))
         except Exception as error:
-            return self._refusal(request, failure_of(error))
+            return self._refusal(request, failure_of(error, self._service.slot.folders))
 
     def _handler(self, request: Request) -> Handler:
         route = _route(request)
@@ -99,7 +102,7 @@ class Routes:
         if route in self._table:
             self._service.meter.record(route, failure.code, about=failure.param or "")
         else:
-            self._service.meter.record("other", failure.code, about=route)
+            self._service.meter.record("other", failure.code, about=request.scope["path"])
         return _json(_speller(request)(failure), failure.status, failure.headers)
 
     async def _generate(self, kind: type[Body], request: Request) -> ASGIApp:
@@ -124,7 +127,7 @@ class Routes:
 
     async def _model(self, request: Request) -> ASGIApp:
         slot = self._service.slot
-        return _json(self._described(await slot.find(request.scope["path"].removeprefix("/v1/models/")) or slot.model))
+        return _json(self._described(await slot.find(_path(request).removeprefix("/v1/models/")) or slot.model))
 
     def _described(self, model: str) -> Json:
         """With the fields of both OpenAI and Anthropic. Their dates of release are not known here."""
@@ -159,8 +162,14 @@ async def _read(kind: type[AnyFields], request: Request) -> AnyFields:
     return await run_in_threadpool(parse, kind, data)
 
 
+def _path(request: Request) -> str:
+    """With one /v1, whether a client's base URL and its own path together give none, one or two."""
+    path = re.sub(r"\A(/+v1)*(/+|\Z)", "/", request.scope["path"].rstrip("/"))
+    return path if path in _UNVERSIONED else f"/v1{path}"
+
+
 def _route(request: Request) -> str:
-    path = request.scope["path"].rstrip("/") or "/"
+    path = _path(request)
     return _ONE_MODEL if path.startswith("/v1/models/") else path
 
 

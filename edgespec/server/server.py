@@ -12,6 +12,7 @@ import uvicorn
 
 from edgespec.chat.session import Session
 from edgespec.errors import UsageError
+from edgespec.server.connections import accept
 from edgespec.server.exchange import Service, Watch
 from edgespec.server.guards import checked_access
 from edgespec.server.listening import HOST, PORT, listen, url_of
@@ -37,13 +38,14 @@ class Server:
         port: int = PORT,
         api_key: str | None = None,
         allow_origins: Iterable[str] = (),
+        allow_hosts: Iterable[str] = (),
         load: Load | None = None,
         log: Callable[[str], None] = _logger.info,
         watch: Watch | None = None,
         **settings: Any,
     ) -> None:
         Settings().replace(**settings)
-        self._access = checked_access(host, api_key, allow_origins)
+        self._access = checked_access(host, api_key, allow_origins, allow_hosts)
         self._session: Session | None = session  # until it starts
         self._load, self._log, self._watch, self._settings = load, log, watch, settings
         self._socket: socket.socket = listen(host, port)
@@ -114,10 +116,15 @@ class Server:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
+        config.load()
         http = uvicorn.Server(config)
-        serving = asyncio.create_task(http.serve([self._socket]))
-        while not (cancel.is_set() or self._closing.is_set() or serving.done()):
+        serving = asyncio.create_task(http.serve(sockets=[]))
+        accepting = asyncio.create_task(accept(self._socket, http, self._log))
+        while not (cancel.is_set() or self._closing.is_set() or serving.done() or accepting.done()):
             await asyncio.sleep(0.1)
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        self._socket.close()
         service.stopping.set()
         http.should_exit = True
         await serving

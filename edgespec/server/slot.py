@@ -32,6 +32,11 @@ class Slot:
         self._idle.set()
         self._change: Future[None] | None = None
 
+    @property
+    def folders(self) -> list[Path]:
+        """Those of its models that were named by their paths."""
+        return [Path(model) for model in (self.model, self._first) if Path(model).is_absolute()]
+
     def models(self) -> list[str]:
         """What a request may name, the loaded model first."""
         others = [self._first, *_on_disk()] if self._load else []

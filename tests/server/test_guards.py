@@ -5,7 +5,7 @@ import pytest
 import edgespec
 from edgespec import limits
 from edgespec.server import routes
-from tests.server.rig import CHAT, KEY, MESSAGES, ROUTES, asking, until
+from tests.server.rig import CHAT, KEY, MESSAGES, ROUTES, asking, make_agent_model, until
 
 PAGE = "http://localhost:3000"
 
@@ -40,7 +40,35 @@ def test_probes_need_no_key_and_other_routes_say_what_is_wrong(rig):
     assert rig.call("/", headers={"x-api-key": None}, method="HEAD").status == 200
     assert rig.call(MESSAGES, b"{}", {"x-api-key": None}).json["error"]["type"] == "authentication_error"
     assert rig.call(CHAT).status == 405
-    assert CHAT in rig.call("/chat/completions", b"{}").json["error"]["message"]
+    assert CHAT in rig.call("/chat/complete", b"{}").json["error"]["message"]
+
+
+@pytest.mark.parametrize("prefix", ["", "/v1/v1"])
+def test_a_route_answers_whether_or_not_the_base_url_ends_in_v1(rig, prefix):
+    for route in ROUTES:
+        path = route.replace("/v1", prefix)
+        assert rig.call(path, asking(route)).status == 200
+        assert rig.call(path, asking(route), {"x-api-key": None}).status == 401
+    assert rig.call(f"{prefix}/messages", b"{}").json["type"] == "error"
+    assert rig.call(f"{prefix}/models/any").json["id"] == rig.call(f"{prefix}/models").json["first_id"]
+
+
+def test_a_proxy_s_host_is_accepted_once_it_is_named(new_rig):
+    rig = new_rig(allow_hosts=["LLM.example"])
+    hosts = ("llm.example", "llm.example:443", "localhost", "a.llm.example")
+    *accepted, refused = (rig.call("/v1/models", headers={"host": host}) for host in hosts)
+    assert [response.status for response in (*accepted, refused)] == [200, 200, 200, 403]
+    assert "--allow-host" in refused.json["error"]["message"]
+
+
+def test_no_error_holds_a_path_of_this_machine(new_rig, tmp_path):
+    folder = make_agent_model(tmp_path / "Ann's [own] models" / "tiny")
+    rig = new_rig(folder)
+    rig.puppet.fault = OSError(f"{folder}/config.json and '/Volumes/Big Disk/hub/a.safetensors' fail at #/$defs/a/b")
+    for route in ROUTES:
+        for stream in (False, True):
+            text = rig.call(route, asking(route, stream=stream)).text
+            assert "OSError: tiny/config.json and 'a.safetensors' fail at #/$defs/a/b" in text
 
 
 def test_a_named_origin_gets_cors_and_no_other(new_rig):
@@ -68,6 +96,8 @@ def test_the_key_is_optional_and_may_come_from_the_environment(new_rig, monkeypa
         ({"host": ""}, "needs an API key"),
         ({"allow_origins": ["*"]}, "needs an API key"),
         ({"allow_origins": ["localhost:3000"]}, "a scheme and a host"),
+        ({"allow_hosts": ["https://llm.example"]}, "no scheme"),
+        ({"allow_hosts": ["*"]}, "one name"),
         ({"api_key": ""}, "not empty"),
         ({"temperature": -1}, "temperature"),
     ],

@@ -124,6 +124,14 @@ def test_chat_logprobs_spell_the_text_without_the_end_token(rig, chat):
     assert [round(top.logprob) for top in entries[0].top_logprobs] == [0, -50]
 
 
+def test_the_bytes_of_logprobs_join_to_the_text_where_a_token_is_part_of_a_character(rig, chat, respond):
+    rig.say(text := "é \ufffd🦉")
+    [part] = respond(input="Hello", top_logprobs=1).output[0].content
+    for entries in (chat(messages=HELLO, logprobs=True, top_logprobs=1).choices[0].logprobs.content, part.logprobs):
+        assert bytes(byte for entry in entries for byte in entry.bytes) == text.encode()
+        assert [entry.top_logprobs[0].bytes for entry in entries] == [entry.bytes for entry in entries]
+
+
 def test_a_prediction_is_drafted_and_leaves_the_answer_alone(rig, client):
     rig.say(text := "The quick brown fox jumps")
     asked = {"model": "any", "messages": HELLO, "extra_body": {"draft_tokens": 8}}
@@ -227,6 +235,8 @@ def test_a_prompt_that_is_too_long_gets_the_error_that_makes_clients_compact(cli
     assert refusal.value.code == "context_length_exceeded"
     *_, last = client.responses.create(model="any", input="x" * 9000, stream=True)
     assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")
+    for message in (refusal.value.body["message"], last.response.error.message):  # LangChain goes by the words
+        assert "Input tokens exceed the configured limit" in message and "exceeds the context window" in message
 
 
 def test_the_loaded_model_is_listed_without_its_path(client):

@@ -94,7 +94,7 @@ def anthropic_error(failure: Failure) -> Json:
     message = failure.message
     if isinstance(failure, Overflow):  # Claude Code reads these words and counts, and compacts its history to fit
         counts = f"{failure.tokens} tokens > {failure.context - 1} maximum"
-        message = f"prompt is too long: {counts if failure.tokens else message}"
+        message = f"prompt is too long: {counts if failure.tokens else failure.cause}"
     kind = _ERROR_TYPES.get(failure.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 

@@ -6,6 +6,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 from edgespec.chat.session import Session
@@ -55,11 +56,10 @@ class Spelling:
     """The text of single tokens, for log-probabilities."""
 
     def __init__(self, session: Session) -> None:
-        self._session = session
-        self._before = session.encode("a")[-1:]  # a tokenizer may trim the space that opens a text
+        self._bytes = cache(session._model.tokenizer.token_bytes)
 
     def text(self, token: int) -> str:
-        return self._session.decode([*self._before, token]).removeprefix(self._session.decode(self._before))
+        return self._bytes(token).decode(errors="replace")
 
     def entry(self, logprobs: Logprobs) -> Json:
         """A token with its rivals, as both Chat Completions and Responses give it."""
@@ -67,8 +67,7 @@ class Spelling:
         return self._scored(logprobs.token, logprobs.logprob) | {"top_logprobs": top}
 
     def _scored(self, token: int, logprob: float) -> Json:
-        text = self.text(token)
-        return {"token": text, "logprob": finite(logprob), "bytes": list(text.encode())}
+        return {"token": self.text(token), "logprob": finite(logprob), "bytes": list(self._bytes(token))}
 
 
 def shown_logprobs(chunk: Chunk) -> Logprobs | None:
