@@ -1,6 +1,7 @@
 """Where edgespec keeps its files, and how it writes them without ever leaving half of one."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -16,6 +17,7 @@ import platformdirs
 _PARTIAL = ".edgespec-*.partial"
 _ABANDONED_SECONDS = 3600  # a partial file this old was left by a process that was killed
 _FULL_BYTES = 2**20  # a write that failed has given back what little it got
+_NO_FULL_SYNC = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY)  # as on a network share
 
 
 def data_folder() -> Path:
@@ -30,8 +32,11 @@ def cache_folder() -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that takes the place of `path` only once it is whole and on the disk."""
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Write a file that takes the place of `path` only once it is whole and on the disk.
+
+    Without `durable` a power cut can still lose it, which saves a wait for the drive.
+    """
     path = path.resolve()  # through a link, so that the link stays one
     partial = path.with_name(_PARTIAL.replace("*", uuid.uuid4().hex))
     note = cache_folder() / "writing" / partial.name  # by which a later process finds it, in any folder
@@ -49,12 +54,35 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 partial.chmod(path.stat().st_mode)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            (_sync if durable else os.fsync)(file.fileno())
             partial.replace(path)
+        if durable:
+            _sync_folder(path.parent)
     finally:
         for leftover in (partial, note):
             with contextlib.suppress(OSError):
                 leftover.unlink()
+
+
+def _sync(descriptor: int) -> None:
+    """On macOS, fsync only hands the bytes to the drive, which may keep them in its own cache."""
+    os.fsync(descriptor)
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in _NO_FULL_SYNC:
+                raise
+
+
+def _sync_folder(folder: Path) -> None:
+    """A new name is on the disk only once its folder is."""
+    with contextlib.suppress(OSError):  # the file is saved, in a folder that cannot be listed or synced
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _remove_abandoned(folder: Path) -> None:
@@ -93,11 +121,11 @@ def recall(topic: str, key: str) -> Any:
     return recall_all(topic).get(key)
 
 
-def remember(topic: str, key: str, value: Any) -> None:
+def remember(topic: str, key: str, value: Any, *, durable: bool = False) -> None:
     """Keep a JSON value that is cheap to work out again. A failure to write is therefore ignored."""
     with contextlib.suppress(OSError):
         cache_folder().mkdir(parents=True, exist_ok=True)
-        with replacing(cache_folder() / f"{topic}.json") as file:
+        with replacing(cache_folder() / f"{topic}.json", durable=durable) as file:
             file.write(json.dumps(recall_all(topic) | {key: value}).encode())
 
 

@@ -5,7 +5,6 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Protocol
@@ -15,6 +14,7 @@ import numpy as np
 
 from edgespec import __version__
 from edgespec.mlx_kernels import extension, metal, plain
+from edgespec.mlx_kernels.attempts import UNFINISHED, alone, attempt
 from edgespec.mlx_kernels.backend import MLX_VERSION
 from edgespec.mlx_kernels.calls import STRATEGIES, Claim, RowSettings, SampleCall, Samples, VerifyCall
 from edgespec.notices import notice
@@ -22,7 +22,6 @@ from edgespec.storage import recall, remember
 
 # "greedy" is the sampler on greedy rows alone. Plain MLX then has no sort to do, so the race may go the other way.
 KERNELS = ("greedy", "sample", "verify")
-UNFINISHED = "crashed or hung"
 
 _FILTERS = [(0.7, 50, 0.9, 0), (1, 0, 0.8, 0), (1, 300, 1, 0), (2, 0, 1, 0.1), (0, 0, 1, 0), *[(1, 0, 1, 0)] * 3]
 _CHECKED_WIDTH = 3001
@@ -59,13 +58,15 @@ class Check:
 @cache
 def trusted(kernel: str) -> bool:
     """Whether to use this Metal kernel. It is checked, and a fallback is said, once for each machine and version."""
-    problem = recall("kernels", _key(kernel))
-    if isinstance(problem, str) and problem != UNFINISHED:
+    if (problem := _verdict(kernel)) is not None:
         return not problem
-    if problem == UNFINISHED:
-        remember("kernels", _key(kernel), problem := "crashed or hung in its check")
-    else:
-        problem = check_metal(kernel).problem
+    with alone():
+        if (problem := _verdict(kernel)) is not None:  # from the process that was waited for
+            return not problem
+        if recall("kernels", _key(kernel)) == UNFINISHED:
+            remember("kernels", _key(kernel), problem := "crashed or hung in its check")
+        else:
+            problem = _check_and_remember(kernel).problem
     if problem:
         notice(f"The Metal {kernel} kernel {problem}, so plain MLX is used instead; `edgespec doctor` checks it again.")
     return not problem
@@ -79,20 +80,8 @@ def check_all(backend: str) -> list[Check]:
 
 def check_metal(kernel: str) -> Check:
     """Check a Metal kernel afresh, and remember the result."""
-    with attempt("kernels", _key(kernel)):
-        result = check(kernel, metal)
-    remember("kernels", _key(kernel), result.problem or "")
-    return result
-
-
-@contextmanager
-def attempt(topic: str, key: str) -> Iterator[None]:
-    """Remembers UNFINISHED during a check, so that it stays only if the process dies or is killed."""
-    remember(topic, key, UNFINISHED)
-    try:
-        yield
-    finally:
-        remember(topic, key, None)
+    with alone():
+        return _check_and_remember(kernel)
 
 
 def check(kernel: str, fused: Implementation) -> Check:
@@ -131,6 +120,19 @@ def machine_and_versions() -> str:
 
 def text_hash(sources: Iterable[str]) -> str:
     return hashlib.sha256("".join(map(metal.source, sources)).encode()).hexdigest()[:16]
+
+
+def _verdict(kernel: str) -> str | None:
+    """The problem that a finished check found, which is empty if the kernel passed. None if no check has finished."""
+    problem = recall("kernels", _key(kernel))
+    return problem if isinstance(problem, str) and problem != UNFINISHED else None
+
+
+def _check_and_remember(kernel: str) -> Check:
+    with attempt("kernels", _key(kernel)):
+        result = check(kernel, metal)
+    remember("kernels", _key(kernel), result.problem or "")
+    return result
 
 
 def _key(kernel: str) -> str:

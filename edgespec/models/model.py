@@ -71,13 +71,7 @@ class Model:
 
     @cached_property
     def context_length(self) -> int:
-        declared = [self.config[key] for key in _CONTEXT_KEYS if isinstance(self.config.get(key), int)]
-        length = declared[0] if declared and declared[0] > 0 else limits.SEQUENCE_TOKENS
-        # Qwen's way to a longer context is to add YaRN to the config, and leave the declared length as it was.
-        rope = self.config.get("rope_scaling") or self.config.get("rope_parameters")
-        if isinstance(rope, dict) and "yarn" in (rope.get("type"), rope.get("rope_type")):
-            length = max(length, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", 0)))
-        return min(length, limits.SEQUENCE_TOKENS)
+        return _context_length(self.config)
 
     @property
     def prompt_step(self) -> int:
@@ -163,10 +157,11 @@ def load_model(
         always_exact = isinstance(runner, FusedRunner) or (
             config["model_type"] in backend.exact_families and not uncovered_formats(module)
         )
-        finding = None
+        finding, config = None, config | (config.get("text_config") or {})
         if not always_exact:
-            step = partial(report, "check")
-            runner, finding = exact_runner(name, layout, wanted=exact, weights=weights, step=step) or (runner, None)
+            step, context = partial(report, "check"), _context_length(config)
+            found = exact_runner(name, layout, wanted=exact, weights=weights, context=context, step=step)
+            runner, finding = found or (runner, None)
     except EdgespecError:
         raise
     except Exception as error:
@@ -191,7 +186,7 @@ def load_model(
         adapter=adapter,
         control_vectors=control_vectors,
         folder=folder,
-        config=config | (config.get("text_config") or {}),
+        config=config,
         module=module,
         tokenizer=tokenizer,
         vision=vision if has_tower(folder, stored) else None,
@@ -208,6 +203,16 @@ def load_model(
 def check_bits(label: str, value: object) -> None:
     if value not in (None, 4, 8):
         raise InputError(f"{label} must be 4 or 8, not {value!r}.")
+
+
+def _context_length(config: dict[str, Any]) -> int:
+    declared = [config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)]
+    length = declared[0] if declared and declared[0] > 0 else limits.SEQUENCE_TOKENS
+    # Qwen's way to a longer context is to add YaRN to the config, and leave the declared length as it was.
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if isinstance(rope, dict) and "yarn" in (rope.get("type"), rope.get("rope_type")):
+        length = max(length, int(rope.get("factor", 1) * rope.get("original_max_position_embeddings", 0)))
+    return min(length, limits.SEQUENCE_TOKENS)
 
 
 def _prepared(name: str, module: nn.Module, backend: Backend, kv_bits: int | None) -> Layout:

@@ -18,9 +18,12 @@ _RISK = "a drafter or a batch can change a token"
 
 
 def exact_runner(
-    name: str, layout: Layout, *, wanted: bool | None, weights: object, step: Step
+    name: str, layout: Layout, *, wanted: bool | None, weights: object, context: int, step: Step
 ) -> tuple[Runner, Finding] | None:
-    """None if the fast path is to run. `weights` names the model's content, and `step` hears of a check's progress."""
+    """None if the fast path is to run.
+
+    `weights` names the model's content, `context` is its most tokens, and `step` hears of a check's progress.
+    """
     if wanted is False or (wanted is None and not layout.backend.weighs_exactness):
         return None
     stock = StockRunner(layout)
@@ -37,7 +40,9 @@ def exact_runner(
 
     attend_by_plan(layout.module)
     undo = follow_plans(layout.module)
-    finding = remembered_finding(name, stock, layout.backend, weights=weights, insist=bool(wanted), step=step)
+    finding = remembered_finding(
+        name, stock, layout.backend, weights=weights, context=context, insist=bool(wanted), step=step
+    )
     if finding.problem:
         _give_up(name, finding.problem, wanted)
     elif wanted or finding.is_affordable:

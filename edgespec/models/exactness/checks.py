@@ -17,6 +17,7 @@ from edgespec.notices import notice
 
 Step = Callable[[int, int], None]  # is told how many of how many steps are done
 
+LONG_CONTEXT = 4096  # tokens before the rows that are timed again, where attention has its real cost
 _PROMPT = 24  # tokens before the rows that are compared or timed
 _WIDTHS = (2, 3, 5, 8, 9, MOST_ROWS + 1)  # of the passes that are compared; the probes have tried every width
 
@@ -49,21 +50,28 @@ def is_exact(runner: Runner) -> bool:
     return probes.same_bits(_logits(runner, [Rows(tokens[:7], plain, 0), Rows(tokens[:3], start, 3)]), alone[:3])
 
 
-def time_ratios(exact: Runner, fast: Runner) -> list[float]:
-    """The time of an exact pass over that of a fast one, for each of TIMED_ROWS."""
-    return [slow / quick for slow, quick in pass_seconds([exact, fast], probes.TIMED_ROWS)]
+def time_ratios(exact: Runner, fast: Runner, context: int) -> list[float]:
+    """The time of an exact pass over that of a fast one, for each of TIMED_ROWS: the worse of two contexts.
+
+    `context` is the most tokens that the model can hold.
+    """
+    lengths = (_PROMPT, max(_PROMPT, min(LONG_CONTEXT, context - max(probes.TIMED_ROWS))))
+    ratios = []
+    for length in lengths:
+        ratios.append([slow / quick for slow, quick in pass_seconds([exact, fast], probes.TIMED_ROWS, length)])
+    return [max(pair) for pair in zip(*ratios, strict=True)]
 
 
-def pass_seconds(runners: Sequence[Runner], counts: Sequence[int]) -> list[list[float]]:
-    """For each count of rows, the median time of each runner's pass. They run in turn."""
-    caches = [_after_prompt(runner) for runner in runners]
+def pass_seconds(runners: Sequence[Runner], counts: Sequence[int], length: int = 0) -> list[list[float]]:
+    """For each count of rows, the median time of each runner's pass after `length` tokens, or a short prompt."""
+    cache = _stretched(_after_prompt(runners[0]), length)  # one for all, since a long one is large
 
-    def run(runner: Runner, cache: Cache, count: int) -> None:
+    def run(runner: Runner, count: int) -> None:
         mark = cache.mark(brief=True)
         _logits(runner, [Rows(_tokens(count), cache, count)])
         cache.restore(mark)
 
-    return [guard.race(*(partial(run, *each, count) for each in zip(runners, caches, strict=True))) for count in counts]
+    return [guard.race(*(partial(run, runner, count) for runner in runners)) for count in counts]
 
 
 def _choose_methods(stock: Runner, step: Step, *, kernels: bool) -> dict[str, str]:
@@ -89,6 +97,19 @@ def _after_prompt(runner: Runner) -> Cache:
     cache = runner.new_cache()
     runner.run([Rows(_tokens(_PROMPT), cache, 0, prefill=True)])
     mx.eval(cache.arrays())
+    return cache
+
+
+def _stretched(cache: Cache, length: int) -> Cache:
+    """The cache with its keys and values repeated up to `length`. A large model would need minutes to read as many."""
+    if length > cache.length:
+        assert isinstance(cache, LayeredCache)
+        for store in cache.stores:
+            if not isinstance(store, RecurrentStore) and (held := store.export()):
+                positions = mx.arange(length) % next(iter(held.values())).shape[2]
+                store.load({name: mx.take(rows, positions, axis=2) for name, rows in held.items()}, length)
+        cache.length = length
+        mx.eval(cache.arrays())
     return cache
 
 

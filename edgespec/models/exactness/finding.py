@@ -1,14 +1,15 @@
 """What the checks found for one model on this machine. They run once, and one that did not end is not run again."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 
 from edgespec.mlx_kernels import guard
+from edgespec.mlx_kernels.attempts import STALL_SECONDS, UNFINISHED, alone, attempt
 from edgespec.mlx_kernels.exact.plan import Plan, is_method
 from edgespec.mlx_kernels.exact.probes import TIMED_ROWS
 from edgespec.mlx_kernels.metal import rows
@@ -19,12 +20,11 @@ from edgespec.models.machine import apple_generation
 from edgespec.models.protocols import Runner
 from edgespec.models.runners.exact import ExactRunner
 from edgespec.notices import notice
-from edgespec.storage import cache_folder, recall, recall_all, remember
+from edgespec.storage import recall, recall_all, remember
 
 _TOPIC = "exact"
 _KERNELS = "kernels"  # the key of an attempt with the Metal kernels, which holds for every model
 _AFFORDABLE = 1.1  # the time of an exact pass over a fast one's, below which exact rows are the default
-_STALL_SECONDS = 60  # for one step of a check; the last runs some fifty passes of the whole model
 _NEWEST_TRUSTED_CHIP = 4  # on an M5, a peer's matrix kernel passed its check and later stalled for minutes
 
 
@@ -32,7 +32,7 @@ _NEWEST_TRUSTED_CHIP = 4  # on an M5, a peer's matrix kernel passed its check an
 class Finding:
     model: str
     methods: dict[str, str] = field(default_factory=dict)  # by shape
-    ratios: list[float] = field(default_factory=list)  # an exact pass's time over a fast one's, for each of TIMED_ROWS
+    ratios: list[float] = field(default_factory=list)  # an exact pass's time over a fast one's at worst, for TIMED_ROWS
     problem: str | None = None  # why no methods give exact rows
 
     @property
@@ -51,21 +51,21 @@ class Finding:
 
 
 def remembered_finding(
-    name: str, stock: Runner, backend: Backend, *, weights: object, insist: bool, step: Step
+    name: str, stock: Runner, backend: Backend, *, weights: object, context: int, insist: bool, step: Step
 ) -> Finding:
     """With `insist`, a check of MLX's own operations that once failed is run again."""
     allowed = kernels_allowed(backend)
-    key = _key(hashlib.sha256(repr((weights, backend.name, allowed)).encode()).hexdigest()[:16])
-    with _alone():
+    key = _key(hashlib.sha256(repr((weights, backend.name, allowed, checks.LONG_CONTEXT)).encode()).hexdigest()[:16])
+    find = partial(_find, name, stock, backend, context)
+    with alone():
         found = _parsed(recall(_TOPIC, key))
-        if recall(_TOPIC, key) == guard.UNFINISHED:
-            found = Finding(model=name, problem=f"its check once {guard.UNFINISHED}; --exact runs it again")
+        if recall(_TOPIC, key) == UNFINISHED:
+            found = Finding(model=name, problem=f"its check once {UNFINISHED}; --exact runs it again")
         if found and not (found.problem and insist):
             return found
-        found = _with_kernels(name, stock, backend, step) if allowed else None
+        found = _with_kernels(find, step) if allowed else None
         if found is None:
-            with guard.attempt(_TOPIC, key):
-                found = _find(name, stock, backend, step, kernels=False)
+            found = _attempted(key, find, step, kernels=False)
         remember(_TOPIC, key, asdict(found))
     return found
 
@@ -91,30 +91,43 @@ def kernels_failure() -> str | None:
     return failure if isinstance(failure, str) else None
 
 
-def _with_kernels(name: str, stock: Runner, backend: Backend, step: Step) -> Finding | None:
+def _with_kernels(find: Callable[..., Finding], step: Step) -> Finding | None:
     times = [time.monotonic()]
 
     def watched(done: int, total: int) -> None:
-        if time.monotonic() - times[-1] > _STALL_SECONDS:
+        if time.monotonic() - times[-1] > STALL_SECONDS:
             raise _StallError
         step(done, total)
         times.append(time.monotonic())
 
     if not kernels_failure():
         try:
-            with contextlib.suppress(_StallError), guard.attempt(_TOPIC, _key(_KERNELS)):
-                return _find(name, stock, backend, watched, kernels=True)
+            with contextlib.suppress(_StallError):
+                return _attempted(_key(_KERNELS), find, watched, kernels=True)
         finally:  # also when the user gave up waiting
-            if time.monotonic() - times[-1] > _STALL_SECONDS:
-                remember(_TOPIC, _key(_KERNELS), f"stalled for over {_STALL_SECONDS} s")
+            if time.monotonic() - times[-1] > STALL_SECONDS:
+                remember(_TOPIC, _key(_KERNELS), f"stalled for over {STALL_SECONDS} s")
     notice(f"A check of the Metal kernels for exact rows {kernels_failure()}, so they are not tried again.")
     return None
 
 
-def _find(name: str, stock: Runner, backend: Backend, step: Step, *, kernels: bool) -> Finding:
+def _attempted(key: str, find: Callable[..., Finding], step: Step, *, kernels: bool) -> Finding:
+    """Run a check under a key that is marked as unfinished meanwhile."""
+    with attempt(_TOPIC, key) as note_progress:
+
+        def noted(done: int, total: int) -> None:
+            note_progress()
+            step(done, total)
+
+        return find(noted, kernels=kernels)
+
+
+def _find(name: str, stock: Runner, backend: Backend, context: int, step: Step, *, kernels: bool) -> Finding:
     try:
         methods = checks.exact_methods(stock, step, kernels=kernels)
-        ratios = checks.time_ratios(ExactRunner(stock, Plan(methods)), stock) if backend.weighs_exactness else []
+        step(1, 1)  # so that the timing counts as a step of its own against the limit on a stall
+        exact = ExactRunner(stock, Plan(methods))
+        ratios = checks.time_ratios(exact, stock, context) if backend.weighs_exactness else []
     except checks.InexactError as error:
         return Finding(model=name, problem=str(error))
     except (TypeError, ValueError, AttributeError, RuntimeError) as error:  # a model that takes its masks apart, say
@@ -124,16 +137,6 @@ def _find(name: str, stock: Runner, backend: Backend, step: Step, *, kernels: bo
 
 
 class _StallError(Exception): ...
-
-
-@contextlib.contextmanager
-def _alone() -> Iterator[None]:
-    """Another process's check would spoil the timings, and its mark would be taken for a crash."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # a cache folder that cannot be written remembers nothing either
-            cache_folder().mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context((cache_folder() / f"{_TOPIC}.lock").open("w")), fcntl.LOCK_EX)
-        yield
 
 
 def _key(subject: str) -> str:

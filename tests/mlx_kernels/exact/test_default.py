@@ -79,6 +79,24 @@ def test_costly_exact_rows_run_only_when_asked_for(load, monkeypatch, notices, r
     assert f"{ratios[0]:.2f} times the time at 1 row and {ratios[1]:.2f} times at 8" in said and "--exact" in said
 
 
+@pytest.mark.parametrize(("context", "timed"), [(32_768, 4096), (1024, 1016)])
+def test_rows_that_are_costly_only_at_a_real_context_are_off(load, small, monkeypatch, notices, context, timed):
+    keys, attend = [], stock.attend
+    monkeypatch.setattr(
+        rows, "attend", lambda queries, held, *rest: keys.append(held.count) or attend(queries, held, *rest)
+    )
+    monkeypatch.setattr(guard, "race", lambda exact, fast: [exact() or 1 + keys[-1] / timed, fast() or 1.0])
+    model = load_model(str(small(max_position_embeddings=context)), exact=None, progress=lambda step: None)
+    assert not model.exact and keys[-2:] == [timed + 1, timed + 8]
+    assert "2.00 times the time at 1 row" in notices()[0]
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "lfm2"])
+def test_windowed_and_recurrent_models_are_timed_at_a_real_context(load, small, kind):
+    model = load_model(str(small(kind)), exact=None, progress=lambda step: None)
+    assert model.exact and model.finding.ratios == [1.05, 1.05]
+
+
 def test_a_quantized_cache_is_exact_only_when_asked(load, notices):
     assert not load(kv_bits=8).exact and "--exact turns them on" in notices()[0]
 
@@ -101,9 +119,9 @@ def test_a_check_that_crashed_is_not_tried_again(load, home, notices):
 
 
 def test_kernels_that_stall_are_given_up(load, monkeypatch, notices):
-    monkeypatch.setattr(finding, "_STALL_SECONDS", -1)
+    monkeypatch.setattr(finding, "STALL_SECONDS", -1)
     assert not uses_metal(load()) and "stalled" in notices()[0]
-    monkeypatch.setattr(finding, "_STALL_SECONDS", 30)
+    monkeypatch.setattr(finding, "STALL_SECONDS", 30)
     assert not uses_metal(load(bits=8))
 
 
