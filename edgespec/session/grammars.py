@@ -8,6 +8,10 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from edgespec.errors import InputError, ModelError
+from edgespec.notices import notice
+from edgespec.session.matching import CompiledGrammar
+from edgespec.session.schemas.checking import SchemaCheck
+from edgespec.session.schemas.relaxing import relaxed
 from edgespec.session.settings import Settings
 
 if TYPE_CHECKING:  # which would import MLX, while the command line checks a schema before it loads anything
@@ -18,6 +22,7 @@ if TYPE_CHECKING:  # which would import MLX, while the command line checks a sch
 # One gap in JSON is a space, or a new line and its indent. A model could otherwise go on with whitespace for ever.
 JSON_WHITESPACE = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 _KEPT_GRAMMARS = 16
+_KEPT_SCHEMAS = 64  # one for each running sequence
 
 _compilers: "weakref.WeakKeyDictionary[Model, Any]" = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
@@ -26,14 +31,51 @@ _lock = threading.Lock()
 def answer_rule(settings: Settings) -> str | None:
     """What the settings hold an answer to, as the body of a rule in llguidance's Lark."""
     if settings.schema is not None:
-        given = settings.schema.get("x-guidance")
-        options = (given if isinstance(given, dict) else {}) | JSON_WHITESPACE
-        return json_rule({**settings.schema, "x-guidance": options})
+        return _plan(json.dumps(settings.schema))[0]
     if settings.regex is None:
         return None
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(settings.regex, '')}/" if settings.regex else '""'
+
+
+def answer_check(settings: Settings) -> SchemaCheck | None:
+    """The check that a finished answer still needs, where `answer_rule` holds only part of the schema."""
+    return None if settings.schema is None else _plan(json.dumps(settings.schema))[1]
+
+
+@lru_cache(_KEPT_SCHEMAS)
+def _plan(text: str) -> tuple[str, SchemaCheck | None]:
+    schema = json.loads(text)
+    given = schema.get("x-guidance")
+    options = {"x-guidance": (given if isinstance(given, dict) else {}) | JSON_WHITESPACE}
+    problem = _schema_problem(schema | options)
+    if not problem:
+        return json_rule(schema | options), None
+    if "Unsatisfiable schema" in problem or _schema_problem(options):
+        raise _refusal(problem)
+    try:
+        check = SchemaCheck(schema)
+    except RecursionError:
+        raise InputError("The schema cannot be enforced: it is nested too deeply.") from None
+    rule = json_rule(enforceable_schema(schema) | options)
+    cause = problem_cause(problem).removeprefix("failed to compile JSON schema: ").rpartition(" error: ")[2]
+    notice(f"Part of the schema cannot guide the reply, and is checked at its end ({cause}).")
+    return rule, check
+
+
+def enforceable_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """The part of any JSON Schema that llguidance can enforce. Every value that fits the schema fits the result."""
+    try:
+        return relaxed(schema, lambda part: not _schema_problem(part))
+    except RecursionError:
+        return {}
+
+
+def _schema_problem(schema: dict[str, Any]) -> str:
+    from llguidance import LLMatcher
+
+    return LLMatcher.validate_grammar(f"start: {json_rule(schema)}")
 
 
 def json_rule(schema: dict[str, Any]) -> str:
@@ -59,13 +101,18 @@ def check_answer_grammar(settings: Settings) -> None:
             raise _refusal(problem)
 
 
-def matcher_for(model: "Model", grammar: str) -> "LLMatcher":
-    """A new matcher, at the start of the grammar."""
+def compiled_for(model: "Model", grammar: str) -> CompiledGrammar:
+    """The grammar, compiled for the model's vocabulary and kept for later requests."""
     with _lock:
         if model not in _compilers:
             _compilers[model] = lru_cache(_KEPT_GRAMMARS)(partial(_compile, _vocabulary(model)))
         compile_ = _compilers[model]
-    return compile_(grammar).deep_copy()
+    return compile_(grammar)
+
+
+def matcher_for(model: "Model", grammar: str) -> "LLMatcher":
+    """A new matcher, at the start of the grammar."""
+    return compiled_for(model, grammar).first.deep_copy()
 
 
 def _vocabulary(model: "Model") -> "LLTokenizer":
@@ -80,20 +127,28 @@ def _vocabulary(model: "Model") -> "LLTokenizer":
         raise ModelError(f"The tokenizer of {model.name} cannot be used with a schema or a regex: {error}") from error
 
 
-def _compile(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":
-    from llguidance import LLMatcher
-
-    matcher = LLMatcher(vocabulary, grammar, log_level=0)
-    if matcher.is_error():
-        raise _refusal(matcher.get_error())
-    return matcher
+def _compile(vocabulary: "LLTokenizer", grammar: str) -> CompiledGrammar:
+    compiled = CompiledGrammar(vocabulary, grammar)
+    if compiled.first.is_error():
+        raise _refusal(compiled.first.get_error())
+    return compiled
 
 
 def _refusal(problem: str) -> InputError:
     return InputError(f"The schema or regex cannot be enforced: {problem_cause(problem)}")
 
 
+def matcher_failure(problem: str) -> InputError:
+    """The error for a reply in which llguidance gave up."""
+    if "NoExtension" in problem:
+        return InputError("The schema or regex needs text here that none of this model's tokens can write. Loosen it.")
+    return InputError(
+        f"The schema or regex is too complex to enforce (llguidance: {problem_cause(problem)}). "
+        "Simplify it, above all where one repetition is inside another."
+    )
+
+
 def problem_cause(problem: str) -> str:
-    """llguidance gives a place in the Lark, the cause, and then the Lark itself, which the user never saw."""
-    cause = re.sub(r"^at \d+\(\d+\): ", "", re.split(r"\n\s*\d+ \|", problem)[0])
+    """llguidance gives a place in the Lark, the cause, and then the Lark or its state, which the user never saw."""
+    cause = re.sub(r"^at \d+\(\d+\): ", "", re.split(r"\n\s*\d+ \||\n<(?:state|non-verbose/)>", problem)[0])
     return " ".join(cause.split())[:300]

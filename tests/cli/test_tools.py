@@ -50,7 +50,7 @@ def test_the_terminal_chat_shows_calls_and_takes_their_results(edgespec, actor):
         (("--tools", "missing.json"), "Cannot read missing.json"),
         (("--tools", "notes.txt"), "notes.txt is not JSON"),
         (("--schema", "notes.txt"), "schema in notes.txt is not JSON"),
-        (("--schema", '{"not": {"type": "string"}}'), "cannot be enforced"),
+        (("--schema", '{"$ref": "#/nowhere"}'), "cannot be enforced"),
         (("--template-args", "[1]"), "template_args must be a JSON object"),
         (("--tool-choice", "required"), "no tools"),
         (("--raw", "--no-think"), "--raw cannot be used with"),

@@ -104,8 +104,11 @@ def test_every_beam_matches(tiny):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"schema": {"type": "string", "format": "shoe-size"}}, "format"),
+        ({"schema": {"type": "text"}}, r"not valid at \$.type"),
+        ({"schema": {"type": "string", "minLength": 3, "maxLength": 2}}, "minLength"),
+        ({"schema": {"pattern": "(?=a"}}, "pattern .* is not valid"),
+        ({"schema": {"pattern": "(?=b)((a{999}){999}){999}"}}, "repeat too often"),
+        ({"schema": {"$ref": "https://example.invalid/a.json"}}, "nothing is fetched"),
         ({"schema": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"schema": "{"}, "schema must be a JSON object"),
         ({"schema": {"title": "x" * 2**20}}, "limit of 1 MiB"),

@@ -5,6 +5,7 @@ from dataclasses import replace
 from edgespec import limits
 from edgespec.errors import InputError
 from edgespec.session.engine import Engine
+from edgespec.session.grammars import answer_check
 from edgespec.session.held.held_sequence import HeldSequence, advance
 from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.request import Request
@@ -21,7 +22,10 @@ def beam_search(engine: Engine, request: Request, width: int) -> list[Beam]:
     settings = request.settings.replace(
         **_UNFILTERED, strategy="target_match", draft_tokens=0, logprobs=2 * width, filtered_logprobs=True
     )
-    root = HeldSequence(engine, engine.new_state(replace(request, settings=settings)))
+    check, mismatches = answer_check(settings), []
+    # The schema stays as a grammar only, so that an ending that breaks the rest of it costs one beam and not all.
+    request = replace(request, settings=settings.replace(schema=None), grammar=request.answer_grammar)
+    root = HeldSequence(engine, engine.new_state(request))
     live = {root: 0.0}  # each with the sum of its log-probabilities
     done: list[Beam] = []
     try:
@@ -33,12 +37,20 @@ def beam_search(engine: Engine, request: Request, width: int) -> list[Beam]:
                 for (parent, total), (chunk,) in zip(live.items(), advance(list(live)), strict=True)
                 for token, logprob in (chunk.logprobs.top if chunk.logprobs else ())
             ]
-            parents, live = live, _best(sorted(candidates, key=lambda each: -each[0]), before, width, done)
+            ended: list[Beam] = []
+            parents, live = live, _best(sorted(candidates, key=lambda each: -each[0]), before, width, ended)
+            for beam in ended:
+                if check and beam.finish_reason == "eos" and (mismatch := check.mismatch(beam.text)):
+                    mismatches.append(mismatch)
+                else:
+                    done.append(beam)
             for parent in parents:
                 parent.close(keep=parent is root)
     finally:
         for sequence in live:
             sequence.close(keep=False)
+    if mismatches and not done:
+        raise mismatches[0]
     return sorted(done, key=lambda beam: -beam.score)[:width]
 
 

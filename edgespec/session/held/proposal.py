@@ -53,5 +53,5 @@ class Proposal:
     def _judge(self) -> tuple[Flight, Verdict]:
         if self._judged is None:
             self._judged = self._decoder.try_draft(self._state, self._draft)
-        check_token(self._judged[1].tokens[-1])
+        check_token(self._judged[1].tokens[0])
         return self._judged

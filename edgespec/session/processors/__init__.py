@@ -1,9 +1,7 @@
 """Logit processors: what makes a row's logits depend on the tokens before it."""
 
-from functools import partial
-
 from edgespec.models.model import Model
-from edgespec.session.grammars import matcher_for
+from edgespec.session.grammars import compiled_for
 from edgespec.session.processors.grammar import Grammar
 from edgespec.session.processors.penalties import Penalties, has_penalties
 from edgespec.session.processors.protocol import LogitProcessor
@@ -19,7 +17,7 @@ def processors_for(model: Model, request: Request) -> list[LogitProcessor]:
     opened = request.parser is not None and request.parser.is_thinking
     phase = Phase.first(model.tokenizer, request.thinking, opened=opened)
     if grammar := request.answer_grammar:
-        processors.append(Grammar(partial(matcher_for, model, grammar), phase, model.width))
+        processors.append(Grammar(compiled_for(model, grammar), phase, model.width))
     if request.thinking and request.settings.think_budget is not None:
         processors.append(ThinkBudget(phase, request.settings.think_budget))
     return processors

@@ -1,9 +1,8 @@
 """The logit processor that holds an answer to a grammar. Thinking before the answer stays free."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import mlx.core as mx
@@ -11,34 +10,33 @@ import numpy as np
 
 from edgespec.errors import InputError
 from edgespec.models.tokenizer import Tokenizer
+from edgespec.session.grammars import matcher_failure
+from edgespec.session.matching import CompiledGrammar, Cursor
 from edgespec.session.processors.protocol import by_column, known
 from edgespec.session.processors.thinking import Phase
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 _MOST_BLANK_TOKENS = 2  # between the end of thinking and the answer
 _overruns: WeakKeyDictionary[Tokenizer, dict[str, list[int]]] = WeakKeyDictionary()
 
 
 class Place:
-    """The state after some tokens. Its matcher is never advanced or rolled back, so no mask can be stale."""
+    """The state after some tokens."""
 
-    def __init__(self, start: Callable[[], "LLMatcher"], phase: Phase, matcher: "LLMatcher | None", width: int) -> None:
-        self._start, self._phase, self._width = start, phase, width
-        self._matcher = matcher  # None while it thinks, and after a token that the grammar does not allow
+    def __init__(self, grammar: CompiledGrammar, phase: Phase, cursor: Cursor | None, width: int) -> None:
+        self._grammar, self._phase, self._width = grammar, phase, width
+        self._cursor = cursor  # None while it thinks, and after a token that the grammar does not allow
         self._latest: tuple[int, Place] | None = None  # the drafter, the target and the commit all take this step
 
     @property
     def is_lost(self) -> bool:
-        return self._matcher is None and self._phase.name == "answer"
+        return self._cursor is None and self._phase.name == "answer"
 
     def after(self, token: int) -> "Place":
         if token in self._phase.tokenizer.end_tokens:
             return self
         if self._latest is None or self._latest[0] != token:
             phase = self._phase.after(token)
-            self._latest = token, Place(self._start, phase, self._matcher_after(token, phase), self._width)
+            self._latest = token, Place(self._grammar, phase, self._cursor_after(token, phase), self._width)
         return self._latest[1]
 
     def leave(self, token: int) -> "Place":
@@ -51,10 +49,8 @@ class Place:
         """[width + 1] of bool: the tokens that may come next. The last slot stands for ids past the width."""
         mask, phase = np.zeros(self._width + 1, bool), self._phase
         tokenizer = phase.tokenizer
-        if self._matcher is not None:
-            allowed = self._matcher.compute_logit_bias()
-            if not self._matcher.is_error():
-                mask[:-1] = np.frombuffer(allowed, np.uint8, self._width)
+        if self._cursor and self._cursor.allowed:
+            mask[:-1] = np.frombuffer(self._cursor.allowed, np.uint8, self._width)
         if phase.name == "undecided":
             mask[tokenizer.encode(phase.opening[len(phase.text.lstrip()) :])[0]] = True
         elif phase.name == "thinking":
@@ -66,17 +62,21 @@ class Place:
             mask[:] = True  # no token of such a row is ever emitted
         return mask
 
-    @cached_property
-    def forced(self) -> list[int]:
-        return self._matcher.compute_ff_tokens() if self._matcher is not None and self._phase.name == "answer" else []
+    def require_mask(self) -> None:
+        """Raise llguidance's error, if it gives up here."""
+        if self._cursor and not self._cursor.allowed and self._cursor.problem:
+            raise matcher_failure(self._cursor.problem)
 
-    def _matcher_after(self, token: int, phase: Phase) -> "LLMatcher | None":
+    @property
+    def forced(self) -> list[int]:
+        return self._cursor.forced if self._cursor and self._phase.name == "answer" else []
+
+    def _cursor_after(self, token: int, phase: Phase) -> Cursor | None:
         if phase.name == "closed":
-            return self._start()
-        if phase.name == "thinking" or self._matcher is None:
+            return Cursor(self._grammar)
+        if phase.name == "thinking" or self._cursor is None:
             return None
-        matcher = self._matcher.deep_copy()
-        return matcher if matcher.try_consume_tokens([token]) else None
+        return self._cursor.after(token)
 
 
 class Grammar:
@@ -84,13 +84,14 @@ class Grammar:
 
     needs_sync = True
 
-    def __init__(self, start: Callable[[], "LLMatcher"], phase: Phase, width: int) -> None:
-        """`start` gives a new matcher, and `phase` is that of the reply's first token."""
-        self._first = lambda: Place(start, phase, None if phase.name == "thinking" else start(), width)
+    def __init__(self, grammar: CompiledGrammar, phase: Phase, width: int) -> None:
+        """`phase` is that of the reply's first token."""
+        self._first = lambda: Place(grammar, phase, None if phase.name == "thinking" else Cursor(grammar), width)
         self._place = self._first()
         self._tokens: list[int] = []
 
     def adjust(self, logits: mx.array, draft: mx.array, first: int, ids: mx.array | None = None) -> mx.array:
+        self._place.require_mask()  # a failure after a draft token only leaves its row empty
         places = [self._place]
         for token in known(draft, first + len(logits) - 1):
             places.append(places[-1].after(token))

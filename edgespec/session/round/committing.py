@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edgespec.errors import EdgespecError
+from edgespec.errors import EdgespecError, InputError
 from edgespec.mlx_kernels import Verdict, check_token
+from edgespec.session.grammars import answer_check
 from edgespec.session.output.parser import Parsed
 from edgespec.session.results import TARGET, Chunk, Logprobs
 from edgespec.session.round.drafting import Draft, accept
@@ -26,14 +27,17 @@ class Commit:
 
 
 def commit(part: Part, draft: Draft, verdict: Verdict, scores: Scores) -> Commit | EdgespecError:
-    """A sequence for which no token could be drawn is left as it was before the round, and gets an error."""
+    """A sequence whose next token cannot be drawn, or would end a wrong answer, stays as it was and gets an error."""
     state = part.state
     try:
-        check_token(verdict.tokens[-1])
+        check_token(verdict.tokens[0])
+        if mismatch := _mismatch(state, verdict.tokens[:1]):
+            raise mismatch
     except EdgespecError as error:
         state.caches.target.restore(part.mark)
         accept(state, draft, 0)
         return error.with_traceback(None)
+    verdict = _before_any_failure(state, verdict)
     logprobs, texts = logprobs_of(part, scores, verdict.tokens), []
     for token, its_logprobs in zip(verdict.tokens, logprobs, strict=True):
         texts.append(state.append(token, its_logprobs))
@@ -44,6 +48,27 @@ def commit(part: Part, draft: Draft, verdict: Verdict, scores: Scores) -> Commit
     state.commit_rows(part.mark, part.tokens.size, kept, part.features)
     accept(state, draft, accepted)
     return Commit(state, draft, verdict.tokens[:kept], accepted, texts, logprobs)
+
+
+def _before_any_failure(state: SequenceState, verdict: Verdict) -> Verdict:
+    """Leave a last token that fails to the next round, so that a draft changes nothing about where a reply fails."""
+    *before, last = verdict.tokens
+    fails = before and (last < 0 or _mismatch(state, verdict.tokens))
+    return Verdict(before, len(before) - 1, ended=False) if fails else verdict
+
+
+def _mismatch(state: SequenceState, tokens: list[int]) -> InputError | None:
+    """The error for an answer that would break its schema if it ended with these tokens."""
+    check = answer_check(state.settings) if tokens[-1] in state.model.tokenizer.end_tokens else None
+    if check is None:
+        return None
+    writer = state.writer.fork()
+    for token in tokens:
+        if not writer.finish_reason:
+            writer.add(token)
+    if writer.finish_reason != "eos" or writer.begun.tool_calls:
+        return None
+    return check.mismatch(writer.begun.text + writer.reply(state.tally.stats).text)
 
 
 def chunks_of(done: Commit, ended: float) -> list[Chunk]:
