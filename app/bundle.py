@@ -12,12 +12,15 @@ from PySide6.QtGui import QImageWriter
 
 import edgespec
 
+from .finder import BUNDLE_VARIABLE, PRIVATE_FOLDERS
 from .ui.icons import logo
 
 _IDENTIFIER = "org.edgespec.app"
 _CHAT_TYPE = "org.edgespec.chat"
 _ICON_SIZES = {b"ic11": 32, b"ic12": 64, b"ic07": 128, b"ic08": 256, b"ic09": 512, b"ic10": 1024}
-_KEPT_VARIABLES = ("EDGESPEC_HOME", "HF_HOME", "HF_HUB_CACHE")  # an app started from Finder gets none of the shell's
+# An app started from Finder gets none of the shell's variables.
+_KEPT_VARIABLES = ("EDGESPEC_HOME", "HF_HOME", "HF_HUB_CACHE", "PYTHONPATH")
+_ALERT = ("on run argv", 'display alert "edgespec cannot start" message (item 1 of argv)', "end run")
 
 
 def write_bundle(folder: Path) -> Path:
@@ -38,11 +41,21 @@ def write_bundle(folder: Path) -> Path:
 
 def _launcher() -> bytes:
     exports = [f"export {name}={shlex.quote(os.environ[name])}" for name in _KEPT_VARIABLES if name in os.environ]
+    python = f"{shlex.quote(sys.executable)} -P"
+    remedy = (
+        f"It could not run {sys.executable}. {PRIVATE_FOLDERS} "
+        "Or put edgespec in another folder, and from there run `edgespec app --install` again."
+    )
+    alert = shlex.join(["osascript", *(word for line in _ALERT for word in ("-e", line)), remedy])
     lines = [
         "#!/bin/sh",
-        'export CFProcessPath="$0"',  # or the main bundle, which names the app and takes its files, would be Python's
         *exports,
-        f'exec {shlex.quote(sys.executable)} -P -m edgespec_app "$@"',
+        f"if ! {python} -c 'import edgespec, edgespec_app'; then",  # Finder would show nothing of that failure
+        f"  {alert}",
+        "  exit 1",
+        "fi",
+        f'export {BUNDLE_VARIABLE}="$0"',  # or the main bundle, which names the app and takes its files, is Python's
+        f'exec {python} -m edgespec_app "$@"',
     ]
     return os.fsencode("\n".join(lines) + "\n")
 

@@ -15,6 +15,7 @@ import edgespec
 
 from .bundle import write_bundle
 from .engine import sentence_for
+from .finder import allow_more_open_files, explain_refusal
 from .ui.formulas import stop_typesetting
 from .ui.icons import logo
 from .ui.window import Window
@@ -59,12 +60,15 @@ def run(files: list[Path]) -> int:
     """Show the window until it is closed, and return the exit status."""
     if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"))):
         raise edgespec.InputError("The app needs a display, and there is none. Use `edgespec chat` in a terminal.")
+    allow_more_open_files()
     application = Application()
     workspace = Workspace()
     window = Window(workspace)
 
     # Qt sends here whatever a click raises, such as a full disk.
     sys.excepthook = lambda kind, error, trace: workspace.failed.emit(sentence_for(error))
+    for source in (workspace, workspace.loader):
+        source.failed.connect(lambda sentence: explain_refusal(sentence, workspace.noticed.emit))
     wake, woken = _close_on_signals(window)
     application.open_files_with(window.files.open)
     window.start(files)

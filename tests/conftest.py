@@ -1,13 +1,15 @@
-import dataclasses
 import functools
 import gc
 import logging
 import os
 import shutil
 import sys
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.metal import EMULATOR_VARIABLE, STARTUP, adjust_metal
 
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or the newest Macs multiply float32 matrices with fewer bits
@@ -21,11 +23,27 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--emulate-metal", action="store_true", help="On Linux, load every model on the Metal back end.")
+
+
+def pytest_configure(config):
+    """Sets the Metal back end up for the tests, here and in the processes that they start."""
+    from edgespec.models.backends import BACKENDS
+
+    if config.getoption("--emulate-metal"):
+        programs = tempfile.TemporaryDirectory(prefix="emulator-")
+        config.add_cleanup(programs.cleanup)
+        os.environ[EMULATOR_VARIABLE] = programs.name
+    adjust_metal(BACKENDS)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+
+
 def pytest_sessionstart():
     """An install goes on when the extension fails to build, and then its tests would only skip."""
     from edgespec.mlx_kernels.backend import native_problem
 
-    if os.environ.get("CI") and sys.platform == "linux" and native_problem():
+    if os.environ.get("CI") and sys.platform == "linux" and EMULATOR_VARIABLE not in os.environ and native_problem():
         pytest.exit(native_problem(), 1)
 
 
@@ -39,15 +57,14 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def shared_home(tmp_path_factory):
     """Keeps fixtures of a wider scope out of the user's own folders. A Mac checks its kernels here, once."""
-    from edgespec.mlx_kernels import prepare
-    from edgespec.models.backends import BACKENDS
+    from edgespec.mlx_kernels import guard, prepare
     from edgespec.storage import cache_folder
 
     with pytest.MonkeyPatch.context() as patch:
-        # Or on a Mac the clock would decide, for each tiny model, whether it is exact and whether a notice is said.
-        patch.setitem(BACKENDS, "metal", dataclasses.replace(BACKENDS["metal"], weighs_exactness=False))
         patch.setenv("EDGESPEC_HOME", str(tmp_path_factory.mktemp("shared-home")))
-        prepare()
+        with patch.context() as racing:  # the kernels are compared, but no clock decides whether they are tested
+            racing.setattr(guard, "race", lambda fused, plain: [1.0, 1.0])
+            prepare()
         yield cache_folder()
 
 

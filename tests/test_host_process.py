@@ -25,7 +25,7 @@ def state():
         "warnings": repr(warnings.filters),
         "collector": (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count()),
         "generators": (hash(random.getstate()), np.random.get_state()[1].tolist(), mx.random.state[0].tolist()),
-        "operations": {name: id(value) for name, value in vars(mx.fast).items()},
+        "operations": {name: id(value) for name, value in vars(mx.fast).items() if name != "metal_kernel"},
         "paths": (os.getcwd(), sys.path.copy()),
         "finders": [repr(finder) for finder in sys.meta_path if "edgespec" in type(finder).__module__.split(".")],
     }

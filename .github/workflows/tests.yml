@@ -23,6 +23,13 @@ jobs:
       - uses: actions/checkout@v4
       - run: .ci/run
 
+  wheels:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx install uv && .ci/wheels
+
   macos:
     runs-on: macos-15 # Apple Silicon
     timeout-minutes: 45

@@ -38,7 +38,19 @@ def test_the_launcher_starts_this_python_with_the_shells_folders(tmp_path, monke
     monkeypatch.setenv("HF_HOME", "/Volumes/My Disk")
     launcher = write_bundle(tmp_path) / "Contents/MacOS/edgespec"
     printed = subprocess.check_output([launcher], env={}, text=True)
-    assert printed == f"{launcher}|/Volumes/My Disk|-P -m edgespec_app\n"
+    assert printed.splitlines()[-1] == f"{launcher}|/Volumes/My Disk|-P -m edgespec_app"
+
+
+def test_a_launcher_that_cannot_read_its_installation_says_how_to_allow_that(tmp_path, monkeypatch):
+    python = tmp_path / "Documents" / 'it\'s a "$python"'
+    (tmp_path / "osascript").write_text('#!/bin/sh\nfor word; do echo "$word"; done\n')
+    (tmp_path / "osascript").chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    launcher = write_bundle(tmp_path) / "Contents/MacOS/edgespec"
+    done = subprocess.run([launcher], env={"PATH": tmp_path}, capture_output=True, text=True)
+    *script, message = done.stdout.splitlines()
+    assert done.returncode == 1 and any(line.startswith("display alert") for line in script)
+    assert str(python) in message and "start the app from Terminal" in message
 
 
 def test_installing_needs_a_mac(tmp_path, monkeypatch):

@@ -123,6 +123,15 @@ def test_the_preset_is_smaller_where_the_gpu_gets_little_or_there_is_none(monkey
     assert "SmolLM2" in edgespec.recommended_preset().model
 
 
+@pytest.mark.parametrize(("row", "chip"), [("M1, M2", 2), ("Later chips", 4)])
+def test_the_readme_gives_the_size_of_each_macs_first_download(monkeypatch, pytestconfig, row, chip):
+    sizes = []
+    for gibibytes in (8, 16, 24, 32, 64):
+        be_a_mac(monkeypatch, f"Apple M{chip}", gibibytes, 0.75)
+        sizes.append(f"{edgespec.recommended_preset().download_bytes / 1e9:g} GB")
+    assert f"| {row} | {' | '.join(sizes)} |" in (pytestconfig.rootpath / "README.md").read_text()
+
+
 def be_a_mac(monkeypatch, chip, gibibytes, share):
     device = {"device_name": chip, "max_recommended_working_set_size": int(gibibytes * 2**30 * share)}
     monkeypatch.setattr("edgespec.models.machine.is_apple_silicon", lambda: True)

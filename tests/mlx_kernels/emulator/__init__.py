@@ -1,6 +1,8 @@
 """Runs the text that MLX generates for `mx.fast.metal_kernel`, on a Linux CPU. docs/kernels.md says what it checks."""
 
+import hashlib
 import math
+import os
 import re
 import shutil
 import struct
@@ -44,9 +46,9 @@ class Emulator:
         self.reordered = False  # a GPU that sums a matrix product in another order
         self.contracting = False  # a compiler that fuses a multiply with an add wherever it can; nothing is checked
         self._folder = folder
-        self._programs = {}
         self._runtime = folder / "runtime.o"
-        _run([GCC, "-std=c++20", "-O2", "-c", HERE / "runtime.cpp", "-o", self._runtime])
+        if not self._runtime.exists():
+            _run([GCC, "-std=c++20", "-O2", "-c", HERE / "runtime.cpp", "-o", self._runtime])
 
     def metal_kernel(self, name, input_names, ensure_row_contiguous=True, **definition):
         kernel = _metal_kernel(name=name, input_names=input_names, **definition)
@@ -75,16 +77,16 @@ class Emulator:
         return launch
 
     def _program(self, text):
-        key = text, self.contracting
-        if key not in self._programs:
-            program = self._folder / f"kernel{len(self._programs)}"
+        built = self._folder / hashlib.sha256(repr((text, self.contracting)).encode()).hexdigest()
+        if not built.exists():
+            program = built.with_suffix(f".{os.getpid()}")  # other processes may share the folder
             header = ["-include", HERE / "metal.h", "-"]
             _run([CLANG, *_AS_OPENCL.split(), *header], _as_opencl(text).encode())
             flags = f"-x c++ -c {_AS_METAL} {_CONTRACTING if self.contracting else _CHECKED}".split()
             _run([GCC, *flags, "-o", f"{program}.o", *header], _as_cpp(text).encode())
             _run([GCC, f"{program}.o", self._runtime, "-static", "-o", program])  # which starts sooner
-            self._programs[key] = program
-        return self._programs[key]
+            program.replace(built)
+        return built
 
 
 def _generated(kernel, inputs, **launch):
