@@ -33,7 +33,16 @@ def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path, notices, text):
 @pytest.mark.parametrize(
     ("text", "encoding", "named"),
     [
-        *((text, "cp1252", "Windows-1252") for text in ("café “x”", "José", "It’s 5€", "a b. " * 50_000 + "Größe")),
+        *((text, "cp1252", "Windows-1252") for text in ("It’s 5€", "Ça va très bien, où êtes-vous ?")),
+        # Other code pages have these few letters at the same bytes, so any of them may be named.
+        *((text, "cp1252", "is not UTF-8") for text in ("café “x”", "José", "a b. " * 50_000 + "Größe")),
+        ("名前,住所\n髙橋,東京都港区①\n", "cp932", "Shift JIS"),
+        ("明天上午九点在三楼开会，请准时参加。\n", "gbk", "GB 18030"),
+        ("明天上午九點在三樓開會，請準時參加。\n", "big5", "Big5"),
+        ("내일 오전 아홉 시에 회의가 있습니다.\n", "cp949", "EUC-KR"),
+        ("Завтра в девять утра будет собрание.\n", "cp1251", "Windows-1251"),
+        ("Zítra v devět hodin začíná schůze, přijďte všichni včas. Už se těšíme.\n", "cp1250", "Windows-1250"),
+        ("Jutro o dziewiątej zaczną się zajęcia, proszę przyjść wcześniej.\n", "iso8859-2", "Latin-2"),
         *((text, "utf-16-le", "UTF-16") for text in ("“Quoted” text\n", "東京 is a city.", "Привет, как дела?\n")),
     ],
     ids=lambda text: ascii(text[:9]),

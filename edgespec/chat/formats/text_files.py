@@ -1,4 +1,4 @@
-"""Text as people really save it: in Unicode or Windows-1252, with or without a byte-order mark, with any line ends."""
+"""Text as people really save it: in Unicode or a code page, with or without a byte-order mark, with any line ends."""
 
 import contextlib
 import os
@@ -10,8 +10,17 @@ from edgespec.errors import InputError
 from edgespec.notices import notice
 
 _CERTAIN = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three have a byte-order mark
-# With any more candidates, chardet takes short Windows-1252 for one of them.
-_GUESSED = {"cp1252": "Windows-1252"} | {f"utf-{n}-{end}": f"UTF-{n}" for n in (16, 32) for end in ("le", "be")}
+# With all its encodings as candidates, chardet takes short Windows-1252 for a rare one.
+_GUESSED = {
+    "cp1252": "Windows-1252",
+    "cp1250": "Windows-1250",
+    "cp1251": "Windows-1251",
+    "iso8859-2": "Latin-2",
+    "cp932": "Shift JIS",
+    "gb18030": "GB 18030",
+    "cp949": "EUC-KR",
+    "big5hkscs": "Big5",
+} | {f"utf-{n}-{end}": f"UTF-{n}" for n in (16, 32) for end in ("le", "be")}
 
 
 def read_text(path: str | os.PathLike[str], *, limit: int = limits.PROMPT_BYTES) -> str:
