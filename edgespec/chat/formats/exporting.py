@@ -5,29 +5,45 @@ import os
 import re
 from pathlib import Path
 
+from edgespec import limits
 from edgespec.chat.attachments import fenced
 from edgespec.chat.formats.json_form import conversation_to_dict
+from edgespec.chat.formats.text_files import read_bytes
 from edgespec.chat.messages import Conversation
 from edgespec.chat.openai_form import message_to_openai
 from edgespec.errors import InputError
 from edgespec.pictures import Picture
 from edgespec.session.output.tool_calls import call_text
-from edgespec.session.saving.state_file import write_state, writing
+from edgespec.session.saving.state_file import check_replaceable, check_state_path, write_state, writing
 
 SUFFIXES = {".md": "markdown", ".markdown": "markdown", ".txt": "markdown", ".json": "json", ".edgespec": "edgespec"}
 _FENCE = re.compile(r"^ {0,3}(`{3,}(?=[^`]*?$)|~{3,})(.*)$", re.MULTILINE)
+_MARKDOWN_START = re.compile(rb"(# .*\n\n)?## (System|User|Assistant|Tool)\n|\n\Z")  # an empty chat is one line end
+_JSON_KEYS = {"title", "model", "tools", "messages"}
 
 
 def export_conversation(conversation: Conversation, path: str | os.PathLike[str], *, format: str | None = None) -> None:
-    """Write "markdown", "json" or an "edgespec" file without caches. By default the suffix names the format."""
+    """Write "markdown", "json" or an "edgespec" file without caches. By default the suffix names the format.
+
+    An existing file is replaced only if it is empty, or is a chat in that format.
+    """
     path = Path(path)
-    format = format or SUFFIXES.get(path.suffix.lower())
+    format = format or SUFFIXES.get(path.suffix.lower(), "")
+    check_destination(path, format)
     if format == "edgespec":
         write_state(path, {"kind": "chat", "conversation": conversation_to_dict(conversation)}, {})
+    else:
+        write_text(path, to_markdown(conversation) if format == "markdown" else to_json(conversation))
+
+
+def check_destination(path: Path, format: str) -> None:
+    """Refuse a path that cannot be written, or a file of another kind than this format."""
+    if format == "edgespec":
+        check_state_path(path)
     elif format == "markdown":
-        write_text(path, to_markdown(conversation))
+        check_replaceable(path, "a chat that edgespec wrote as Markdown", _is_markdown_chat)
     elif format == "json":
-        write_text(path, to_json(conversation))
+        check_replaceable(path, "a chat in JSON", _is_json_chat)
     else:
         raise InputError(f"Cannot tell how to write {path}. Use Markdown (.md), JSON (.json) or .edgespec.")
 
@@ -58,6 +74,20 @@ def to_markdown(conversation: Conversation) -> str:
         blocks += [fenced(call_text(call)) for call in message.tool_calls]
     blocks += [f"[{_label(picture)}]: {picture.data_url}" for picture in conversation.pictures.values()]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _is_markdown_chat(path: Path) -> bool:
+    return bool(_MARKDOWN_START.match(read_bytes(path, limits.IMPORT_BYTES)))
+
+
+def _is_json_chat(path: Path) -> bool:
+    data = read_bytes(path, limits.IMPORT_BYTES)
+    try:
+        whole = json.JSONDecoder().raw_decode(data.decode())[0] if path.suffix.lower() == ".jsonl" else json.loads(data)
+    except (ValueError, RecursionError):
+        return False
+    first = whole[0] if isinstance(whole, list) and whole else whole
+    return isinstance(first, dict) and "messages" in first and first.keys() <= _JSON_KEYS
 
 
 def _label(picture: Picture) -> str:

@@ -8,7 +8,7 @@ import math
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -124,6 +124,7 @@ class StateFile:
 
 def write_state(path: str | os.PathLike[str], record: dict[str, Any], sections: Mapping[str, Section]) -> None:
     """Write a state file. Whatever goes wrong, an earlier file at `path` stays whole."""
+    check_state_path(Path(path))
     start = _START.pack(MAGIC, VERSION)
     record_frame, record_crc = _frame(record, zlib.crc32(start))
     if len(record_frame) > limits.IMPORT_BYTES:  # it could not be read again
@@ -172,14 +173,31 @@ def read_state(path: str | os.PathLike[str]) -> StateFile:
 def writing(path: Path) -> Iterator[BinaryIO]:
     """`replacing`, for a path that a user chose: every failure is an edgespec error that names it."""
     try:
-        check_writable(path)
+        _check_writable(path)
         with replacing(path) as file:
             yield file
     except OSError as error:
         raise EdgespecError(f"Cannot write {path}: {error.strerror}. Any earlier file is unchanged.") from error
 
 
-def check_writable(path: Path) -> None:
+def check_state_path(path: Path) -> None:
+    """Refuse a path that a state file cannot be written to."""
+    check_replaceable(path, "a state file", _is_state_file)
+
+
+def check_replaceable(path: Path, kind: str, is_of_kind: Callable[[Path], bool]) -> None:
+    """Refuse a path that cannot be written, or a file that would be missed: one that is neither empty nor of a kind."""
+    _check_writable(path)
+    if os.path.isfile(path) and path.stat().st_size and not is_of_kind(path):  # noqa: PTH113 (as below)
+        raise InputError(f"{path} exists, and is not {kind}. Give another name, or delete it first.")
+
+
+def _is_state_file(path: Path) -> bool:
+    with _reading(path) as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def _check_writable(path: Path) -> None:
     """Refuse a path that can never be written, so that a caller can find out before doing the work."""
     folder = Path(os.path.realpath(path)).parent
     if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113 (Path's raise on a long name)
