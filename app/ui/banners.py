@@ -49,25 +49,26 @@ class Banners(Box):
     def error(self, sentence: str) -> None:
         self._add(sentence, "error", Symbol("alert", "danger"))
 
+    def dismiss(self, sentence: str) -> None:
+        """Take a sentence away, if it is there."""
+        if sentence in self.shown:
+            discard(self.shown.pop(sentence))
+            self._present()
+
     def dismiss_all(self) -> None:
         for sentence in list(self.shown):
-            self._dismiss(sentence)
+            self.dismiss(sentence)
 
     def _add(self, sentence: str, look: str, symbol: Symbol) -> None:
-        if sentence in self.shown:
-            self._dismiss(sentence)
+        self.dismiss(sentence)
         text = Label(sentence if len(sentence) <= _LONGEST else sentence[:_LONGEST] + "…", wrap=True)
         text.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         text.setMinimumWidth(1)  # or a long path would widen the window
-        close = Button("Dismiss", lambda: self._dismiss(sentence), "quiet", "close")
+        close = Button("Dismiss", lambda: self.dismiss(sentence), "quiet", "close")
         self.shown[sentence] = Box(row(symbol, text, close, spacing=10, margins=(14, 6, 6, 6), grow=text), look)
         self._stack.addWidget(self.shown[sentence])
         self._present()
         announce(self, sentence)
-
-    def _dismiss(self, sentence: str) -> None:
-        discard(self.shown.pop(sentence))
-        self._present()
 
     def _present(self) -> None:
         loading, progress = self._loader.loading, self._loader.progress

@@ -12,7 +12,7 @@ from ..preferences import Unsent
 from ..wording import model_name
 from ..workspace import Workspace
 from .composer import Composer
-from .controls import Box, Button, Label, Logo, centred, column, row
+from .controls import Box, Button, Label, Logo, Symbol, centred, column, row
 from .transcript import TEXT_WIDTH, Transcript
 
 _STARTERS = {
@@ -44,7 +44,11 @@ class ChatPage(Box):
         self._stack = QStackedWidget()
         self._stack.addWidget(self._welcome)
         self._stack.addWidget(self.transcript)
-        composer = centred(self.composer, TEXT_WIDTH + 16, (20, 0, 20, 18))
+        self._view_notice = Label(look="caption", wrap=True)
+        self._view_notice.setMinimumWidth(1)  # or a long name would widen the window
+        line = row(Symbol("info", "accent"), self._view_notice, margins=(12, 7, 12, 7), grow=self._view_notice)
+        self._outgrown = Box(line, "notice")
+        composer = centred(Box(column(self._outgrown, self.composer, spacing=6)), TEXT_WIDTH + 16, (20, 0, 20, 18))
         self.setLayout(column(self._stack, composer, spacing=0, grow=self._stack))
         self.setFocusProxy(self.composer)
 
@@ -60,6 +64,8 @@ class ChatPage(Box):
         self.composer.present_thinking(self._thinks())
         ready = f"{model_name(loaded.choice.model)} is ready. " if loaded else ""
         self._model.setText(f"{ready}Your chats stay on this computer.")
+        self._view_notice.setText(workspace.chat.conversation.view_notice)
+        self._outgrown.setVisible(bool(self._view_notice.text()))
         self.present_text(tinted)
         self.present_context()
 
@@ -67,7 +73,10 @@ class ChatPage(Box):
         messages = self._workspace.messages
         self._stack.setCurrentWidget(self.transcript if messages else self._welcome)
         versions, busy = self._workspace.chat.versions, self._workspace.job is not None
-        self.transcript.present(messages, versions, busy=busy, status=self._status(), tinted=tinted)
+        first = self._workspace.chat.conversation.first_in_view
+        self.transcript.present(
+            messages, versions, first_in_view=first, busy=busy, status=self._status(), tinted=tinted
+        )
 
     def present_context(self) -> None:
         stats, loaded = self._workspace.chat.stats, self._workspace.loader.loaded

@@ -114,7 +114,7 @@ class Composer(Box):
         self._pictures = Gallery(QSize(64, 64), 6, self._detach_picture)
         self._ring, self._context = Ring(), Label(look="caption")
         self._meter = Box(row(self._ring, self._context, spacing=5))
-        self._meter.setToolTip("Tokens in the chat and in this message. Past the limit, the oldest turns are left out.")
+        self._meter.setToolTip("Tokens in the chat and this message. Past the limit, old turns go first, files last.")
         self._context.setAccessibleDescription("Context used")
         self._send = Button("Send", lambda: (self.stopped if self._busy else self.submitted).emit(), "send", "send")
         attach = Button("Attach pictures, PDFs or text files", self.attach_clicked.emit, "icon", "attach")

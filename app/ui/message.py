@@ -14,7 +14,7 @@ from ..versions import Versions
 from ..wording import counted, model_name
 from .composer import Editor
 from .controls import Box, Button, CopyButton, ShortLabel, clear, column, discard, row
-from .message_parts import AttachmentChip, Pager, TextBox, clipped
+from .message_parts import AttachmentChip, Pager, TextBox, ViewEdge, clipped
 from .pictures import Gallery
 from .plain_text import PlainView, TextView
 from .text import MarkdownView
@@ -43,6 +43,9 @@ class MessageView(QWidget):
             self._pager.setVisible(versions is not None)
             if versions:
                 self._pager.present(versions)
+
+    def present_first_in_view(self, is_first: bool) -> None:
+        """Show whether the model's view of the chat begins here, which it does only at a message of the user's."""
 
     def highlight(self, query: str) -> int:
         """Mark the words of a search, and return how far down the first is."""
@@ -79,7 +82,8 @@ class PromptView(MessageView):
         self._pictures = Gallery(QSize(144, 108), 3)
         self._reading = Box(column(row(None, self._pictures), self._files, bubble, buttons, spacing=2))
         self._editing: Box | None = None
-        self._layout = column(self._reading)
+        self._edge = ViewEdge()
+        self._layout = column(self._edge, self._reading)
         self.setLayout(self._layout)
         theme.changed.connect(self._fit_bubble)
         self._clip()
@@ -91,6 +95,9 @@ class PromptView(MessageView):
         self._pictures.present(message.images)
         self._bubble.setVisible(bool(self._typed or not (message.images or message.content)))
         self._edit.setEnabled(not busy)
+
+    def present_first_in_view(self, is_first: bool) -> None:
+        self._edge.setVisible(is_first)
 
     def _clip(self) -> None:
         self._typed, attachments = Attachment.split(self.message.content)
@@ -123,7 +130,7 @@ class PromptView(MessageView):
         editor.setPlainText(self._typed)
 
         def submit() -> None:
-            text = Attachment.join(editor.text(), Attachment.split(self.message.content)[1])
+            text = Attachment.join(editor.text(), self.message.files)
             if text.strip() and self._edit.isEnabled():
                 self._end_editing()
                 self.asked.emit(Request("edit", text, self.index, self.message.images))

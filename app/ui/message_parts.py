@@ -37,6 +37,14 @@ class Pager(Box):
         self.turned.emit(self._versions.chats[self._versions.shown + step])
 
 
+class ViewEdge(Box):
+    """A line across the chat, below the turns that no longer fit the context."""
+
+    def __init__(self) -> None:
+        super().__init__(row(None, Label("The model no longer sees the messages above", "caption"), None), "edge")
+        self.hide()
+
+
 class TextBox(Box):
     """A call of a tool, its result or an attached file, as plain text."""
 

@@ -36,6 +36,7 @@ class Transcript(Scroller):
         self._busy = self._tinted = False
         self._status: str | None = None
         self._versions: dict[int, Versions] = {}
+        self._first_in_view = 0
         self._query = ""
         self._from_end: int | None = 0  # the distance from the end to hold as the contents grow, if any
         self._to_end = Button("Scroll to the end", self.follow, "round", "down")
@@ -84,12 +85,14 @@ class Transcript(Scroller):
         busy: bool,
         status: str | None,
         tinted: bool,
+        first_in_view: int = 0,
     ) -> None:
         """`status` is None unless the last message is being written."""
         streaming = status is not None and self._status is not None
-        only_last = streaming and (len(messages), tinted) == (len(self._messages), self._tinted) and bool(self._views)
+        alike = (len(messages), tinted, first_in_view) == (len(self._messages), self._tinted, self._first_in_view)
+        only_last = streaming and alike and bool(self._views)
         self._messages, self._busy, self._status, self._tinted = messages, busy, status, tinted
-        self._versions = versions
+        self._versions, self._first_in_view = versions, first_in_view
         if self._from_end:
             self._from_end = None
         while self._views and not self._fits(self._views[-1]):
@@ -134,6 +137,7 @@ class Transcript(Scroller):
         status = self._status if last else None
         view.present(self._messages[view.index], last=last, busy=self._busy, status=status, tinted=self._tinted)
         view.present_versions(None if self._busy else self._versions.get(view.index))
+        view.present_first_in_view(0 < view.index == self._first_in_view)
 
     def _show_more(self) -> None:
         bar = self.verticalScrollBar()

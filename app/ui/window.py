@@ -188,6 +188,7 @@ class Window(QMainWindow):
 
     def _present(self) -> None:
         self.page.present(self.speed.tint.isChecked())
+        self.banners.dismiss(self.workspace.chat.conversation.view_notice)  # the page itself shows that one
         self.sidebar.select(self.workspace.chat.id)
         self._present_figures()
         self._menus.refresh()

@@ -1,7 +1,5 @@
 """Files that go with a message. They are part of its text, so every model, export and search has them."""
 
-import io
-import logging
 import os
 import re
 from collections.abc import Iterable
@@ -37,7 +35,9 @@ class Attachment:
         """Like `read`, for a file that is in memory. Errors give the whole `name`; the attachment has no folders."""
         named_pdf = _is_named_pdf(name)
         if data.startswith(b"%PDF-") or (named_pdf and b"%PDF-" in data[:_PDF_HEADER_BYTES]):
-            text = _pdf_text(data, name, limit)
+            from edgespec.chat.formats.pdfs import pdf_text
+
+            text = pdf_text(data, name, limit)
         elif named_pdf:  # often the web page that a download was answered with
             raise InputError(f"{name} is not a PDF. Download it again, or rename it if it is text.")
         elif len(data) > limit:
@@ -49,22 +49,25 @@ class Attachment:
 
     @staticmethod
     def join(text: str, attachments: Iterable["Attachment"]) -> str:
-        """The content of a message: what was typed, then each file in a code fence."""
+        """The content of a message: each file in a code fence, then what was typed.
+
+        With the files first, another question about them begins with the same tokens, and reuses their KV cache.
+        """
         files = [f"Attached file: {each.name}\n{fenced(each.text.rstrip())}" for each in attachments]
-        return "\n\n".join(filter(None, [text, *files]))
+        return "\n\n".join(filter(None, [*files, text]))
 
     @classmethod
     def split(cls, content: str) -> tuple[str, tuple["Attachment", ...]]:
-        """What `join` was given."""
-        first = opening = _OPENING.search(content)
-        found = []
-        while first and opening and (end := content.find(f"\n{opening[2]}", opening.end())) >= 0:
-            found.append(cls(opening[1], content[opening.end() : end]))
-            end += 1 + len(opening[2])
-            if end == len(content):
-                return content[: first.start()], tuple(found)
+        """What `join` was given. Stored messages may also have their files after what was typed."""
+        opening = _OPENING.search(content)
+        before, found = content[: opening.start()] if opening else "", []
+        end = 0
+        while opening and (closing := _closing(opening[2]).search(content, opening.end())):
+            found.append(cls(opening[1], content[opening.end() : closing.start()]))
+            end = closing.end()
             opening = _OPENING.match(content, end)
-        return content, ()
+        after = content[end:].removeprefix("\n\n")
+        return (before or after, tuple(found)) if found and not (before and after) else (content, ())
 
 
 def fenced(text: str) -> str:
@@ -72,27 +75,9 @@ def fenced(text: str) -> str:
     return f"{fence}\n{text}\n{fence}"
 
 
+def _closing(fence: str) -> re.Pattern[str]:
+    return re.compile(rf"\n{fence}(?=\n\n|\Z)")
+
+
 def _is_named_pdf(name: str) -> bool:
     return Path(name).suffix.lower() == ".pdf"
-
-
-def _pdf_text(data: bytes, name: str, limit: int) -> str:
-    import pypdf
-
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it reports each flaw that it repairs
-    pages, size = [], 0
-    try:
-        for page in pypdf.PdfReader(io.BytesIO(data)).pages:
-            pages.append(_NOT_TEXT.sub("", page.extract_text()).strip())
-            size += len(pages[-1].encode())
-            if size > limit:
-                break
-    except pypdf.errors.FileNotDecryptedError:
-        raise InputError(f"{name} is locked with a password. Save a copy without one, and attach that.") from None
-    except Exception as error:  # a damaged file raises errors of many kinds
-        raise InputError(f"{name} is a damaged PDF. Open it and save it again.") from error
-    if size > limit:
-        raise too_big(f"The text of {name}", limit)
-    if not size:
-        raise InputError(f"{name} has no text, and may be a scan. Run OCR on it, or attach its pages as pictures.")
-    return "\n\n".join(filter(None, pages))

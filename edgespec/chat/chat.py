@@ -40,6 +40,7 @@ class Chat:
         self._engine = engine
         self._conversation = conversation
         self._sequence: HeldSequence | None = None
+        self._said_of_view = ""
 
     @property
     def conversation(self) -> Conversation:
@@ -251,17 +252,19 @@ class Chat:
         cancel: Event | None,
         begun: Message | None = None,
     ) -> Stream:
-        model, viewed = self._engine.model, self._viewed(messages)
-        request, first = next_request(model, viewed, settings, choice, begun)
+        model = self._engine.model
+        request, viewed = next_request(model, self._viewed(messages), settings, choice, begun)
         if sequence := self._live():
             sequence.begin(request)
         else:
             sequence = self._sequence = HeldSequence(self._engine, self._engine.new_state(request))
-        if first > viewed.first_in_view:
-            notice(f"The chat has outgrown the context, so the model no longer sees its first {first} messages.")
+        if (of_view := viewed.view_notice) not in ("", self._said_of_view):
+            notice(of_view)
+        self._said_of_view = of_view
         reply = opening_message(model, request, begun)
+        view = {"first_in_view": viewed.first_in_view, "kept_files": viewed.kept_files}
         with uninterrupted():
-            self._change(messages=(*messages, reply), first_in_view=first, date=viewed.date, **self._origin)
+            self._change(messages=(*messages, reply), date=viewed.date, **view, **self._origin)
             return sequence.open_stream(self._follow(sequence, cancel, begun.stats if begun else None))
 
     def _follow(self, sequence: HeldSequence, cancel: Event | None, earlier: Stats | None) -> Stream:

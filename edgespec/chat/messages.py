@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from edgespec.chat.attachments import Attachment
 from edgespec.errors import InputError
 from edgespec.pictures import Picture, read_pictures
 from edgespec.session.output.tool_calls import ToolCall, is_tool_call
@@ -14,6 +15,9 @@ from edgespec.session.settings import Settings
 ROLES = ("system", "user", "assistant", "tool")
 
 Tool = dict[str, Any]  # a definition, in OpenAI's shape
+FilePlace = tuple[int, int]  # the index of a message, and of a file among that message's
+
+_NAMED_FILES = 3  # the most that a sentence lists
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,11 @@ class Message:
             start = place
         return [part for part in (*parts, self.content[start:]) if part]
 
+    @property
+    def files(self) -> tuple[Attachment, ...]:
+        """Those that the user attached, which are part of `content`."""
+        return Attachment.split(self.content)[1] if self.role == "user" else ()
+
     def with_parts(self, parts: Iterable[str | Picture]) -> "Message":
         content, images, places = "", [], []
         for part in parts:
@@ -92,6 +101,7 @@ class Conversation:
     adapter: str | None = None
     control_vectors: tuple[tuple[str, float, tuple[int, int] | None], ...] = ()
     first_in_view: int = 0  # messages before this one no longer fit the model's context
+    kept_files: tuple[FilePlace, ...] = ()  # the files of those messages that the model still sees
     tools: tuple[Tool, ...] = ()
     date: str = ""  # the day of its first reply, which a template is told ever after so that the cache holds
 
@@ -99,6 +109,40 @@ class Conversation:
     def pictures(self) -> dict[str, Picture]:
         """Those of all its messages, by digest."""
         return {picture.digest: picture for message in self.messages for picture in message.images}
+
+    @property
+    def file_places(self) -> dict[Attachment, FilePlace]:
+        """Each attached file, with the last place where it was attached."""
+        return {
+            file: (index, number)
+            for index, message in enumerate(self.messages)
+            for number, file in enumerate(message.files)
+        }
+
+    @property
+    def in_view(self) -> tuple[Message, ...]:
+        """What the model is given: a message with the kept files, if there are any, then those from `first_in_view`."""
+        files = self._earlier_files(kept=True)
+        opening = [Message("user", Attachment.join("", files))] if files else []
+        return (*opening, *self.messages[self.first_in_view :])
+
+    @property
+    def dropped_files(self) -> tuple[Attachment, ...]:
+        """The attached files that the model no longer sees."""
+        return self._earlier_files(kept=False)
+
+    @property
+    def view_notice(self) -> str:
+        """A sentence for people on what the model no longer sees. Empty while it sees everything."""
+        if not self.first_in_view:
+            return ""
+        messages = f"{self.first_in_view:,} messages" if self.first_in_view > 1 else "message"
+        sentence = f"The chat has outgrown the context, so the model no longer sees its first {messages}"
+        if dropped := self.dropped_files:
+            sentence += f" or {_named(dropped)}"
+        if kept := self._earlier_files(kept=True):
+            sentence += f", but still sees {_named(kept)}"
+        return sentence + "."
 
     @property
     def pending_calls(self) -> list[ToolCall]:
@@ -109,6 +153,11 @@ class Conversation:
                 return [call for call in message.tool_calls if call["id"] not in answered]
             answered.add(message.tool_call_id)
         return []
+
+    def _earlier_files(self, *, kept: bool) -> tuple[Attachment, ...]:
+        places = self.file_places if self.first_in_view else {}
+        earlier = sorted((file for file in places if places[file][0] < self.first_in_view), key=places.__getitem__)
+        return tuple(file for file in earlier if (places[file] in self.kept_files) == kept)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "messages", tuple(self.messages))
@@ -122,3 +171,10 @@ class Conversation:
         for name, kind in (("system", str | None), ("title", str), ("settings", Settings)):
             if not isinstance(getattr(self, name), kind):
                 raise InputError(f"A conversation's {name} cannot be {type(getattr(self, name)).__name__}.")
+
+
+def _named(files: tuple[Attachment, ...]) -> str:
+    names = [file.name for file in files[:_NAMED_FILES]]
+    if len(files) > _NAMED_FILES:
+        names.append(f"{len(files) - _NAMED_FILES:,} more")
+    return f"the file {names[0]}" if len(names) == 1 else f"the files {', '.join(names[:-1])} and {names[-1]}"

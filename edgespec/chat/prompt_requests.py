@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
+from edgespec.chat.fitting import fit, prompt_within
 from edgespec.chat.items import Asked, Item, read_item
 from edgespec.chat.messages import Conversation, Message
-from edgespec.chat.prompts import check_pictures, fit, prompt_of, waypoints, with_newest_pictures
+from edgespec.chat.prompts import check_pictures, prompt_of, waypoints, with_newest_pictures
 from edgespec.chat.template.dates import date_for
 from edgespec.chat.template.rendering import Framing, Renderer, own_tokens
 from edgespec.chat.template.thinking import choose_thinking, thinking_marks
@@ -29,25 +30,25 @@ _TAIL = 64  # tokens at the end of a prompt that show whether it opens or closes
 
 def next_request(
     model: Model, conversation: Conversation, settings: Settings, choice: ToolChoice, begun: Message | None = None
-) -> tuple[Request, int]:
-    """The request for the message that follows a conversation, which `begun` has started; and the first in view."""
+) -> tuple[Request, Conversation]:
+    """The request for the message that follows a conversation, which `begun` has started; and what is then in view."""
     date = datetime.date.fromisoformat(conversation.date) if conversation.date else None
     renderer = _renderer(model, settings, Framing(system=conversation.system, tools=conversation.tools, date=date))
-    messages, first = conversation.messages, conversation.first_in_view
-    check_pictures(model, messages)
+    check_pictures(model, conversation.messages)
     room = min(settings.max_tokens or _REPLY_ROOM, model.context_length // 4)
     # A reply keeps its view for as long as it can.
-    prompt, in_view = fit(model, renderer, messages, first, 1 if begun else room)
-    request = _request(model, renderer, messages[in_view:], prompt, settings, choice, begun)
+    held = prompt_within(model, renderer, conversation, model.context_length - 1) if begun else None
+    prompt, fitted = (held, conversation) if held else fit(model, renderer, conversation, room)
+    request = _request(model, renderer, fitted.in_view, prompt, settings, choice, begun)
     if request.begun and len(request.prompt) >= model.context_length:
-        prompt, in_view = fit(model, renderer, messages, first, room, request.begun)
-        request = _request(model, renderer, messages[in_view:], prompt, settings, choice, begun)
+        prompt, fitted = fit(model, renderer, conversation, room, request.begun)
+        request = _request(model, renderer, fitted.in_view, prompt, settings, choice, begun)
         if len(request.prompt) >= model.context_length:
             raise InputError(
                 f"This reply fills the model's context of {model.context_length:,} tokens, so it cannot go on. "
                 "Send a new message."
             )
-    return request.checked(model), in_view
+    return request.checked(model), fitted
 
 
 def item_request(model: Model, item: Item, settings: Settings, *, raw: bool, system: str | None) -> Request:

@@ -1,10 +1,10 @@
 """From a conversation to the prompt that the model sees."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from edgespec import limits
+from edgespec.chat.attachments import Attachment
 from edgespec.chat.messages import Message
 from edgespec.chat.template.rendering import Renderer, own_tokens
 from edgespec.errors import InputError
@@ -17,38 +17,17 @@ from edgespec.pictures import SEEING_MODEL, Picture, check_count
 _PLACE = "\ue000edgespec\ue001"  # stands for a reply, to find where a template puts it
 _NO_PICTURE = "[A picture that you cannot see.]\n"
 _OLD_PICTURE = "[An earlier picture that is no longer shown.]\n"
-_AFTER_DROPPING = 0.6  # of the context. Dropping turns means reading the rest again, so it is done seldom
-
-
-def fit(
-    model: Model, renderer: Renderer, messages: Sequence[Message], first: int, room: int, begun: int = 0
-) -> tuple[Prompt, int]:
-    """The prompt for the next reply, and the first message in it.
-
-    That is later than `first` unless `room` tokens are free beside the `begun` that the reply has already.
-    """
-    context = model.context_length
-
-    def within(start: int, most: float) -> Prompt | None:
-        try:
-            prompt = prompt_of(model, renderer, messages[start:])
-        except TooLongError:
-            return None
-        return prompt if len(prompt) + begun <= most else None
-
-    if prompt := within(first, context - room):
-        return prompt, first
-    starts = [first, *(index for index in range(first + 1, len(messages)) if messages[index].role == "user")]
-    fitting = bisect_left(starts[:-1], True, key=lambda start: bool(within(start, _AFTER_DROPPING * context)))
-    return prompt_of(model, renderer, messages[starts[fitting] :]), starts[fitting]
 
 
 def waypoints(model: Model, renderer: Renderer, messages: Sequence[Message], prompt: Prompt) -> tuple[int, ...]:
-    """Where the first message and the last begin, and the last ends.
+    """Where the first message and the last begin, where the last ends, and where the newest files end.
 
-    There another conversation, an edit, or a template that rewrites a reply, branches off.
+    There another conversation, an edit, another question, or a template that rewrites a reply, branches off.
     """
-    others = [Message("user", _PLACE)], [*messages[:-1], replace(messages[-1], content=_PLACE)]
+    others = [[Message("user", _PLACE)], [*messages[:-1], replace(messages[-1], content=_PLACE)]]
+    for index in [index for index, message in enumerate(messages) if message.files][-1:]:
+        asked = replace(messages[index], content=Attachment.join(_PLACE, messages[index].files))
+        others.append([*messages[:index], asked])
     try:
         branches = [prompt_of(model, renderer, other) for other in others]
         branches.append(prompt_of(model, renderer, messages, reply=False))

@@ -54,7 +54,7 @@ def shown(part: str | Picture) -> str:
     if isinstance(part, Picture):
         return _described(part)
     text, files = Attachment.split(part)
-    return "\n".join(filter(None, [text, str(Attached(files))]))
+    return "\n".join(filter(None, [str(Attached(files)), text]))
 
 
 def _described(picture: Picture) -> str:

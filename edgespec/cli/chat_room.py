@@ -115,10 +115,17 @@ class Room:
 
     def show(self, start: int) -> None:
         for number, message in enumerate(self.chat.messages[start:], start + 1):
-            terminal.say(f"{number}. {message.role}", dim=True)
+            is_dropped = number <= self.chat.conversation.first_in_view
+            terminal.say(f"{number}. {message.role}{' (out of view)' if is_dropped else ''}", dim=True)
             terminal.say(
                 "\n".join(filter(None, [*map(shown, message.parts), *map(call_text, message.tool_calls)])) + "\n"
             )
+        self.show_view()
+
+    def show_view(self) -> None:
+        """Say what the model no longer sees, if anything."""
+        if sentence := self.chat.conversation.view_notice:
+            terminal.remark(sentence + "\n", dim=True)
 
     def __enter__(self) -> Self:
         return self

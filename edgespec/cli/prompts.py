@@ -14,7 +14,7 @@ _PATIENCE_SECONDS = 1.0
 
 
 class Prompt:
-    """The text of the arguments, followed by any that is piped in.
+    """Any text that is piped in, followed by that of the arguments, as a question follows its file.
 
     Beside a prompt, an open standard input may be a slow command or one that was inherited and will never close. It
     gets the time that the model takes to load to show which.
@@ -41,7 +41,7 @@ class Prompt:
 
     def _read(self) -> None:
         text = standard_input(limits.PROMPT_BYTES)
-        self._parts.append(text if self._raw else text.lstrip("\n").rstrip())
+        self._parts.insert(0, text if self._raw else text.lstrip("\n").rstrip())
         self._undecided = False
 
 

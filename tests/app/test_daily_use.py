@@ -38,6 +38,25 @@ def test_a_pdf_is_counted_sent_as_text_and_shown_as_a_chip_that_outlives_an_edit
     assert chatting.saved().messages[0].content == content.replace("When?", "Why?")
 
 
+def test_what_the_model_no_longer_sees_shows_for_as_long_as_it_is_so(user, tiny, tmp_path):
+    user.load(str(tiny(max_position_embeddings=400)))
+    user.configure({"Longest reply, in tokens": "4"})
+    for name in ("a.txt", "b.txt"):
+        assert not user.sees("no longer sees")
+        (tmp_path / name).write_text("x" * 200)
+        user.drop(tmp_path / name)
+        user.find(f"Remove {name}")
+        user.send("What?")
+    user.send("Why?")
+    user.restart()
+    assert user.sees("first 2 messages or the file a.txt") and user.sees("no longer sees the messages above")
+    user.until_idle()
+    user.click("Edit", 0)
+    user.type("Edit your message", "Who?", enter=True)
+    user.until_idle()
+    assert not user.sees("no longer sees")
+
+
 def test_versions_are_paged_in_place_and_the_chat_goes_on_from_the_one_shown(chatting):
     chatting.send("One")
     first = chatting.replies()

@@ -45,6 +45,14 @@ def test_a_message_splits_into_what_was_joined(typed, texts):
     assert Attachment.split(Attachment.join(typed, attachments)) == (typed, attachments)
 
 
+def test_files_go_before_the_question_and_are_also_found_after_it():
+    file, written = Attachment("a.txt", "Text"), "Attached file: a.txt\n```\nText\n```"
+    assert Attachment.join("Why?", [file]) == f"{written}\n\nWhy?"
+    assert Attachment.split(f"Why?\n\n{written}\n\n{written}") == ("Why?", (file, file))
+    quoted = f"It said:\n\n{written}\n\nWhy?"
+    assert Attachment.split(quoted) == (quoted, ())
+
+
 @pytest.mark.parametrize("typed, title", [("Sum it up", "Sum it up"), ("", "notes.txt")])
 def test_an_attachment_stays_out_of_the_title(tmp_path, typed, title):
     message = Message("user", Attachment.join(typed, [Attachment("notes.txt", "Some notes")]))

@@ -32,13 +32,14 @@ def test_quiet_leaves_only_the_answer_and_errors(edgespec, model):
     assert chat(edgespec, model, "Hi", "/system Brief", flags=["-q"]).err == "Brief\n"
 
 
-def test_files_follow_the_prompt_and_piped_text(edgespec, answer, tmp_path):
+def test_files_and_piped_text_go_before_the_prompt(edgespec, answer, tmp_path):
     (tmp_path / "notes.txt").write_bytes("\ufeffOne\r\nTwo\r\n".encode())
     make_pdf(tmp_path / "paper.pdf", "A finding")
     answer("Sum up", "-s", "Brief", "-f", "notes.txt", "-f", "paper.pdf", "--save", "out.edgespec", stdin="Piped")
     system, asked, _ = json.loads(edgespec("state", "out.edgespec", "--to", "json").out)["messages"]
     files = Attachment("notes.txt", "One\nTwo"), Attachment("paper.pdf", "A finding")
-    assert (system["content"], Attachment.split(asked["content"])) == ("Brief", ("Sum up\n\nPiped", files))
+    assert (system["content"], Attachment.split(asked["content"])) == ("Brief", ("Piped\n\nSum up", files))
+    assert asked["content"].endswith("Sum up")
     assert answer("-f", "notes.txt")["tokens"]
     assert_refused(edgespec("generate", "-f", "notes.txt", "--input", "notes.txt"), "--file")
 
@@ -48,9 +49,27 @@ def test_attached_files_go_with_the_next_message_only(edgespec, model, tmp_path)
         (tmp_path / name).write_text("Secret")
     lines = "/attach absent", "/attach b\\ c.md", "What?", "Why?", "/history"
     result = chat(edgespec, model, *lines, flags=["-f", "a.txt"])
-    assert "What?\n[a.txt, 6 characters] [b c.md, 6 characters]" in result.err and "Secret" not in result.err
+    assert "[a.txt, 6 characters] [b c.md, 6 characters]\nWhat?" in result.err and "Secret" not in result.err
     first, _, second, _ = only_chat().messages
     assert (first.content.count("Secret"), second.content) == (2, "Why?")
+
+
+def test_an_edit_keeps_the_files_of_its_message(edgespec, model, tmp_path):
+    (tmp_path / "a.txt").write_text("Secret")
+    chat(edgespec, model, "What?", "/edit Why?", flags=["-f", "a.txt"])
+    assert Attachment.split(only_chat().messages[0].content) == ("Why?", (Attachment("a.txt", "Secret"),))
+
+
+def test_what_the_model_no_longer_sees_is_said_after_each_reply_and_on_reopening(edgespec, tmp_path):
+    short = make_model(tmp_path / "short", max_position_embeddings=400)
+    for name in "ab":
+        (tmp_path / name).write_text(name * 200)
+    sentence = "no longer sees its first 2 messages or the file a."
+    said = chat(edgespec, short, "One", "/attach b", "Two", "Three", flags=["-f", "a"]).err
+    assert [sentence in after for after in said.split("| prompt")[2:]] == [True, True]
+    assert sentence in chat(edgespec, short, flags=["-c"]).err
+    history = chat(edgespec, short, "/history", flags=["-c"]).err
+    assert "2. assistant (out of view)\n" in history and "3. user\n" in history
 
 
 def test_another_model_carries_the_chat_on_with_its_own_advice_and_drafter(edgespec, model, tmp_path):

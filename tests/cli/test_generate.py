@@ -41,11 +41,11 @@ def test_flags_reach_the_library_in_mlx_lms_spelling_too(answer, session):
     [
         ([], "Sum up:\n\nnaïve\n"),
         (["-"], "Sum up:\r\n\r\nnaïve\r\n".encode("utf-16")),
-        (["Sum up:"], "naïve\n".encode("utf-8-sig")),
-        (["-", "--prompt", "Sum up:"], "naïve"),
+        (["naïve"], "Sum up:\n".encode("utf-8-sig")),
+        (["-", "--prompt", "naïve"], "Sum up:"),
     ],
 )
-def test_standard_input_is_the_prompt_or_is_joined_to_it(answer, session, arguments, stdin):
+def test_standard_input_is_the_prompt_or_goes_before_it(answer, session, arguments, stdin):
     assert answer(*arguments, stdin=stdin)["tokens"] == session.chat().send("Sum up:\n\nnaïve", **SHORT).tokens
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING
 
+from edgespec.chat.attachments import Attachment
 from edgespec.cli.attached import Attached
 from edgespec.cli.chat_commands import arguments
 from edgespec.cli.chat_room import Commands, Room
@@ -27,19 +28,20 @@ if TYPE_CHECKING:
 def send(room: Room, text: str) -> None:
     count = len(room.chat.messages)
     try:
-        _reply(partial(room.chat.stream, room.attached.message(text), images=room.attached.pictures))
+        _reply(room, partial(room.chat.stream, room.attached.message(text), images=room.attached.pictures))
     finally:
         if len(room.chat.messages) > count:
             room.attached = Attached()
 
 
-def _reply(start: Callable[..., Generator["Chunk", None, None]]) -> None:
+def _reply(room: Room, start: Callable[..., Generator["Chunk", None, None]]) -> None:
     with cancelling() as cancel:
         reply = show_reply(start(cancel=cancel))
     ending = "\nStopped. /continue goes on." if reply.finish_reason in ("cancelled", "length") else ""
     if reply.finish_reason == "tool_calls":
         ending = "\nNothing was run. /result TEXT gives the model a call's result."
     remark(f"{figures(reply.stats)}{ending}\n", dim=True)
+    room.show_view()
     if cancel.number != signal.SIGINT:
         cancel.exit_if_signalled()
 
@@ -61,12 +63,12 @@ def _model(room: Room, argument: str) -> None:
 
 def _retry(room: Room, argument: str) -> None:
     """Answer the last message again."""
-    _reply(room.chat.regenerate)
+    _reply(room, room.chat.regenerate)
 
 
 def _continue(room: Room, argument: str) -> None:
     """Carry on a reply that was stopped."""
-    _reply(room.chat.continue_reply)
+    _reply(room, room.chat.continue_reply)
 
 
 def _result(room: Room, argument: str) -> None:
@@ -76,17 +78,17 @@ def _result(room: Room, argument: str) -> None:
     room.chat.add_result(calls[0]["id"], arguments.needed(argument, "/result TEXT"))
     if len(calls) > 1:
         return say(f"Now give the result of {call_text(calls[1])}.", dim=True)
-    return _reply(room.chat.continue_reply)
+    return _reply(room, room.chat.continue_reply)
 
 
 def _edit(room: Room, argument: str) -> None:
-    """Replace your last message, or number N of /history, and answer it."""
+    """Replace your last message, or number N of /history, and answer it. Its files stay."""
     yours = [index for index, message in enumerate(room.chat.messages) if message.role == "user"]
     numbered = re.fullmatch(r"#(\d{1,9})\s+(.*)", argument, re.DOTALL)
     index, text = (int(numbered[1]) - 1, numbered[2]) if numbered else (max(yours, default=0), argument)
     if index not in yours:
         raise InputError("There is no such message of yours. /history shows their numbers.")
-    _reply(partial(room.chat.edit, index, text))
+    _reply(room, partial(room.chat.edit, index, Attachment.join(text, room.chat.messages[index].files)))
 
 
 def _history(room: Room, argument: str) -> None:
