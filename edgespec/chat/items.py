@@ -15,6 +15,8 @@ from edgespec.session.settings import Settings
 Item = str | Mapping[str, Any]
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+# Open models have no switch for verbosity, so it is asked for at the end of the system prompt.
+_VERBOSITIES = {"low": "Keep your answers short.", "medium": "", "high": "Give full, detailed answers."}
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,9 @@ def read_item(item: Item, settings: Settings, *, raw: bool = False, system: str 
         raise InputError("A request's system and model must be text.")
     if raw and (system is not None or own_system):
         raise InputError("A raw prompt has no system prompt. Leave one of them out.")
+    verbosity = fields.pop("verbosity", None) or "medium"
+    if not (isinstance(verbosity, str) and verbosity in _VERBOSITIES):
+        raise InputError(f"verbosity must be one of {', '.join(_VERBOSITIES)}, not {verbosity!r}.")
     tools = definitions(fields.pop("tools", None) or ())
     choice = take_choice(fields, tools)
     if schema := _schema_of(fields.pop("response_format", None)):
@@ -64,7 +69,9 @@ def read_item(item: Item, settings: Settings, *, raw: bool = False, system: str 
             check_unicode(prompt)
         return replace(asked, raw_prompt=prompt)
     opening = [] if own_system is None else [Message("system", own_system)]
-    return _with_messages(asked, [*opening, *(messages or [user_message(prompt)])], system)
+    asked = _with_messages(asked, [*opening, *([user_message(prompt)] if messages is None else messages)], system)
+    wish = _VERBOSITIES[verbosity]
+    return replace(asked, system="\n".join(filter(None, [asked.system, wish]))) if wish else asked
 
 
 def user_message(text: str, images: Sources = ()) -> Message:
@@ -85,12 +92,10 @@ def _with_messages(asked: Asked, messages: list[Message], system: str | None) ->
     while len(messages) > 1 and messages[0].role == "system":
         opening.append(messages.pop(0).content)
     system = "\n\n".join(filter(None, opening)) if opening else system
-    begun = messages.pop() if messages[-1].role == "assistant" else None
-    if begun and begun.tool_calls:
-        raise InputError("The last message calls a tool. Add a message with the role tool and its result.")
-    if not messages:
-        raise InputError("There is no message to answer. Put a user's message before the assistant's.")
-    return replace(asked, system=system, messages=tuple(messages), begun=begun)
+    # A reply that has called a tool cannot go on, so the model is told that the tool was not run.
+    is_begun = messages and messages[-1].role == "assistant" and not messages[-1].tool_calls
+    begun = messages.pop() if is_begun else None
+    return replace(asked, system=system, messages=tuple(messages or [Message("user", "")]), begun=begun)
 
 
 def _schema_of(response_format: object) -> object:

@@ -4,18 +4,24 @@ import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from edgespec import limits
 from edgespec.chat.formats.importing import after_gap
-from edgespec.chat.formats.readers import read_conversation
-from edgespec.chat.formats.readers.turns import MALFORMED, Skipped
 from edgespec.chat.formats.text_files import read_text
-from edgespec.chat.items import read_item
-from edgespec.chat.messages import Message
+from edgespec.chat.items import check_unicode, read_item
 from edgespec.cli import terminal
 from edgespec.cli.prompts import standard_input
 from edgespec.errors import EdgespecError, InputError
+from edgespec.notices import notice_once
+from edgespec.server.dialects.chat import ChatBody
+from edgespec.server.dialects.completions import CompletionsBody
+from edgespec.server.dialects.for_model import for_model, without_suffix
+from edgespec.server.dialects.messages import MessagesBody
+from edgespec.server.dialects.reading import Body, present, validated
+from edgespec.server.dialects.responses import ResponsesBody
+from edgespec.server.dialects.responses_store import ResponseStore
+from edgespec.server.failures import Failure
 from edgespec.session.grammars import check_answer_grammar, whole_if_possible
 from edgespec.session.settings import Settings
 
@@ -23,22 +29,34 @@ if TYPE_CHECKING:
     from edgespec import Session
 
 Json = dict[str, Any]
-Requests = list[tuple[int, Json]]  # each with the line on which it begins
+Requests = list[tuple[int, Json]]  # each with the line on which it begins. A line has one for each choice
 
-_NO_EFFECT = ("stream", "stream_options", "user", "metadata", "store", "service_tier")  # OpenAI's, on the answer
+# By the end of a Batch line's url. The first that matches counts.
+_DIALECTS: dict[str, type[Body]] = {
+    "/chat/completions": ChatBody,
+    "/completions": CompletionsBody,
+    "/responses": ResponsesBody,
+    "/messages": MessagesBody,
+}
+_NO_EFFECT = ("user", "metadata", "store", "service_tier")  # OpenAI's, on the answer
 
 
 def read_requests(path: Path, settings: Json, shared: Json, *, raw: bool) -> Requests:
-    """The requests of a file, over `shared`, all checked before any is answered."""
+    """The requests of a file, over `shared`, all checked before any is answered. The server's code reads them."""
     name = "standard input" if str(path) == "-" else str(path)
     text = standard_input(limits.IMPORT_BYTES) if name != str(path) else read_text(path, limit=limits.IMPORT_BYTES)
-    requests, defaults = [], Settings(**settings)
+    requests = []
     try:
         for line, value in _values(text):
             try:
-                requests.append((line, _checked(_translated(value, raw), defaults, shared, raw)))
-            except InputError as error:
+                body, own = _body(value, shared, raw)
+                # Where neither the line nor a flag sets a limit there is none, in any dialect.
+                for request in body.requests({"max_tokens": None} | settings):
+                    requests.append((line, _checked(request | own, settings, raw)))
+            except (InputError, Failure) as error:
                 raise InputError(f"Line {line} of {name}: {error}") from None
+            except RecursionError:
+                raise InputError(f"Line {line} of {name}: It is nested too deeply.") from None
     except json.JSONDecodeError as error:
         raise InputError(
             f"Line {error.lineno} of {name}: It is not JSON ({error.msg}, column {error.colno}). "
@@ -53,7 +71,7 @@ def answer_all(session: "Session", requests: Requests, **options: Any) -> None:
     """Print one result for each request, in order. One that fails gets an object with its line and the error."""
     start, tokens, drafted, accepted = time.perf_counter(), 0, 0, 0
     failures: list[tuple[int, EdgespecError]] = []
-    results = session.generate([request for _, request in requests], return_errors=True, **options)
+    results = session.generate([_for_model(*each, session) for each in requests], return_errors=True, **options)
     for done, ((line, request), result) in enumerate(zip(requests, results, strict=True), 1):
         if isinstance(result, EdgespecError):
             failures.append((line, result))
@@ -103,66 +121,63 @@ def _values(text: str) -> Iterator[tuple[int, object]]:
         raise json.JSONDecodeError("the array must be closed, and be the whole file", text, place)
 
 
-def _translated(value: object, raw: bool) -> Json:
-    """A request in edgespec's own words, from one that may be in OpenAI's or a line of its Batch API."""
-    request = _present(value)
-    if "body" in request:
-        url = str(request.get("url", "/chat/completions"))
-        if not url.endswith("/chat/completions") and not (raw and url.endswith("/completions")):
-            raise InputError(f"Its url must be /v1/chat/completions, or with --raw /v1/completions, not {url}.")
-        request = _present({"id": request.get("custom_id")}) | _present(request["body"])
-    for theirs, ours in (("custom_id", "id"), ("max_completion_tokens", "max_tokens")):
-        if theirs in request:
-            request[ours] = request.pop(theirs)
-    if isinstance(request.get("logprobs"), bool):
-        best = request.pop("top_logprobs", 0)
-        request["logprobs"] = best if request["logprobs"] else None
-    if "reasoning_effort" in request:
-        request = _effort_settings(request.pop("reasoning_effort")) | request
-    if request.pop("n", 1) != 1:
-        raise InputError('"n" must be 1. For more answers, repeat the line with other seeds.')
-    return {name: it for name, it in request.items() if name not in _NO_EFFECT}
+def _body(value: object, shared: Json, raw: bool) -> tuple[Body, Json]:
+    """A line's body, and the fields that only a line has. It is a line of OpenAI's Batch API, or a body by itself."""
+    line = present(value) if isinstance(value, dict) else {}
+    is_batch = isinstance(line.get("body"), dict)
+    fields = present(shared) | (present(line["body"]) if is_batch else line)
+    if isinstance(fields.get("tools"), tuple):
+        fields["tools"] = list(fields["tools"])
+    ids = [fields.pop("custom_id", line.get("custom_id")), fields.pop("id", None)]
+    own = {"id": next((id for id in ids if id is not None), None), "model": fields.get("model")}
+    kind = _dialect_of(str(line["url"]), raw) if is_batch and "url" in line else None
+    has_prompt = "prompt" in fields
+    if kind is None:
+        if sum(name in fields for name in ("prompt", "messages", "input")) != 1:
+            raise InputError('It must be an object with either "prompt" or "messages".')
+        kind = ResponsesBody if "input" in fields else CompletionsBody if has_prompt and raw else ChatBody
+    if kind is not MessagesBody:
+        own["system"] = fields.pop("system", None)
+    if kind is CompletionsBody:
+        own["tools"] = fields.pop("tools", None)  # to be refused
+    elif kind is ChatBody and has_prompt and "messages" not in fields:
+        fields["messages"] = [{"role": "user", "content": _prompt(fields.pop("prompt"))}]
+    body = validated(kind, fields, ResponseStore())
+    for name in body.unknown_fields:
+        if name not in _NO_EFFECT:
+            if has_prompt and not is_batch:  # edgespec's own spelling, where it can only be a slip
+                raise InputError(f"There is no setting called {name!r}. docs/sampling.md lists them.")
+            notice_once(f"The field {name!r} of a request is no setting, and changes nothing.")
+    return body, present(own)
 
 
-def _effort_settings(effort: Any) -> Json:
-    from edgespec.server.dialects.reading import Effort, effort_settings
-
-    if effort not in get_args(Effort):
-        raise InputError(f"reasoning_effort must be one of {', '.join(get_args(Effort))}, not {effort!r}.")
-    return _present(effort_settings(effort))
-
-
-def _present(value: object) -> Json:
-    return {name: it for name, it in value.items() if it is not None} if isinstance(value, dict) else {}
+def _dialect_of(url: str, raw: bool) -> type[Body]:
+    kind = next((kind for ending, kind in _DIALECTS.items() if url.rstrip("/").endswith(ending)), None)
+    if kind is None or (kind.RAW and not raw):
+        raise InputError(
+            "Its url must be /v1/chat/completions, /v1/responses or /v1/messages, "
+            f"or with --raw /v1/completions, not {url}."
+        )
+    return kind
 
 
-def _checked(request: Json, defaults: Settings, shared: Json, raw: bool) -> Json:
-    if ("prompt" in request) == ("messages" in request):
-        raise InputError('It must be an object with either "prompt" or "messages".')
-    request = shared | request
-    if "messages" in request:
-        request["messages"] = _messages(request["messages"])
-    elif not (isinstance(request["prompt"], str) and request["prompt"].strip()):
+def _prompt(given: object) -> str:
+    if not (isinstance(given, str) and given.strip()):
         raise InputError('"prompt" must be text, and not empty.')
-    settings = read_item(request, defaults, raw=raw).settings
+    check_unicode(given)
+    return given
+
+
+def _checked(request: Json, flags: Json, raw: bool) -> Json:
+    defaults = Settings(**flags)
+    settings = read_item(without_suffix(request), defaults, raw=raw).settings
     if (settings.schema, settings.regex) != (defaults.schema, defaults.regex):
         check_answer_grammar(settings)
     return request
 
 
-def _messages(value: object) -> list[Message]:
-    """Messages in any spelling that an import takes, as long as none of their content would be left out."""
-    skipped = Skipped()
+def _for_model(line: int, request: Json, session: "Session") -> Json:
     try:
-        conversation = read_conversation({"messages": value}, skipped)
-    except MALFORMED:
-        raise InputError('"messages" must be a list of objects with "role" and "content".') from None
-    if skipped.total():
-        raise InputError(
-            f'"messages" must be text from system, user, assistant or tool, with any pictures as data URLs, '
-            f"but it has {' and '.join(+skipped)}."
-        )
-    if not conversation.messages:
-        raise InputError('"messages" has no message to answer.')
-    system = [Message("system", conversation.system)] if conversation.system else []
-    return [*system, *conversation.messages]
+        return for_model(request, session)
+    except Failure as error:
+        raise InputError(f"Line {line}: {error}") from None

@@ -11,7 +11,9 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from edgespec.chat.session import Session
+from edgespec.server.dialects.for_model import for_model
 from edgespec.server.dialects.reading import Body
+from edgespec.server.dialects.responses_store import ResponseStore
 from edgespec.server.dialects.writing import Frames, Json, Spelling
 from edgespec.server.failures import Failure, failure_of
 from edgespec.server.meter import Meter
@@ -35,10 +37,13 @@ class Service:
     meter: Meter
     settings: Json  # the server's defaults
     watch: Watch | None = None
+    responses: ResponseStore = field(default_factory=ResponseStore)
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
     def requests(self, body: Body, session: Session) -> list[Json]:
-        return body.requests(session, session.recommended_settings.to_dict() | self.settings)
+        """What to submit for each of a body's choices."""
+        defaults = session.recommended_settings.to_dict() | self.settings
+        return [for_model(request, session) for request in body.requests(defaults)]
 
 
 class Exchange:

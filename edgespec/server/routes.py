@@ -18,8 +18,9 @@ from edgespec.server.dialects.chat import ChatBody
 from edgespec.server.dialects.completions import CompletionsBody
 from edgespec.server.dialects.messages import CountBody, MessagesBody
 from edgespec.server.dialects.messages_writer import anthropic_error
-from edgespec.server.dialects.reading import AnyFields, Body, parse
+from edgespec.server.dialects.reading import AnyBody, Body, parse
 from edgespec.server.dialects.responses import ResponsesBody
+from edgespec.server.dialects.responses_store import ResponseStore
 from edgespec.server.dialects.writing import Json, encoded, openai_error
 from edgespec.server.exchange import Exchange, Service
 from edgespec.server.failures import Failure, failure_of
@@ -29,7 +30,7 @@ from edgespec.server.slot import public_name
 UPLOAD_SECONDS = 60.0
 _KEYLESS = ("/", "/health")
 _UNVERSIONED = (*_KEYLESS, "/metrics")
-_ONE_MODEL = "/v1/models/{id}"
+_WITH_ID = re.compile(r"(/v1/(?:models|responses))/.+")
 _UNKNOWN_HOST = "The Host header must be localhost or 127.0.0.1. For another name, start the server with --allow-host."
 
 Handler = Callable[[Request], Awaitable[ASGIApp]]
@@ -41,20 +42,21 @@ class Routes:
     def __init__(self, service: Service, access: Access) -> None:
         self._service, self._access = service, access
         self._posts = 0  # that have not ended
-        self._table: dict[str, tuple[str, Handler]] = {
-            "/v1/chat/completions": ("POST", partial(self._generate, ChatBody)),
-            "/v1/completions": ("POST", partial(self._generate, CompletionsBody)),
-            "/v1/responses": ("POST", partial(self._generate, ResponsesBody)),
-            "/v1/messages": ("POST", partial(self._generate, MessagesBody)),
-            "/v1/messages/count_tokens": ("POST", self._count_tokens),
-            "/v1/models": ("GET", self._models),
-            _ONE_MODEL: ("GET", self._model),
-            "/metrics": ("GET", self._metrics),
-            "/health": ("GET", self._health),
-            "/": ("GET", self._health),
+        self._table: dict[str, dict[str, Handler]] = {
+            "/v1/chat/completions": {"POST": partial(self._generate, ChatBody)},
+            "/v1/completions": {"POST": partial(self._generate, CompletionsBody)},
+            "/v1/responses": {"POST": partial(self._generate, ResponsesBody)},
+            "/v1/responses/{id}": {"GET": self._stored_response, "DELETE": self._delete_response},
+            "/v1/messages": {"POST": partial(self._generate, MessagesBody)},
+            "/v1/messages/count_tokens": {"POST": self._count_tokens},
+            "/v1/models": {"GET": self._models},
+            "/v1/models/{id}": {"GET": self._model},
+            "/metrics": {"GET": self._metrics},
+            "/health": {"GET": self._health},
+            "/": {"GET": self._health},
         }
         self._dispatch_with_cors = CORSMiddleware(
-            self._dispatch, access.origins, ["GET", "POST"], ["*"], allow_private_network=True
+            self._dispatch, access.origins, ["GET", "POST", "DELETE"], ["*"], allow_private_network=True
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -90,12 +92,12 @@ class Routes:
             raise Failure(401, "invalid_api_key", "Send the server's API key as Authorization: Bearer, or x-api-key.")
         if route not in self._table:
             raise Failure(404, "unknown_route", f"There is no such route. The routes are {', '.join(self._table)}.")
-        method, handler = self._table[route]
-        if request.method.replace("HEAD", "GET") != method:
-            raise Failure(405, "wrong_method", f"{route} takes {method}.")
+        handlers, method = self._table[route], request.method.replace("HEAD", "GET")
+        if method not in handlers:
+            raise Failure(405, "wrong_method", f"{route} takes {' or '.join(handlers)}.")
         if method == "POST" and self._posts > (most := limits.LIVE_SEQUENCES + limits.WAITING_REQUESTS):
             raise Failure(429, "rate_limit_exceeded", f"{most:,} requests are open, which is the limit. Try again.")
-        return handler
+        return handlers[method]
 
     def _refusal(self, request: Request, failure: Failure) -> Response:
         route = _route(request)
@@ -106,12 +108,12 @@ class Routes:
         return _json(_speller(request)(failure), failure.status, failure.headers)
 
     async def _generate(self, kind: type[Body], request: Request) -> ASGIApp:
-        body = await _read(kind, request)
+        body = await _read(kind, request, self._service.responses)
         model = await self._service.slot.find(body.model)
         return Exchange(self._service, _route(request), body, model, _speller(request))
 
     async def _count_tokens(self, request: Request) -> ASGIApp:
-        body, slot = await _read(CountBody, request), self._service.slot
+        body, slot = await _read(CountBody, request, self._service.responses), self._service.slot
         async with slot.using(await slot.find(body.model)) as session:
             count = await run_in_threadpool(self._count, body, session)
         self._service.meter.record(_route(request), "ok")
@@ -120,6 +122,13 @@ class Routes:
     def _count(self, body: Body, session: Session) -> int:
         return session.count_tokens(self._service.requests(body, session)[0])
 
+    async def _stored_response(self, request: Request) -> ASGIApp:
+        return _json(self._service.responses.response(_id(request)))
+
+    async def _delete_response(self, request: Request) -> ASGIApp:
+        response = self._service.responses.response(_id(request), forget=True)
+        return _json({"id": response["id"], "object": "response", "deleted": True})
+
     async def _models(self, request: Request) -> ASGIApp:
         listed = [self._described(model) for model in await run_in_threadpool(self._service.slot.models)]
         ends = {"has_more": False, "first_id": listed[0]["id"], "last_id": listed[-1]["id"]}
@@ -127,7 +136,7 @@ class Routes:
 
     async def _model(self, request: Request) -> ASGIApp:
         slot = self._service.slot
-        return _json(self._described(await slot.find(_path(request).removeprefix("/v1/models/")) or slot.model))
+        return _json(self._described(await slot.find(_id(request)) or slot.model))
 
     def _described(self, model: str) -> Json:
         """With the fields of both OpenAI and Anthropic. Their dates of release are not known here."""
@@ -145,7 +154,7 @@ class Routes:
         return _json({"status": "ok", "version": __version__})
 
 
-async def _read(kind: type[AnyFields], request: Request) -> AnyFields:
+async def _read(kind: type[AnyBody], request: Request, store: ResponseStore) -> AnyBody:
     too_large = Failure(413, "request_too_large", f"The body is over the limit of {limits.PROMPT_BYTES >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > limits.PROMPT_BYTES:
         raise too_large
@@ -159,7 +168,7 @@ async def _read(kind: type[AnyFields], request: Request) -> AnyFields:
                 raise too_large
     if upload.cancelled_caught:
         raise Failure(408, "request_timeout", f"The body did not arrive within {UPLOAD_SECONDS:.0f} seconds.")
-    return await run_in_threadpool(parse, kind, data)
+    return await run_in_threadpool(parse, kind, data, store)
 
 
 def _path(request: Request) -> str:
@@ -170,7 +179,12 @@ def _path(request: Request) -> str:
 
 def _route(request: Request) -> str:
     path = _path(request)
-    return _ONE_MODEL if path.startswith("/v1/models/") else path
+    return f"{found[1]}/{{id}}" if (found := _WITH_ID.fullmatch(path)) else path
+
+
+def _id(request: Request) -> str:
+    """The last part of a route with an id, which may hold slashes."""
+    return _path(request).split("/", 3)[3]
 
 
 def _speller(request: Request) -> Callable[[Failure], Json]:

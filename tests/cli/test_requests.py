@@ -1,8 +1,10 @@
 import json
+from contextlib import closing
 
 import pytest
 
 from tests.cli.conftest import ENDLESS, assert_refused
+from tests.server.rig import CHAT, COMPLETIONS, ROUTES, Rig, asking, make_agent_model
 
 MESSAGES = [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}]
 BODY = {"model": "gpt-4o", "messages": MESSAGES, "max_completion_tokens": 3, "logprobs": True, "n": 1, "stream": False}
@@ -28,6 +30,37 @@ def test_one_request_in_each_spelling_gets_one_answer(edgespec, model, notices, 
     assert notices() == [f"Requests that name the model gpt-4o are answered by {model}."]
 
 
+def test_a_line_gets_the_answer_that_the_server_gives_its_body(edgespec, tmp_path, notices):
+    history = [{"role": "narrator", "content": [{"type": "input_audio"}, "cut \ud83d"]}, *MESSAGES]
+    extras = [
+        {"chat_template_kwargs": {"enable_thinking": False}, "repeat_penalty": 1.3, "modalities": ["text"]},
+        {"enable_thinking": False, "verbosity": "low", "prediction": {"type": "content", "content": "abc"}},
+        {"seed": -1, "top_k": -1, "temperature": 0, "stop": [""], "n_predict": -1, "prompt_cache_key": "a"},
+        {"messages": history, "tools": [{"type": "custom", "custom": {"name": "patch"}}], "tool_choice": "none"},
+    ]
+    bodies = [(CHAT, {"messages": MESSAGES, "max_tokens": 4} | extra) for extra in extras]
+    bodies += [(route, asking(route)) for route in ROUTES]
+    bodies += [(COMPLETIONS, asking(COMPLETIONS, suffix="c")), ("/v1/messages", asking(CHAT, system=[{"text": "S"}]))]
+    folder = make_agent_model(tmp_path / "agent")
+    with closing(Rig(folder)) as rig:
+        for route, body in bodies:
+            rig.answer(route, body)
+        served = [rig.submit(request, raw=True).result() for request in rig.submitted]
+    lines = "\n".join(json.dumps({"url": route, "body": body}) for route, body in bodies)
+    result = edgespec("generate", "-m", folder, "--raw", "--input", "-", stdin=lines)
+    replies = [json.loads(line) for line in result.out.splitlines()]
+    assert [(reply["tokens"], reply["stats"]["prompt_tokens"]) for reply in replies] == [
+        (list(reply.tokens), reply.stats.prompt_tokens) for reply in served
+    ]
+    assert any("prompt_cache_key" in notice for notice in notices())
+
+
+def test_a_line_with_several_choices_gets_a_result_for_each(edgespec, model):
+    line = json.dumps({"id": "a", "prompt": "Hi", "n": 2, "seed": 5, "max_tokens": 1})
+    replies = map(json.loads, edgespec("generate", "-m", model, "--input", "-", stdin=line).out.splitlines())
+    assert [(reply["id"], reply["seed"]) for reply in replies] == [("a", 5), ("a", 6)]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -36,11 +69,11 @@ def test_one_request_in_each_spelling_gets_one_answer(edgespec, model, notices, 
         ('[{"prompt": "a"},\n {"prompt": "a"}', "must be closed"),
         ('[{"prompt": "a"}\n] {"prompt": "b"}', "the whole file"),
         ('\n{"prompt": "cut", \n{"prompt": "b"}', "not JSON"),
-        ('\n{"prompt": "a", "n": 2}', '"n" must be 1'),
-        ('\n{"prompt": "a", "reasoning_effort": []}', "reasoning_effort must be"),
+        ('\n{"prompt": "a", "n": 65}', "n: Input should be"),
+        ('\n{"prompt": "a", "reasoning_effort": []}', "reasoning_effort: Input should be"),
         ('\n{"url": "/v1/embeddings", "body": {"input": "a"}}', "not /v1/embeddings"),
         ('\n{"url": "/v1/completions", "body": {"prompt": "a"}}', "--raw"),
-        ('\n{"messages": [{"role": "assistant", "content": "a"}]}', "no message to answer"),
+        ('\n{"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}', "messages[0].content[0]"),
     ],
 )
 def test_a_bad_request_is_refused_by_its_line_before_the_model_loads(edgespec, text, cause):

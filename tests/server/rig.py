@@ -13,6 +13,7 @@ from unittest import mock
 from prometheus_client.parser import text_string_to_metric_families
 
 import edgespec
+from edgespec.chat.prompt_requests import item_request
 from edgespec.models.loading.progress import ignore
 from edgespec.models.model import load_model
 from tests.doubles import Script
@@ -101,7 +102,7 @@ class Rig:
         self._held = ExitStack()
 
     def _load(self, folder):
-        model = load_model(str(folder), progress=ignore)
+        self._model = model = load_model(str(folder), progress=ignore)
         self.puppet = Puppet(model.runner)
         session = edgespec.Session(replace(model, runner=self.puppet))
         session.set_draft("ngram")
@@ -121,6 +122,15 @@ class Rig:
         """Make the model give this reply from now on; with None, its own."""
         self._next = None if text is None else self.session.encode(text)
         self.puppet.script = None
+
+    def prompt(self):
+        """The text that the model was given for the last request."""
+        request = item_request(self._model, self.submitted[-1], edgespec.Settings(), raw=False, system=None)
+        return self.session.decode(request.prompt.tokens)
+
+    def offered(self):
+        """The names of the tools in the last request."""
+        return [tool["function"]["name"] for tool in self.submitted[-1].get("tools", ())]
 
     def reset(self):
         self._held.close()

@@ -76,7 +76,8 @@ def test_a_random_model_fills_a_schema_and_calls_the_tool_that_it_must(ask):
 def test_thinking_keeps_to_its_budget_and_can_be_left_out(rig, ask):
     rig.say(f"<think>{'h' * 100}</think>Yes")
     assert 0 < len(ask(thinking={"type": "enabled", "budget_tokens": 10}, max_tokens=20).content[0].thinking) <= 12
-    assert [block.type for block in ask(thinking={"type": "adaptive", "display": "omitted"}).content] == ["text"]
+    thinking, text = ask(thinking={"type": "adaptive", "display": "omitted"}).content
+    assert (thinking.thinking, text.text) == ("", "Yes")
 
 
 def test_answers_have_every_field_of_the_package_s_types(rig):

@@ -12,6 +12,7 @@ from tests.server.rig import CHAT, COMPLETIONS, ENDLESS, MESSAGES, RESPONSES, RO
 
 PNG = base64.b64encode(saved(drawing())).decode()
 DATA_URL = f"data:image/png;base64,{PNG}"
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 CALL = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
 CONVERSATIONS = {
     CHAT: {
@@ -125,7 +126,36 @@ def test_effort_and_verbosity_reach_the_model(rig):
     [request] = rig.submitted
     assert (request["think"], request["think_budget"]) == (True, 1024)
     assert request["template_args"] == {"reasoning_effort": "low", "a": 1}
-    assert "short" in request["messages"][0]["content"][0]["text"]
+    assert rig.prompt().startswith("<|im_start|>system\nKeep your answers short.<|im_end|>")
+
+
+@pytest.mark.parametrize("effort", ["none", "minimal", "xhigh", "max"])
+def test_a_template_is_given_the_client_s_own_word_for_the_effort(rig, effort):
+    rig.answer(CHAT, asking(CHAT, reasoning_effort=effort))
+    rig.answer(RESPONSES, asking(RESPONSES, reasoning={"effort": effort}))
+    rig.answer(MESSAGES, asking(MESSAGES, output_config={"effort": effort}))
+    assert [request["template_args"] for request in rig.submitted] == [{"reasoning_effort": effort}] * 3
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("value", [-1, 0, 2**31 - 1, 10**30, 1e9, float("inf")])
+def test_any_way_to_say_no_limit_lets_a_reply_end_by_itself(rig, route, value):
+    rig.say("a" * 20)
+    for name in ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"):
+        body = asking(route, max_tokens=None, draft_tokens=20, prediction="a" * 20) | {name: value}
+        assert rig.answer(route, body)["edgespec"]["generated_tokens"] == 21
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_values_that_mean_not_set_change_nothing(rig, route):
+    unset = {"seed": -1, "stop": [""], "stop_sequences": "", "think_budget": -1, "reasoning_budget": -1, "top_p": -1}
+    unset |= {"repeat_penalty": 0, "penalty_window": -1, "min_tokens": -1, "n": 0, "logit_bias": [], "regex": ""}
+    unset |= {"tools": [], "tool_choice": "", "response_format": {}, "grammar": "", "previous_response_id": ""}
+    unset |= {"reasoning_effort": "", "reasoning": {"effort": "auto", "max_tokens": -1}, "n_predict": -1}
+    for fields in ({}, unset, {"max_tokens": 6.0, "top_k": -1, "stop": ["", "a"]}):
+        rig.answer(route, asking(route, **fields))
+    plain, same, other = rig.submitted
+    assert (same, other) == (plain, plain | {"top_k": 0, "stop": ["a"]})
 
 
 @pytest.mark.parametrize(
@@ -145,19 +175,17 @@ def test_effort_and_verbosity_reach_the_model(rig):
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
         (CHAT, {"guided_json": {"type": "object"}}, "guided_json"),
-        (CHAT, {"store": True}, "store"),
         (COMPLETIONS, {"prompt": [1.5]}, "prompt"),
         (COMPLETIONS, {"prompt": ["a"] * 33, "n": 2}, "prompt"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
         (COMPLETIONS, {"echo": True, "logprobs": 0}, "echo"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"background": True}, "background"),
-        (RESPONSES, {"truncation": "auto"}, "truncation"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
-        (RESPONSES, {"tools": [{"type": "code_interpreter"}]}, "tools[0]"),
+        (RESPONSES, {"input": [{"type": "compaction_trigger"}]}, "compaction_trigger"),
+        (RESPONSES, {"tools": [{"type": "function"}]}, "tools[0]"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
-        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        (MESSAGES, {"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "tool_choice"),
         (MESSAGES, {"mcp_servers": [{"name": "x"}]}, "mcp_servers"),
     ],
 )

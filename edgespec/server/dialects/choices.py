@@ -1,9 +1,9 @@
 """What Chat Completions and the older Completions share: numbered choices, and their usage."""
 
 import time
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from edgespec import limits
 from edgespec.server.dialects.reading import Body, Fields
@@ -16,10 +16,25 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
+def _flag_or_count(given: object) -> object:
+    if not isinstance(given, int):
+        raise ValueError("Input should be true, false or a whole number")
+    return given
+
+
 class ChoicesBody(Body):
     n: Annotated[int, Field(ge=1, le=limits.LIVE_SEQUENCES)] = 1
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: Annotated[Any, AfterValidator(_flag_or_count)] = False  # or how many rivals to list
+    top_logprobs: Annotated[int, Field(ge=0, le=100)] = 0
+    response_format: Json | None = None
     stream_options: StreamOptions = StreamOptions()
+
+    @property
+    def rivals(self) -> int | None:
+        """How many other tokens to list beside each, or None for no log-probabilities at all."""
+        if self.logprobs is False:
+            return None
+        return self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
 
 
 class ChoicesWriter(Writer):

@@ -1,23 +1,16 @@
 """OpenAI's older Completions, which use no chat template: `/v1/completions`."""
 
 from collections import Counter, defaultdict
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
-from pydantic import Field, PlainValidator
+from pydantic import PlainValidator
 
 from edgespec import limits
-from edgespec.chat.session import Session
 from edgespec.server.dialects.choices import ChoicesBody, ChoicesWriter, finish_reason
 from edgespec.server.dialects.writing import Frames, Json, Spelling, finite, shown_logprobs
 from edgespec.server.failures import invalid, unsupported
 from edgespec.session.results import Chunk, Logprobs
 
-# The tokens before the prefix, the suffix and the middle, in models that were trained to fill a gap.
-_GAP_MARKS = (
-    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
-    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
-    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
-)
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
@@ -33,37 +26,31 @@ def _prompts(given: Any) -> list[Any]:
 
 
 class CompletionsBody(ChoicesBody):
-    DEFAULTS: ClassVar = {"max_tokens": 16}
     RAW = True
 
     prompt: Annotated[list[Any], PlainValidator(_prompts)]
     suffix: str = ""
     echo: bool = False
     best_of: int | None = None
-    logprobs: Annotated[int, Field(ge=0, le=100)] | None = None
-    response_format: Json | None = None
 
-    def translate(self, session: Session) -> list[Json]:
+    def own_defaults(self) -> Json:
+        return {"max_tokens": 16} if self.max_tokens is None else {}
+
+    def translate(self) -> list[Json]:
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "ask for n choices with logprobs, and keep the best.")
-        if self.echo and (self.logprobs is not None or not all(isinstance(prompt, str) for prompt in self.prompt)):
+        is_text = all(isinstance(prompt, str) for prompt in self.prompt)
+        if self.suffix and not is_text:
+            raise unsupported("suffix", "it works only for a prompt of text.")
+        if self.echo and (self.rivals is not None or not is_text):
             raise unsupported("echo", "it works only for a prompt of text, and without logprobs.")
         if len(self.prompt) * self.n > limits.LIVE_SEQUENCES:
             raise invalid("prompt", f"a request may have {limits.LIVE_SEQUENCES} choices in all.")
-        shared = {"max_tokens": self.max_tokens, "logprobs": self.logprobs, "response_format": self.response_format}
-        prompts = [self._around_gap(prompt, session) for prompt in self.prompt] if self.suffix else self.prompt
-        return [{"prompt": prompt, **shared} for prompt in prompts for _ in range(self.n)]
+        shared = {"logprobs": self.rivals, "response_format": self.response_format, "suffix": self.suffix or None}
+        return [{"prompt": prompt, **shared} for prompt in self.prompt for _ in range(self.n)]
 
     def writer(self) -> "CompletionsWriter":
         return CompletionsWriter(self)
-
-    def _around_gap(self, prompt: Any, session: Session) -> str:
-        if not isinstance(prompt, str):
-            raise unsupported("suffix", "it works only for a prompt of text.")
-        for marks in _GAP_MARKS:
-            if all(len(session.encode(mark)) == 1 for mark in marks):
-                return f"{marks[0]}{prompt}{marks[1]}{self.suffix}{marks[2]}"
-        raise unsupported("suffix", "this model has no tokens for filling a gap.")
 
 
 class CompletionsWriter(ChoicesWriter):
@@ -72,7 +59,7 @@ class CompletionsWriter(ChoicesWriter):
     def __init__(self, body: CompletionsBody) -> None:
         super().__init__(body)
         self._echoes = [prompt if body.echo else "" for prompt in body.prompt for _ in range(body.n)]
-        self._scored = body.logprobs is not None
+        self._scored = body.rivals is not None
         self._rows: dict[int, list[tuple]] = defaultdict(list)  # of _COLUMNS
         self._offsets: Counter[int] = Counter()
 

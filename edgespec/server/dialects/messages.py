@@ -1,113 +1,23 @@
 """Anthropic's Messages: `/v1/messages` and `/v1/messages/count_tokens`."""
 
-import json
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from edgespec.chat.session import Session
+from edgespec.chat.content import text_in
+from edgespec.chat.openai_form import speaker_of
 from edgespec.server.dialects import reading
 from edgespec.server.dialects.messages_writer import MessagesWriter
-from edgespec.server.dialects.reading import Body, Effort, Fields, Typed, text_as
+from edgespec.server.dialects.reading import Body, Fields
+from edgespec.server.dialects.signatures import thinking_in
+from edgespec.server.dialects.spellings import think_budget
+from edgespec.server.dialects.tools import Toolbox
 from edgespec.server.dialects.writing import Json
-from edgespec.server.failures import unsupported
-from edgespec.session.output.tool_calls import tool_call
 
 
-class Source(Fields):
-    """Only what the request itself holds: the server fetches no URL and opens no file."""
-
-    type: Literal["base64", "text"]
-    media_type: str
-    data: str
-
-
-class Block(Typed):
-    NEEDS: ClassVar = {
-        "text": ("text",),
-        "image": ("source",),
-        "document": ("source",),
-        "thinking": ("thinking",),
-        "redacted_thinking": (),
-        "tool_use": ("id", "name", "input"),
-        "tool_result": ("tool_use_id",),
-        "tool_reference": ("tool_name",),
-    }
-    text: str = ""
-    source: Source | None = None
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Json = Field(default_factory=dict)
-    tool_use_id: str = ""
-    content: Annotated[list["Block"], text_as("text")] = Field(default_factory=list)
-    is_error: bool = False
-    tool_name: str = ""
-
-    def parts(self) -> list[Json]:
-        """What the block adds to its message's content."""
-        if self.source is None:
-            return [reading.text_part(self.text or self.tool_name)]
-        if self.source.type == "text":
-            return [reading.text_part(self.source.data)]
-        if self.type == "document":
-            raise unsupported("document", "send the document's text.")
-        return [reading.picture_part(f"data:{self.source.media_type};base64,{self.source.data}")]
-
-
-Blocks = Annotated[list[Block], text_as("text")]
-
-
-def _parts(blocks: list[Block]) -> list[Json]:
-    return [part for block in blocks for part in block.parts()]
-
-
-class Message(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: Blocks
-
-    def translated(self) -> list[Json]:
-        """A message for each tool result, and one for all the rest."""
-        results = [
-            reading.message(
-                "tool",
-                [reading.text_part("Error:" if block.is_error else ""), *_parts(block.content)],
-                tool_call_id=block.tool_use_id,
-            )
-            for block in self.content
-            if block.type == "tool_result"
-        ]
-        calls = [
-            tool_call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
-            for block in self.content
-            if block.type == "tool_use"
-        ]
-        thinking = "".join(block.thinking for block in self.content)
-        rest = reading.message(self.role, _parts(self.content), reasoning_content=thinking, tool_calls=calls)
-        return results if results and not rest["content"] else [*results, rest]
-
-
-class Tool(Fields):
-    type: Literal["custom"] = "custom"  # the other types run on Anthropic's servers, or have schemas built in
-    name: str
-    description: str | None = None
-    input_schema: Json
-
-
-class ToolChoice(Typed):
-    NEEDS: ClassVar = {"auto": (), "none": (), "any": (), "tool": ("name",)}
-    name: str = ""
-    disable_parallel_tool_use: bool = False
-
-    def translated(self) -> str | Json:
-        if self.type == "tool":
-            return reading.named_choice(self.name)
-        return "required" if self.type == "any" else self.type
-
-
-class Thinking(Typed):
-    NEEDS: ClassVar = {"enabled": ("budget_tokens",), "adaptive": (), "disabled": ()}
-    budget_tokens: Annotated[int, Field(ge=0)] | None = None
+class Thinking(Fields):
+    type: str  # any but enabled and disabled leaves the choice to the server
+    budget_tokens: Annotated[int | None, BeforeValidator(think_budget)] = None
     display: str = ""
 
 
@@ -117,7 +27,7 @@ class Format(Fields):
 
 
 class OutputConfig(Fields):
-    effort: Effort | None = None
+    effort: str | None = None
     format: Format | None = None
 
 
@@ -127,27 +37,27 @@ class CountBody(Body):
         "logprobs": "Messages has no place for them.",
         "mcp_servers": "the server never uses the network.",
     }
-    DEFAULTS: ClassVar = {"think": False}
 
-    messages: Annotated[list[Message], Field(min_length=1)]
-    system: Blocks = Field(default_factory=list)
-    tools: list[Tool] = Field(default_factory=list)
-    tool_choice: ToolChoice = ToolChoice(type="auto")
+    messages: Annotated[list[Any], Field(min_length=1)]
+    system: Any = None
+    tools: list[Any] = Field(default_factory=list)
+    tool_choice: Json = Field(default_factory=lambda: {"type": "auto"})
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # the older place of output_config.format
-    stop_sequences: list[Annotated[str, Field(min_length=1)]] | None = None
 
-    def translate(self, session: Session) -> list[Json]:
-        system = reading.message("system", _parts(self.system))
-        messages = [translated for message in self.messages for translated in message.translated()]
-        tools = [reading.function_tool(tool.name, tool.description, tool.input_schema) for tool in self.tools]
+    def own_defaults(self) -> Json:
+        return {} if self.thinking else {"think": False}
+
+    def translate(self) -> list[Json]:
+        tools = Toolbox(self.tools)
+        last_user = max((index for index, each in enumerate(self.messages) if speaker_of(each) == "user"), default=0)
+        messages = [_message(each, tools, is_past=index < last_user) for index, each in enumerate(self.messages)]
         format_ = self.output_config.format or self.output_format
         request = {
-            "messages": [system, *messages] if system["content"] else messages,
-            "stop": self.stop_sequences,
+            "messages": reading.conversation(messages, "messages", system=self.system),
             "schema": format_.schema_ if format_ else None,
-            **reading.tool_fields(tools, self.tool_choice.translated(), not self.tool_choice.disable_parallel_tool_use),
+            **tools.request_fields(self.tool_choice, not self.tool_choice.get("disable_parallel_tool_use")),
             **self._thinking_settings(),
         }
         return [request]
@@ -156,14 +66,60 @@ class CountBody(Body):
         return MessagesWriter(shows_thinking=not (self.thinking and self.thinking.display == "omitted"))
 
     def _thinking_settings(self) -> Json:
-        if self.thinking and self.thinking.type == "disabled":
+        settings = reading.effort_settings(self._effort())
+        if self.thinking is None:
+            return settings
+        if self.thinking.type == "disabled":
             return {"think": False}
-        asked = {"think": True, "think_budget": self.thinking.budget_tokens} if self.thinking else {}
-        return reading.effort_settings(self.output_config.effort) | reading.present(asked)
+        if self.thinking.type == "enabled":
+            return settings | reading.present({"think": True, "think_budget": self.thinking.budget_tokens})
+        return settings | {"think": None}  # Claude Code sends an effort with every request, so that is no wish to think
+
+    def _effort(self) -> str | None:
+        """A system message may change it in mid-conversation."""
+        for message in reversed(self.messages):
+            match message:
+                case {"role": "system", "output_config": {"effort": str(effort)}}:
+                    return effort
+        return self.output_config.effort
 
 
 class MessagesBody(CountBody):
-    max_tokens: Annotated[int, Field(ge=1)]
+    max_tokens: int
 
-    def translate(self, session: Session) -> list[Json]:
-        return [request | {"max_tokens": self.max_tokens} for request in super().translate(session)]
+
+def _message(message: Any, tools: Toolbox, *, is_past: bool) -> Any:
+    """A message with only what the model is to read, or None. What it says of tools goes to `tools`."""
+    if not isinstance(message, dict):
+        return message
+    content = message.get("content")
+    if isinstance(content, list):
+        content = [kept for block in content if (kept := _block(block, tools)) is not None]
+    is_cleared = is_past and message.get("clear_at") == "next_user_message"
+    return None if message.get("role") == "system" and (is_cleared or not content) else message | {"content": content}
+
+
+def _block(block: Any, tools: Toolbox) -> Any:
+    match block:
+        case {"type": "thinking"} if thinking := thinking_in(text_in(block, "signature")):
+            return block | {"thinking": thinking}
+        case {"type": "tool_addition", "tool": {"definition": definition}}:
+            tools.add(definition)
+        case {"type": "tool_addition", "tool": reference}:
+            tools.offer(reference)
+        case {"type": "tool_removal", "tool": reference}:
+            tools.withdraw(reference)
+        case {"type": "compaction"}:
+            for change in block["tool_changes"] if isinstance(block.get("tool_changes"), list) else ():
+                _block(change, tools)
+            return text_in(block, "content")
+        case {"content": list(parts) | {"tool_references": list(parts)}}:
+            for part in parts:
+                _block(part, tools)
+            return block
+        case {"type": "tool_reference" | "tool_use"}:
+            tools.offer_if_deferred(block)
+            return block
+        case _:
+            return block
+    return None

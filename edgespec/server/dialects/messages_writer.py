@@ -2,6 +2,7 @@
 
 import json
 
+from edgespec.server.dialects.signatures import signature_of
 from edgespec.server.dialects.writing import Frames, Json, Spelling, Writer, figures, named_frame, new_id
 from edgespec.server.failures import Failure, Overflow
 from edgespec.session.results import Chunk, Reply
@@ -33,7 +34,7 @@ class MessagesWriter(Writer):
         yield named_frame("message_start", message=self.whole() | {"usage": usage})
 
     def add(self, choice: int, chunk: Chunk, spelling: Spelling) -> Frames:
-        if chunk.thinking and self._shows_thinking:
+        if chunk.thinking:
             yield from self._extend({"type": "thinking", "thinking": "", "signature": ""}, chunk.thinking)
         if chunk.text:
             yield from self._extend({"type": "text", "text": ""}, chunk.text)
@@ -63,7 +64,8 @@ class MessagesWriter(Writer):
         if self._open != kind:
             yield from self._start(empty)
         self._pieces.append(piece)
-        yield self._frame("delta", delta={"type": f"{kind}_delta", kind: piece})
+        if kind == "text" or self._shows_thinking:
+            yield self._frame("delta", delta={"type": f"{kind}_delta", kind: piece})
 
     def _call(self, call: Json) -> Frames:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
@@ -81,8 +83,12 @@ class MessagesWriter(Writer):
     def _close(self) -> Frames:
         if self._open is None:
             return
-        if self._pieces:
-            self._blocks[-1][self._open] = "".join(self._pieces)
+        block, text = self._blocks[-1], "".join(self._pieces)
+        if self._open == "thinking":
+            block |= {"thinking": text if self._shows_thinking else "", "signature": signature_of(text)}
+            yield self._frame("delta", delta={"type": "signature_delta", "signature": block["signature"]})
+        elif self._open == "text":
+            block["text"] = text
         self._open, self._pieces = None, []
         yield self._frame("stop")
 

@@ -3,22 +3,24 @@
 import json
 import re
 from abc import abstractmethod
-from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self, TypeVar
+from dataclasses import fields, replace
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from edgespec.chat.session import Session
+from edgespec.chat.content import UnreadableError, leave_out
+from edgespec.chat.messages import Message
+from edgespec.chat.openai_form import messages_from, messages_in
+from edgespec.chat.template.rendering import whole_characters
+from edgespec.notices import notice_once
+from edgespec.server.dialects.responses_store import ResponseStore
+from edgespec.server.dialects.spellings import NO_LIMIT, respelled, think_budget
 from edgespec.server.dialects.writing import Json, Writer
 from edgespec.server.failures import Failure, invalid, unsupported
 from edgespec.session.settings import Settings
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Verbosity = Literal["low", "medium", "high"]
-
 _THINK_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}  # tokens; more effort than this has no budget
-_TEMPLATE_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # templates know low, medium and high
-_VERBOSITIES = {"low": "Keep your answers short.", "high": "Give full, detailed answers."}
+_NO_EFFORT = (None, "", "auto", "default")
 _SETTINGS = frozenset(setting.name for setting in fields(Settings))
 # Parameters of llama.cpp and vLLM that change an answer, and what to send in their place.
 _OTHER_SERVERS = {
@@ -27,7 +29,7 @@ _OTHER_SERVERS = {
     "ignore_eos": "send min_tokens.",
 }
 # Claude Code opens its system prompt with a line that changes on every request, so no prefix would ever match.
-_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 
 
 class Fields(BaseModel):
@@ -41,69 +43,61 @@ class Fields(BaseModel):
         return present(given) if isinstance(given, dict) else given
 
 
-class Typed(Fields):
-    """An object whose `type` decides which of its fields it must have."""
-
-    NEEDS: ClassVar[dict[str, tuple[str, ...]]]
-    type: str
-
-    @model_validator(mode="after")
-    def _has_its_fields(self) -> Self:
-        if self.type not in self.NEEDS:
-            raise ValueError(f"the type {self.type!r} is not supported. The types are {', '.join(self.NEEDS)}")
-        for name in self.NEEDS[self.type]:
-            if name not in self.model_fields_set:
-                raise ValueError(f"the type {self.type!r} needs the field {name.rstrip('_')}")
-        return self
-
-
 class Reasoning(Fields):
-    effort: Effort | None = None
+    effort: str | None = None
     summary: str | None = None
+    max_tokens: Annotated[int | None, BeforeValidator(think_budget)] = None  # OpenRouter's
 
 
 class Body(Fields):
     """The body of a request to generate."""
 
     REFUSED: ClassVar[dict[str, str]] = {}  # parameters that cannot be honoured, and why
-    DEFAULTS: ClassVar[Json] = {}  # the dialect's own, which give way to the server's
     RAW: ClassVar[bool] = False
 
     model: str = ""
     stream: bool = False
+    max_tokens: int | None = None
     seed: int | None = None
-    top_k: int | None = None
-    repeat_penalty: float | None = None
-    enable_thinking: bool | None = None
     chat_template_kwargs: Json | None = None
 
     @model_validator(mode="after")
     def _can_be_honoured(self) -> Self:
         for name, reason in (_OTHER_SERVERS | self.REFUSED).items():
-            if (self.model_extra or {}).get(name) not in (None, False, "", []):
+            if (self.model_extra or {}).get(name) not in (None, False, [], "none", "auto"):
                 raise unsupported(name, reason)
         return self
 
+    @property
+    def unknown_fields(self) -> list[str]:
+        """Those that change nothing."""
+        return [name for name in self.model_extra or {} if name not in _SETTINGS]
+
+    def recall(self, store: ResponseStore) -> None:
+        """Take in the stored responses that the body refers to, in a dialect that has them."""
+
+    def own_defaults(self) -> Json:
+        """The dialect's settings, which give way to the server's."""
+        return {}
+
     @abstractmethod
-    def translate(self, session: Session) -> list[Json]:
+    def translate(self) -> list[Json]:
         """The request for each choice, with the settings that this dialect has its own names for."""
 
     @abstractmethod
     def writer(self) -> Writer: ...
 
-    def requests(self, session: Session, defaults: Json) -> list[Json]:
-        """What to submit. Any field that is named like one of `Settings` is that setting."""
+    def requests(self, defaults: Json) -> list[Json]:
+        """What to submit, after `for_model`. Any field that is named like one of `Settings` is that setting."""
         named = {name: value for name, value in (self.model_extra or {}).items() if name in _SETTINGS}
         spelled = {
-            "seed": None if self.seed in (None, -1) else self.seed,  # -1 is llama.cpp's word for none
-            "top_k": 0 if self.top_k == -1 else self.top_k,  # and vLLM's
-            "repetition_penalty": self.repeat_penalty,
-            "think": self.enable_thinking,
+            "max_tokens": None if self.max_tokens == NO_LIMIT else self.max_tokens,
+            "seed": self.seed,
             "template_args": self.chat_template_kwargs,
         }
         requests = []
-        for index, translated in enumerate(self.translate(session)):
-            layers = [self.DEFAULTS, defaults, present(translated), present(spelled), named]
+        for index, translated in enumerate(self.translate()):
+            layers = [self.own_defaults(), defaults, present(translated), present(spelled), named]
             request = {name: value for layer in layers for name, value in layer.items()}
             if arguments := [layer["template_args"] for layer in layers if layer.get("template_args")]:
                 request["template_args"] = _merged(arguments)
@@ -113,97 +107,63 @@ class Body(Fields):
         return requests
 
 
-AnyFields = TypeVar("AnyFields", bound=Fields)
+AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def parse(kind: type[AnyFields], data: bytes | bytearray) -> AnyFields:
+def parse(kind: type[AnyBody], data: bytes | bytearray, store: ResponseStore) -> AnyBody:
+    """A body from the bytes that a client sent."""
     try:
-        given = json.loads(data, parse_constant=_refuse_constant)
+        given = json.loads(data)
     except ValueError as error:
         raise Failure(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
     if not isinstance(given, dict):
         raise Failure(400, "invalid_json", "The body must be a JSON object.")
+    return validated(kind, given, store)
+
+
+def validated(kind: type[AnyBody], given: Json, store: ResponseStore) -> AnyBody:
+    """A body from its JSON."""
+    written = json.dumps(given, ensure_ascii=False)
+    if (whole := whole_characters(written)) != written:  # JavaScript cuts text by UTF-16 units
+        notice_once("A request holds half of a character, which is read as U+FFFD.")
+        given = json.loads(whole)
     try:
-        return kind.model_validate(given)
+        body = kind.model_validate(respelled(given))
     except ValidationError as error:
         first = error.errors(include_input=False, include_url=False)[0]
         param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).lstrip(".")
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
         raise invalid(param, problem.removeprefix("Value error, ") + ".") from None
+    body.recall(store)
+    return body
 
 
 def present(fields: Json) -> Json:
+    """Without the fields that are None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def text_as(type_: str) -> BeforeValidator:
-    """For a list of parts, which may be given as one string."""
-    return BeforeValidator(lambda given: [{"type": type_, "text": given}] if isinstance(given, str) else given)
+def conversation(listed: list[Any], name: str, *, system: object = None) -> list[Message]:
+    """The messages in the field `name`, after the system prompt of a dialect that keeps it apart."""
+    opening = messages_in({"role": "system", "content": system}, "system", leave_out) if system else []
+    try:
+        messages = opening + (messages_from(listed, name) if listed else [])
+    except UnreadableError as error:
+        raise invalid(error.place, error.cause) from None
+    return [
+        replace(each, content=_BILLING_HEADER.sub("", each.content)) if each.role == "system" else each
+        for each in messages or [Message("user", "")]
+    ]
 
 
-def _inline(url: str) -> str:
-    if not url.startswith("data:"):
-        raise ValueError("the server fetches no URL and opens no file. Send the picture as a data: URL")
-    return url
-
-
-DataUrl = Annotated[str, AfterValidator(_inline)]
-WORD_AS_TYPE = BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given)
-
-
-def text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
-def picture_part(url: str) -> Json:
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
-    return {
-        "type": "function",
-        "function": present({"name": name, "description": description, "parameters": parameters}),
-    }
-
-
-def named_choice(name: str) -> Json:
-    return {"type": "function", "function": {"name": name}}
-
-
-def tool_fields(tools: list[Json], choice: str | Json | None, parallel: bool | None) -> Json:
-    if tools:
-        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
-    if choice not in (None, "auto", "none"):
-        raise invalid("tool_choice", "it asks for a call, but there is no tool to call.")
-    return {}
-
-
-def message(role: str, parts: list[Json], **more: Any) -> Json:
-    if role in ("system", "developer"):
-        parts = [text_part(_BILLING_HEADER.sub("", part["text"])) if "text" in part else part for part in parts]
-    parts = [part for part in parts if part != text_part("")]
-    return {"role": role, "content": parts or "", **{name: value for name, value in more.items() if value}}
-
-
-def with_verbosity(messages: list[Json], verbosity: Verbosity | None) -> list[Json]:
-    """Open models have no switch for it, so it is asked for at the end of the system prompt."""
-    if verbosity not in _VERBOSITIES:
-        return messages
-    wish = text_part(_VERBOSITIES[verbosity])
-    if messages and messages[0]["role"] in ("system", "developer"):
-        return [message("system", [*messages[0]["content"], wish]), *messages[1:]]
-    return [message("system", [wish]), *messages]
-
-
-def effort_settings(effort: Effort | None) -> Json:
-    if effort is None:
+def effort_settings(effort: str | None) -> Json:
+    """The template is given the client's own word, and the nearest that it knows is chosen there."""
+    if effort in _NO_EFFORT:
         return {}
-    if effort == "none":
-        return {"think": False}
     return {
-        "think": True,
-        "think_budget": _THINK_BUDGETS.get(effort),
-        "template_args": {"reasoning_effort": _TEMPLATE_EFFORTS.get(effort, effort)},
+        "think": effort != "none",
+        "think_budget": _THINK_BUDGETS.get(str(effort)),
+        "template_args": {"reasoning_effort": effort},
     }
 
 
@@ -211,7 +171,3 @@ def _merged(arguments: list[Any]) -> Json:
     if not all(isinstance(given, dict) for given in arguments):
         raise invalid("template_args", "Input should be an object.")
     return {name: value for given in arguments for name, value in given.items()}
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")

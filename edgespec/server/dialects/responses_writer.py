@@ -3,15 +3,19 @@
 import itertools
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from edgespec.server.dialects.signatures import signature_of
 from edgespec.server.dialects.writing import (
     DONE,
+    Callee,
     Frames,
     Json,
     Spelling,
     Writer,
+    custom_input,
     figures,
     named_frame,
     new_id,
@@ -19,15 +23,6 @@ from edgespec.server.dialects.writing import (
 )
 from edgespec.server.failures import Failure, Overflow
 from edgespec.session.results import Chunk, Reply
-
-
-@dataclass(frozen=True)
-class Callee:
-    """A tool as the client knows it."""
-
-    name: str
-    namespace: str = ""
-    custom: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,9 +42,20 @@ _SUMMARY = _Channel("reasoning", "summary", "summary_text", "reasoning_summary_p
 
 
 class ResponsesWriter(Writer):
-    def __init__(self, echo: Json, callees: dict[str, Callee], *, as_summary: bool) -> None:
-        """With `as_summary` the thinking goes where clients that ask for a summary look for it."""
-        self._echo, self._callees = echo, callees
+    def __init__(
+        self,
+        echo: Json,
+        callees: dict[str, Callee],
+        *,
+        as_summary: bool,
+        signs: bool,
+        keep: Callable[[Json], None] | None,
+    ) -> None:
+        """With `as_summary` the thinking goes where clients that ask for a summary look for it.
+
+        With `signs` it is also in `encrypted_content`. `keep` is given the whole response, before the client is.
+        """
+        self._echo, self._callees, self._signs, self._keep = echo, callees, signs, keep
         self._thinking = _SUMMARY if as_summary else _THINKING
         self._id, self._created = new_id("resp_"), int(time.time())
         self._numbers = itertools.count()
@@ -79,6 +85,8 @@ class ResponsesWriter(Writer):
 
     def end(self) -> Frames:
         yield from self._close(self._ending["status"])
+        if self._keep:
+            self._keep(self.whole())
         yield self._event(self._ending["status"], response=self.whole())
         yield DONE
 
@@ -115,16 +123,21 @@ class ResponsesWriter(Writer):
     def _call(self, call: Json) -> Frames:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         callee = self._callees.get(name, Callee(name))
-        if callee.custom:
-            given = json.loads(arguments).get("input")
-            kind, field, value = "custom_tool_call", "input", given if isinstance(given, str) else arguments
+        self._unsent = []
+        if callee.kind == "tool_search":
+            yield from self._start(
+                "tsc_", type="tool_search_call", call_id=call["id"], execution="client", arguments={}
+            )
+            yield self._done("completed", {"arguments": json.loads(arguments)})
+            return
+        if callee.kind == "custom":
+            kind, field, value = "custom_tool_call", "input", custom_input(arguments)
         else:
             kind, field, value = "function_call", "arguments", arguments
         named = {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
         yield from self._start("fc_", type=kind, call_id=call["id"], **named, **{field: ""})
         yield self._item_event(f"{kind}_{field}.delta", delta=value)
         yield self._item_event(f"{kind}_{field}.done", name=callee.name, **{field: value})
-        self._unsent = []
         yield self._done("completed", {field: value})
 
     def _start(self, id_prefix: str, **fields: Any) -> Frames:
@@ -140,7 +153,8 @@ class ResponsesWriter(Writer):
         yield self._part_event(channel, f"{channel.text_event}.done", text=part["text"], **scores)
         yield self._part_event(channel, f"{channel.part_event}.done", part=part)
         self._open, self._pieces, self._logprobs = None, [], []
-        yield self._done(status, {channel.parts: [part]})
+        signed = {"encrypted_content": signature_of(part["text"])} if self._signs and channel != _ANSWER else {}
+        yield self._done(status, {channel.parts: [part], **signed})
 
     def _done(self, status: str, fields: Json) -> str:
         self._items[-1] |= {"status": status, **fields}
@@ -167,10 +181,9 @@ class ResponsesWriter(Writer):
             "status": "in_progress",
             "model": self.model,
             "output": output,
-            "store": False,
             "background": False,
             "service_tier": "default",
-            **dict.fromkeys(("completed_at", "error", "incomplete_details", "previous_response_id", "usage")),
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
             **self._echo,
             **self._sampling(),
         }

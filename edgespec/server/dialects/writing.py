@@ -5,19 +5,30 @@ import math
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from edgespec.chat.session import Session
 from edgespec.server.failures import Failure
 from edgespec.session.results import Chunk, Logprobs, Reply
+
+if TYPE_CHECKING:
+    from edgespec.chat.session import Session
 
 Json = dict[str, Any]
 Frames = Iterator[str]  # of server-sent events
 
 DONE = "data: [DONE]\n\n"
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for a log-probability of -inf
+
+
+@dataclass(frozen=True)
+class Callee:
+    """A tool as the client knows it."""
+
+    name: str
+    namespace: str = ""
+    kind: str = "function"  # or custom, or tool_search
 
 
 class Writer(ABC):
@@ -55,7 +66,7 @@ class Writer(ABC):
 class Spelling:
     """The text of single tokens, for log-probabilities."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: "Session") -> None:
         self._bytes = cache(session._model.tokenizer.token_bytes)
 
     def text(self, token: int) -> str:
@@ -73,6 +84,12 @@ class Spelling:
 def shown_logprobs(chunk: Chunk) -> Logprobs | None:
     """The end token is no part of the text, so it has no entry."""
     return None if chunk.reply and chunk.reply.finish_reason in ("eos", "tool_calls") else chunk.logprobs
+
+
+def custom_input(arguments: str) -> str:
+    """The free text for a custom tool, which the model gave as its one argument."""
+    given = json.loads(arguments).get("input")
+    return given if isinstance(given, str) else arguments
 
 
 def finite(logprob: float) -> float:

@@ -6,8 +6,9 @@ A reader takes a JSON object and gives its turns. It may raise any of `MALFORMED
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from edgespec.chat.content import text_in
 from edgespec.chat.formats.readers import chatgpt, llama_cpp, lm_studio, openai
-from edgespec.chat.formats.readers.turns import MALFORMED, Json, Skipped, label, parsed
+from edgespec.chat.formats.readers.turns import MALFORMED, Json, Skipped, parsed
 from edgespec.chat.messages import Conversation, Message, Tool
 from edgespec.chat.tools.definitions import definitions
 
@@ -32,7 +33,7 @@ def read_conversation(value: Any, skipped: Skipped) -> Conversation:
     return Conversation(
         messages=tuple(messages),
         system="\n\n".join(dict.fromkeys(filter(None, prompts))) or None,
-        title=label(labels, "title", "name"),
+        title=text_in(labels, "title", "name"),
         tools=_tools(value.get("tools"), skipped),
     )
 

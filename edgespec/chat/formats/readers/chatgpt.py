@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from edgespec.chat.formats.readers.turns import ATTACHMENTS, TOOLS, Json, Skipped, branch, label, text_of, turn_of
+from edgespec.chat.content import text_in
+from edgespec.chat.formats.readers.turns import ATTACHMENTS, TOOLS, Json, Skipped, branch, text_of, turn_of
 from edgespec.chat.messages import Message
 
 # A citation or a widget is wrapped in private-use characters, and the text that it supports is marked with others.
@@ -48,12 +49,12 @@ def _turns(value: Json, skipped: Skipped) -> Iterator[tuple[Message, bool]]:
 def _turn(message: Json, metadata: Json, content: Json, skipped: Skipped) -> Iterator[Message]:
     role = message["author"]["role"]
     files = metadata.get("attachments") or ()  # pictures are among the parts too, and are counted there
-    skipped[ATTACHMENTS] += sum("image/" not in label(file, "mime_type", "mimeType") for file in files)
+    skipped[ATTACHMENTS] += sum("image/" not in text_in(file, "mime_type", "mimeType") for file in files)
     # Its own tools take code and private formats, which no other model could be shown as calls.
     if (message.get("recipient") or "all") != "all" or role == "tool":
         skipped[TOOLS] += 1
     elif content.get("content_type") == "thoughts":
-        thoughts = (label(thought, "content", "summary") for thought in content["thoughts"])
+        thoughts = (text_in(thought, "content", "summary") for thought in content["thoughts"])
         yield from turn_of(role, "", "\n\n".join(filter(None, thoughts)), skipped)
     elif text := text_of(content.get("parts", content.get("text")), skipped):
         text = _without_marks(text, metadata) if role == "assistant" else text
@@ -65,7 +66,7 @@ def _turn(message: Json, metadata: Json, content: Json, skipped: Skipped) -> Ite
 
 def _without_marks(text: str, metadata: Json) -> str:
     """Citations go. A widget that stood for words, such as a name or a link, becomes those words."""
-    words = {label(each, "matched_text"): label(each, "alt") for each in metadata.get("content_references") or ()}
+    words = {text_in(each, "matched_text"): text_in(each, "alt") for each in metadata.get("content_references") or ()}
 
     def plain(found: re.Match[str]) -> str:
         space, widget, kind, rest = found.groups()

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from edgespec.chat.attachments import Attachment
-from edgespec.chat.formats.readers.turns import ATTACHMENTS, Json, Skipped, branch, calls_of, label, text_of, turn_of
+from edgespec.chat.content import text_in
+from edgespec.chat.formats.readers.turns import ATTACHMENTS, Json, Skipped, branch, calls_of, text_of, turn_of
 from edgespec.chat.messages import Message
 from edgespec.errors import InputError
 from edgespec.pictures import Picture
@@ -23,12 +24,12 @@ def read(value: Json, skipped: Skipped) -> Iterator[Message]:
     linked = any("parent" in message for message in nodes.values())
     for message in branch(nodes, value["conv"].get("currNode"), skipped) if linked else nodes.values():
         role, content = message["role"], text_of(message.get("content"), skipped)
-        thinking = label(message, "reasoningContent", "thinking")
+        thinking = text_in(message, "reasoningContent", "thinking")
         if role == "assistant" and _INLINE_CALL.search(content):
             yield from _with_inline_calls(content, thinking, message["id"], skipped)
             continue
         files, pictures = _attached(message.get("extra") or (), role in ("user", "tool"), skipped)
-        content, call_id = Attachment.join(content, files), label(message, "toolCallId")
+        content, call_id = Attachment.join(content, files), text_in(message, "toolCallId")
         if pictures:
             yield Message(role, content, images=pictures, tool_call_id=call_id)
         else:
@@ -40,8 +41,8 @@ def _attached(extras: Iterable[Json], can_show: bool, skipped: Skipped) -> tuple
     files, pictures = [], []
     for extra in extras:
         try:
-            if text := label(extra, "content"):
-                files.append(Attachment(" ".join(label(extra, "name").split()) or "text", text))
+            if text := text_in(extra, "content"):
+                files.append(Attachment(" ".join(text_in(extra, "name").split()) or "text", text))
             else:
                 pictures.append(Picture.from_data_url(extra.get("base64Url") if can_show else None))
         except InputError:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from edgespec.chat.formats.readers.turns import Json, Skipped, calls_of, label, text_of, turn_of
+from edgespec.chat.content import text_in
+from edgespec.chat.formats.readers.turns import Json, Skipped, calls_of, text_of, turn_of
 from edgespec.chat.messages import Message
 
 
@@ -13,7 +14,9 @@ def recognises(value: Json) -> bool:
 
 def read(value: Json, skipped: Skipped) -> Iterator[Message]:
     own = {each["key"]: each.get("value") for each in (value.get("perChatPredictionConfig") or {}).get("fields", [])}
-    yield from turn_of("system", label(own, "llm.prediction.systemPrompt") or label(value, "systemPrompt"), "", skipped)
+    yield from turn_of(
+        "system", text_in(own, "llm.prediction.systemPrompt") or text_in(value, "systemPrompt"), "", skipped
+    )
     for message in value["messages"]:
         versions, selected = message["versions"], str(message.get("currentlySelected")).removesuffix(".0")
         version = next((each for index, each in enumerate(versions) if str(index) == selected), versions[-1])
@@ -54,4 +57,4 @@ def _is(part: object, kind: str) -> bool:
 
 
 def _call_id(part: Json) -> str:
-    return label(part, "toolCallRequestId") or str(part.get("callId", ""))
+    return text_in(part, "toolCallRequestId") or str(part.get("callId", ""))

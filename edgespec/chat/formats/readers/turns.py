@@ -7,19 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from edgespec.chat.messages import Message
-from edgespec.chat.openai_form import calls_from
+from edgespec.chat.openai_form import ROLES, call_from, calls_in
 from edgespec.session.output.tool_calls import ToolCall
 
 Json = dict[str, Any]
 Skipped = Counter[str]  # how many of each kind of thing were left out
 MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bard", "bing"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "tool_response"), "tool"),
-}
 # Thinking that was stored as the model wrote it, or between llama.cpp's former marks.
 _THINKING = [
     re.compile(rf"\s*{start}(.*?)(?:{end})(.*)", re.DOTALL)
@@ -70,21 +64,14 @@ def text_of(content: Any, skipped: Skipped) -> str:
 
 
 def calls_of(listed: object, skipped: Skipped) -> tuple[ToolCall, ...]:
-    try:
-        listed = parsed(listed) or ()
-        return calls_from([listed] if isinstance(listed, dict) else listed)
-    except MALFORMED:
-        skipped[TOOLS] += 1
-        return ()
+    calls = [call_from(call) for call in calls_in(listed)]
+    skipped[TOOLS] += calls.count(None)
+    return tuple(filter(None, calls))
 
 
 def parsed(value: object) -> object:
     """Some programs keep JSON inside a string."""
     return json.loads(value) if isinstance(value, str) and value else value
-
-
-def label(value: Json, *keys: str) -> str:
-    return next((value[key] for key in keys if isinstance(value.get(key), str) and value[key]), "")
 
 
 def branch(nodes: dict[Any, Json], leaf: object, skipped: Skipped) -> list[Json]:
