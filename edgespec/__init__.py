@@ -31,7 +31,8 @@ _PUBLIC = {
     "chat.session": ("Session", "load"),
     "session.scheduling.jobs": ("Job",),
     "session.scheduling.worker": ("Worker", "release_thread"),
-    "chat.library.library": ("Library", "SavedChat"),
+    "chat.library.library": ("Library",),
+    "chat.library.listing": ("SavedChat",),
     "server.server": ("Server",),
     "chat.formats.importing": ("import_conversations",),
     "chat.formats.exporting": ("export_conversation",),
@@ -46,7 +47,8 @@ if TYPE_CHECKING:
     from edgespec.chat.formats.exporting import export_conversation as export_conversation
     from edgespec.chat.formats.importing import import_conversations as import_conversations
     from edgespec.chat.formats.text_files import read_text as read_text
-    from edgespec.chat.library.library import Library as Library, SavedChat as SavedChat
+    from edgespec.chat.library.library import Library as Library
+    from edgespec.chat.library.listing import SavedChat as SavedChat
     from edgespec.chat.messages import Conversation as Conversation, Message as Message
     from edgespec.chat.session import Session as Session, load as load
     from edgespec.errors import (

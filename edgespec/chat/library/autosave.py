@@ -80,7 +80,8 @@ def _write_messages(sql: Connection, chat: int, old: tuple[Message, ...], conver
         if before != after:
             if not _carries_on(before, after):
                 break
-            if kept == last == len(new) - 1 and _is_streaming(conversation) and before.tool_calls == after.tool_calls:
+            streams = rows.is_streaming(before) and rows.is_streaming(after)
+            if kept == last == len(new) - 1 and streams and before.tool_calls == after.tool_calls:
                 added = after.content[len(before.content) :], after.thinking[len(before.thinking) :]
                 rows.extend(sql, chat, kept, *added)
             else:
@@ -101,5 +102,4 @@ def _carries_on(before: Message, after: Message) -> bool:
 
 
 def _is_streaming(conversation: Conversation) -> bool:
-    last = conversation.messages[-1] if conversation.messages else None
-    return last is not None and last.finish_reason == "cancelled" and last.stats is None
+    return bool(conversation.messages) and rows.is_streaming(conversation.messages[-1])

@@ -62,6 +62,15 @@ class CacheFolder:
         with contextlib.suppress(OSError):
             self._path(chat).unlink()
 
+    def keep_only(self, chats: set[int]) -> None:
+        """Delete all other caches, and those that a kill left half written. Each holds its chat's text."""
+        kept = set(map(self._path, chats))
+        for path in {*self.folder.glob("*.edgespec"), *self.folder.glob(".edgespec-*.partial")} - kept:
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                notice(f"{path} may hold the text of an erased chat, and cannot be deleted: {error.strerror}.")
+
     def _note_use(self, chat: int) -> None:
         """Eviction goes by last use, and the file system's own clock is too coarse to order two uses."""
         with contextlib.suppress(OSError):

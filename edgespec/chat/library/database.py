@@ -4,6 +4,7 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from edgespec.errors import EdgespecError, StateError, UsageError
@@ -56,6 +57,7 @@ CREATE TABLE shown (  -- in any version of the chat
     PRIMARY KEY (digest, chat)
 ) WITHOUT ROWID
 """
+_TABLES = ("chats", "messages", "fragments", "pictures")  # those that hold the record
 _UPGRADES = (_SCHEMA, _PICTURES)  # item n takes a file from version n to the next
 
 
@@ -84,9 +86,11 @@ class Database:
         with self._explaining("read"):
             with suppress(sqlite3.OperationalError):
                 self._leave_copy()
-            with self._connection as connection:
-                connection.execute("BEGIN")
-                yield connection
+            self._connection.execute("BEGIN")
+            try:
+                yield self._connection
+            finally:
+                self._connection.rollback()  # a commit would fail once SQLite has met damage
 
     @contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
@@ -98,6 +102,17 @@ class Database:
                 connection.execute("BEGIN IMMEDIATE")
                 _version(connection, self.path)  # a newer edgespec may have upgraded the file since it was opened
                 yield connection
+
+    def compact(self) -> None:
+        """Rewrite the file with only what it holds now, and empty the log.
+
+        `secure_delete` alone would miss the log, and whatever was freed while it was off.
+        """
+        with self._explaining("rewrite"):
+            self._connection.execute("VACUUM")
+            is_blocked, _, _ = self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if is_blocked:
+            raise EdgespecError(f"Cannot rewrite the saved chats in {self.path}: another program is using them.")
 
     def close(self) -> None:
         self._connection.close()
@@ -120,21 +135,41 @@ class Database:
             raise EdgespecError(f"{failure}: {trouble or error}.") from error
         except sqlite3.DatabaseError as error:
             raise StateError(f"{failure}: {error}. Restore it from a backup, or move it aside.") from error
+        except UnicodeDecodeError as error:  # SQLite's message quotes a damaged schema
+            raise StateError(f"{failure}: the file is damaged. Restore it from a backup, or move it aside.") from error
         except OSError as error:
             raise EdgespecError(f"{failure}: {disk_trouble(self.path) or error.strerror}.") from error
 
 
 def _connect(path: Path) -> sqlite3.Connection:
     connection = sqlite3.connect(path, timeout=LOCK_SECONDS, isolation_level=None)
-    connection.row_factory = sqlite3.Row
     try:
-        connection.execute("PRAGMA foreign_keys = ON")
+        _configure(connection)
         if _version(connection, path) < VERSION:
             _upgrade(connection, path)
+        _require_tables(connection, path)
     except BaseException:
         connection.close()
         raise
     return connection
+
+
+def _configure(connection: sqlite3.Connection) -> None:
+    connection.row_factory = sqlite3.Row
+    connection.text_factory = partial(str, encoding="utf-8", errors="replace")  # damaged text must not end a scan
+    # On macOS, a plain fsync leaves the bytes in the drive's own cache, where a power cut can lose or reorder them.
+    for switch in ("foreign_keys", "secure_delete", "fullfsync", "checkpoint_fullfsync"):
+        connection.execute(f"PRAGMA {switch} = ON")
+
+
+def _require_tables(connection: sqlite3.Connection, path: Path) -> None:
+    """Damage to the first page can take tables out of the schema with no error, and their chats out of the list."""
+    present = {row["name"] for row in connection.execute("SELECT name FROM sqlite_master")}
+    if missing := [name for name in _TABLES if name not in present]:
+        raise StateError(
+            f"The saved chats in {path} are damaged: the table of {missing[0]} is missing. "
+            "Restore the file from a backup, or move it aside."
+        )
 
 
 def _upgrade(connection: sqlite3.Connection, path: Path) -> None:
@@ -170,7 +205,7 @@ def _copy_in_memory(path: Path) -> sqlite3.Connection | None:
             source.backup(copy)
     except sqlite3.OperationalError:
         return None
-    copy.row_factory = sqlite3.Row
+    _configure(copy)
     _upgrade(copy, path)
     return copy
 

@@ -16,10 +16,13 @@ from edgespec.chat.formats.json_form import (
     message_to_dict,
 )
 from edgespec.chat.library import pictures, searching
+from edgespec.chat.library.damage import DamageError, detecting, is_sound, notice_damage, readable_rows
 from edgespec.chat.messages import Conversation, Message
 from edgespec.errors import StateError
 
-_AT = "chat = ? AND dropped IS NULL AND position = ?"
+# The inner query makes SQLite read every column from the table, so that a damaged index cannot vouch for a wrong row.
+_BY_INDEX = "SELECT * FROM messages WHERE id IN (SELECT id FROM messages WHERE {})"
+_BY_SCAN = "SELECT * FROM messages NOT INDEXED WHERE {}"
 
 
 def insert(sql: Connection, conversation: Conversation) -> int:
@@ -32,6 +35,13 @@ def insert(sql: Connection, conversation: Conversation) -> int:
     return chat
 
 
+def row_to_change(sql: Connection, chat: int) -> Row:
+    """The row of a chat that is known to exist. In a damaged table, an UPDATE could miss it with no error."""
+    if not (row := sql.execute("SELECT * FROM chats WHERE id = ?", (chat,)).fetchone()):
+        raise StateError("The list of saved chats is damaged. Restore the library from a backup.")
+    return row
+
+
 def set_title(sql: Connection, chat: int, title: str) -> None:
     query = "UPDATE chats SET title = ?, searchable_title = ? WHERE id = ?"
     sql.execute(query, (encode(title), searching.fold(title), chat))
@@ -42,20 +52,17 @@ def details_of(conversation: Conversation) -> dict[str, Any]:
 
 
 def change_details(sql: Connection, chat: int, changes: dict[str, Any]) -> None:
-    row = sql.execute("SELECT * FROM chats WHERE id = ?", (chat,)).fetchone()
-    details = replace(_details(row), **changes)
+    details = replace(_details(row_to_change(sql, chat)), **changes)
     query = "UPDATE chats SET model = ?, details = ? WHERE id = ?"
     sql.execute(query, (encode(details.model), _dumps(conversation_to_dict(details)), chat))
 
 
 def replace_from(sql: Connection, chat: int, start: int, messages: tuple[Message, ...]) -> None:
     """Make `messages[start:]` the end of the chat. Those that stood there stay behind as an earlier version."""
-    dropping = sql.execute(
-        "UPDATE messages SET dropped = (SELECT revision FROM chats WHERE id = :chat)"
-        " WHERE chat = :chat AND dropped IS NULL AND position >= :start",
-        {"chat": chat, "start": start},
-    )
-    if dropping.rowcount:
+    row = row_to_change(sql, chat)
+    dropping = [(row["revision"], _row_at(sql, chat, at)["id"]) for at in range(start, row["message_count"])]
+    sql.executemany("UPDATE messages SET dropped = ? WHERE id = ?", dropping)
+    if dropping:
         searching.forget(sql, chat, start)
     for position, message in enumerate(messages[start:], start):
         query = "INSERT INTO messages (chat, position, record) VALUES (?, ?, ?)"
@@ -69,25 +76,26 @@ def replace_from(sql: Connection, chat: int, start: int, messages: tuple[Message
     sql.execute("UPDATE chats SET message_count = ?, opening = ? WHERE id = ?", (len(messages), encode(opening), chat))
 
 
-def revert(sql: Connection, chat: Row, messages: tuple[Message, ...]) -> None:
-    pairs = zip(conversation_of(sql, chat).messages, messages, strict=False)
+def revert(sql: Connection, chat: int, current: tuple[Message, ...], messages: tuple[Message, ...]) -> None:
+    pairs = zip(current, messages, strict=False)
     shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-    replace_from(sql, chat["id"], shared, messages)
-    change_details(sql, chat["id"], {"first_in_view": 0})
-    sql.execute("UPDATE chats SET revision = revision + 1 WHERE id = ?", (chat["id"],))
+    replace_from(sql, chat, shared, messages)
+    change_details(sql, chat, {"first_in_view": 0})
+    sql.execute("UPDATE chats SET revision = revision + 1 WHERE id = ?", (chat,))
 
 
 def rewrite(sql: Connection, chat: int, position: int, message: Message) -> None:
-    sql.execute(f"DELETE FROM fragments WHERE message = (SELECT id FROM messages WHERE {_AT})", (chat, position))
-    sql.execute(f"UPDATE messages SET record = ? WHERE {_AT}", (_dumps(message_to_dict(message)), chat, position))
+    id = _row_at(sql, chat, position)["id"]
+    sql.execute("DELETE FROM fragments WHERE message = ?", (id,))
+    sql.execute("UPDATE messages SET record = ? WHERE id = ?", (_dumps(message_to_dict(message)), id))
     searching.forget(sql, chat, position, position + 1)
     searching.index(sql, chat, position, searching.text_of(message))
 
 
 def extend(sql: Connection, chat: int, position: int, content: str, thinking: str) -> None:
     """Add text to a message, at a cost that does not depend on what is already there."""
-    query = f"INSERT INTO fragments (message, content, thinking) SELECT id, ?, ? FROM messages WHERE {_AT}"
-    sql.execute(query, (encode(content), encode(thinking), chat, position))
+    query = "INSERT INTO fragments (message, content, thinking) VALUES (?, ?, ?)"
+    sql.execute(query, (_row_at(sql, chat, position)["id"], encode(content), encode(thinking)))
 
 
 def unfinished(sql: Connection) -> list[Row]:
@@ -97,18 +105,34 @@ def unfinished(sql: Connection) -> list[Row]:
     ).fetchall()
 
 
+def is_streaming(message: Message) -> bool:
+    """Whether a reply is under way, or was when its process died."""
+    return message.finish_reason == "cancelled" and message.stats is None
+
+
 def conversation_of(sql: Connection, chat: Row) -> Conversation:
-    query = "SELECT * FROM messages WHERE chat = ? AND dropped IS NULL ORDER BY position"
-    return _conversation(chat, [message_of(sql, row) for row in sql.execute(query, (chat["id"],))])
+    """Raises `DamageError` rather than give less than all of it."""
+    count = chat["message_count"]
+    for query in (_BY_INDEX, _BY_SCAN):
+        found = readable_rows(sql, query.format("chat = ? AND dropped IS NULL"), chat["id"])
+        rows = [row for row in found if _belongs(row, chat) and row["dropped"] is None]
+        by_position = {row["position"]: row for row in rows}
+        if len(rows) == count and all(position in by_position for position in range(count)):
+            if query is _BY_SCAN:
+                notice_damage()
+            return _conversation(chat, [message_of(sql, by_position[position]) for position in range(count)])
+    raise DamageError(f"it should have {count:,} messages, and {len(rows):,} can be read")
 
 
 def earlier_versions(sql: Connection, chat: Row) -> list[Conversation]:
     """Replay the chat's messages in the order in which they were added, and note each state that an edit ended."""
-    rows = sql.execute("SELECT * FROM messages WHERE chat = ? ORDER BY id", (chat["id"],)).fetchall()
+    rows = _every_message(sql, chat)
     last_dropped = {row["dropped"]: row["id"] for row in rows if row["dropped"] is not None}
     messages: list[Message] = []
     versions = []
     for row in rows:
+        if not 0 <= row["position"] <= len(messages):
+            raise DamageError("a message of an earlier version is missing")
         messages[row["position"] :] = [message_of(sql, row)]
         if last_dropped.get(row["dropped"]) == row["id"]:
             versions.append(replace(_conversation(chat, messages), first_in_view=0))
@@ -116,12 +140,16 @@ def earlier_versions(sql: Connection, chat: Row) -> list[Conversation]:
 
 
 def message_at(sql: Connection, chat: int, position: int) -> Message:
-    return message_of(sql, sql.execute(f"SELECT * FROM messages WHERE {_AT}", (chat, position)).fetchone())
+    return message_of(sql, _row_at(sql, chat, position))
 
 
 def message_of(sql: Connection, row: Row) -> Message:
-    message = message_from_dict(loads(row["record"]), partial(pictures.find, sql))
-    fragments = sql.execute("SELECT * FROM fragments WHERE message = ? ORDER BY id", (row["id"],)).fetchall()
+    with detecting(f"message {row['position'] + 1:,}"):
+        message = message_from_dict(loads(row["record"]), partial(pictures.find, sql))
+    if is_streaming(message) and not is_sound(sql, "fragments"):
+        raise DamageError("the end of an unfinished reply cannot be read")
+    fragments = list(readable_rows(sql, "SELECT * FROM fragments WHERE message = ? ORDER BY id", row["id"]))
+    fragments = [each for each in fragments if type(each["content"]) is type(each["thinking"]) is bytes]
     if not fragments:
         return message
     return Message(  # without token ids or figures, which stop short of this text
@@ -149,7 +177,7 @@ def decode(blob: bytes) -> str:
 def loads(blob: bytes) -> dict[str, Any]:
     try:
         return {**json.loads(decode(blob))}
-    except (ValueError, TypeError) as error:
+    except (AttributeError, ValueError, TypeError) as error:
         raise StateError("This saved chat is damaged. Restore the library from a backup.") from error
 
 
@@ -164,4 +192,32 @@ def _details(chat: Row) -> Conversation:
 
 
 def _conversation(chat: Row, messages: list[Message]) -> Conversation:
-    return replace(_details(chat), title=decode(chat["title"]), messages=tuple(messages))
+    title = decode(chat["title"])
+    if "\0" in title and searching.fold(title) != chat["searchable_title"]:  # JSON shows zeroed bytes, but a title not
+        raise DamageError("its title is not valid")
+    with detecting("the record of its settings"):
+        return replace(_details(chat), title=title, messages=tuple(messages))
+
+
+def _row_at(sql: Connection, chat: int, position: int) -> Row:
+    """Checked, so that a damaged index cannot turn a write on another message."""
+    query = _BY_INDEX.format("chat = ? AND dropped IS NULL AND position = ?")
+    for row in sql.execute(query, (chat, position)):
+        if (row["chat"], row["dropped"], row["position"]) == (chat, None, position):
+            return row
+    raise StateError(f"Saved chat {chat} is damaged: message {position + 1:,} cannot be found.")
+
+
+def _belongs(row: Row, chat: Row) -> bool:
+    return row["chat"] == chat["id"] and isinstance(row["position"], int)
+
+
+def _every_message(sql: Connection, chat: Row) -> list[Row]:
+    """Those of all the chat's versions, in the order in which they were added."""
+    indexed = {row["id"] for row in readable_rows(sql, "SELECT id FROM messages WHERE chat = ?", chat["id"])}
+    for query in (_BY_INDEX, _BY_SCAN):
+        found = readable_rows(sql, query.format("chat = ?"), chat["id"])
+        rows = {row["id"]: row for row in found if _belongs(row, chat)}
+        if indexed <= rows.keys() and sum(row["dropped"] is None for row in rows.values()) == chat["message_count"]:
+            return [rows[id] for id in sorted(rows)]
+    raise DamageError("a message of one of its versions is missing")

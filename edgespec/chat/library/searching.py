@@ -5,6 +5,7 @@ import unicodedata
 from bisect import bisect_left
 from sqlite3 import Connection
 
+from edgespec.chat.library.damage import is_sound, readable_rows
 from edgespec.chat.messages import Message
 from edgespec.session.output.tool_calls import call_text
 
@@ -34,6 +35,21 @@ def index(sql: Connection, chat: int, position: int, text: str) -> None:
 
 def forget(sql: Connection, chat: int, start: int = 0, end: int = 2**_POSITION_BITS) -> None:
     sql.execute("DELETE FROM search WHERE rowid >= ? AND rowid < ?", (_row(chat, start), _row(chat, end)))
+
+
+def erase_forgotten(sql: Connection) -> None:
+    """FTS5 only marks a row as deleted, and keeps its trigrams until the index is merged."""
+    sql.execute("INSERT INTO search (search) VALUES ('optimize')")
+
+
+def is_index_sound(sql: Connection) -> bool:
+    """A damaged index misses words with no error. FTS5's own check would take as long as indexing all over again."""
+    zeroed = (
+        "SELECT EXISTS (SELECT 1 FROM search_content WHERE instr(CAST(c0 AS BLOB), x'00'))"  # `fold` leaves none
+        " OR EXISTS (SELECT 1 FROM search_data WHERE instr(block, zeroblob(16)))"
+    )
+    are_tables_sound = all(is_sound(sql, f"search_{table}") for table in ("content", "data", "idx"))
+    return are_tables_sound and [row[0] for row in readable_rows(sql, zeroed)] == [0]
 
 
 def condition(words: list[str]) -> tuple[str, list[str]]:

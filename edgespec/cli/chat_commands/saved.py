@@ -4,7 +4,7 @@ import time
 
 from edgespec.chat.formats.importing import import_conversations
 from edgespec.chat.formats.text_files import starts_with
-from edgespec.chat.library.library import SavedChat
+from edgespec.chat.library.listing import SavedChat
 from edgespec.cli.chat_commands import arguments
 from edgespec.cli.chat_room import Commands, Room
 from edgespec.cli.saved import is_chat

@@ -1,0 +1,129 @@
+"""A damaged chat is refused with its cause, the others open, and nothing comes back changed."""
+
+import contextlib
+import random
+import sqlite3
+from dataclasses import replace
+
+import pytest
+
+from edgespec import Conversation, Library, Message, Picture, StateError
+from edgespec.notices import notice_once
+
+PAGE, SECTOR = 4096, 512
+PICTURE = Picture(random.Random(0).randbytes(6000))
+
+
+def chat(number):
+    question = Message("user", f"question {number} " + "lorem " * 30, images=(PICTURE,) if number == 2 else ())
+    answer = Message("assistant", "ipsum " * (900 if number == 3 else 30))
+    return Conversation(messages=(question, answer), system="Be brief. " * 40, title="t" * 900 if number == 4 else "")
+
+
+CHATS = {number: chat(number) for number in range(1, 13)}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """The bytes of a library that holds CHATS, and the root page of each of its tables and indexes."""
+    folder = tmp_path_factory.mktemp("whole")
+    with Library(folder) as library:
+        library.add_all([replace(CHATS[1], messages=(Message("user", "at first"),)), *list(CHATS.values())[1:]])
+        library.revert(1, CHATS[1])
+    with contextlib.closing(sqlite3.connect(folder / "chats.sqlite")) as sql:
+        roots = dict(sql.execute("SELECT name, rootpage FROM sqlite_master"))
+    return (folder / "chats.sqlite").read_bytes(), roots
+
+
+def zeroed(folder, data, start, size):
+    (folder / "chats.sqlite").write_bytes(data[:start] + bytes(size) + data[start + size :])
+    return Library(folder)
+
+
+def refused(library):
+    """The chats that are refused. All the others must be whole."""
+    numbers = set()
+    for number, conversation in CHATS.items():
+        try:
+            assert library.load(number) == conversation
+        except StateError as error:
+            assert f"Saved chat {number} is damaged: " in str(error)
+            numbers.add(number)
+    return numbers
+
+
+@pytest.mark.parametrize("size", [PAGE, SECTOR])
+def test_with_any_part_zeroed_each_chat_is_listed_and_is_whole_or_refused(whole, tmp_path, size):
+    data, roots = whole
+    vital = {1, roots["chats"], roots["messages"]}
+    starts = [start for start in range(PAGE, len(data), size) if any(data[start : start + size])]
+    counts = set()
+    for start in starts:
+        with zeroed(tmp_path, data, start, size) as library:
+            assert sorted(each.id for each in library.chats()) == list(CHATS)
+            lost = refused(library)
+            assert len(lost) < len(CHATS) or start // PAGE + 1 in vital
+            assert {each.id for each in library.search("lorem ipsum")} >= CHATS.keys() - lost
+            counts.add(len(lost))
+    assert {0, 1} < counts
+
+
+def test_no_later_write_hides_a_loss_or_adds_to_it(whole, tmp_path):
+    data, _ = whole
+    for start in range(PAGE, len(data), PAGE):
+        with zeroed(tmp_path, data, start, PAGE) as library:
+            lost = refused(library)
+            for number in lost:
+                with pytest.raises(StateError, match="damaged"):
+                    library.revert(number, CHATS[5])
+            for write in (lambda: library.add(CHATS[5]), library.empty_trash):
+                with contextlib.suppress(StateError):
+                    write()
+        with Library(tmp_path) as library:
+            assert refused(library) == lost
+
+
+def test_damage_to_the_first_page_never_shows_an_empty_library(whole, tmp_path):
+    starts = [start for start in range(0, PAGE, SECTOR) if any(whole[0][start : start + SECTOR])]
+    assert starts
+    for start in starts:
+        with contextlib.suppress(StateError), zeroed(tmp_path, whole[0], start, SECTOR) as library:
+            assert len(library.chats()) == len(CHATS)
+
+
+@pytest.mark.parametrize("name", ["chats_by_time", "messages_in_order", "search_data", "sqlite_autoindex_pictures_1"])
+def test_a_damaged_index_costs_no_chat(whole, tmp_path, name):
+    data, roots = whole
+    with zeroed(tmp_path, data, (roots[name] - 1) * PAGE, PAGE) as library:
+        assert not refused(library)
+        assert [each.id for each in library.chats(limit=2, offset=1)] == [11, 10]
+        assert [(each.id, each.snippet[:11]) for each in library.search("question 11")] == [(11, "question 11")]
+        assert [version.messages[0].content for version in library.earlier_versions(1)] == ["at first"]
+
+
+def test_damage_that_is_read_around_is_said_once(whole, tmp_path, notices):
+    notice_once.cache_clear()
+    with zeroed(tmp_path, whole[0], (whole[1]["messages_in_order"] - 1) * PAGE, PAGE) as library:
+        assert not refused(library)
+    assert ["partly damaged" in sentence for sentence in notices()] == [True]
+
+
+def test_a_damaged_picture_is_named_and_is_mended_by_adding_it_again(whole, tmp_path):
+    with zeroed(tmp_path, whole[0], whole[0].index(PICTURE.data[-200:]), 100) as library:
+        with pytest.raises(StateError, match="chat 2 is damaged: one of its pictures"):
+            library.load(2)
+        library.add(CHATS[2])
+        assert not refused(library)
+
+
+def test_a_reply_that_was_left_in_pieces_is_not_joined_with_some_missing(tmp_path):
+    path, unfinished = tmp_path / "chats.sqlite", Message("assistant", "", finish_reason="cancelled")
+    with Library(tmp_path) as library:
+        library.add_all([Conversation(messages=(unfinished,)), CHATS[5]])
+    with contextlib.closing(sqlite3.connect(path)) as sql, sql:
+        sql.executemany("INSERT INTO fragments VALUES (NULL, 1, ?, x'')", [(b"piece%d " % n,) for n in range(150)])
+    data = path.read_bytes()
+    with zeroed(tmp_path, data, data.index(b"piece70 ") // SECTOR * SECTOR, SECTOR) as library:
+        assert library.load(2) == CHATS[5]
+        with pytest.raises(StateError, match="the end of an unfinished reply"):
+            library.load(1)
