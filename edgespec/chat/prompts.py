@@ -38,11 +38,15 @@ def waypoints(model: Model, renderer: Renderer, messages: Sequence[Message], pro
 
 def check_pictures(model: Model, messages: Sequence[Message]) -> None:
     """Refuse only the pictures that the user has just sent: a refusal of any others would repeat at every turn."""
-    if not (messages and messages[-1].role == "user" and messages[-1].images):
+    earlier = (message.role for message in reversed(messages) if message.role not in ("user", "system"))
+    follows_result = next(earlier, None) == "tool"  # agents send a tool's pictures in a message of the user's
+    if follows_result or not (messages and messages[-1].role == "user" and messages[-1].images):
         return
     if model.vision is None:
         raise InputError(f"{model.name} cannot see pictures. Choose a model that can, such as {SEEING_MODEL}.")
     check_count(len(messages[-1].images))
+    for picture in messages[-1].images:
+        model.vision.check(picture)
 
 
 def with_newest_pictures(model: Model, messages: Sequence[Message]) -> Sequence[Message]:
@@ -64,12 +68,10 @@ def with_newest_pictures(model: Model, messages: Sequence[Message]) -> Sequence[
 
 def prompt_of(model: Model, renderer: Renderer, messages: Sequence[Message], *, reply: bool = True) -> Prompt:
     vision, messages = model.vision, renderer.arrange(messages)
+    messages = [
+        each.with_parts(_as_seen(model, part) for part in each.parts) if each.images else each for each in messages
+    ]
     pictures = [picture for message in messages for picture in message.images]
-    if pictures and vision is None:
-        notice_once(f"{model.name} cannot see the chat's pictures, and is told only that they were there.")
-        messages = [
-            each.with_parts(_NO_PICTURE if isinstance(it, Picture) else it for it in each.parts) for each in messages
-        ]
     if not pictures or vision is None:
         return Prompt.of(_ids(model, renderer, messages, lambda shown: renderer.text(shown, reply=reply)))
     if len(pictures) > limits.PICTURES:  # as this error, so that a chat drops its oldest turns
@@ -78,6 +80,21 @@ def prompt_of(model: Model, renderer: Renderer, messages: Sequence[Message], *, 
     messages = [replace(each, tokens=()) if vision.marker in each.tokens else each for each in messages]
     ids = _ids(model, renderer, messages, lambda shown: vision.padded(renderer.text(shown, reply=reply)))
     return vision.prompt(ids, pictures, renderer.framing.image_tiles)
+
+
+def _as_seen(model: Model, part: str | Picture) -> str | Picture:
+    """A part of a message, or a line of text in place of a picture that the model cannot take."""
+    if isinstance(part, str):
+        return part
+    if model.vision is None:
+        notice_once(f"{model.name} cannot see the chat's pictures, and is told only that they were there.")
+        return _NO_PICTURE
+    try:
+        model.vision.check(part)
+    except InputError:
+        notice_once(f"{model.name} cannot take the shape of one of the chat's pictures, and is told that it was there.")
+        return _NO_PICTURE
+    return part
 
 
 def _ids(

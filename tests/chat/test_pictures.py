@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import edgespec
 from edgespec import Conversation, Library, Message, Picture
@@ -208,6 +209,17 @@ def test_a_model_that_cannot_see_is_told_of_pictures_in_earlier_messages_and_in_
         assert tokens_of(session, asking(ONE, "What?"), *later) == tokens_of(session, asking(line + "What?"), *later)
         assert "cannot see the chat's pictures" in notices()[-1]
         assert tokens_of(session, asking("Look"), call, asking("Here", ONE, role="tool") | {"tool_call_id": "1"})
+        assert tokens_of(session, asking("Look"), call, asking("Here", role="tool"), asking(ONE))
+
+
+def test_a_picture_of_a_shape_that_the_model_cannot_take_is_refused_only_when_it_is_sent(seeing, notices):
+    strip, later = Picture.read(Image.new("RGB", (900, 2))), ({"role": "assistant", "content": "No."}, asking(ONE))
+    with edgespec.load(seeing["qwen3_5"], draft="none") as session:
+        with pytest.raises(edgespec.InputError, match="200"):
+            tokens_of(session, asking(strip))
+        told = tokens_of(session, asking("[A picture that you cannot see.]\n"), *later)
+        assert tokens_of(session, asking(strip), *later) == told
+    assert "cannot take the shape" in notices()[-1]
 
 
 def test_a_request_with_too_many_pictures_in_its_history_keeps_the_newest(session, notices):

@@ -78,6 +78,10 @@ class Vision:
             start = place + 1
         return Prompt((*spans, TextSpan(tuple(tokens[start:]))))
 
+    def check(self, picture: Picture) -> None:
+        """Refuse a picture whose shape this family cannot take."""
+        self._encoder.family.plan(*picture.size, USUAL_TILES)
+
     def spans(self, picture: Picture, tiles: int | None = None) -> list[Span]:
         """A picture's parts with their marks."""
         family = self._encoder.family
