@@ -19,7 +19,7 @@ PICTURE, FILE, OTHER_PART, CALL = "a picture", "a file", "a part", "a tool call"
 PICTURE_TYPES = ("image_url", "input_image", "image", "computer_screenshot")
 
 _FILE_TYPES = ("file", "input_file", "document")
-_DATA_TYPES = ("_result", "_error", "browser_state")  # the endings of types whose fields are read as JSON
+_DATA_TYPES = ("_result", "_error", "browser_state", "logs")  # the endings of types whose fields are read as JSON
 _BLOB = re.compile(r"(?<![\w+/])[\w+/]{2000}", re.ASCII)  # base64, which would only fill the context
 _CACHED_FILES = 16
 

@@ -96,3 +96,6 @@ def test_a_chat_s_custom_tool_is_called_with_its_text(rig):
     body = asking(CHAT, max_tokens=200, tools=[{"type": "custom", "custom": {"name": "patch"}}])
     [call] = ChatCompletion.model_validate(rig.answer(CHAT, body)).choices[0].message.tool_calls
     assert (call.custom.name, call.custom.input) == ("patch", "+ line\n")
+    with rig.client(openai, "OpenAI") as client:
+        deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(model="any", stream=True, **body)]
+    assert [each.to_dict()["custom"] for delta in deltas for each in delta.tool_calls or ()] == [call.custom.to_dict()]

@@ -54,3 +54,9 @@ def test_a_response_that_has_gone_or_was_never_stored_gets_the_api_s_own_error(r
     with pytest.raises(openai.NotFoundError, match=f"Item with id '{gone.output[0].id}' not found"):
         responses.create(model="any", input=[{"id": gone.output[0].id}, HELLO])
     assert responses.create(previous_response_id=kept.id, **fields).output_text == "Hi."
+
+
+def test_an_id_that_a_client_chose_cannot_be_looked_up_by_another(responses):
+    responses.create(model="any", input=[HELLO | {"id": "msg_1"}], max_output_tokens=1)
+    with pytest.raises(openai.NotFoundError):
+        responses.create(model="any", input=[{"type": "item_reference", "id": "msg_1"}])

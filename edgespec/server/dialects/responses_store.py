@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgespec.chat.content import text_in
-from edgespec.server.dialects.writing import Json, encoded
+from edgespec.server.dialects.writing import Json, encoded, is_own_id
 from edgespec.server.failures import Failure
 
 MOST_RESPONSES = 1000
@@ -31,7 +31,8 @@ class ResponseStore:
     def keep(self, given: list[Any], response: Json) -> None:
         """Store a response with the whole conversation that it answered, so that it outlives those before it."""
         items = [*given, *response["output"]]
-        by_id = {text_in(item, "id"): item for item in items if isinstance(item, dict) and text_in(item, "id")}
+        # An id that a client chose could be guessed by another, so only the server's own are looked up.
+        by_id = {item["id"]: item for item in items if isinstance(item, dict) and is_own_id(text_in(item, "id"))}
         stored = _Stored(response, items, by_id, len(encoded({"input": given, "response": response})))
         with self._lock:
             self._stored[response["id"]] = stored

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -103,6 +104,11 @@ def figures(reply: Reply) -> Json:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def is_own_id(id: str) -> bool:
+    """Whether it has the form that `new_id` gives."""
+    return re.fullmatch("[a-z]+[_-][0-9a-f]{24}", id) is not None
 
 
 def encoded(data: Json) -> str:
