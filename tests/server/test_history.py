@@ -95,7 +95,7 @@ def test_what_cannot_be_read_is_refused_only_in_the_message_that_is_answered(rig
 @pytest.mark.parametrize("route", DIALECTS)
 def test_a_model_that_cannot_see_is_told_of_earlier_pictures(rig, route):
     picture = inline(route, "image/png", PNG)
-    for history in (as_result(route, picture), [shown(*[picture] * 33), GO_ON]):
+    for history in (as_result(route, picture), [*as_result(route), shown(picture)], [shown(*[picture] * 33), GO_ON]):
         assert "A picture that you cannot see" in prompt_for(rig, route, history)
     for role in ("assistant", "system"):
         assert "A picture was left out" in prompt_for(rig, route, [{"role": role, "content": [picture]}, GO_ON])
