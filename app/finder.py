@@ -10,7 +10,7 @@ BUNDLE_VARIABLE = "CFProcessPath"  # set by the bundle's launcher
 # Granting the bundle Full Disk Access is reported not to help, since macOS sees only the shell that runs its script.
 PRIVATE_FOLDERS = (
     "macOS keeps edgespec.app out of Documents, Desktop, Downloads, iCloud Drive and other disks. "
-    "To allow them, start the app from Terminal with `edgespec app`."
+    "To allow them, start the app from Terminal with `edgespec app`, or `./run app` in a clone."
 )
 _OPEN_FILES = 10_240  # the most that every macOS grants
 
