@@ -1,5 +1,7 @@
 """Changes to the list of saved chats."""
 
+import sys
+
 from PySide6.QtCore import QObject, Signal
 
 import edgespec
@@ -7,6 +9,7 @@ import edgespec
 
 class ChatList(QObject):
     changed = Signal()
+    erasing = Signal(object)  # a chat's id
     wants_shown = Signal(object)  # a chat's id, or None for a new chat
 
     def __init__(self, library: edgespec.Library) -> None:
@@ -42,6 +45,8 @@ class ChatList(QObject):
         self._deleted.clear()
 
     def erase_deleted(self) -> None:
+        for chat in self._library.chats(limit=sys.maxsize, deleted=True):
+            self.erasing.emit(chat.id)
         self._library.empty_trash()
         self.forget_deletions()
 

@@ -53,6 +53,7 @@ class Workspace(QObject):
         self.reader = Reader(self._engine, self.failed.emit)
         self.chats = ChatList(self.library)
         self.chats.wants_shown.connect(self.show)
+        self.chats.erasing.connect(lambda chat_id: self.preferences.set_unsent(chat_id, Unsent()))
         self.job: Job | None = None
         self.chat = self._opened(None)
         self._notices = _Notices(self)
