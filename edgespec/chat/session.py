@@ -124,6 +124,11 @@ class Session:
         check_ids(ids, self._model)
         return self._model.tokenizer.decode(ids)
 
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, in UTF-8. That may be only part of a character."""
+        check_ids((token,), self._model)
+        return self._model.tokenizer.token_bytes(token)
+
     def submit(self, request: Item, *, raw: bool = False, system: str | None = None, **settings: Any) -> Job:
         """Queue one request, as `generate` takes them. One that is refused raises here."""
         made = item_request(self._model, request, Settings().replace(**settings), raw=raw, system=system)

@@ -68,7 +68,7 @@ class Spelling:
     """The text of single tokens, for log-probabilities."""
 
     def __init__(self, session: "Session") -> None:
-        self._bytes = cache(session._model.tokenizer.token_bytes)
+        self._bytes = cache(session.token_bytes)
 
     def text(self, token: int) -> str:
         return self._bytes(token).decode(errors="replace")
