@@ -19,10 +19,12 @@ _FORM_HEADING = "Filled in on this page:"
 _PLAIN_CHECKS = ("yes", "on", "1")  # names of a box's checked state that say nothing more
 _Flags = FieldDictionaryAttributes.FfBits
 
+# pypdf reports each flaw that it repairs, which only a host that has set up logging should see.
+logging.getLogger("pypdf").addHandler(logging.NullHandler())
+
 
 def pdf_text(data: bytes, name: str, limit: int) -> str:
     """A PDF with more than `limit` bytes of text, or with none, is refused."""
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it reports each flaw that it repairs
     pages, size = [], 0
     try:
         reader = pypdf.PdfReader(io.BytesIO(data))
