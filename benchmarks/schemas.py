@@ -22,7 +22,7 @@ from benchmarks.scheduler import LARGE, SMALL
 from benchmarks.sessions import timed
 from edgespec.models.loading.progress import ignore
 from edgespec.models.model import Model, load_model
-from edgespec.session.grammars import matcher_for
+from edgespec.session.grammars import compiled_for
 from edgespec.session.request import raw_request
 from edgespec.session.sampler import Sampler
 
@@ -105,7 +105,7 @@ def replay(options: argparse.Namespace) -> None:
 
 def _legal(model: Model, grammar: str, tokens: list[int]) -> int:
     """How many tokens pass the masks of a matcher that is only ever advanced."""
-    matcher = matcher_for(model, grammar)
+    matcher = compiled_for(model, grammar).first.deep_copy()
     for index, token in enumerate(tokens):
         if not matcher.compute_logit_bias()[token]:
             return index

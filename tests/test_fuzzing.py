@@ -17,7 +17,8 @@ import pytest
 import edgespec
 from edgespec import InputError, Library, export_conversation, import_conversations
 from edgespec.chat.tools.definitions import definitions
-from edgespec.chat.tools.formats import CHANNEL, formats
+from edgespec.chat.tools.formats import CHANNEL, FORMATS
+from edgespec.chat.tools.reader import CallReader
 from edgespec.cli.main import run
 from edgespec.cli.requests import read_requests
 from edgespec.session.output.parser import ReplyParser, Syntax
@@ -52,7 +53,7 @@ CALL_BODIES = [
     'call:f{x:<|"|>y<|"|>}',
     '<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"x": "y"}<|tool_call_end|>',
     '<invoke name="f"><parameter name="x">y</parameter></invoke>',
-    '"f"><param name="x">y</param>',
+    'f"><param name="x">y</param>',
     '[f(x="y", n=[1, {"a": None}])]',
     'f[ARGS]{"x": "y"}',
     'f>{"x": "y"}',
@@ -113,13 +114,13 @@ def parsed(syntax, pieces, whole):
 def test_a_reply_in_any_format_of_calls_comes_apart_the_same_however_it_is_cut(rng):
     calls = 0
     for _ in range(ROUNDS * 30):
-        format = rng.choice(formats())
+        format = rng.choice(FORMATS)
         syntax = Syntax(
             thinking=("<think>", "</think>"),
             channels=format is CHANNEL,
-            calls=format.syntax(TOOLS, several=rng.random() < 0.8),
+            calls=CallReader(format, TOOLS, several=rng.random() < 0.8),
         )
-        call = format.opening.removeprefix("{") + rng.choice(CALL_BODIES) + format.closing
+        call = format.opening + rng.choice(CALL_BODIES) + format.closing
         parts = rng.choices([call, call, rng.choice(CASES)[1], " ", "\n"], k=rng.randint(1, 4))
         reply, whole = "".join(spliced(rng, part) if rng.random() < 0.3 else part for part in parts), rng.random() < 0.7
         result = parsed(syntax, [reply], whole)

@@ -97,7 +97,10 @@ def _messages_request(model: Model, asked: Asked) -> Request:
     framing = Framing(system=asked.system, tools=asked.tools.definitions, date=date_for(asked.messages))
     renderer = _renderer(model, settings, framing)
     prompt = prompt_of(model, renderer, messages)
-    return _request(model, renderer, messages, prompt, settings, asked.tools.choice, asked.begun)
+    request = _request(model, renderer, messages, prompt, settings, asked.tools.choice, asked.begun)
+    assert request.parser is not None
+    request.parser.repeats_held = False  # a client keeps all of the start that it gave, such as a `{`
+    return request
 
 
 def _renderer(model: Model, settings: Settings, framing: Framing) -> Renderer:
@@ -118,12 +121,14 @@ def _request(
 ) -> Request:
     tail = model.tokenizer.decode(prompt.tokens[-_TAIL:])
     opened, salt = renderer.opens_thinking(tail), str(zlib.crc32(repr(list(prompt.content)).encode()))
-    grammar = call_grammar(model.tokenizer, renderer.traits, renderer.framing.tools, choice, settings)
+    grammar = call_grammar(renderer.traits, renderer.framing.tools, choice, settings)
+    syntax = replace(renderer.syntax(choice), thought_may_answer=settings.schema is None and settings.regex is None)
     request = Request(
         prompt=prompt,
         settings=settings,
-        parser=ReplyParser(renderer.syntax(choice), opened=opened, salt=salt),
+        parser=ReplyParser(syntax, opened=opened, salt=salt),
         grammar=grammar,
+        marks_as_text=grammar is not None,
         thinking=thinking_marks(model, renderer, settings, tail, into_answer=grammar is None),
         waypoints=() if model.trimmable else waypoints(model, renderer, messages, prompt),
     )

@@ -1,11 +1,13 @@
 """Text that spells a control token, marked so that it is encoded as the text that it is."""
 
+import json
 import re
 from collections.abc import Callable, Iterable
 
 from transformers.utils.chat_template_utils import mark_control_tokens
 
 _MARKER = mark_control_tokens("x", re.compile("x"))[0]  # which Transformers drops as it encodes
+_SPELLED_MARKER = re.compile(rf"(?<=[<\[])(?:{re.escape(ascii(_MARKER)[1:-1])}|{re.escape(json.dumps(_MARKER)[1:-1])})")
 
 
 def escaper(controls: Iterable[str]) -> Callable[[str], str]:
@@ -20,3 +22,8 @@ def escaper(controls: Iterable[str]) -> Callable[[str], str]:
 
 def is_escaped(text: str) -> bool:
     return _MARKER in text
+
+
+def with_markers_restored(prompt: str) -> str:
+    """A template that prints a list as Python does, or as JSON in ASCII, spells the marker out for the model to see."""
+    return _SPELLED_MARKER.sub(_MARKER, prompt)

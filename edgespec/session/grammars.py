@@ -4,6 +4,7 @@ import json
 import re
 import threading
 import weakref
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,16 +16,19 @@ from edgespec.session.schemas.relaxing import relaxed
 from edgespec.session.settings import Settings
 
 if TYPE_CHECKING:  # which would import MLX, while the command line checks a schema before it loads anything
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLTokenizer
 
     from edgespec.models.model import Model
+    from edgespec.models.tokenizer import Tokenizer
 
 # One gap in JSON is a space, or a new line and its indent. A model could otherwise go on with whitespace for ever.
 JSON_WHITESPACE = {"whitespace_pattern": r" |\n[ \t]{0,20}"}
 _KEPT_GRAMMARS = 16
 _KEPT_SCHEMAS = 64  # one for each running sequence
 
-_compilers: "weakref.WeakKeyDictionary[Model, Any]" = weakref.WeakKeyDictionary()
+_compilers: "weakref.WeakKeyDictionary[Model, dict[bool, Callable[[str], CompiledGrammar]]]" = (
+    weakref.WeakKeyDictionary()
+)
 _lock = threading.Lock()
 
 
@@ -73,9 +77,14 @@ def enforceable_schema(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _schema_problem(schema: dict[str, Any]) -> str:
+    return grammar_problem(f"start: {json_rule(schema)}")
+
+
+def grammar_problem(grammar: str) -> str:
+    """llguidance's words for why it cannot compile a grammar, or nothing if it can."""
     from llguidance import LLMatcher
 
-    return LLMatcher.validate_grammar(f"start: {json_rule(schema)}")
+    return LLMatcher.validate_grammar(grammar)
 
 
 def json_rule(schema: dict[str, Any]) -> str:
@@ -94,37 +103,43 @@ def answer_grammar(settings: Settings) -> str | None:
 
 def check_answer_grammar(settings: Settings) -> None:
     """Refuse a schema or a regular expression that no model could be held to."""
-    if grammar := answer_grammar(settings):
-        from llguidance import LLMatcher
-
-        if problem := LLMatcher.validate_grammar(grammar):
-            raise _refusal(problem)
+    if (grammar := answer_grammar(settings)) and (problem := grammar_problem(grammar)):
+        raise _refusal(problem)
 
 
-def compiled_for(model: "Model", grammar: str) -> CompiledGrammar:
+def compiled_for(model: "Model", grammar: str, *, marks_as_text: bool = False) -> CompiledGrammar:
     """The grammar, compiled for the model's vocabulary and kept for later requests."""
     with _lock:
-        if model not in _compilers:
-            _compilers[model] = lru_cache(_KEPT_GRAMMARS)(partial(_compile, _vocabulary(model)))
-        compile_ = _compilers[model]
-    return compile_(grammar)
+        compilers = _compilers.setdefault(model, {})
+        if marks_as_text not in compilers:
+            try:
+                vocabulary = vocabulary_of(model.tokenizer, model.width, marks_as_text=marks_as_text)
+            except ValueError as error:
+                raise ModelError(f"The tokenizer of {model.name} cannot be used with a grammar: {error}") from error
+            compilers[marks_as_text] = lru_cache(_KEPT_GRAMMARS)(partial(_compile, vocabulary))
+    return compilers[marks_as_text](grammar)
 
 
-def matcher_for(model: "Model", grammar: str) -> "LLMatcher":
-    """A new matcher, at the start of the grammar."""
-    return compiled_for(model, grammar).first.deep_copy()
-
-
-def _vocabulary(model: "Model") -> "LLTokenizer":
+def vocabulary_of(tokenizer: "Tokenizer", width: int, *, marks_as_text: bool) -> "LLTokenizer":
+    """No pattern matches an added token such as `<tool_call>`, unless `marks_as_text`. None matches an end token."""
+    from llguidance import LLTokenizer, TokenizerWrapper
     from llguidance.hf import from_tokenizer
 
-    tokenizer = model.tokenizer
-    try:
-        return from_tokenizer(
-            tokenizer.pretrained, max(model.width, tokenizer.size), sorted(tokenizer.end_tokens) or None
-        )
-    except ValueError as error:
-        raise ModelError(f"The tokenizer of {model.name} cannot be used with a schema or a regex: {error}") from error
+    ends = sorted(tokenizer.end_tokens) or None
+    vocabulary = from_tokenizer(tokenizer.pretrained, max(width, tokenizer.size), ends, [] if marks_as_text else None)
+    return LLTokenizer(TokenizerWrapper(_MarksAsText(vocabulary)), eos_token=ends) if marks_as_text else vocabulary
+
+
+class _MarksAsText:
+    """A vocabulary as llguidance's `TokenizerWrapper` takes one, in which only the end tokens are special."""
+
+    def __init__(self, vocabulary: "LLTokenizer") -> None:
+        self._vocabulary = vocabulary
+        self.tokens = [vocabulary.decode_bytes([token]) for token in range(vocabulary.vocab_size)]
+        self.eos_token_id, self.bos_token_id, self.special_token_ids = vocabulary.eos_token, None, vocabulary.eos_tokens
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._vocabulary.tokenize_bytes(text, parse_special=True)
 
 
 def _compile(vocabulary: "LLTokenizer", grammar: str) -> CompiledGrammar:

@@ -26,6 +26,7 @@ class CompiledGrammar:
     def __init__(self, vocabulary: "LLTokenizer", grammar: str) -> None:
         self._vocabulary, self._grammar = vocabulary, grammar
         self.renew()
+        self.allows_nothing = self.first.deep_copy().is_accepting()  # so a reply may end before its answer
 
     def renew(self) -> None:
         """Compile the grammar again, for a new lexer."""

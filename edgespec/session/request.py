@@ -9,11 +9,22 @@ from edgespec.errors import InputError
 from edgespec.models.model import Model
 from edgespec.models.prompt import Prompt
 from edgespec.models.tokenizer import TooLongError
-from edgespec.session.grammars import answer_grammar, matcher_for
+from edgespec.session.grammars import answer_grammar, compiled_for
+from edgespec.session.matching import CompiledGrammar
 from edgespec.session.output.parser import ReplyParser
 from edgespec.session.settings import Settings
 
 RawPrompt = str | Iterable[int]
+
+
+@dataclass(frozen=True)
+class ThinkingMarks:
+    """The text that opens and closes a thought, and the line ends that a template writes around the closing."""
+
+    opening: str
+    closing: str
+    before_closing: str = ""
+    after_closing: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +35,8 @@ class Request:
     settings: Settings
     parser: ReplyParser | None = None  # as at the start of the reply, if that is a message; writers take copies
     grammar: str | None = None  # Lark that the answer must match, in place of the settings' schema or regex
-    thinking: tuple[str, str] | None = None  # the text that opens and closes it, if the reply may have any
+    marks_as_text: bool = False  # that grammar reads an added token, such as `<tool_call>`, as its text
+    thinking: ThinkingMarks | None = None  # if the reply may have any
     id: str | int | None = None  # the caller's
     begun: int = 0  # how many tokens at the end of the prompt are the start of this same reply
     waypoints: tuple[int, ...] = ()  # lengths at which a later prompt is likely to part from this one
@@ -42,6 +54,11 @@ class Request:
     def answer_grammar(self) -> str | None:
         return self.grammar or answer_grammar(self.settings)
 
+    def compiled_grammar(self, model: Model) -> CompiledGrammar | None:
+        """What the answer is held to, if anything."""
+        grammar = self.answer_grammar
+        return compiled_for(model, grammar, marks_as_text=self.marks_as_text) if grammar else None
+
     def checked(self, model: Model) -> "Request":
         """Refuse a request that the model cannot serve, and give it a seed if it has none."""
         if not self.prompt:
@@ -57,8 +74,7 @@ class Request:
         for token in (*self.settings.logit_bias, self.settings.top_p_reset or 0):
             if token >= model.width:
                 raise InputError(f"The settings name token {token}, but this model's ids end at {model.width - 1}.")
-        if grammar := self.answer_grammar:
-            matcher_for(model, grammar)  # which is compiled now, on the caller's thread, and kept
+        self.compiled_grammar(model)  # which is compiled now, on the caller's thread, and kept
         if self.settings.seed is not None:
             return self
         # 32 bits, so that it is short to type and exact in any JSON reader.

@@ -130,6 +130,13 @@ def test_a_last_message_from_the_assistant_is_continued(actor, name):
     assert model.prompt.endswith("assistant" + ("\n" if name == "tagged" else "") + answer_in(name, "It is "))
 
 
+@pytest.mark.parametrize(
+    ("start", "rest"), [("{", '"a": 1}'), ("So\n[", "1]"), ('{"name": "weather", "arguments": ', "!")]
+)
+def test_a_start_that_could_have_begun_a_call_is_not_given_back(actor, start, rest):
+    assert ask(actor("tagged"), rest, ASK, say("assistant", start), tools=[WEATHER]).text == rest
+
+
 def test_a_reply_that_was_stopped_before_its_first_token_does_not_block_the_chat(actor):
     chat = actor("bracketed").says("never said", "Blue.").chat()
     chat.stream("one").close()

@@ -6,11 +6,11 @@ import pytest
 
 import edgespec
 from tests.chat.dialects import DIALECTS, answer_in, call_in
-from tests.chat.test_tools import ASK, WEATHER, cities
+from tests.chat.test_tools import ASK, CITY, WEATHER, cities
 from tests.tiny import END
 
 SWITCH = {"name": "switch", "parameters": {"properties": {"on": {"type": "boolean"}}, "required": ["on"]}}
-JSON_DIALECTS = [name for name in DIALECTS if name != "xml"]
+CLOSED = {"name": "weather", "parameters": CITY | {"additionalProperties": False}}
 
 
 def ask(session, **fields):
@@ -19,7 +19,7 @@ def ask(session, **fields):
     return reply
 
 
-@pytest.mark.parametrize("name", JSON_DIALECTS)
+@pytest.mark.parametrize("name", DIALECTS)
 def test_a_named_tool_is_called_with_valid_arguments_and_a_drafter_changes_no_token(dialect_folder, name):
     folder, named = dialect_folder(name), {"type": "function", "function": {"name": "switch"}}
     plain, drafted = (
@@ -32,20 +32,10 @@ def test_a_named_tool_is_called_with_valid_arguments_and_a_drafter_changes_no_to
     assert (drafted.tokens, drafted.tool_calls) == (plain.tokens, plain.tool_calls)
 
 
-@pytest.mark.parametrize("name", JSON_DIALECTS)
+@pytest.mark.parametrize("name", DIALECTS)
 def test_a_required_call_is_made_by_a_model_that_would_rather_end(actor, name):
     reply = ask(actor(name).says(answer_in(name, "No.")), tool_choice="required", think=False, logit_bias={END: 60})
     assert (reply.text, len(reply.tool_calls)) == ("", 1)
-
-
-def test_a_required_call_in_xml_must_name_a_tool_and_be_closed_properly(actor):
-    model, call = actor("xml"), call_in("xml")
-    assert cities(ask(model.says(call), tool_choice="required")) == ["Oslo"]
-    for wrong in ("No, I would rather not.", call.replace("weather", "rain"), call.replace("</function>", "")):
-        reply = ask(model.says(wrong), tools=[WEATHER], tool_choice="required", max_tokens=len(call))
-        names = [each["function"]["name"] for each in reply.tool_calls]
-        is_unfinished = reply.finish_reason == "length" and reply.text.lstrip().startswith(call[:30])
-        assert names == ["weather"] or (is_unfinished and "</tool_call>" not in reply.text)
 
 
 @pytest.mark.parametrize("name", DIALECTS)
@@ -56,9 +46,10 @@ def test_none_lets_no_call_begin_and_keeps_the_prompt(actor, name):
     assert none.tokens[: len(auto.tokens) - 3] != auto.tokens[:-3]
 
 
-@pytest.mark.parametrize("name", JSON_DIALECTS)
+@pytest.mark.parametrize("name", DIALECTS)
 def test_a_call_that_the_model_chooses_to_make_is_held_to_the_schema(actor, name):
-    reply = ask(actor(name).says(call_in(name).replace('"city"', '"town"')), logit_bias={ord('"'): 20, END: 20})
+    model = actor(name).says(call_in(name).replace("city", "town"))
+    reply = ask(model, tools=[CLOSED], logit_bias={ord('"'): 20, END: 20})
     assert [list(json.loads(call["function"]["arguments"])) for call in reply.tool_calls] == [["city"]]
 
 
@@ -74,4 +65,4 @@ def test_with_a_schema_too_a_reply_is_a_call_or_matches_it(actor, name):
 def test_a_schema_that_cannot_be_compiled_leaves_the_tool_usable_and_is_said(actor, notices):
     odd = {"name": "weather", "parameters": {"properties": {"city": {"$ref": "#/nowhere"}}}}
     assert cities(ask(actor("tagged").says(call_in("tagged")), tools=[odd])) == ["Oslo"]
-    assert ["held only to being JSON" in notice for notice in notices()] == [True]
+    assert ["'#/nowhere', which is not in it" in notice for notice in notices()] == [True]

@@ -115,7 +115,8 @@ def test_thinking_stays_in_the_cache_while_tools_are_used_even_if_the_template_d
 
 
 def test_a_failure_goes_back_to_the_model_and_the_loop_is_bounded(actor, notices):
-    calls = [call_in("xml", "Lima"), call_in("xml").replace("city", "town"), call_in("xml").replace("weather", "rain")]
+    unenforced = call_in("tagged")  # in another family's format
+    calls = [call_in("xml", "Lima"), unenforced.replace("city", "town"), unenforced.replace("weather", "rain")]
     chat = actor("xml").says(*calls, call_in("xml")).chat(tools=[weather], max_tool_rounds=3)
     assert chat.send("Is it wet?").finish_reason == "tool_calls"
     failed, misspelt, unknown = (message.content for message in chat.messages if message.role == "tool")

@@ -168,7 +168,7 @@ def test_a_budget_closes_thinking_past_a_ban_but_not_inside_a_character(tmp_path
     bias = {0xC3: 50, 0xA9: 40, UNTHINK: -float("inf"), END: -100}  # so that the two bytes of é take turns
     settings = {"logit_bias": bias, "presence_penalty": 30, "penalty_window": 1, "max_tokens": 9}
     reply = session.chat().send("go", think_budget=budget, **settings)
-    assert (reply.thinking, reply.tokens.index(UNTHINK)) == (("ééé", 6) if budget else ("", 0))
+    assert (reply.thinking, reply.tokens.index(UNTHINK)) == (("ééé", 7) if budget else ("", 1))  # after a line end
 
 
 @pytest.mark.real

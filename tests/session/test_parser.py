@@ -7,14 +7,15 @@ from dataclasses import replace
 import pytest
 
 from edgespec.chat.tools.definitions import definitions
-from edgespec.chat.tools.formats import CHANNEL, TAGGED, formats
+from edgespec.chat.tools.formats import CHANNEL, FORMATS, HERMES
+from edgespec.chat.tools.reader import CallReader
 from edgespec.session.output.parser import ReplyParser, Syntax
 
 TOOLS = definitions([{"name": "f"}, {"name": "g"}])
 THINK = Syntax(thinking=("<think>", "</think>"))
-TAGS = replace(THINK, calls=TAGGED.syntax(TOOLS))
-BARE = replace(THINK, silent=("<|python_tag|>",), calls=formats()[-1].syntax(TOOLS))
-OSS = Syntax(thinking=("", ""), channels=True, calls=CHANNEL.syntax(TOOLS))
+TAGS = replace(THINK, calls=CallReader(HERMES, TOOLS))
+BARE = replace(THINK, silent=("<|python_tag|>",), calls=CallReader(FORMATS[-1], TOOLS))
+OSS = Syntax(thinking=("", ""), channels=True, calls=CallReader(CHANNEL, TOOLS))
 PROSE = Syntax(thinking=("Reasons:", "[ANSWER]"), silent=("[END]",))
 ANALYSIS, NEXT = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
 F, G = ("f", {"x": 1}), ("g", {})
@@ -29,7 +30,11 @@ CASES = [
     (THINK, " a < b <think>", " a < b <think>", "", []),
     (THINK, "<thi", "<thi", "", []),
     (THINK, "\n<think>\nso \n so\n</think>\n\n  Blue. ", "  Blue. ", "so \n so", []),
-    (THINK, "<think>cut </thi", "", "cut </thi", []),
+    (THINK, "<think>It is </thi", "It is </thi", "It is </thi", []),
+    (THINK, "<think>\nIt is 4.\n</think>\n\n", "It is 4.", "It is 4.", []),
+    (TAGS, f"<think>So.\n{CALL_F}\n{CALL_G}", "", f"So.\n{CALL_F}\n{CALL_G}", [F, G]),
+    (TAGS, f"<think>{CALL_F} No.\n{CALL_G}\n</think>", "", f"{CALL_F} No.\n{CALL_G}", [G]),
+    (TAGS, f"<think>{CALL_F} No: 4.</think>", f"{CALL_F} No: 4.", f"{CALL_F} No: 4.", []),
     (THINK, "</think>Blue.", "Blue.", "", []),
     (THINK, CALL_F, CALL_F, "", []),
     (Syntax(thinking=("[THINK]", "[/THINK]")), "[THINK]plan[/THINK]Blue.", "Blue.", "plan", []),
@@ -41,14 +46,14 @@ CASES = [
     (TAGS, '<tool_call>{"name": "f", "arguments": "{\\"x\\": 1}"}', "", "", [F]),
     (TAGS, CALL_F.replace("1", "NaN"), CALL_F.replace("1", "NaN"), "", []),
     (TAGS, CALL_F.replace("1", '"</tool_call>"'), "", "", [("f", {"x": "</tool_call>"})]),
-    (replace(TAGS, calls=TAGGED.syntax(TOOLS, several=False)), f"{CALL_F}\n{CALL_G}", "", "", [F]),
+    (replace(TAGS, calls=CallReader(HERMES, TOOLS, several=False)), f"{CALL_F}\n{CALL_G}", "", "", [F]),
     (BARE, '<|python_tag|>{"name": "f", "parameters": {"x": 1}}; {"name": "g"}', "", "", [F, G]),
     (BARE, '{"name": "Bob"}', '{"name": "Bob"}', "", []),
     (BARE, 'Try {"name": "g"}', 'Try {"name": "g"}', "", []),
     (OSS, f"{ANALYSIS}plan{NEXT}<|channel|>final<|message|>Blue.", "Blue.", "plan", []),
     (OSS, f"{ANALYSIS}plan{NEXT}<|channel|>final json<|message|>[1]", "[1]", "plan", []),
     (OSS, "<|channel|>final <|constrain|>json<|message|>[1]", "[1]", "", []),
-    (OSS, f"{ANALYSIS}a{NEXT}{ANALYSIS}b{NEXT}<|channel|>fin", "", "a\n\nb", []),
+    (OSS, f"{ANALYSIS}a{NEXT}{ANALYSIS}b{NEXT}<|channel|>fin", "a\n\nb", "a\n\nb", []),
     (OSS, f"<|channel|>commentary<|message|>Wait.{NEXT}<|channel|>final<|message|>Blue.", "Wait.\n\nBlue.", "", []),
     (OSS, f'{ANALYSIS}a{NEXT} to=functions.f<|channel|>commentary json<|message|>{{"x":1}}', "", "a", [F]),
     (OSS, "<|channel|>analysis to=functions.g <|constrain|>json<|message|>{}<|call|>", "", "", [G]),
@@ -84,6 +89,10 @@ def test_any_jumble_of_replies_comes_apart_the_same_however_it_is_cut(syntax):
 
 def test_a_template_may_open_the_thinking():
     assert parse(THINK, "\nplan</think>\nBlue.", opened=True) == ("Blue.", "plan", [])
+
+
+def test_a_thought_that_was_cut_short_is_neither_an_answer_nor_a_call():
+    assert parse(TAGS, [f"<think>So {CALL_F} </thi"], whole=False) == ("", f"So {CALL_F} </thi", [])
 
 
 def test_a_call_that_was_cut_short_stays_text():

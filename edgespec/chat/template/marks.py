@@ -60,3 +60,15 @@ def reply_syntax(tokenizer: Tokenizer, before: str, after: str) -> tuple[Syntax,
     thinking = shown[0] if shown else None
     silent = tuple(mark for group in _WRAPPERS if group[0] in tokenizer.template for mark in group)
     return Syntax(thinking=thinking, silent=silent), after.partition(thinking[1])[2] if thinking else ""
+
+
+def thought_margins(syntax: Syntax, written: str, *, is_empty: bool) -> tuple[str, str]:
+    """The line ends before and after the mark that closes a thought, from a template's text around that mark.
+
+    In a thought that `is_empty`, the line ends before the mark are those of both of its sides.
+    """
+    if syntax.channels or not syntax.thinking:
+        return "", ""
+    if not (found := re.search(rf"(\n*){re.escape(syntax.thinking[1])}(\n*)", written)):
+        return "\n", "\n\n"
+    return found[1][:1] if is_empty else found[1], found[2]

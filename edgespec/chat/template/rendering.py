@@ -5,14 +5,17 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from edgespec.chat.messages import Message, Tool
 from edgespec.chat.template.marks import USUAL
+from edgespec.chat.template.tool_forms import shown_tools
 from edgespec.chat.template.traits import PLAIN, Turn, switch, traits_of
 from edgespec.chat.template.turns import arranged, as_turns, calls_of, escaped
 from edgespec.chat.tools.definitions import ToolChoice
-from edgespec.errors import InputError
+from edgespec.chat.tools.reader import CallReader
+from edgespec.models.escaping import with_markers_restored
 from edgespec.models.tokenizer import Tokenizer
 from edgespec.notices import notice_once
 from edgespec.session.output.parser import ReplyParser, Syntax
@@ -43,7 +46,8 @@ class Renderer:
     def __init__(self, tokenizer: Tokenizer, framing: Framing) -> None:
         self.tokenizer, self.framing = tokenizer, framing
         self.traits = traits_of(tokenizer)
-        self.marks = self.traits.syntax.thinking or USUAL
+        self._effort = self.traits.efforts.asked(framing.arguments, framing.think)
+        self.marks = self.traits.efforts.marks.get(self._effort or "") or self.traits.syntax.thinking or USUAL
 
     def arrange(self, messages: Sequence[Message]) -> list[Message]:
         """The messages as the template is given them."""
@@ -55,7 +59,7 @@ class Renderer:
 
     def text(self, messages: Sequence[Message], *, reply: bool = True) -> str:
         """For arranged messages; with `reply`, up to where the assistant's answer begins."""
-        text = self._from_template(as_turns(messages, self.traits), reply)
+        text = with_markers_restored(self._from_template(as_turns(messages, self.traits), reply))
         if reply and self.framing.think is False and self.traits.syntax.thinking:
             text = self._without_thinking(text)
         return whole_characters(text)
@@ -71,7 +75,7 @@ class Renderer:
 
     def syntax(self, choice: ToolChoice) -> Syntax:
         tools, format = self.framing.tools, self.traits.tools.format
-        calls = format.syntax(tools, several=choice.several) if tools and choice.mode != "none" else None
+        calls = CallReader(format, tools, several=choice.several) if tools and choice.mode != "none" else None
         return replace(self.traits.syntax, thinking=self.marks, calls=calls)
 
     def written(self, message: Message, *, opened: bool = False) -> str:
@@ -85,14 +89,20 @@ class Renderer:
         answer = content and f"{gap}{closing}{traits.answer_opening or 2 * gap}{content}"
         return whole_characters(("" if opened else opening + gap) + thinking + answer)
 
+    @cached_property
+    def _shown_tools(self) -> list[Tool]:
+        return shown_tools(self.tokenizer, self.framing.tools)
+
     def _with_calls(self, message: Message, current: bool) -> Message:
         """With its calls in its content. It keeps its thinking while its question is being answered."""
         format = self.traits.tools.format
-        if not message.tool_calls or format.write is None:
+        if not message.tool_calls:
             return message
         calls, kept = calls_of(message.tool_calls), message.thinking if current else ""
         own = self.tokenizer.decode(own_tokens(self.tokenizer, message))
-        parser = ReplyParser(replace(self.traits.syntax, thinking=self.marks, calls=format.syntax(())))
+        parser = ReplyParser(
+            replace(self.traits.syntax, thinking=self.marks, calls=CallReader(format, self.framing.tools))
+        )
         read = parser.add(own) + parser.finish(whole=True)
         if (read.text, read.thinking, calls_of(read.tool_calls)) == (message.content, kept, calls):
             return replace(message, content=own, thinking="")
@@ -116,8 +126,8 @@ class Renderer:
     def _from_template(self, turns: list[Turn], reply: bool) -> str:
         framing, style = self.framing, self.traits.tools
         system = self.traits.escape_reply(framing.system or "")
-        tools = escaped(framing.tools, self.traits.escape)
-        arguments = {**framing.arguments, **switch(framing.think)}
+        tools = escaped(self._shown_tools, self.traits.escape)
+        arguments = self.traits.efforts.told(framing.arguments, self._effort) | switch(framing.think)
         if tools and style is PLAIN:
             notice_once("This model's template has no tools that edgespec can read, so a plain prompt describes them.")
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
@@ -133,8 +143,6 @@ class Renderer:
         if opening and turns and not self.traits.takes_system:
             notice_once("This model takes no system prompt, so it is put at the start of the first message.")
             opening, turns = [_led_by(f"{system}\n\n", turns[0])], turns[1:]
-        if not opening + turns:
-            raise InputError("There is no message to answer.")
         return self.tokenizer.render(opening + turns, reply=reply, arguments=arguments, date=framing.date)
 
 

@@ -4,6 +4,7 @@ from edgespec.chat.template.rendering import Renderer
 from edgespec.models.loading.presets import preset_for
 from edgespec.models.model import Model
 from edgespec.notices import notice_once
+from edgespec.session.request import ThinkingMarks
 from edgespec.session.settings import Settings
 
 
@@ -20,7 +21,7 @@ def choose_thinking(model: Model, settings: Settings) -> bool | None:
 
 def thinking_marks(
     model: Model, renderer: Renderer, settings: Settings, prompt: str, *, into_answer: bool
-) -> tuple[str, str] | None:
+) -> ThinkingMarks | None:
     """The text that opens and closes the thinking of the reply to a prompt, or None if it can have none."""
     traits, think = renderer.traits, renderer.framing.think
     opened = renderer.opens_thinking(prompt)
@@ -34,4 +35,7 @@ def thinking_marks(
         if (preset := preset_for(model.name)) and preset.think is False:
             notice_once("This preset's drafter was trained without thinking, so expect less gain while it thinks.")
     opening, closing = renderer.marks
-    return opening, closing + (traits.answer_opening if into_answer and traits.answer_opening.strip() else "")
+    before, after = traits.thought_margins
+    if into_answer and traits.answer_opening.strip():
+        return ThinkingMarks(opening, closing + traits.answer_opening, before)
+    return ThinkingMarks(opening, closing, before, after)

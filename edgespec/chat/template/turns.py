@@ -8,9 +8,10 @@ from typing import Any
 
 from edgespec.chat.messages import Message
 from edgespec.chat.template.traits import Traits, Turn
-from edgespec.session.output.parser import Calls
-from edgespec.session.output.tool_calls import ToolCall
+from edgespec.chat.tools.formats import python_escaped
+from edgespec.session.output.tool_calls import Calls, ToolCall
 
+_NO_QUESTION = Message("user", "Begin.")
 _NO_RESULT = "The tool was not run."
 
 
@@ -18,8 +19,13 @@ def arranged(messages: Sequence[Message], traits: Traits) -> list[Message]:
     """The messages in roles that the template knows, taking turns, with each call followed by its result."""
     style = traits.tools
     said = [each for each in messages if each.role != "assistant" or each.content.strip() or each.tool_calls]
+    if said and said[0].role == "tool":  # some templates look for a user's message that is not a result
+        said.insert(0, _NO_QUESTION)
     paired = _pictures_after_results(_paired(_merged(said), several=style.writes_several))
-    return _merged([_in_known_role(message, traits) for message in paired], into_results=not style.user_may_follow)
+    turns = _merged([_in_known_role(message, traits) for message in paired], into_results=not style.user_may_follow)
+    if not turns or (turns[0].role != "user" and traits.needs_user_first):
+        turns.insert(0, _NO_QUESTION)
+    return turns
 
 
 def as_turns(messages: Sequence[Message], traits: Traits) -> list[Turn]:
@@ -40,7 +46,7 @@ def as_turns(messages: Sequence[Message], traits: Traits) -> list[Turn]:
                 {
                     "id": style.format.id.format(name=name, number=next(numbers)),
                     "type": "function",
-                    "function": {"name": name, "arguments": arguments},
+                    "function": {"name": name, "arguments": _quotable(arguments) if style.needs_escapes else arguments},
                 }
                 for name, arguments in escaped(calls_of(message.tool_calls), traits.escape)
             ]
@@ -69,6 +75,10 @@ def escaped(value: Any, escape: Callable[[str], str]) -> Any:
     if isinstance(value, list | tuple):
         return [escaped(item, escape) for item in value]
     return escape(value) if isinstance(value, str) else value
+
+
+def _quotable(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {key: python_escaped(value) if isinstance(value, str) else value for key, value in arguments.items()}
 
 
 def _arguments(text: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from edgespec.chat.formats.text_files import read_text
 from edgespec.chat.messages import Tool
 from edgespec.errors import InputError
 
-_NAME = re.compile(r"[\w.:-]{1,256}")
+_NAME = re.compile(r"[\w.:/-]{1,256}")
 _CHOICES = ("auto", "none", "required")
 
 

@@ -1,138 +1,180 @@
-"""The ways in which models write a tool call. A new one is a line of `formats`."""
+"""The ways in which models write a tool call, as data. A new one is a line of `FORMATS`.
+
+The reader and the grammar are both made from these descriptions, through `layout.py`.
+"""
 
 import json
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
-from typing import Any
+from dataclasses import dataclass, replace
+from string import Template
 
-from edgespec.chat.messages import Tool
-from edgespec.session.output.parser import HEADER_END, Calls, CallSyntax
-
-_MLX_LM = (
-    *("qwen3_coder", "glm47", "gemma4", "function_gemma", "kimi_k2", "kimi_k3"),
-    *("longcat", "minicpm5", "minimax_m2", "muse_spark"),
-)
-_RECIPIENT = re.compile(r"to=functions\.([\w.-]+)")
-_MISTRAL_ID = re.compile(r"\[CALL_ID\]\w*(?=\[ARGS\])")
-_DECODER = json.JSONDecoder(strict=False)  # models put real line ends in strings
+from edgespec.session.output.tool_calls import Calls
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Notation:
+    """How a value is written as a literal. Lists, objects and numbers are as in JSON."""
+
+    quotes: tuple[str, ...] = ('"',)
+    escapes: bool = True  # a backslash in a string begins an escape
+    bare_keys: bool = False  # an object's keys need no quotes
+    python_words: bool = False  # True, False and None, beside JSON's words
+
+
+JSON = Notation()
+PYTHON = Notation(quotes=('"', "'"), python_words=True)
+
+
+@dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    opening: str
-    closing: str
-    parse: Callable[[str, Any], Any]  # as mlx-lm's: from the text between the marks and the tools, to calls
-    write: Callable[[Calls], str] | None = None  # for a template that leaves calls to a message's content
-    leading: bool = False  # the opening is the start of the call's JSON, and counts only at the start of the answer
+    """In `call` and `argument`, blank space stands for any blank space or none, and `$word` for a part that varies."""
+
+    opening: str = ""  # the marks around a call, or around all of a turn's
+    closing: str = ""
+    listed: bool = False  # between the marks, calls are in square brackets
+    call: str = '{"name": "$name", "arguments": {$arguments}}'
+    argument: str = '"$key": $value'  # if a tag follows the value, text is written as it is, with no quotes
+    notation: Notation = JSON
+    verbatim: tuple[str, str] | None = None  # marks that may wrap such text
     id: str = "call{number:05d}"  # what the template is given. Mistral's insist on nine letters and digits
 
-    def syntax(self, tools: Sequence[Tool], *, several: bool = True) -> CallSyntax:
-        return CallSyntax(
-            opening=self.opening,
-            closing=self.closing,
-            read=lambda text: self.read(text, tools),
-            leading=self.leading,
-            several=several,
-        )
+    @property
+    def is_tagged(self) -> bool:
+        """Whether each value ends at a tag, as in XML."""
+        return not self.argument.endswith("$value")
 
-    def read(self, text: str, tools: Sequence[Tool]) -> Calls:
-        """The calls in the text between the marks, or none if any is malformed."""
-        try:
-            found = self.parse(text, list(tools))
-            calls = [(call["name"], call["arguments"]) for call in (found if isinstance(found, list) else [found])]
-            json.dumps(calls, allow_nan=False)
-        except Exception:  # each parser fails in its own way
-            return []
-        known = {tool["function"]["name"] for tool in tools}
+    @property
+    def is_json(self) -> bool:
+        """Whether a whole call, with its name, is one JSON object."""
+        return self.call.startswith("{")
+
+    def write(self, calls: Calls) -> str:
+        """For one of `INLINE`, whose templates leave calls to a message's content."""
+        written = []
         for name, arguments in calls:
-            if not (name and isinstance(name, str) and isinstance(arguments, dict)):
-                return []
-            if self.leading and name not in known:  # an answer that happens to be JSON
-                return []
-        return calls
+            pairs = [
+                Template(self.argument).substitute(key=_dumped(key)[1:-1], value=_dumped(value))
+                for key, value in arguments.items()
+            ]
+            written.append(Template(self.call).substitute(name=name, arguments=", ".join(pairs)))
+        if self.listed:
+            return f"{self.opening}[{', '.join(written)}]{self.closing}"
+        return "\n".join(f"{self.opening}\n{call}\n{self.closing}" for call in written)
 
 
-def _json_calls(text: str, tools: object) -> list[dict[str, Any]]:
-    """An object, a list of them or a run of them, under any of the usual keys."""
-    values: list[Any] = []
-    while text := text.lstrip(" \t\r\n;,"):
-        value, end = _DECODER.raw_decode(text)
-        values += value if isinstance(value, list) else [value]
-        text = text[end:]
-    return [_json_call(value) for value in values]
+def python_escaped(text: str) -> str:
+    """Text as it stands inside either kind of Python's quotes."""
+    return _dumped(text)[1:-1].replace("'", "\\'")
 
 
-def _json_call(value: dict[str, Any]) -> dict[str, Any]:
-    name = value.get("name", value.get("tool_name"))
-    if name is None:
-        ((name, arguments),) = value.items()
-    else:
-        arguments = value.get("arguments", value.get("parameters", {}))
-    return {"name": name, "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}
+def _dumped(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
-def _channel_call(text: str, tools: object) -> dict[str, Any]:
-    header, _, body = text.partition(HEADER_END)
-    return {"name": _RECIPIENT.findall(header)[0], "arguments": _DECODER.decode(body.strip() or "{}")}
+def _xml(opening: str, closing: str, call: str, argument: str) -> CallFormat:
+    """Templates write what is not text with `tojson`, or else as Python prints it."""
+    return CallFormat(opening=opening, closing=closing, call=call, argument=argument, notation=PYTHON)
 
 
-def _named_json(text: str, tools: object) -> dict[str, Any]:
-    name, _, arguments = text.partition(">")
-    return {"name": name, "arguments": _DECODER.decode(arguments)}
+def _keys_and_values(prefix: str) -> CallFormat:
+    argument = f"<{prefix}arg_key>$key</{prefix}arg_key> <{prefix}arg_value>$value</{prefix}arg_value>"
+    return _xml(f"<{prefix}tool_call>", f"</{prefix}tool_call>", "$name$arguments", argument)
 
 
-def _objects(calls: Calls) -> list[str]:
-    return [json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False) for name, arguments in calls]
+def _invocations(section: str, prefix: str, attribute: str = "") -> CallFormat:
+    call = f'<{prefix}invoke name="$name">$arguments</{prefix}invoke>'
+    argument = f'<{prefix}parameter name="$key"{attribute}>$value</{prefix}parameter>'
+    return _xml(f"<{section}>", f"</{section}>", call, argument)
 
 
-def _write_tagged(calls: Calls) -> str:
-    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in _objects(calls))
+def _gemma(opening: str, closing: str, quote: str) -> CallFormat:
+    notation = Notation(quotes=(quote,), escapes=False, bare_keys=True, python_words=True)
+    call, argument = "call:$name{$arguments}", "$key: $value"
+    return CallFormat(opening=opening, closing=closing, call=call, argument=argument, notation=notation)
 
 
-def _write_python(calls: Calls) -> str:
-    def listed(arguments: dict[str, Any]) -> str:
-        return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
+_FUNCTION = "<function=$name>$arguments</function>"
 
-    return f"<|tool_call_start|>[{', '.join(f'{name}({listed(each)})' for name, each in calls)}]<|tool_call_end|>"
+# Hermes, Qwen 2.5 and 3, SmolLM3, Granite 4, and any model whose template has no tools
+HERMES = CallFormat(opening="<tool_call>", closing="</tool_call>")
+# gpt-oss. The call is a message whose header names the tool
+CHANNEL = CallFormat(closing="<|call|>", call="to=functions.$name$header<|message|> {$arguments}")
+# LFM2
+PYTHONIC = CallFormat(
+    opening="<|tool_call_start|>",
+    closing="<|tool_call_end|>",
+    listed=True,
+    call="$name($arguments)",
+    argument="$key=$value",
+    notation=PYTHON,
+)
+_GRANITE_3 = CallFormat(opening="<|tool_call|>", listed=True)
+INLINE = (HERMES, PYTHONIC, _GRANITE_3)
 
-
-TAGGED = CallFormat("<tool_call>", "</tool_call>", _json_calls, _write_tagged)  # Hermes, Qwen, SmolLM3; the fallback
-CHANNEL = CallFormat("", "<|call|>", _channel_call)  # gpt-oss
-
-
-@cache
-def formats() -> tuple[CallFormat, ...]:
-    """A template's format is the first that reads back the call that it writes."""
-    theirs = {name: import_module(f"mlx_lm.tool_parsers.{name}") for name in (*_MLX_LM, "pythonic", "mistral")}
-
-    def borrowed(name: str, **changes: Any) -> CallFormat:
-        module = theirs[name]
-        own = {"opening": module.tool_call_start, "closing": module.tool_call_end, "parse": module.parse_tool_call}
-        return CallFormat(**own | changes)
-
-    def mistral(text: str, tools: object) -> Any:
-        return theirs["mistral"].parse_tool_call(_MISTRAL_ID.sub("", text), tools)
-
-    def seed(text: str, tools: object) -> Any:
-        return theirs["qwen3_coder"].parse_tool_call(text.strip(), tools)
-
-    return (
-        TAGGED,
-        CHANNEL,
-        borrowed("kimi_k2", id="functions.{name}:{number}"),
-        *(borrowed(name) for name in _MLX_LM if name != "kimi_k2"),
-        borrowed("pythonic", write=_write_python),
-        borrowed("mistral", parse=mistral),
-        CallFormat("<seed:tool_call>", "</seed:tool_call>", seed),
-        CallFormat("<tool_calls>", "</tool_calls>", _json_calls),  # Apriel, MiniMax-M1
-        CallFormat("<TOOLCALL>", "</TOOLCALL>", _json_calls),  # Nemotron
-        CallFormat("<|START_ACTION|>", "<|END_ACTION|>", _json_calls),  # Command
-        CallFormat("<|tools_prefix|>", "<|tools_suffix|>", _json_calls),  # Apertus
-        CallFormat("<|function_call|>", "", _json_calls),  # GigaChat
-        CallFormat("<|tool_call|>", "", _json_calls, lambda calls: f"<|tool_call|>[{', '.join(_objects(calls))}]"),
-        CallFormat("<function=", "</function>", _named_json),  # Functionary
-        CallFormat("{", "", _json_calls, leading=True),  # Llama 3
-    )
+# A template's format is the first that reads back the call that the template writes.
+FORMATS = (
+    *INLINE,
+    CHANNEL,
+    # Qwen3.5, Qwen3-Coder, Nemotron 3, Step
+    _xml("<tool_call>", "</tool_call>", _FUNCTION, "<parameter=$key>\n$value\n</parameter>"),
+    # Seed
+    _xml("<seed:tool_call>", "</seed:tool_call>", _FUNCTION, "<parameter=$key>$value</parameter>"),
+    # GLM, Laguna, Ling; LongCat
+    _keys_and_values(""),
+    _keys_and_values("longcat_"),
+    CallFormat(opening="<longcat_tool_call>", closing="</longcat_tool_call>"),
+    # MiniMax-M2; Muse; DeepSeek V3.2 and V4
+    _invocations("minimax:tool_call", ""),
+    _invocations("atem:function_calls", "atem:"),
+    _invocations("｜DSML｜function_calls", "｜DSML｜", ' string="$type"'),
+    _invocations("｜DSML｜tool_calls", "｜DSML｜", ' string="$type"'),
+    # Kimi K3
+    _xml(
+        "<|open|>tools<|sep|>",
+        "<|close|>tools<|sep|>",
+        '<|open|>call tool="$name" index="$id"<|sep|>$arguments<|close|>call<|sep|>',
+        '<|open|>argument key="$key" type="$type"<|sep|>$value<|close|>argument<|sep|>',
+    ),
+    # MiniCPM5
+    replace(
+        _xml('<function name="', "</function>", '$name">$arguments', '<param name="$key">$value</param>'),
+        verbatim=("<![CDATA[", "]]>"),
+    ),
+    # Gemma 4; FunctionGemma
+    _gemma("<|tool_call>", "<tool_call|>", '<|"|>'),
+    _gemma("<start_function_call>", "<end_function_call>", "<escape>"),
+    # Kimi K2
+    CallFormat(
+        opening="<|tool_calls_section_begin|>",
+        closing="<|tool_calls_section_end|>",
+        call="<|tool_call_begin|> functions.$name:$id <|tool_call_argument_begin|> {$arguments} <|tool_call_end|>",
+        id="functions.{name}:{number}",
+    ),
+    # Mistral, since Small 3.2 and before
+    CallFormat(opening="[TOOL_CALLS]", call="$name$call_id[ARGS] {$arguments}"),
+    CallFormat(opening="[TOOL_CALLS]", listed=True, call='{"name": "$name", "arguments": {$arguments}$id_field}'),
+    # Apriel; MiniMax-M1
+    CallFormat(
+        opening="<tool_calls>",
+        closing="</tool_calls>",
+        listed=True,
+        call='{"name": "$name", "arguments": {$arguments}$id_field}',
+    ),
+    CallFormat(opening="<tool_calls>", closing="</tool_calls>"),
+    # Nemotron Nano 2
+    CallFormat(opening="<TOOLCALL>", closing="</TOOLCALL>", listed=True),
+    # Command
+    CallFormat(
+        opening="<|START_ACTION|>",
+        closing="<|END_ACTION|>",
+        listed=True,
+        call='{"tool_call_id": "$id", "tool_name": "$name", "parameters": {$arguments}}',
+    ),
+    # Apertus
+    CallFormat(opening="<|tools_prefix|>", closing="<|tools_suffix|>", listed=True, call='{"$name": {$arguments}}'),
+    # GigaChat
+    CallFormat(opening="<|function_call|>"),
+    # Functionary
+    CallFormat(opening="<function=", closing="</function>", call="$name> {$arguments}"),
+    # Llama 3, which has no marks
+    CallFormat(call='{"name": "$name", "parameters": {$arguments}}'),
+)

@@ -1,205 +1,176 @@
-"""The grammar, in llguidance's Lark, that holds an answer to its `tool_choice` and a call to its tool's schema."""
+"""The grammar that holds an answer to its `tool_choice`, and a call to its tool's schema.
 
-import json
+It is a grammar of text, as the reader is: a mark may be one token or be spelled out. It takes hold once a call has
+clearly begun, so a quoted mark and a call with a slip in its opening are left as the model writes them.
+"""
+
 import re
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import takewhile
 
 from edgespec.chat.messages import Tool
-from edgespec.chat.template.traits import ARGUMENTS, NAME, Traits
+from edgespec.chat.template.traits import Traits
 from edgespec.chat.tools.definitions import ToolChoice
 from edgespec.chat.tools.formats import CHANNEL
-from edgespec.models.tokenizer import Tokenizer
-from edgespec.notices import notice
-from edgespec.session.grammars import JSON_WHITESPACE, answer_rule, json_rule, problem_cause
+from edgespec.chat.tools.lark import ANY, BLANK, GAP, TEXT, Rules, lexeme
+from edgespec.chat.tools.layout import Layout, literal, one_of
+from edgespec.chat.tools.schemas import Members, closed, resolved
+from edgespec.chat.tools.tagged_grammar import TaggedGrammar
+from edgespec.chat.tools.value_grammar import ValueGrammar
+from edgespec.session.grammars import answer_rule
 from edgespec.session.settings import Settings
 
-_ARGUMENTS = re.compile(r"\s*".join(map(re.escape, json.dumps(ARGUMENTS).split())))
-# Parts of a sample call that differ from one call to the next.
-_VARYING = (r"\bcall0000\d\b", r'(?<=[:"])\d(?=["<])')
-_JSON_TOKEN = re.compile(r'"[^"]*"|\s+|.')
-_OPEN_TAG = re.compile(r"<[^<>]*\Z")
-_ID, _NUMBER = "/[a-zA-Z0-9]{9}/", "/[0-9]{1,4}/"
-_JSON_OPTIONS = {"lenient": True, "coerce_one_of": True, **JSON_WHITESPACE}
-_OPEN_KEYWORDS = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
-_PYTHON_TAG = "<|python_tag|>"  # which Llama may put before a call
-_COMMON = ["ANY: /(?s:.*)/", r"GAP: /[ \n]{1,4}/"]
+_NEXT_MESSAGE = literal("<|start|>assistant")
+_ANSWER_KIND = r"(?:(?: ?<\|constrain\|> ?| )json)?"
+_JSON_LEXEME = re.compile(r'"[^"]*"|\s+|.')
 
 
-def call_grammar(
-    tokenizer: Tokenizer, traits: Traits, tools: Sequence[Tool], choice: ToolChoice, settings: Settings
-) -> str | None:
+def call_grammar(traits: Traits, tools: Sequence[Tool], choice: ToolChoice, settings: Settings) -> str | None:
     """None if there is nothing to enforce. A reply without calls is held to any schema or regex of the settings."""
     answer = answer_rule(settings) if tools else None
     if not tools or (choice.mode == "none" and answer):
         return None
-    writer = _Writer(
-        tokenizer, traits, [tool for tool in tools if choice.name in (None, tool["function"]["name"])], bool(answer)
-    )
+    chosen = [tool["function"] for tool in tools if choice.name in (None, tool["function"]["name"])]
+    schemas = {function["name"]: resolved(function["parameters"]) for function in chosen}
+    if choice.mode == "required":  # a model that is made to call may have nothing in mind, and would invent keys
+        schemas = {name: closed(schema) for name, schema in schemas.items()}
+    writer = _Writer(traits, {name: Members.of_tool(schema) for name, schema in schemas.items()})
     if choice.mode == "none":
-        rules = writer.no_calls()
-    elif traits.tools.format is CHANNEL:
-        rules = writer.channels(choice, answer)
-    elif choice.mode == "required" or answer:
-        other = f" | {answer}" if answer and choice.mode == "auto" else ""
-        rules = [f"start: GAP? (calls{other})", *writer.calls(choice.several)]
-    elif writer.is_json:
-        rules = writer.text_and_calls()
+        start = writer.no_calls()
+    elif choice.mode == "auto" and not answer:
+        start = writer.text_and_calls()
     else:
-        return None
-    return "\n".join([*rules, *_COMMON])
+        start = writer.calls_or(answer if choice.mode == "auto" else None, choice.several)
+    return f"start: {start}\n{writer.rules}"
 
 
 class _Writer:
-    def __init__(self, tokenizer: Tokenizer, traits: Traits, tools: Sequence[Tool], has_answer: bool) -> None:
-        self._tokenizer, self._tools = tokenizer, tools
-        self._style, self._format = traits.tools, traits.tools.format
-        self._beside_json = has_answer and self._format.leading
-        self.is_json = bool(_ARGUMENTS.search(self._style.sample))
-        self._before, _, rest = self._style.sample.partition(NAME)
-        # What any call has after its name and at its end, whatever its arguments.
-        bare = self._style.bare_sample.partition(NAME)[2]
-        self._between = _ARGUMENTS.split(rest)[0] if self.is_json else _OPEN_TAG.sub("", _common_start(rest, bare))
-        self._ending = _common_start(rest[::-1], bare[len(self._between) :][::-1])[::-1]
-        self._rest, self._thinking = rest, traits.syntax.thinking or ()
-        # llguidance gives a token to one rule only, so free text cannot be followed by several added tokens.
-        closing = self._format.closing
-        self._sees_closing = bool(closing) and (closing in tokenizer.added or "<[" not in self._literal(closing))
+    """Each public method returns the body of the first rule."""
 
-    def no_calls(self) -> list[str]:
-        if self._format.leading:
-            return ["start: TEXT", f"TEXT: ANY & ~(GAP? ({self._heads()}) ANY)"]
-        return ["start: free", *self._free(self._format.opening or "to=functions.")]
+    def __init__(self, traits: Traits, tools: dict[str, Members]) -> None:
+        self.rules, self._traits, self._tools = Rules(), traits, tools
+        self._format = traits.tools.format
+        # Where text is free, a call is recognised with any blank space. Once it is held, that is bounded.
+        self._loose, self._layout = Layout(self._format), Layout(self._format, GAP)
+        self._values = ValueGrammar(self.rules, self._format.notation)
+        self._has_marks = bool(self._format.opening or self._format.closing)
+        # The rules for a call from its name on, and for what may come once calls are closed.
+        self._call, self._rest = self.rules.new_name(), self.rules.new_name()
 
-    def calls(self, several: bool) -> list[str]:
-        opening = "" if self._format.leading else self._literal(self._format.opening)
-        again = f" (GAP? {opening} body)*" if several and self._sees_closing else ""
-        return [f"calls: {opening} body{again} GAP?", *self._body(several)]
+    def no_calls(self) -> str:
+        if self._format.opening:
+            begun = rf"(?:{ANY}[^ `'\x22])?{literal(self._format.opening)}"  # in a sentence, the mark is a word
+        else:
+            begun = self._unmarked_start() + ("" if self._has_marks else self._any_name())
+        return self.rules.terminal(f"{lexeme(ANY)} & ~{lexeme(begun + ANY)}")
 
-    def text_and_calls(self) -> list[str]:
-        opening = self._format.opening
-        if self._format.leading:
-            other = f"TEXT: ANY & ~(({self._heads()}) ANY)"
-            tag = f"{self._literal(_PYTHON_TAG)}?" if _PYTHON_TAG in self._tokenizer.added else ""
-            return [f"start: {tag} (body | TEXT)", other, *self._body(several=False)]
-        return [
-            "start: (opened body)* free" if self._format.closing else "start: opened body | free",
-            *self._up_to("opened", opening),
-            *self._body(several=True),
-        ]
-
-    def channels(self, choice: ToolChoice, answer: str | None) -> list[str]:
-        """gpt-oss names the tool before its channel or after it."""
-        channel, message = self._literal("<|channel|>"), self._literal("<|message|>")
-        calls = []
-        for tool in self._tools:
-            to = f" to=functions.{tool['function']['name']}"
-            header = f"{self._literal(f'{to}<|channel|>commentary')} | {self._literal(f'<|channel|>commentary{to}')}"
-            calls.append(f"({header}) kind? {message} {_schema(tool)}")
-        aside = f'{channel} ("analysis" | "commentary") {message} ANY {self._literal("<|end|><|start|>assistant")}'
-        final = f'{channel} "final" kind? {message} {answer or "ANY"}'
-        return [
-            "start: call" if choice.mode == "required" else f"start: ({aside})* (call | {final})",
-            f"call: {' | '.join(calls)}",
-            f'kind: " json" | " " {self._literal("<|constrain|>")} /[ ]?json/',
-        ]
-
-    def _body(self, several: bool) -> list[str]:
-        """What follows the opening, with the closing."""
-        closing = self._format.closing
-        names = [tool["function"]["name"] for tool in self._tools]
-        if not self.is_json:
-            heads = " | ".join(self._literal(self._before + name + self._between) for name in names)
-            return [
-                f"body: ({heads}) {'closed' if self._sees_closing else 'free'}",
-                *self._up_to("closed", closing, self._ending),
+    def text_and_calls(self) -> str:
+        rules = self.rules
+        if not self._has_marks:  # only a tool's name tells a call from an answer in JSON
+            calls = [
+                f"{rules.shortest(lexeme(self._unmarked_start() + self._name(name)))} {self._arguments(members, True)}"
+                for name, members in self._tools.items()
             ]
-        pieces = _ARGUMENTS.split(self._rest)
-        joiner = pieces[1].partition(NAME)[0] if len(pieces) > 2 and several else None
+            self._define_calls(several=True)
+            rules.define(self._rest, f"{TEXT}?")
+            return " | ".join([f"{TEXT}?", *calls])
+        self._define_calls(several=True)
+        rules.define(self._rest, f"{TEXT}?", f"{self._text_to_call()} {self._call_or_word()}")
+        return self._rest
 
-        def one_of(before: str) -> str:
-            return " | ".join(
-                f"{self._literal(before + name + self._between)} arguments_{number}"
-                for number, name in enumerate(names)
-            )
+    def calls_or(self, answer: str | None, several: bool) -> str:
+        """Calls alone, or else an answer that fits its own rule."""
+        rules, layout = self.rules, self._layout
+        self._define_calls(several)
+        opening = layout.opening + layout.before_name
+        # What looked like the end of a tagged call may be part of a value, and a header may begin another call.
+        if self._format.is_tagged or self._format is CHANNEL:
+            rules.define(self._rest, f"{TEXT}?", f"{self._text_to_call()} {self._call_or_word()}")
+        else:
+            again = [f"{lexeme(GAP + opening)} {self._call}"] if several and self._format.opening else []
+            rules.define(self._rest, f"{BLANK}?", *again)
 
-        more = "" if joiner is None else f"({one_of(joiner)})*"
-        return [
-            f"body: ({one_of(self._before)}) {more} {self._literal(pieces[-1] + closing)}",
-            *(f"arguments_{number}: {_schema(tool)}" for number, tool in enumerate(self._tools)),
-        ]
+        lead = f"{BLANK}? {self._wrappers()}"
+        if answer and not self._has_marks:  # where both begin alike, the lexer must cut both in the same places
+            heads = [(self._cut_as_json(name), members) for name, members in self._tools.items()]
+            calls = " | ".join(f"{head} {self._arguments(members, several)}" for head, members in heads)
+            return f"{lead} ({calls} | {rules.rule(answer)})"
+        if not self._traits.syntax.channels:
+            return f"{lead} ({lexeme(opening)} {self._call}" + (f" | {rules.rule(answer)})" if answer else ")")
+        if self._format is CHANNEL:
+            header = rf"{GAP}(?:<\|channel\|>(?:commentary|analysis) )?"
+        else:
+            header = rf"{GAP}(?:to={one_of(self._tools)}<\|message\|>{GAP})?"
+        before, mark, after = self._traits.answer_opening.strip().partition("<|message|>")
+        final = lexeme(GAP + literal(before) + _ANSWER_KIND + literal(mark + after))
+        return f"{lexeme(header + opening)} {self._call}" + (f" | {final} {rules.rule(answer)}" if answer else "")
 
-    def _heads(self) -> str:
-        """How a call to each tool begins, in a format that is all ordinary text."""
-        return " | ".join(json.dumps(self._before + tool["function"]["name"] + self._between) for tool in self._tools)
+    def _define_calls(self, several: bool) -> None:
+        calls = [f"{lexeme(self._name(name))} {self._arguments(each, several)}" for name, each in self._tools.items()]
+        self.rules.define(self._call, *calls)
 
-    def _up_to(self, rule: str, mark: str, ending: str = "") -> list[str]:
-        """Free text, then `ending`, then a mark that a model may write as one token or spell out."""
-        specials = self._specials(mark)
-        lead = f"(TEXT? {specials})*" if specials else ""
-        rules = [f"spelled[lazy]: ANY {json.dumps(ending + mark)}", *self._free(mark)]
-        if self._literal(mark) == json.dumps(mark):
-            return [f"{rule}: {lead} spelled", *rules]
-        if not ending:
-            return [f"{rule}: {lead} (spelled | TEXT? {self._literal(mark)})", *rules]
-        return [
-            f"{rule}: {lead} (spelled | LAST {self._literal(mark)})",
-            f"LAST: TEXT & (ANY {json.dumps(ending)})",
-            *rules,
-        ]
+    def _arguments(self, members: Members, several: bool) -> str:
+        """The rule for all that follows the start of a call's arguments, to the end of the reply."""
+        layout, rules = self._layout, self.rules
+        if self._format.is_tagged:
+            return TaggedGrammar(rules, self._values, self._format, call=self._call, rest=self._rest).rule(members)
 
-    def _free(self, without: str) -> list[str]:
-        specials = self._specials(without)
-        lead = f"(TEXT? {specials})*" if specials else ""
-        return [f"free: {lead} TEXT?", f"TEXT: /(?s:.+)/ & ~(ANY {json.dumps(without)} ANY)"]
+        def key(pattern: str) -> str:
+            return lexeme(f"{GAP}{layout.before_key}{pattern}{layout.after_key}")
 
-    def _specials(self, without: str) -> str:
-        """No pattern matches an added token, and free text may hold one, such as `<code>`."""
-        table, ends = self._tokenizer.table, self._tokenizer.end_tokens
-        marks = (text for text, special in self._tokenizer.added.items() if special or text.startswith("<"))
-        ranges: list[list[int]] = []
-        for token in sorted({table[text] for text in marks if text not in (without, *self._thinking)} - ends):
-            if ranges and ranges[-1][1] == token - 1:
-                ranges[-1][1] = token
-            else:
-                ranges.append([token, token])
-        return f"<[{','.join(f'{first}-{last}' for first, last in ranges)}]>" if ranges else ""
+        other = key(layout.any_key)
+        if members.named:
+            other = rules.terminal(f"{other} & ~{key(layout.one_of_keys(members.named))}")
+        closing = lexeme(GAP + layout.short_tail)
+        pairs = self._values.members(members, lambda name: key(layout.one_of_keys([name])), other, closing)
+        return f"{pairs} {self._ending(several)}"
 
-    def _literal(self, text: str) -> str:
-        """Added tokens go by their ids."""
-        present = [mark for mark in self._tokenizer.added if mark in text and re.search(r"[<\[]", mark)]
-        marks = [re.escape(mark) for mark in sorted(present, key=len, reverse=True)]
-        parts = []
-        for index, part in enumerate(re.split(f"({'|'.join([*marks, *_VARYING])})", text)):
-            if index % 2 == 0:
-                # Where a call and a schema's answer begin alike, the lexer must cut both in the same places.
-                pieces = _JSON_TOKEN.findall(part) if self._beside_json else [part]
-                parts += [json.dumps(piece) for piece in pieces if piece]
-            elif part in present:
-                parts.append(f"<[{self._tokenizer.table[part]}]>")
-            else:
-                parts.append(_ID if part.startswith("call") else _NUMBER)
-        return " ".join(parts)
+    def _ending(self, several: bool) -> str:
+        """The rule for what follows arguments that are literals. The closing mark may be left out."""
+        layout, format = self._layout, self._format
+        closings = [*filter(None, [format.closing]), *(["<|end|>"] if format is CHANNEL and several else [])]
+        endings = [f"{lexeme(GAP + one_of(closings))} {self._rest}"] if closings else []
+        if several and format.opening:
+            endings.append(f"{lexeme(GAP + layout.opening + layout.before_name)} {self._call}")
+        list_closing = lexeme(GAP + r"\]") if format.listed else ""
+        options = [f"{list_closing} ({' | '.join([*endings, f'{BLANK}?'])})"]
+        if several and layout.next_call:
+            options.append(f"{lexeme(GAP + layout.next_call)} {self._call}")
+        tail = layout.tail.removeprefix(layout.short_tail)
+        return self.rules.rule(f"{lexeme(tail) if tail else ''} ({' | '.join(options)})")
 
+    def _text_to_call(self) -> str:
+        """A lexeme of free text, up to the name of a call."""
+        loose = self._loose
+        if not self._format.opening:
+            return self.rules.shortest(lexeme(self._unmarked_start()))
+        # A name straight after a mark says less than a whole header does, so more is left to be a quotation.
+        quotes = "`" if loose.before_name or self._format.listed else r"` '\x22"
+        return self.rules.shortest(lexeme(f"(?:{ANY}[^{quotes}])?{loose.opening}{loose.before_name}"))
 
-def _common_start(first: str, second: str) -> str:
-    return "".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
+    def _call_or_word(self) -> str:
+        """What follows `_text_to_call`. If no name can begin there, the mark was a word in a sentence."""
+        if self._loose.before_name or self._format.listed:
+            return self._call
+        initials = "".join(f"\\x{{{ord(name[0]):x}}}" for name in self._tools)
+        return f"({self._call} | {lexeme(f'[^A-Za-z_{initials}]')} {self._rest})"
 
+    def _unmarked_start(self) -> str:
+        """The pattern up to the name of a call that has no opening mark, and so must begin a message."""
+        if self._format is CHANNEL:
+            return rf"(?:{ANY}{_NEXT_MESSAGE})?\s*(?:<\|channel\|>\w+ )?{self._loose.before_name}"
+        return rf"\s*{one_of(self._traits.syntax.silent)}?\s*{self._loose.before_name}"
 
-def _schema(tool: Tool) -> str:
-    return _compiled(tool["function"]["name"], json.dumps(tool["function"]["parameters"]))
+    def _wrappers(self) -> str:
+        """The marks that may come before a call or an answer, and say nothing."""
+        silent = self._traits.syntax.silent
+        return f"{lexeme(one_of(silent))}{{0,{len(silent)}}}" if silent else ""
 
+    def _name(self, name: str) -> str:
+        return literal(name) + self._layout.after_name
 
-@lru_cache(maxsize=1024)
-def _compiled(name: str, parameters: str) -> str:
-    """A tool must stay usable even if its schema cannot be enforced."""
-    from llguidance import LLMatcher
+    def _any_name(self) -> str:
+        return one_of(self._tools) + self._layout.after_name
 
-    schema = json.loads(parameters) | {"x-guidance": _JSON_OPTIONS}
-    if not schema.keys() & _OPEN_KEYWORDS:
-        schema["additionalProperties"] = False
-    if problem := LLMatcher.validate_grammar(f"start: {json_rule(schema)}"):
-        notice(f"The arguments of {name} are held only to being JSON: {problem_cause(problem)}")
-        schema = {"type": "object", "x-guidance": _JSON_OPTIONS}
-    return json_rule(schema)
+    def _cut_as_json(self, name: str) -> str:
+        head = self._format.call.partition("$arguments")[0].replace("$name", name)
+        return " ".join(lexeme(literal(piece)) for piece in _JSON_LEXEME.findall(head))

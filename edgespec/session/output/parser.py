@@ -6,28 +6,15 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
 
 from edgespec.session.output.text import overlap
-from edgespec.session.output.tool_calls import ToolCall, tool_call
+from edgespec.session.output.tool_calls import Calls, CallSyntax, ToolCall, last_calls, tool_call
 
 # In a reply made of channels, each message has a header that says whom it is for.
 HEADER_END = "<|message|>"
 _HEADER_STARTS = ("<|channel|>", "<|start|>", "<|constrain|>", "to=")
 _MESSAGE_ENDS = ("<|end|>", "<|eom|>", "<|call|>", "<|return|>")
 _FOR_ITSELF = re.compile(r"<\|channel\|>\s*analysis|to=self\b")
-_FOR_A_TOOL = "to=functions."
-
-Calls = list[tuple[str, dict[str, Any]]]  # names and arguments
-
-
-@dataclass(frozen=True, kw_only=True)
-class CallSyntax:
-    opening: str  # empty if the header of a channel opens a call
-    closing: str  # empty if calls run to the end of the reply
-    read: Callable[[str], Calls]  # from the text between those two; no calls if it is malformed
-    leading: bool = False  # the opening is ordinary text, so it counts only at the start of the answer
-    several: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +25,7 @@ class Syntax:
     silent: tuple[str, ...] = ()  # marks that only wrap the answer
     channels: bool = False
     calls: CallSyntax | None = None
+    thought_may_answer: bool = True  # if the reply has nothing else
 
 
 @dataclass
@@ -65,13 +53,18 @@ class ReplyParser:
 
     def __init__(self, syntax: Syntax | None = None, *, opened: bool = False, salt: str = "") -> None:
         """With `opened`, the prompt ends inside a block of thinking. The ids of calls are drawn from `salt`."""
+        self.repeats_held = True  # text that `resume` holds back comes out later, as if it were new
+        self._given = 0  # how much of what is held has been given out all the same
         self._syntax, self._salt = syntax or Syntax(), salt
         self._state = _State.THINKING if opened else _State.START
         self._held = ""
         self._after_mark = opened  # line ends after a mark are dropped
         self._blank = ""  # blank space that is shown only if more text follows
-        self._has_text = self._has_thinking = False
+        self._has_text = False
+        self._thought = ""
+        self._said = ""  # the text so far, which decides whether a call may begin next
         self._searched = 0  # how much of a held call has no closing that ends it
+        self._is_addressed = False  # whether that call began in a header
         self.calls = 0
 
     @property
@@ -94,6 +87,8 @@ class ReplyParser:
         parsed = self.add(text)
         if not self.calls:
             parsed.text, self._blank = parsed.text + self._blank, ""
+            if not self.repeats_held and self._state in (_State.TEXT, _State.CALL) and not self._is_addressed:
+                parsed.text, self._given = parsed.text + self._held, len(self._held)
         return parsed
 
     def finish(self, *, whole: bool) -> Parsed:
@@ -102,9 +97,11 @@ class ReplyParser:
         while self._state is _State.CALL and not self.done:
             self._end_open_call(parsed, whole)
         if self._state is _State.THINKING:
-            parsed.thinking += self._held.rstrip()
+            self._think(self._held.rstrip(), parsed)
         elif self._state is not _State.HEADER and not self.done:
             self._show(self._held, parsed)
+        if whole and self._thought and not (self._has_text or self.calls):
+            self._answer_from_thought(parsed)
         if not self.calls:
             parsed.text += self._blank
         self._held = self._blank = ""
@@ -122,11 +119,9 @@ class ReplyParser:
             marks |= dict.fromkeys(_HEADER_STARTS, _State.HEADER)
         elif syntax.thinking:
             marks |= {syntax.thinking[0]: _State.THINKING, syntax.thinking[1]: _State.START}
-        if syntax.calls and syntax.calls.leading:
-            marks[syntax.calls.opening] = _State.CALL
         for mark, state in marks.items():
             if begun.startswith(mark):
-                self._enter(state, begun if state in (_State.HEADER, _State.CALL) else begun[len(mark) :])
+                self._enter(state, begun if state is _State.HEADER else begun[len(mark) :])
                 return True
         if any(mark.startswith(begun) for mark in marks):
             return False
@@ -137,8 +132,10 @@ class ReplyParser:
         header, ended, body = self._held.partition(HEADER_END)
         if not ended:
             return False
-        if _FOR_A_TOOL in header and self._syntax.calls and not self._syntax.calls.opening:
-            self._enter(_State.CALL, self._held)
+        call_start = self._syntax.calls.find(header + ended, 0)[0] if self._syntax.calls else len(header)
+        if call_start < len(header):
+            self._enter(_State.CALL, self._held[call_start:])
+            self._is_addressed = True
         elif _FOR_ITSELF.search(header):
             self._enter(_State.THINKING, body)
         else:
@@ -151,8 +148,8 @@ class ReplyParser:
         ends = _MESSAGE_ENDS if syntax.channels or not syntax.thinking else syntax.thinking[1:]
         body, mark, rest = _split(self._held.lstrip("\n") if self._after_mark else self._held, ends)
         if certain := body.rstrip():
-            parsed.thinking += ("\n\n" if self._after_mark and self._has_thinking else "") + certain
-            self._after_mark, self._has_thinking = False, True
+            self._think(("\n\n" if self._after_mark and self._thought else "") + certain, parsed)
+            self._after_mark = False
         if mark:
             self._enter(_State.START, rest)
         else:
@@ -161,58 +158,89 @@ class ReplyParser:
 
     def _text(self, parsed: Parsed) -> bool:
         syntax = self._syntax
-        opening = syntax.calls.opening if syntax.calls and not syntax.calls.leading else ""
         ends = _MESSAGE_ENDS if syntax.channels else ()
-        text, mark, self._held = _split(self._held, [*filter(None, [opening]), *ends, *syntax.silent])
+        text, mark, rest = _split(self._held, [*ends, *syntax.silent])
+        call_start, is_call = self._find_call(self._held)
+        if call_start < len(text) or (call_start == len(text) and is_call):
+            text, mark, rest = self._held[:call_start], "", self._held[call_start:]
+        else:
+            is_call = False
         self._show(text, parsed)
-        if mark and mark == opening:
-            self._enter(_State.CALL, mark + self._held)
+        self._held = rest
+        if is_call:
+            self._state, self._searched, self._is_addressed = _State.CALL, 0, False
         elif mark in ends:
-            self._enter(_State.START, self._held)
-        return bool(mark)
+            self._enter(_State.START, rest)
+        return is_call or bool(mark)
+
+    def _find_call(self, text: str) -> tuple[int, bool]:
+        if self._syntax.calls is None:
+            return len(text), False
+        start, is_call = self._syntax.calls.find(self._said + text, len(self._said))
+        return start - len(self._said), is_call
 
     def _call(self, parsed: Parsed) -> bool:
-        """An argument may hold the closing too, so a call that does not parse yet stays open."""
-        closing = self._call_syntax.closing
-        while closing and (end := self._held.find(closing, self._searched)) >= 0:
-            if self._take_calls(self._held[:end], parsed):
-                self._enter(_State.START if self._syntax.channels else _State.TEXT, self._held[end + len(closing) :])
+        """An argument may hold the closing mark too, so a call that cannot be read yet stays open."""
+        for length in self._call_syntax.checkpoints(self._held, self._searched):
+            if self._read_calls(length, parsed, whole=False):
                 return True
-            self._searched = end + 1
-        self._searched = max(self._searched, len(self._held) - len(closing))
+        self._searched = len(self._held)
         return False
 
     def _end_open_call(self, parsed: Parsed, whole: bool) -> None:
-        """A malformed call is text, up to its first closing."""
-        closing = self._call_syntax.closing
-        call, closed, rest = self._held.partition(closing) if closing else (self._held, "", "")
-        if closed or not (whole and self._take_calls(call, parsed)):
-            self._show(call.partition(HEADER_END)[2] if self._syntax.channels else call + closed, parsed)
-        self._state, self._held = _State.START if self._syntax.channels else _State.TEXT, rest
+        """A call that cannot be read is text, and so is every part of it that looks like a call with no marks."""
+        if not self._read_calls(len(self._held), parsed, whole=whole):
+            text = self._held.partition(HEADER_END)[2] if self._is_addressed else self._held
+            end = self._call_syntax.skip(text)
+            self._show(text[:end], parsed)
+            self._state, self._held = _State.TEXT, text[end:]
         self._drain(parsed)
 
-    def _take_calls(self, text: str, parsed: Parsed) -> bool:
-        syntax = self._call_syntax
-        calls = syntax.read(text if syntax.leading else text.removeprefix(syntax.opening))
-        for name, arguments in calls if syntax.several else calls[:1]:
+    def _read_calls(self, length: int, parsed: Parsed, *, whole: bool) -> bool:
+        """Take the calls in the first `length` characters of what is held, if they can be read."""
+        start = len(self._said)
+        if read := self._call_syntax.read(self._said + self._held[:length], start, whole=whole):
+            self._take(read[0], parsed)
+            self._enter(_State.START if self._syntax.channels else _State.TEXT, self._held[read[1] - start :])
+        return read is not None
+
+    def _take(self, calls: Calls, parsed: Parsed) -> None:
+        for name, arguments in calls if self._call_syntax.several else calls[:1]:
             # A lone surrogate, which a model can write as an escape, must stay one for the text to be Unicode.
             written = json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
             digest = hashlib.sha256(ascii((self._salt, self.calls, name, written)).encode()).hexdigest()
             parsed.tool_calls.append(tool_call(f"call_{digest[:24]}", name, written))
             self.calls += 1
-        if calls and not self._has_text:
+        self._given = 0
+        if not self._has_text:
             self._blank = ""
-        return bool(calls)
+
+    def _answer_from_thought(self, parsed: Parsed) -> None:
+        """A model that ends its reply with nothing but a thought has left its call or its answer in there."""
+        calls, after = last_calls(self._syntax.calls, self._thought) if self._syntax.calls else ([], "")
+        if calls and (self.is_thinking or not after.strip()):
+            self._take(calls, parsed)
+        elif self._syntax.thought_may_answer:
+            parsed.text, self._blank = self._thought, ""
 
     def _show(self, text: str, parsed: Parsed) -> None:
+        if self._syntax.calls:
+            self._said += text
+        if self._given and text:
+            text, self._given = text[self._given :], max(0, self._given - len(text))
+            self._after_mark, self._has_text = False, True
         if self._after_mark:
             text = text.lstrip("\n")
             self._after_mark = not text
         certain = text.rstrip() if self._syntax.calls else text
         if certain:
             parsed.text += self._blank + certain
-            self._blank, self._has_text = "", True
+            self._blank, self._has_text = "", self._has_text or not certain.isspace()
         self._blank += text[len(certain) :]
+
+    def _think(self, text: str, parsed: Parsed) -> None:
+        parsed.thinking += text
+        self._thought += text
 
     def _enter(self, state: _State, held: str) -> None:
         self._state, self._held, self._after_mark, self._searched = state, held, True, 0

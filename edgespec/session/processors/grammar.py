@@ -55,7 +55,8 @@ class Place:
             mask[tokenizer.encode(phase.opening[len(phase.text.lstrip()) :])[0]] = True
         elif phase.name == "thinking":
             mask[:-1] = True
-            mask[[*tokenizer.end_tokens, *_overrunning(phase)]] = False  # an answer must follow, in tokens of its own
+            mask[_overrunning(phase)] = False  # an answer must be in tokens of its own
+            mask[list(tokenizer.end_tokens)] = self._grammar.allows_nothing
         elif phase.name == "closed" and phase.count < _MOST_BLANK_TOKENS:
             mask[[tokenizer.encode(blank)[-1] for blank in ("\n", "\n\n")]] = True
         elif self.is_lost:

@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from edgespec.models.tokenizer import Tokenizer
 from edgespec.session.processors.protocol import known
+from edgespec.session.request import ThinkingMarks
 
 _LONGEST_CHARACTER = 4  # tokens
 
@@ -26,10 +27,10 @@ class Phase:
     text: str = ""  # what they spell
 
     @staticmethod
-    def first(tokenizer: Tokenizer, marks: tuple[str, str] | None, *, opened: bool) -> "Phase":
+    def first(tokenizer: Tokenizer, marks: ThinkingMarks | None, *, opened: bool) -> "Phase":
         if marks is None:
             return Phase(tokenizer, "", "", "answer")
-        return Phase(tokenizer, *marks, "thinking" if opened else "undecided")
+        return Phase(tokenizer, marks.opening, marks.closing, "thinking" if opened else "undecided")
 
     def after(self, token: int) -> "Phase":
         if self.name == "answer":
@@ -54,19 +55,28 @@ class Phase:
 @dataclass(frozen=True)
 class _Step:
     phase: Phase
-    forced: tuple[int, ...] = ()  # what is left of the closing mark
+    forced: tuple[int, ...] = ()  # what is left of the closing mark and its line ends
 
 
 class ThinkBudget:
-    """After `budget` tokens of thinking, or as soon after as a character is whole, only the closing mark can follow."""
+    """After `budget` tokens of thinking, or as soon after as a character is whole, the thought is closed.
 
-    def __init__(self, phase: Phase, budget: int) -> None:
-        self._budget, self._closing = budget, tuple(phase.tokenizer.encode(phase.closing))
+    A model that is given the closing mark without the line ends that it was trained with goes on thinking after it.
+    """
+
+    def __init__(self, phase: Phase, marks: ThinkingMarks, budget: int) -> None:
+        tokenizer, self._budget = phase.tokenizer, budget
+
+        def line_ends(text: str) -> list[int]:  # less the space that some tokenizers begin a text with
+            return [token for token in tokenizer.encode(text) if "\n" in tokenizer.decode([token])]
+
+        self._line_end = tuple(line_ends(marks.before_closing))
+        self._closing = (*tokenizer.encode(marks.closing), *line_ends(marks.after_closing))
         self._steps = [self._entering(phase)]  # before each token of the reply, and before the next
 
     @property
     def needs_sync(self) -> bool:
-        return self._steps[-1].phase.name in ("undecided", "thinking")
+        return self._steps[-1].phase.name in ("undecided", "thinking") or bool(self._steps[-1].forced)
 
     def adjust(self, logits: mx.array, draft: mx.array, first: int, ids: mx.array | None = None) -> mx.array:
         if not self.needs_sync:
@@ -102,11 +112,13 @@ class ThinkBudget:
         steps = self._steps[-1:]
         for token in tokens:
             phase, forced = steps[-1].phase.after(token), steps[-1].forced
-            is_closing = phase.name == "thinking" and len(forced) > 1 and forced[0] == token
+            is_closing = len(forced) > 1 and forced[0] == token
             steps.append(_Step(phase, forced[1:]) if is_closing else self._entering(phase))
         return steps
 
     def _entering(self, phase: Phase) -> _Step:
         spare = _LONGEST_CHARACTER - 1 if phase.text.endswith("\ufffd") else 0
         is_spent = phase.name == "thinking" and phase.count >= self._budget + spare
-        return _Step(phase, self._closing if is_spent else ())
+        if not is_spent:
+            return _Step(phase)
+        return _Step(phase, self._closing if phase.text.endswith("\n") else self._line_end + self._closing)

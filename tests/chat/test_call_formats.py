@@ -1,0 +1,211 @@
+"""In every format, a call arrives as the model wrote it, and the grammar holds it to its schema and to no more."""
+
+import functools
+import random
+
+import pytest
+
+from edgespec.chat.tools.definitions import definitions
+from edgespec.chat.tools.formats import FORMATS
+from tests.chat.call_templates import TEMPLATES
+from tests.chat.round_trip import Family
+
+TEXT = {"type": "string"}
+TAGGED = ["qwen3.5", "seed", "glm", "longcat", "minimax", "deepseek 4", "kimi k3"]
+MARKED = ["hermes", "lfm2", "qwen3.5", "glm", "minimax", "gemma 4", "kimi k2", "nemotron"]
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    return functools.cache(lambda name: Family(TEMPLATES[name], tmp_path_factory.mktemp("family")))
+
+
+def tool(properties, **more):
+    return definitions([{"name": "write", "parameters": {"type": "object", "properties": properties, **more}}])
+
+
+WRITE = tool({"path": TEXT, "text": TEXT}, required=["path", "text"], additionalProperties=False)
+FILE = {"path": "a.txt", "text": "    two\n"}
+
+
+def arrives(model, tools, reply):
+    """The text and the calls of a reply that the grammar allows, however it is cut."""
+    assert model.allows(tools, reply), reply
+    assert model.read(tools, reply) == model.read(tools, [reply])
+    return model.read(tools, [reply])
+
+
+def test_each_format_is_found_from_a_template_of_its_own(family):
+    assert [family(name).traits.tools.format for name in TEMPLATES] == list(FORMATS)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_random_calls_pass_the_grammar_and_are_read_back_equal(family, name):
+    rng = random.Random(name)
+    assert [fault for _ in range(8) if (fault := family(name).fault(rng))] == []
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_grammar_holds_names_keys_and_values_to_the_schema(family, name):
+    inner = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    parts = {"count": {"type": "integer", "maximum": 9}, "mode": {"enum": ["fast"]}, "inner": {"$ref": "#/$defs/In"}}
+    tools = tool(parts | {"text": TEXT}, required=["count"], additionalProperties=False, **{"$defs": {"In": inner}})
+    model, right = family(name), {"text": "x", "mode": "fast", "inner": {"on": True}, "count": 9}
+    changes = [{"count": 10}, {"count": "many"}, {"mode": "slow"}, {"inner": {}}, {"inner": {"on": 1}}]
+    wrong = [*(right | change for change in changes), {"text": "x", "town": 1, "count": 9}]
+    wrong += [{"text": "x"}, {"mode": "fast"}, {}]
+
+    def allowed(name, arguments, mode):
+        return model.allows(tools, model.written(tools, [(name, arguments)]), mode)
+
+    for mode in ("auto", "required"):
+        assert allowed("write", right, mode)
+        assert [arguments for arguments in wrong if allowed("write", arguments, mode)] == []
+    assert not allowed("erase", right, "required") and not allowed("write", right, "none")
+    assert not model.allows(tools, "Hello.", "required") and model.allows(tools, "Hello.", "none")
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3.5", "gemma 4"])
+def test_keys_that_a_schema_does_not_name_are_free_unless_the_call_is_forced(family, name):
+    model, named, unnamed = family(name), tool({"path": TEXT}), definitions([{"name": "write"}])
+    reply = model.written(named, [("write", {"more": 1, "path": "a"})])
+    assert arrives(model, named, reply) == arrives(model, unnamed, reply) == ("", [("write", {"more": 1, "path": "a"})])
+    assert (model.allows(named, reply, "required"), model.allows(unnamed, reply, "required")) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        *(({"type": ["string", "null"]}, text, text) for text in ("3.10", "null", "1" * 25, '"a"', "[1]")),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, "25", 25),
+        ({"anyOf": [{"type": "boolean"}, {"type": "null"}]}, "None", None),
+        ({"type": "boolean", "nullable": True}, "False", False),
+        ({"allOf": [{"type": "number"}], "minimum": 0}, "1e-05", 1e-05),
+        ({"anyOf": [{"enum": ["1", "a"]}, {"type": "null"}]}, "null", None),
+        ({"anyOf": [{"enum": ["1", "a"]}, {"type": "null"}]}, "1", "1"),
+        ({"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]}, "null", None),
+        ({"type": ["string", "array"]}, "['a', true]", ["a", True]),
+        ({}, "3.10", "3.10"),
+        ({}, '{"a": 3.1}', {"a": 3.1}),
+    ],
+)
+def test_the_schema_decides_the_type_of_text_between_tags(family, schema, written, value):
+    for model in (family("qwen3.5"), family("glm")):
+        tools = tool({"x": schema})
+        assert repr(arrives(model, tools, model.written(tools, [("write", {"x": written})]))[1]) == repr(
+            [("write", {"x": value})]
+        )
+
+
+@pytest.mark.parametrize("name", TAGGED)
+def test_a_value_may_hold_a_whole_call_or_the_end_of_one_and_is_never_cut_there(family, name):
+    model = family(name)
+    quoted = model.written(WRITE, [("write", FILE)] * 2)
+    ending = quoted.rpartition("two\n")[2]
+    for arguments in (
+        {"text": f"Like so:\n{quoted}\nSee?", "path": "b"},
+        {"path": "b", "text": quoted},
+        {"path": "b", "text": f"It ends{ending}\nthere."},
+    ):
+        reply = model.written(WRITE, [("write", arguments)])
+        assert arrives(model, WRITE, reply) == ("", [("write", arguments)])
+        # Only a cut at the very end of what looks like a whole call cannot be told from one.
+        cuts = [reply[:end] for end in range(0, len(reply), 3) if not reply[:end].rstrip().endswith(f"ends{ending}")]
+        assert [cut for cut in cuts if model.read(WRITE, [cut], whole=False)[1]] == []
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_reply_that_ends_within_a_value_makes_no_call(family, name):
+    model = family(name)
+    reply = model.written(WRITE, [("write", FILE)])
+    assert model.read(WRITE, reply[: reply.index("two") + 2])[1] == []
+
+
+@pytest.mark.parametrize("name", MARKED)
+def test_a_call_is_made_with_its_opening_or_its_closing_left_out(family, name):
+    model = family(name)
+    call, format = model.written(WRITE, [("write", FILE)]), model.traits.tools.format
+    for slip in (call.removeprefix(format.opening), call.removesuffix(format.closing)):
+        assert arrives(model, WRITE, f"I will.\n\n{slip}") == ("I will.", [("write", FILE)])
+    assert arrives(model, WRITE, f"{call.removesuffix(format.closing)}\n{call}") == ("", [("write", FILE)] * 2)
+
+
+def test_a_tag_may_be_left_out_where_the_meaning_is_plain(family):
+    model = family("qwen3.5")
+    call = model.written(WRITE, [("write", FILE)])
+    for slip in (
+        call.replace("</parameter>\n", "", 1),
+        call.replace("</parameter>\n</function>", "</function>"),
+        call.replace("</function>\n", ""),
+        call.replace("\n</function>\n</tool_call>", ""),
+    ):
+        assert arrives(model, WRITE, slip) == ("", [("write", FILE)])
+
+
+def test_a_tagged_call_that_ends_without_a_required_argument_is_asked_for_it(family):
+    model = family("qwen3.5")
+    short = model.written(WRITE, [("write", {"path": "a.txt"})])
+    rest = "\n<parameter=text>\n    two\n\n</parameter>\n</function>\n</tool_call>"
+    assert not model.allows(WRITE, short) and not model.allows(WRITE, f"{short}\nDone.")
+    assert arrives(model, WRITE, short + rest) == ("", [("write", FILE)])
+
+
+@pytest.mark.parametrize("name", MARKED)
+def test_a_mark_or_a_call_that_is_quoted_in_a_sentence_stays_text_and_is_not_held_back(family, name):
+    model = family(name)
+    call, format = model.written(WRITE, [("write", FILE)]), model.traits.tools.format
+    example = model.written(WRITE, [("write", {"path": "a", "text": "b"})]).replace("\n", "")
+    for text in (f"Use `{format.opening}` or {format.opening} and {format.closing}.", f"It is `{example}`, see."):
+        assert arrives(model, WRITE, text) == (text, [])
+        assert arrives(model, WRITE, f"{text}\n{call}") == (text, [("write", FILE)])
+        assert model.shown(WRITE, text) == text
+
+
+BARE = '{"name": "write", "arguments": {"path": "a.txt", "text": "    two\\n"}}'
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3.5"])
+@pytest.mark.parametrize(
+    "slip",
+    [
+        BARE,
+        f"[{BARE}]",
+        f"```json\n{BARE}\n```",
+        '<tool_call>{"arguments": {"path": "a.txt", "text": "    two\\n"}, "name": "write"}}</tool_call>',
+    ],
+)
+def test_a_call_may_be_plain_json_in_any_family(family, name, slip):
+    assert arrives(family(name), WRITE, slip) == ("", [("write", FILE)])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"It would be:\n{BARE}\nShall I?",
+        f"Like this:\n```json\n{BARE}\n```",
+        f"Send {BARE}",
+        BARE.replace("write", "other"),
+        '{"name": "write"}',
+        '<tool_call>{"arguments": {"path": "a"}, "text": "b", "name": "write"}</tool_call>',
+    ],
+)
+def test_json_that_is_not_plainly_a_whole_call_stays_text(family, text):
+    assert arrives(family("hermes"), WRITE, text) == (text, [])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        " to=functions.write<|channel|>commentary",
+        " to=functions.write<|channel|>commentary <|constrain|>json",
+        "<|channel|>commentary to=functions.write<|constrain|>json",
+        "<|channel|>commentary to=functions.write <|constrain|> json",
+        "<|channel|>analysis to=functions.write code",
+        "<|channel|>commentary to=functions.write<|channel|>commentary json",
+    ],
+)
+def test_every_header_that_gpt_oss_writes_begins_a_call(family, header):
+    model, call = family("gpt-oss"), f'{header}<|message|>{{"text": "    two\\n", "path": "a.txt"}}<|call|>'
+    aside = "<|channel|>commentary<|message|>I use to=functions.x now.<|end|><|start|>assistant"
+    assert arrives(model, WRITE, aside + call) == ("I use to=functions.x now.", [("write", FILE)])
+    assert model.allows(WRITE, call, "required") and not model.allows(WRITE, aside + call.replace("path", "town"))
