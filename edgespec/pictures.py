@@ -60,14 +60,7 @@ class Picture:
     @staticmethod
     def from_data_url(url: object) -> "Picture":
         """Any other URL is refused, so that a request cannot have a file or an address opened."""
-        head, comma, encoded = url.partition(",") if isinstance(url, str) else ("", "", "")
-        if not (comma and head.lower().startswith("data:") and head.lower().endswith(";base64")):
-            raise InputError("A picture's URL must begin with data:image/...;base64, as edgespec fetches nothing.")
-        try:
-            data = base64.b64decode("".join(encoded.split()), validate=True)
-        except ValueError:
-            raise InputError("A picture's data is not valid base64.") from None
-        return Picture.read(data)
+        return Picture.read(data_in_url(url))
 
     @property
     def data_url(self) -> str:
@@ -101,6 +94,17 @@ class Picture:
             shown = _as_shown(image)
         shown.thumbnail((side, side))
         return _png(shown)
+
+
+def data_in_url(url: object) -> bytes:
+    """The bytes in a picture's data URL, which are yet to be checked."""
+    head, comma, encoded = url.partition(",") if isinstance(url, str) else ("", "", "")
+    if not (comma and head.lower().startswith("data:") and head.lower().endswith(";base64")):
+        raise InputError("A picture's URL must begin with data:image/...;base64, as edgespec fetches nothing.")
+    try:
+        return base64.b64decode("".join(encoded.split()), validate=True)
+    except ValueError:
+        raise InputError("A picture's data is not valid base64.") from None
 
 
 def read_pictures(sources: Sources | None) -> tuple[Picture, ...]:

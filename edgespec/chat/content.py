@@ -4,14 +4,14 @@ import base64
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from edgespec.chat.attachments import Attachment
+from edgespec.chat.read_files import read_once
 from edgespec.errors import InputError
 from edgespec.notices import notice_once
-from edgespec.pictures import Picture
+from edgespec.pictures import Picture, data_in_url
 
 Part = str | Picture
 
@@ -19,9 +19,9 @@ PICTURE, FILE, OTHER_PART, CALL = "a picture", "a file", "a part", "a tool call"
 PICTURE_TYPES = ("image_url", "input_image", "image", "computer_screenshot")
 
 _FILE_TYPES = ("file", "input_file", "document")
+_URL_FIELDS = ("url", "image_url", "image")
 _DATA_TYPES = ("_result", "_error", "browser_state", "logs")  # the endings of types whose fields are read as JSON
 _BLOB = re.compile(r"(?<![\w+/])[\w+/]{2000}", re.ASCII)  # base64, which would only fill the context
-_CACHED_FILES = 16
 
 
 class UnreadableError(InputError):
@@ -101,9 +101,13 @@ def _nested(part: Mapping[str, Any], *keys: str) -> Mapping[str, Any]:
 
 
 def _picture(source: Mapping[str, Any]) -> Picture:
-    if encoded := text_in(source, "data", "base64"):
-        return Picture.from_data_url(f"data:;base64,{encoded}")
-    return Picture.from_data_url(text_in(source, "url", "image_url", "image"))
+    encoded = text_in(source, "data", "base64")
+    return _checked_picture(data_in_url(f"data:;base64,{encoded}" if encoded else text_in(source, *_URL_FIELDS)))
+
+
+def _checked_picture(data: bytes) -> Picture:
+    read_once("picture", data, lambda: Picture.read(data).media_type)
+    return Picture(data)
 
 
 def _file(source: Mapping[str, Any], title: str) -> Part:
@@ -121,12 +125,8 @@ def _file(source: Mapping[str, Any], title: str) -> Part:
         raise InputError("The file's data is not valid base64.") from None
     media_type = text_in(source, "media_type", "mime_type") or head.removeprefix("data:")
     if media_type.startswith("image/") and not media_type.startswith("image/svg"):
-        return Picture.read(data)
+        return _checked_picture(data)
     is_pdf = media_type.startswith("application/pdf") or name.lower().endswith(".pdf")
-    return Attachment.join("", [Attachment(name, _text_of_file(data, is_pdf))])
-
-
-@lru_cache(_CACHED_FILES)
-def _text_of_file(data: bytes, is_pdf: bool) -> str:
-    """Cached, since a client sends its files again at every turn. Its own name for one stays out of the log."""
-    return Attachment.from_bytes("The attached .pdf" if is_pdf else "The attached file", data).text
+    kind = "The attached .pdf" if is_pdf else "The attached file"  # a client's own name for it stays out of the log
+    text = read_once(kind, data, lambda: Attachment.from_bytes(kind, data).text)
+    return Attachment.join("", [Attachment(name, text)])

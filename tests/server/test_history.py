@@ -3,9 +3,12 @@
 import base64
 import copy
 import random
+from unittest import mock
 
+import pypdf
 import pytest
 
+from edgespec import Picture
 from tests.pdfs import make_pdf
 from tests.seeing import drawing, make_seeing_model, saved
 from tests.server.rig import CHAT, MESSAGES, RESPONSES
@@ -169,3 +172,17 @@ def test_no_wrong_value_in_the_history_is_refused(rig, route):
         for holder, key in draw.sample(list(places(history)), 3):
             holder[key] = draw.choice([None, True, -1, 10**30, "", "x", "\ud800", [], [[]], [1], {}, {"type": []}])
         rig.answer(route, body_of(route, [*history, GO_ON]))
+
+
+def test_a_history_s_files_and_pictures_are_not_decoded_again_at_the_next_turn(rig, tmp_path):
+    pages = [f"Page {number} of twenty." for number in range(20)] + [" "]  # the last is taken for a scan
+    pdfs = [inline(CHAT, "application/pdf", make_pdf(tmp_path / "a.pdf", page).read_bytes()) for page in pages]
+    history = as_result(CHAT, *pdfs, inline(CHAT, "image/png", PNG + b"once"))
+    with (
+        mock.patch.object(pypdf, "PdfReader", wraps=pypdf.PdfReader) as read_pdf,
+        mock.patch.object(Picture, "read", wraps=Picture.read) as read_picture,
+    ):
+        first, second = (prompt_for(rig, CHAT, history) for _ in range(2))
+    assert first == second and "Page 19" in first and "may be a scan" in first
+    decoded = [call for call in read_picture.call_args_list if isinstance(call.args[0], bytes)]
+    assert (read_pdf.call_count, len(decoded)) == (21, 1)
