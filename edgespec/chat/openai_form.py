@@ -136,6 +136,8 @@ class _Turn:
 
     def add(self, block: Any, place: str) -> None:
         """Take in thinking, a call or content."""
+        if self._role != "tool" and isinstance(block, Mapping) and not (_type_of(block) or block.get("image_url")):
+            block = {**block, "type": "text"}  # only a tool's result may be an object of any shape
         if _type_of(block) in _THINKING_TYPES:
             self.thinking += _thinking_in(block)
         elif _type_of(block).endswith("tool_use"):

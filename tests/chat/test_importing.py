@@ -293,3 +293,10 @@ def test_an_export_imports_as_it_was(tmp_path, suffix):
     conversation = Conversation(messages=messages, system="Be brief.", title="Tokyo")
     export_conversation(conversation, tmp_path / f"chat{suffix}")
     assert import_conversations(tmp_path / f"chat{suffix}") == ([conversation], [])
+
+
+def test_a_part_with_no_type_is_its_text_or_is_counted_as_left_out(imported):
+    content = [{"type": None, "text": ASK, "image_url": None}, {"image": "cat.jpg"}]
+    [found], skipped = imported(json.dumps({"messages": [{"role": "user", "content": content}]}))
+    assert found.messages == (Message("user", ASK),)
+    assert "1" in str(skipped) and "attachments" in str(skipped)

@@ -115,6 +115,7 @@ def test_a_result_may_hold_more_pictures_than_the_limit(new_rig, tmp_path):
     [
         (CHAT, {"role": "narrator", "content": "Night."}, "narrator:\nNight."),
         (CHAT, {"role": "function", "name": "f", "content": {"rain": 2}}, '{"rain": 2}'),
+        (CHAT, shown({"text": "Owls.", "cache_control": {"type": "ephemeral"}}), "\n\nOwls.\n\n"),
         (CHAT, {"role": "assistant", "refusal": "No."}, "No."),
         (CHAT, {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}, '"name": "f"'),
         (CHAT, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"cut'}}]}, "cut"),
