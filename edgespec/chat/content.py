@@ -71,6 +71,8 @@ def as_json(value: object) -> str:
 def _part(part: Mapping[str, Any], place: str, on_unreadable: OnUnreadable) -> Iterator[Part]:
     kind = text_in(part, "type") or ("image_url" if part.get("image_url") else "")
     source = _nested(part, "source", "file", "image_url")
+    if kind in _FILE_TYPES and (context := text_in(part, "context")):
+        yield context
     if kind in _FILE_TYPES and "content" in source:
         yield from parts_of([part.get("title"), source["content"]], f"{place}.source", on_unreadable)
     elif kind in PICTURE_TYPES or kind in _FILE_TYPES:

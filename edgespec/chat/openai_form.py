@@ -25,6 +25,7 @@ ROLES = {
     **dict.fromkeys(_SHAREGPT_CALLERS, "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "tool_response", "ipython"), "tool"),
 }
+_ARGUMENT_FIELDS = ("arguments", "input", "args", "parameters")  # the last two are LangChain's and Llama's
 _THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking", "reasoning_text")
 _THINKING_LISTS = ("thinking_blocks", "reasoning_details")  # LiteLLM's and OpenRouter's
 _THINKING_TYPES = ("thinking", "reasoning", "redacted_thinking")
@@ -106,7 +107,7 @@ def call_from(call: object) -> ToolCall | None:
         case {"custom": {"name": name, "input": text}}:
             arguments = {"input": text}
         case {"function": {"name": name} as function} | ({"name": name} as function):
-            arguments = function.get("arguments") or function.get("input") or {}
+            arguments = next(filter(None, map(function.get, _ARGUMENT_FIELDS)), {})
         case _:
             return None
     if not (isinstance(name, str) and name):

@@ -120,6 +120,8 @@ def test_a_result_may_hold_more_pictures_than_the_limit(new_rig, tmp_path):
         (CHAT, {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}, '"name": "f"'),
         (CHAT, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"cut'}}]}, "cut"),
         (CHAT, {"role": "assistant", "tool_calls": [{"custom": {"name": "f", "input": "+a"}}]}, '{"input": "+a"}'),
+        (CHAT, {"role": "assistant", "tool_calls": [{"name": "f", "args": {"days": 2}}]}, '{"days": 2}'),
+        (CHAT, {"role": "assistant", "tool_calls": [{"name": "f", "parameters": {"days": 2}}]}, '{"days": 2}'),
         (CHAT, {"role": "assistant", "tool_calls": [{"function": {}}]}, "A tool call was left out"),
         (CHAT, {"role": "assistant", "content": "A", "reasoning_details": [{"text": "Hm."}]}, "<think>Hm."),
         (
@@ -134,6 +136,7 @@ def test_a_result_may_hold_more_pictures_than_the_limit(new_rig, tmp_path):
         (RESPONSES, {"type": "compaction", "encrypted_content": "x"}, "was left out"),
         (MESSAGES, shown({"type": "search_result", "title": "Owls", "content": [{"text": "They fly."}]}), "They fly."),
         (MESSAGES, shown({"type": "document", "source": {"type": "content", "content": "Notes."}}), "Notes."),
+        (MESSAGES, shown({"type": "document", "context": "A draft.", "source": {"content": "Notes."}}), "A draft."),
         (MESSAGES, {"role": "assistant", "content": [{"type": "compaction", "content": "So far."}]}, "So far."),
     ],
 )
