@@ -6,7 +6,7 @@ Anthropic's blocks are read too, since its messages differ in little else, and s
 import contextlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from edgespec.chat import content
@@ -198,17 +198,34 @@ def _in_known_role(item: Any) -> Mapping[str, Any]:
 
 
 def _append(messages: list[Message], message: Message) -> None:
-    """Clients may split one reply into its thinking, its text and its calls, which a template needs together."""
-    if not (messages and messages[-1].role == message.role == "assistant") or messages[-1].tokens:
+    """Clients may split one reply into its thinking, its text and its calls, which a template needs together.
+
+    They may also put other messages among those, or among the results of the calls. Such messages then follow them.
+    """
+    replies = (place for place in reversed(range(len(messages))) if messages[place].role == "assistant")
+    place = next(replies, None) if message.role in ("assistant", "tool") else None
+    if place is None:
         messages.append(message)
         return
-    last = messages[-1]
-    messages[-1] = Message(
-        "assistant",
-        "\n\n".join(filter(None, [last.content, message.content])),
-        thinking="\n\n".join(filter(None, [last.thinking, message.thinking])),
-        tool_calls=last.tool_calls + message.tool_calls,
-    )
+    reply, later = messages[place], messages[place + 1 :]
+    if message.role == "assistant" and _is_unfinished(reply, later):
+        messages[place] = Message(
+            "assistant",
+            "\n\n".join(filter(None, [reply.content, message.content])),
+            thinking="\n\n".join(filter(None, [reply.thinking, message.thinking])),
+            tool_calls=reply.tool_calls + message.tool_calls,
+        )
+    elif message.role == "tool" and any(call["id"] == message.tool_call_id for call in reply.tool_calls):
+        results = list(takewhile(lambda each: each.role == "tool", later))
+        messages.insert(place + 1 + len(results), message)
+    else:
+        messages.append(message)
+
+
+def _is_unfinished(reply: Message, later: Sequence[Message]) -> bool:
+    """Whether the assistant's next message is more of this reply."""
+    is_only_thought = not (reply.content or reply.tool_calls)
+    return not reply.tokens and all(is_only_thought and each.role == "system" for each in later)
 
 
 def _blocks(item: object) -> Sequence[Any]:

@@ -190,3 +190,19 @@ def test_a_history_s_files_and_pictures_are_not_decoded_again_at_the_next_turn(r
     assert first == second and "Page 19" in first and "may be a scan" in first
     decoded = [call for call in read_picture.call_args_list if isinstance(call.args[0], bytes)]
     assert (read_pdf.call_count, len(decoded)) == (21, 1)
+
+
+@pytest.mark.parametrize("between", [shown(inline(RESPONSES, "image/png", PNG)), {"type": "ghost_snapshot"}, GO_ON])
+def test_a_result_reaches_its_call_past_what_came_between_them(rig, between):
+    calls = [{"type": "function_call", "call_id": id, "name": "read", "arguments": "{}"} for id in "ab"]
+    first, second = ({"type": "function_call_output", "call_id": id, "output": id * 3} for id in "ab")
+    in_order = prompt_for(rig, RESPONSES, [ASK, *calls, first, second, between])
+    assert prompt_for(rig, RESPONSES, [ASK, *calls, first, between, second]) == in_order
+    assert prompt_for(rig, RESPONSES, [ASK, *calls, between, first, second]) == in_order
+    assert "tool\nbbb" in in_order
+
+
+def test_an_item_that_is_left_out_does_not_part_a_call_from_its_thinking(rig):
+    thinking = {"type": "reasoning", "summary": [{"text": "Hm."}]}
+    history = [ASK, thinking, {"type": "ghost_snapshot"}, *as_result(RESPONSES)[1:]]
+    assert "<think>Hm.</think><tool_call>" in prompt_for(rig, RESPONSES, history)
