@@ -22,6 +22,7 @@ def test_a_hint_follows_the_longest_match_and_is_shorter_after_a_short_one():
     assert hint("abc") == hint("a") == ""
 
 
+@needs_kernels  # no other back end takes hints
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "seed": 3}], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("translated", [False, True])
 def test_hints_save_passes_and_change_no_draft(tiny, tmp_path, monkeypatch, translated, sampling):
