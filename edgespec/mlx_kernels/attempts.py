@@ -17,6 +17,8 @@ UNFINISHED = "crashed or hung"
 STALL_SECONDS = 60  # for one step of a check; the longest runs some sixty passes of the whole model
 
 _REQUESTS_TO_END = (signal.SIGHUP, signal.SIGTERM)
+# The signals whose handler the host set in mid-check. Unregistering one, then or later, would undo that handler.
+_taken_by_host: set[int] = set()
 
 
 @contextmanager
@@ -64,7 +66,7 @@ def _journal() -> Path:
 @contextmanager
 def _noting_an_end(journal: BinaryIO) -> Iterator[None]:
     """Only faulthandler can watch a signal from any thread, and during a call into MLX. The signal keeps its effect."""
-    handlers = {number: signal.getsignal(number) for number in _REQUESTS_TO_END}
+    handlers = {number: signal.getsignal(number) for number in _REQUESTS_TO_END if number not in _taken_by_host}
     watched = [number for number, handler in handlers.items() if handler != signal.SIG_IGN]
     for number in watched:
         faulthandler.register(number, journal, chain=True)
@@ -74,8 +76,10 @@ def _noting_an_end(journal: BinaryIO) -> Iterator[None]:
     finally:
         atexit.unregister(note_exit)
         for number in watched:
-            if signal.getsignal(number) == handlers[number]:  # or this would undo a handler that the host has just set
+            if signal.getsignal(number) == handlers[number]:
                 faulthandler.unregister(number)
+            else:
+                _taken_by_host.add(number)
 
 
 def _forgive_ended_attempt() -> None:

@@ -30,6 +30,20 @@ else:
     worker.start()
     worker.join() if sys.argv[1] == "worker" else started.wait()
 """
+HANDLING = """
+import signal
+from edgespec.mlx_kernels import guard
+
+def check(kernel, fused):
+    if kernel == "greedy":
+        signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+    return guard.Check(kernel)
+
+guard.check = check
+for kernel in guard.KERNELS:
+    guard.check_metal(kernel)
+signal.raise_signal(signal.SIGTERM)
+"""
 
 
 @pytest.fixture
@@ -97,3 +111,8 @@ def test_the_hosts_own_handler_runs_during_a_check_and_after_it(checks, monkeypa
     finally:
         signal.signal(signal.SIGHUP, earlier)
     assert heard == [signal.SIGHUP] * 2
+
+
+def test_a_handler_that_the_host_sets_during_one_check_outlasts_the_next():
+    done = subprocess.run([sys.executable, "-c", HANDLING], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout) == (0, "handled\n")
