@@ -19,7 +19,8 @@ case "$1 $2" in
   "-m venv")
     [ "$3" = --clear ] && rm -rf "$4"
     mkdir -p "${{@: -1}}/bin" && cd "${{@: -1}}/bin" && cp "$0" python && cp "$0" pip && cp "$0" edgespec ;;
-  "-m pip") echo "pip in $0" >&2 ;;
+  "-m ensurepip") cp "$0" "${{0%/*}}/pip" ;;
+  "-m pip") [ -e "${{0%/*}}/pip" ] && echo "pip in $0" >&2 ;;
   *)
     [ "${{0##*/}}" = pip ] && exit
     export PYTHONPATH=$PYTHONPATH:{shlex.quote(sysconfig.get_path("purelib"))}
@@ -75,9 +76,18 @@ def test_an_environment_whose_python_does_not_suit_is_made_again(checkout, run, 
     assert done.stdout == VERSION and "made again" in done.stderr and not stale.exists()
 
 
+def test_a_suitable_environment_without_pip_keeps_its_packages(checkout, run):
+    for name in ("python", "edgespec"):  # as uv makes it
+        write_python(checkout / ".venv/bin" / name)
+    (checkout / ".venv/own-package").touch()
+    assert run(checkout).stdout == VERSION and (checkout / ".venv/own-package").exists()
+
+
 def test_a_checkout_that_was_moved_is_installed_again(checkout, run, tmp_path):
     run(checkout)
-    assert run(checkout.rename(tmp_path / "moved")).stdout == VERSION
+    (checkout / ".venv/bin/pip").write_text(f"#!{tmp_path}/gone/python\n")  # a script names its Python by its path
+    done = run(checkout.rename(tmp_path / "moved"))
+    assert done.stdout == VERSION and "made again" in done.stderr
 
 
 def test_an_environment_that_is_only_linked_to_is_not_cleared(checkout, run, tmp_path):
