@@ -179,7 +179,10 @@ def _continue_chat(
     if last and last.role == "user":
         return chat, chat.regenerate(**asked | default_budget(session, chat.settings))
     if last and (last.role == "tool" or last.finish_reason in ("length", "cancelled")):
-        return chat, chat.continue_reply(**asked | default_budget(session, last.settings or chat.settings))
+        # A reply goes on with its own settings, but its budget may be the default one, which the flag must change.
+        budget = {"think_budget": given["think_budget"]} if "think_budget" in given else {}
+        asked |= budget or default_budget(session, last.settings or chat.settings)
+        return chat, chat.continue_reply(**asked)
     raise InputError(_NO_PROMPT)
 
 

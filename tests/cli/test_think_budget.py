@@ -15,12 +15,12 @@ LONG = 40  # tokens of thinking that the model wants
 def thoughts(edgespec, tmp_path, monkeypatch, notices):
     """Runs `generate` on a model that thinks unasked, and returns the length of each reply's thinking."""
     monkeypatch.setattr(thinking, "THINK_BUDGET", 8)
-    actor = Actor(write_dialect(tmp_path / "model", "tagged"), monkeypatch)
-    monkeypatch.setattr("edgespec.load", lambda **options: actor.session)
-    assert actor.session.thinks
+    folder = write_dialect(tmp_path / "model", "tagged")
 
-    def run(*arguments, stdin=""):
-        actor.says(f"<think>{'a' * LONG}</think>Yes.")
+    def run(*arguments, stdin="", opening="<think>"):
+        session = Actor(folder, monkeypatch).says(f"{opening}{'a' * LONG}</think>Yes.")
+        assert session.thinks
+        monkeypatch.setattr("edgespec.load", lambda **options: session)
         result = edgespec("generate", "--json", *arguments, stdin=stdin)
         assert result.status == 0, result.err
         return json.loads(result.out).get("thinking", "").count("a")
@@ -47,6 +47,13 @@ def test_a_request_in_a_file_is_bounded_by_its_own_settings(thoughts, own, lengt
 def test_the_bound_is_not_saved_as_a_setting_of_the_chat(thoughts, tmp_path):
     assert thoughts("Why?", "--save", "why.edgespec") == 8
     assert import_conversations(tmp_path / "why.edgespec")[0][0].settings.think_budget is None
+
+
+@pytest.mark.parametrize(("flags", "length"), [((), 8), (("--think-budget", 20), 20)])
+def test_a_thought_that_was_cut_short_goes_on_to_the_bound_or_to_the_flags(thoughts, tmp_path, flags, length):
+    assert thoughts("Why?", "--max-tokens", 5, "--save", "why.edgespec") == 4
+    thoughts("--resume", "why.edgespec", "--max-tokens", 60, "--save", "why.edgespec", *flags, opening="")
+    assert import_conversations(tmp_path / "why.edgespec")[0][0].messages[-1].thinking.count("a") == length
 
 
 def test_a_model_that_does_not_think_is_not_made_to(answer, notices):
