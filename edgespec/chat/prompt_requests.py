@@ -21,6 +21,7 @@ from edgespec.models.prompt import Prompt
 from edgespec.notices import notice_once
 from edgespec.session.output.parser import ReplyParser
 from edgespec.session.output.writer import ReplyWriter
+from edgespec.session.processors import can_go_on
 from edgespec.session.request import Request, raw_request
 from edgespec.session.settings import Settings
 
@@ -98,6 +99,10 @@ def _messages_request(model: Model, asked: Asked) -> Request:
     renderer = _renderer(model, settings, framing)
     prompt = prompt_of(model, renderer, messages)
     request = _request(model, renderer, messages, prompt, settings, asked.tools.choice, asked.begun)
+    # Clients put one agent's words to another for a decision, under a schema or a required call, but never a regex.
+    if asked.begun and settings.regex is None and not can_go_on(model, request):
+        notice_once("A request ends with a reply that cannot begin what it asks for, so a new reply follows that one.")
+        return _messages_request(model, replace(asked, messages=(*asked.messages, asked.begun), begun=None))
     assert request.parser is not None
     request.parser.repeats_held = False  # a client keeps all of the start that it gave, such as a `{`
     return request

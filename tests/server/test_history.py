@@ -11,7 +11,7 @@ import pytest
 from edgespec import Picture
 from tests.pdfs import make_pdf
 from tests.seeing import drawing, make_seeing_model, saved
-from tests.server.rig import CHAT, MESSAGES, RESPONSES
+from tests.server.rig import CHAT, MESSAGES, RESPONSES, WEATHER
 from tests.server.test_bodies import CONVERSATIONS, places
 
 DIALECTS = (CHAT, RESPONSES, MESSAGES)
@@ -206,3 +206,18 @@ def test_an_item_that_is_left_out_does_not_part_a_call_from_its_thinking(rig):
     thinking = {"type": "reasoning", "summary": [{"text": "Hm."}]}
     history = [ASK, thinking, {"type": "ghost_snapshot"}, *as_result(RESPONSES)[1:]]
     assert "<think>Hm.</think><tool_call>" in prompt_for(rig, RESPONSES, history)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"schema": WEATHER}, {"tools": [{"name": "weather", "parameters": WEATHER}], "tool_choice": "required"}],
+)
+def test_a_last_reply_that_cannot_begin_what_is_asked_for_is_a_finished_turn(rig, notices, fields):
+    def prompt_after(text):
+        rig.answer(CHAT, body_of(CHAT, [ASK, {"role": "assistant", "content": text}]) | fields)
+        return rig.prompt()
+
+    start = '{"city' if "schema" in fields else "<tool_call>"
+    assert "assistant\n" + start == prompt_after(start).rpartition("<|im_start|>")[2]
+    assert prompt_after("It rains.").endswith("It rains.<|im_end|>\n<|im_start|>assistant\n")
+    assert any("a new reply" in notice for notice in notices())
