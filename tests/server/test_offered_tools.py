@@ -5,6 +5,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
+from edgespec import limits
 from tests.server.rig import CHAT, MESSAGES, RESPONSES, WEATHER, asking, called
 
 HELLO = {"role": "user", "content": "Hello"}
@@ -99,3 +100,24 @@ def test_a_chat_s_custom_tool_is_called_with_its_text(rig):
     with rig.client(openai, "OpenAI") as client:
         deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(model="any", stream=True, **body)]
     assert [each.to_dict()["custom"] for delta in deltas for each in delta.tool_calls or ()] == [call.custom.to_dict()]
+
+
+def test_tools_that_a_history_brings_in_past_the_limit_are_left_out(rig, notices, monkeypatch):
+    monkeypatch.setattr(limits, "TOOLS", 3)
+    added = {"type": "additional_tools", "tools": [function(name) for name in "abcd"]}
+    rig.answer(RESPONSES, asking(RESPONSES, input=[added, HELLO], tools=[function("own")]))
+    assert rig.offered() == ["own", "a", "b"]
+    assert "more than 3 tools" in notices()[0]
+
+
+def test_a_faulty_tool_that_a_history_brings_in_is_left_out_alone(rig, notices):
+    sky = {"type": "namespace", "name": "sky", "tools": [function("rain"), function("a b"), {}, function("sun")]}
+    found = {"type": "tool_search_output", "call_id": "1", "tools": [sky]}
+    rig.answer(RESPONSES, asking(RESPONSES, input=[HELLO, found]))
+    assert rig.offered() == ["sky__rain", "sky__sun"]
+
+    result = {"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "a b"}]}
+    tools = [anthropic_tool("find"), anthropic_tool("a b", defer_loading=True)]
+    rig.answer(MESSAGES, asking(MESSAGES, tools=tools, messages=[HELLO, {"role": "user", "content": [result]}]))
+    assert rig.offered() == ["find"]
+    assert "cannot be read" in notices()[0]

@@ -1,9 +1,11 @@
 """The tools that a request offers the model, which its history may add to or take from."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from edgespec import limits
 from edgespec.chat.content import text_in
 from edgespec.chat.tools.definitions import definitions
 from edgespec.errors import InputError
@@ -13,6 +15,7 @@ from edgespec.server.failures import invalid
 
 _ONE_STRING = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+_FAULTY = "A request's history brings in a tool that cannot be read, which is left out."
 _MODES = ("auto", "none", "required")
 _PLAIN_TYPE = re.compile("[a-z0-9_]{1,48}")  # which is safe to log
 
@@ -39,30 +42,30 @@ class Toolbox:
             self._deferred += [name for name, is_deferred in names.items() if is_deferred]
             self._offered |= dict.fromkeys(name for name, is_deferred in names.items() if not is_deferred)
         if self._has_hosted_search:  # nothing here can run that search, so the model could never find them
-            self._offered |= dict.fromkeys(self._deferred)
+            self._offer(self._deferred)
 
     @property
     def callees(self) -> dict[str, Callee]:
         """How the client knows each tool."""
         return {name: tool.callee for name, tool in self._known.items()}
 
-    def add(self, given: object) -> list[str]:
+    def add(self, given: object, namespace: str = "") -> list[str]:
         """Offer what the history defines, and return the names. A faulty definition there is left out."""
+        if isinstance(given, dict) and given.get("type") == "namespace" and isinstance(given.get("tools"), list):
+            return [name for member in given["tools"] for name in self.add(member, text_in(given, "name"))]
         try:
-            names = list(self._define(given, checked=True))
+            return self._offer(self._define(given, namespace, replaces=True))
         except InputError:
-            notice_once("A request's history defines a tool that cannot be read, which is left out.")
+            notice_once(_FAULTY)
             return []
-        self._offered |= dict.fromkeys(names)
-        return names
 
     def offer(self, reference: object) -> None:
         """Offer a deferred or withdrawn tool, or a namespace of them, that something refers to."""
-        self._offered |= dict.fromkeys(self._named_by(reference))
+        self._offer(self._named_by(reference))
 
     def offer_if_deferred(self, reference: object) -> None:
         """Offer a deferred tool that the model has found or called. One that was withdrawn stays so."""
-        self._offered |= dict.fromkeys(name for name in self._named_by(reference) if name in self._deferred)
+        self._offer(name for name in self._named_by(reference) if name in self._deferred)
 
     def withdraw(self, reference: object) -> None:
         """Stop offering a tool, or a namespace of them."""
@@ -95,23 +98,35 @@ class Toolbox:
             raise invalid("tool_choice", "it asks for a call, but there is no tool to call.")
         return {}
 
-    def _define(self, given: object, namespace: str = "", *, checked: bool = False) -> dict[str, bool]:
+    def _offer(self, names: Iterable[str]) -> list[str]:
+        """Offer those that a model can be given, and return them. A refusal of the others would come at every turn."""
+        offered = []
+        for name in names:
+            if name not in self._offered and len(self._offered) >= limits.TOOLS:
+                notice_once(f"A request brings in more than {limits.TOOLS} tools, so the later ones are left out.")
+            elif _is_faulty(self._known[name]):
+                notice_once(_FAULTY)
+                self._offered.pop(name, None)
+            else:
+                self._offered[name] = None
+                offered.append(name)
+        return offered
+
+    def _define(self, given: object, namespace: str = "", *, replaces: bool = False) -> dict[str, bool]:
         """The names that a tool or a namespace defines, and whether each is deferred."""
         if not isinstance(given, dict):
             raise InputError("A tool must be an object with a name, a description and parameters.")
         kind, is_deferred = text_in(given, "type") or "function", given.get("defer_loading") is True
         if kind == "namespace" and isinstance(given.get("tools"), list):
-            members = [self._define(member, text_in(given, "name"), checked=checked) for member in given["tools"]]
+            members = [self._define(member, text_in(given, "name")) for member in given["tools"]]
             return {name: is_deferred or deferred for names in members for name, deferred in names.items()}
         if (tool := _tool(given, kind, namespace)) is None:
             self._has_hosted_search |= kind.startswith("tool_search")
             shown = kind if _PLAIN_TYPE.fullmatch(kind) else "of an unknown type"
             notice_once(f"A client offered the tool {shown}, which only its makers' models can use, so it is left out.")
             return {}
-        if checked:
-            definitions([tool.function])
         name = tool.function["name"]
-        if not checked and name in self._known:
+        if not replaces and name in self._known:
             notice_once("A request defines two tools of one name, so the model is offered the later one.")
         self._known[name] = tool
         return {name: is_deferred}
@@ -148,6 +163,14 @@ def _tool(given: Json, kind: str, namespace: str) -> _Tool | None:
         raise InputError("A tool must have a name.")
     function = {"name": flat_name(namespace, name), "description": description, "parameters": schema}
     return _Tool(function, Callee(name, namespace, kind))
+
+
+def _is_faulty(tool: _Tool) -> bool:
+    try:
+        definitions([tool.function])
+    except InputError:
+        return True
+    return False
 
 
 def _fields(given: Json) -> Json:
