@@ -57,3 +57,10 @@ def test_adaptive_thinking_leaves_the_choice_to_the_server(new_rig, think):
 
     assert [thinks(type="adaptive"), thinks(type="between_tools")] == [think is None] * 2
     assert [thinks(type="enabled", budget_tokens=-1), thinks(type="disabled")] == [True, False]
+
+
+@pytest.mark.parametrize("think", [None, False])
+def test_an_effort_alone_does_not_override_the_server_s_choice_in_messages(new_rig, think):
+    rig = new_rig(think=think)
+    rig.answer(MESSAGES, asking(MESSAGES, output_config={"effort": "medium"}))
+    assert rig.prompt().endswith("</think>") == (think is False)

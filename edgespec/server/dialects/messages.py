@@ -47,7 +47,7 @@ class CountBody(Body):
     output_format: Format | None = None  # the older place of output_config.format
 
     def own_defaults(self) -> Json:
-        return {} if self.thinking else {"think": False}
+        return {} if self.thinking else {"think": reading.effort_settings(self._effort()).get("think", False)}
 
     def translate(self) -> list[Json]:
         tools = Toolbox(self.tools)
@@ -67,13 +67,13 @@ class CountBody(Body):
 
     def _thinking_settings(self) -> Json:
         settings = reading.effort_settings(self._effort())
-        if self.thinking is None:
-            return settings
-        if self.thinking.type == "disabled":
-            return {"think": False}
-        if self.thinking.type == "enabled":
-            return settings | reading.present({"think": True, "think_budget": self.thinking.budget_tokens})
-        return settings | {"think": None}  # Claude Code sends an effort with every request, so that is no wish to think
+        match self.thinking:
+            case Thinking(type="disabled"):
+                return {"think": False}
+            case Thinking(type="enabled", budget_tokens=budget):
+                return settings | reading.present({"think": True, "think_budget": budget})
+        # Claude Code sends an effort with every request, so that must not override the server's --no-think.
+        return settings | {"think": None} if settings.get("think") else settings
 
     def _effort(self) -> str | None:
         """A system message may change it in mid-conversation."""
