@@ -12,6 +12,7 @@ from typing import Any
 from edgespec.chat import content
 from edgespec.chat.content import OnUnreadable, Part, UnreadableError, as_json, parts_of, text_in
 from edgespec.chat.messages import Message
+from edgespec.chat.signatures import thinking_in
 from edgespec.errors import InputError
 from edgespec.notices import notice_once
 from edgespec.pictures import Picture, check_count
@@ -247,9 +248,11 @@ def _thinking_beside(item: Mapping[str, Any]) -> str:
 
 
 def _thinking_in(block: object) -> str:
-    thinking = text_in(block, *_THINKING_FIELDS, "text", "summary") if isinstance(block, Mapping) else ""
+    fields = block if isinstance(block, Mapping) else {}
+    signed = thinking_in(text_in(fields, "signature", "encrypted_content"))
+    thinking = signed or text_in(fields, *_THINKING_FIELDS, "text", "summary")
     if not thinking:
-        notice_once("A request holds thinking that only another server can read, which is left out.")
+        notice_once("A conversation holds thinking that only another server can read, which is left out.")
     return thinking
 
 

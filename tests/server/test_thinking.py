@@ -4,7 +4,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.server.rig import MESSAGES, WEATHER, asking, called
+from tests.server.rig import CHAT, MESSAGES, WEATHER, asking, called
 
 HELLO = {"role": "user", "content": "Hello"}
 REPLY = f"<think>Hm, 🦉.</think>{called('weather', city='Oslo')}"
@@ -64,3 +64,12 @@ def test_an_effort_alone_does_not_override_the_server_s_choice_in_messages(new_r
     rig = new_rig(think=think)
     rig.answer(MESSAGES, asking(MESSAGES, output_config={"effort": "medium"}))
     assert rig.prompt().endswith("</think>") == (think is False)
+
+
+def test_signed_thinking_is_had_again_when_a_gateway_sends_it_as_chat(rig):
+    rig.say("<think>Hm.</think>Hi.")
+    body = asking(MESSAGES, max_tokens=50, thinking={"type": "adaptive", "display": "omitted"})
+    thinking, text = rig.answer(MESSAGES, body)["content"]
+    for reply in ({"content": "Hi.", "thinking_blocks": [thinking]}, {"content": [thinking, text]}):
+        rig.answer(CHAT, asking(CHAT, messages=[HELLO, {"role": "assistant", **reply}, HELLO]))
+        assert "<think>Hm.</think>Hi." in rig.prompt()

@@ -9,7 +9,6 @@ from edgespec.chat.openai_form import speaker_of
 from edgespec.server.dialects import reading
 from edgespec.server.dialects.messages_writer import MessagesWriter
 from edgespec.server.dialects.reading import Body, Fields
-from edgespec.server.dialects.signatures import thinking_in
 from edgespec.server.dialects.spellings import think_budget
 from edgespec.server.dialects.tools import Toolbox
 from edgespec.server.dialects.writing import Json
@@ -101,8 +100,6 @@ def _message(message: Any, tools: Toolbox, *, is_past: bool) -> Any:
 
 def _block(block: Any, tools: Toolbox) -> Any:
     match block:
-        case {"type": "thinking"} if thinking := thinking_in(text_in(block, "signature")):
-            return block | {"thinking": thinking}
         case {"type": "tool_addition", "tool": {"definition": definition}}:
             tools.add(definition)
         case {"type": "tool_addition", "tool": reference}:

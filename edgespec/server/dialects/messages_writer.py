@@ -2,7 +2,7 @@
 
 import json
 
-from edgespec.server.dialects.signatures import signature_of
+from edgespec.chat.signatures import signature_of
 from edgespec.server.dialects.writing import Frames, Json, Spelling, Writer, figures, named_frame, new_id
 from edgespec.server.failures import Failure, Overflow
 from edgespec.session.results import Chunk, Reply

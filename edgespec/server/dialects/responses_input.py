@@ -4,7 +4,6 @@ from typing import Any
 
 from edgespec.chat.content import OTHER_PART, UnreadableError, leave_out, text_in
 from edgespec.notices import notice_once
-from edgespec.server.dialects.signatures import thinking_in
 from edgespec.server.dialects.tools import Toolbox, flat_name
 from edgespec.server.dialects.writing import Json
 
@@ -30,7 +29,7 @@ class History:
             case "agent_message":
                 return _said("user", item.get("content"))
             case "reasoning":
-                return _said("assistant", [{"type": "thinking", "thinking": _thinking(item)}])
+                return _said("assistant", [_thinking(item)])
             case "current_time_reminder":
                 return _said("system", f"The time is {text_in(item, 'current_time')}.")
             case "additional_tools":
@@ -101,10 +100,10 @@ def _output(item: Json) -> object:
     return item.get("status") if found is None else found
 
 
-def _thinking(item: Json) -> str:
+def _thinking(item: Json) -> Json:
     parts = _listed(item.get("content")) or _listed(item.get("summary"))
     shown = "".join(text_in(part, "text") for part in parts if isinstance(part, dict))
-    return thinking_in(text_in(item, "encrypted_content")) or shown
+    return {"type": "thinking", "thinking": shown, "signature": item.get("encrypted_content")}
 
 
 def _listed(value: object) -> list[Any]:

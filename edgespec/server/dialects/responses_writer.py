@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from edgespec.server.dialects.signatures import signature_of
+from edgespec.chat.signatures import signature_of
 from edgespec.server.dialects.writing import (
     DONE,
     Callee,
