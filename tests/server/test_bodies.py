@@ -138,7 +138,7 @@ def test_a_template_is_given_the_client_s_own_word_for_the_effort(rig, effort):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("value", [-1, 0, 2**31 - 1, 10**30, 1e9, float("inf")])
+@pytest.mark.parametrize("value", [-1, 0, 2**31 - 1, 10**30, 1e9, float("inf"), "inf"])
 def test_any_way_to_say_no_limit_lets_a_reply_end_by_itself(rig, route, value):
     rig.say("a" * 20)
     for name in ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"):
@@ -229,3 +229,10 @@ def test_no_wrong_value_is_a_fault_of_the_server(rig, route):
         assert response.status in (200, 400), (body, response.text)
         statuses.add(response.status)
     assert statuses == {200, 400}
+
+
+def test_an_empty_list_of_stops_or_of_biases_clears_the_server_s_own(new_rig):
+    rig = new_rig(stop=["b"], logit_bias={97: -100})
+    rig.say("abc")
+    [choice] = rig.answer(CHAT, asking(CHAT, stop=[], logit_bias={}))["choices"]
+    assert choice["message"]["content"] == "abc"

@@ -26,6 +26,7 @@ _UNSET_BELOW_ZERO = (*_NAMES["think_budget"], "min_tokens", "logprobs", "top_log
 _UNSET_UP_TO_ZERO = (*_NAMES["max_tokens"], *_NAMES["repetition_penalty"], "penalty_window", "n", "best_of")
 _UNSET_AT_MINUS_ONE = ("seed", "top_p", "min_p")
 _UNSET_IF_EMPTY = ("logit_bias", "response_format", "tool_choice", "tools", "prediction", "thinking", "json_schema")
+_CLEARING: list[tuple[str, object]] = [("stop", []), ("stop_sequences", []), ("logit_bias", {})]  # a flag's value
 _MAY_BE_EMPTY = ("prompt", "input", "system", "id")
 
 
@@ -48,6 +49,10 @@ def think_budget(given: object) -> Any:
 
 def _value(name: str, value: Any) -> Any:
     """None if the value means that the field is not set."""
+    if (name, value) in _CLEARING:
+        return value
+    if value == "inf" and name in _TOKEN_LIMITS:
+        return limits.SEQUENCE_TOKENS
     if name in _NAMES["stop"] and isinstance(value, list):
         return [text for text in value if text not in ("", None)] or None
     if (value == "" and name not in _MAY_BE_EMPTY) or (value in ([], {}) and name in _UNSET_IF_EMPTY):
