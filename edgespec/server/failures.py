@@ -8,7 +8,8 @@ from edgespec.errors import EdgespecError, InputError, QueueFullError, UsageErro
 from edgespec.models.tokenizer import TooLongError
 
 # The folders of an absolute path, whose names may be a few words long. A URL or a JSON pointer does not match.
-_FOLDERS = re.compile(r"(?<![\w/:#.~])(?:/[\w.@+~()-]+(?: [\w.@+~()-]+){0,3})+/")
+_WORD = r"[\w.@+~()\[\]&=%-]+"
+_FOLDERS = re.compile(rf"(?<![\w/:#.~])(?:/{_WORD}(?:(?:,? |['’]){_WORD}){{0,4}})+/")
 
 
 class Failure(Exception):
@@ -74,4 +75,5 @@ def failure_of(error: Exception, model_folders: Iterable[Path]) -> Failure:
 def _without_folders(message: str, model_folders: Iterable[Path]) -> str:
     for folder in model_folders:  # whose names may hold any character
         message = message.replace(str(folder), folder.name)
-    return _FOLDERS.sub("", message)
+    # The home folder holds the user's name, which the pattern might not match.
+    return _FOLDERS.sub("", message.replace(f"{Path.home()}/", "/home/"))

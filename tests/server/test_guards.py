@@ -71,6 +71,13 @@ def test_no_error_holds_a_path_of_this_machine(new_rig, tmp_path):
             assert "OSError: tiny/config.json and 'a.safetensors' fail at #/$defs/a/b" in text
 
 
+@pytest.mark.parametrize("folder", ["~/.cache/hub", "/Volumes/Ann's R&D, 2024/hub", "/opt/models [old]/hub"])
+def test_no_error_holds_a_folder_with_an_odd_name(rig, monkeypatch, folder):
+    monkeypatch.setenv("HOME", home := "/Users/a name of more than four words!")
+    rig.puppet.fault = FileNotFoundError(2, "No such file", f"{folder.replace('~', home)}/a.json")
+    assert "No such file: a.json" in rig.call(CHAT, asking(CHAT)).json["error"]["message"].translate({34: "", 39: ""})
+
+
 def test_a_named_origin_gets_cors_and_no_other(new_rig):
     rig = new_rig(allow_origins=[PAGE + "/"])
     asked = {"x-api-key": None, "access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
