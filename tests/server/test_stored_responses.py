@@ -60,3 +60,12 @@ def test_an_id_that_a_client_chose_cannot_be_looked_up_by_another(responses):
     responses.create(model="any", input=[HELLO | {"id": "msg_1"}], max_output_tokens=1)
     with pytest.raises(openai.NotFoundError):
         responses.create(model="any", input=[{"type": "item_reference", "id": "msg_1"}])
+
+
+def test_a_response_that_is_over_the_cap_by_itself_takes_no_other_with_it(responses, monkeypatch):
+    monkeypatch.setattr(responses_store, "MOST_BYTES", 15_000)
+    fields = {"model": "any", "input": "Hello", "max_output_tokens": 1}
+    small, large = responses.create(**fields), responses.create(metadata={"a": "b" * 20_000}, **fields)
+    assert responses.retrieve(small.id).id == small.id
+    with pytest.raises(openai.NotFoundError):
+        responses.retrieve(large.id)

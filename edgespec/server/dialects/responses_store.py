@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgespec.chat.content import text_in
+from edgespec.notices import notice_once
 from edgespec.server.dialects.writing import Json, encoded, is_own_id
 from edgespec.server.failures import Failure
 
@@ -34,6 +35,9 @@ class ResponseStore:
         # An id that a client chose could be guessed by another, so only the server's own are looked up.
         by_id = {item["id"]: item for item in items if isinstance(item, dict) and is_own_id(text_in(item, "id"))}
         stored = _Stored(response, items, by_id, len(encoded({"input": given, "response": response})))
+        if stored.size > MOST_BYTES:
+            notice_once("A conversation is too large for its response to be stored. Send it whole, with store false.")
+            return
         with self._lock:
             self._stored[response["id"]] = stored
             size = sum(each.size for each in self._stored.values())
