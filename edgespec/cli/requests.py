@@ -135,7 +135,7 @@ def _body(value: object, shared: Json, raw: bool) -> tuple[Body, Json]:
     if kind is None:
         if sum(name in fields for name in ("prompt", "messages", "input")) != 1:
             raise InputError('It must be an object with either "prompt" or "messages".')
-        kind = ResponsesBody if "input" in fields else CompletionsBody if has_prompt and raw else ChatBody
+        kind = _dialect_by_fields(fields, raw)
     if kind is not MessagesBody:
         own["system"] = fields.pop("system", None)
     if kind is CompletionsBody:
@@ -151,8 +151,20 @@ def _body(value: object, shared: Json, raw: bool) -> tuple[Body, Json]:
     return body, present(own)
 
 
+def _dialect_by_fields(fields: Json, raw: bool) -> type[Body]:
+    if "input" in fields:
+        return ResponsesBody
+    if "prompt" in fields:
+        return CompletionsBody if raw else ChatBody
+    chat, messages = ChatBody.model_fields.keys(), MessagesBody.model_fields.keys()
+    named = fields.keys() - ({"system"} if isinstance(fields.get("system"), str) else set())  # any line may have that
+    is_messages = "max_tokens" in named and named & (messages - chat) and not named & (chat - messages)
+    return MessagesBody if is_messages else ChatBody
+
+
 def _dialect_of(url: str, raw: bool) -> type[Body]:
-    kind = next((kind for ending, kind in _DIALECTS.items() if url.rstrip("/").endswith(ending)), None)
+    path = url.partition("?")[0].rstrip("/")
+    kind = next((kind for ending, kind in _DIALECTS.items() if path.endswith(ending)), None)
     if kind is None or (kind.RAW and not raw):
         raise InputError(
             "Its url must be /v1/chat/completions, /v1/responses or /v1/messages, "

@@ -55,6 +55,14 @@ def test_a_line_gets_the_answer_that_the_server_gives_its_body(edgespec, tmp_pat
     assert any("prompt_cache_key" in notice for notice in notices())
 
 
+def test_anthropic_s_body_is_known_without_its_url_or_with_a_query(edgespec, model):
+    body = {"messages": MESSAGES[1:], "system": [{"type": "text", "text": "S"}], "max_tokens": 2}
+    lines = [body, {"url": "/v1/messages?beta=true", "body": body}, {"url": "/v1/messages", "body": body}]
+    result = edgespec("generate", "-m", model, "--input", "-", stdin=json.dumps(lines))
+    replies = [(each["tokens"], each["stats"]["prompt_tokens"]) for each in map(json.loads, result.out.splitlines())]
+    assert replies == [replies[0]] * 3
+
+
 def test_a_line_with_several_choices_gets_a_result_for_each(edgespec, model):
     line = json.dumps({"id": "a", "prompt": "Hi", "n": 2, "seed": 5, "max_tokens": 1})
     replies = map(json.loads, edgespec("generate", "-m", model, "--input", "-", stdin=line).out.splitlines())
