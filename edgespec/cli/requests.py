@@ -71,7 +71,9 @@ def answer_all(session: "Session", requests: Requests, **options: Any) -> None:
     """Print one result for each request, in order. One that fails gets an object with its line and the error."""
     start, tokens, drafted, accepted = time.perf_counter(), 0, 0, 0
     failures: list[tuple[int, EdgespecError]] = []
-    results = session.generate([_for_model(*each, session) for each in requests], return_errors=True, **options)
+    ready = [_for_model(request, session) for _, request in requests]
+    answers = iter(session.generate([each for each in ready if isinstance(each, dict)], return_errors=True, **options))
+    results = (next(answers) if isinstance(each, dict) else each for each in ready)
     for done, ((line, request), result) in enumerate(zip(requests, results, strict=True), 1):
         if isinstance(result, EdgespecError):
             failures.append((line, result))
@@ -188,8 +190,8 @@ def _checked(request: Json, flags: Json, raw: bool) -> Json:
     return request
 
 
-def _for_model(line: int, request: Json, session: "Session") -> Json:
+def _for_model(request: Json, session: "Session") -> Json | InputError:
     try:
         return for_model(request, session)
     except Failure as error:
-        raise InputError(f"Line {line}: {error}") from None
+        return InputError(str(error))

@@ -63,6 +63,14 @@ def test_anthropic_s_body_is_known_without_its_url_or_with_a_query(edgespec, mod
     assert replies == [replies[0]] * 3
 
 
+def test_a_suffix_that_the_model_cannot_take_fails_only_its_line(edgespec, model):
+    lines = [{"prompt": "a", "suffix": "c", "id": "gap"}, {"prompt": "a", "max_tokens": 1}]
+    result = edgespec("generate", "-m", model, "--raw", "--input", "-", stdin=json.dumps(lines))
+    failed, answered = map(json.loads, result.out.splitlines())
+    assert failed["id"] == "gap" and "suffix" in failed["error"] and len(answered["tokens"]) == 1
+    assert "Line 1 failed" in result.err
+
+
 def test_a_line_with_several_choices_gets_a_result_for_each(edgespec, model):
     line = json.dumps({"id": "a", "prompt": "Hi", "n": 2, "seed": 5, "max_tokens": 1})
     replies = map(json.loads, edgespec("generate", "-m", model, "--input", "-", stdin=line).out.splitlines())
