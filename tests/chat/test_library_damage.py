@@ -35,9 +35,13 @@ def whole(tmp_path_factory):
     return (folder / "chats.sqlite").read_bytes(), roots
 
 
-def zeroed(folder, data, start, size):
-    (folder / "chats.sqlite").write_bytes(data[:start] + bytes(size) + data[start + size :])
+def overwritten(folder, data, start, junk):
+    (folder / "chats.sqlite").write_bytes(data[:start] + junk + data[start + len(junk) :])
     return Library(folder)
+
+
+def zeroed(folder, data, start, size):
+    return overwritten(folder, data, start, bytes(size))
 
 
 def refused(library):
@@ -66,6 +70,12 @@ def test_with_any_part_zeroed_each_chat_is_listed_and_is_whole_or_refused(whole,
             assert {each.id for each in library.search("lorem ipsum")} >= CHATS.keys() - lost
             counts.add(len(lost))
     assert {0, 1} < counts
+
+
+@pytest.mark.parametrize(("text", "number"), [(b"ipsum " * 200, 3), (b"t" * 900, 4)], ids=["message", "title"])
+def test_text_with_a_sector_of_erased_flash_in_it_is_refused(whole, tmp_path, text, number):
+    with overwritten(tmp_path, whole[0], whole[0].index(text), b"\xff" * SECTOR) as library:
+        assert refused(library) == {number}
 
 
 def test_no_later_write_hides_a_loss_or_adds_to_it(whole, tmp_path):

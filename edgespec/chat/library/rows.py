@@ -168,17 +168,22 @@ def encode(text: str) -> bytes:
 
 
 def decode(blob: bytes) -> str:
+    """Text that is only a label, and so may be shown with its damage."""
     try:
-        return blob.decode(errors="surrogatepass")
+        return _exactly(blob)
     except UnicodeDecodeError:
         return blob.decode(errors="replace")
 
 
 def loads(blob: bytes) -> dict[str, Any]:
     try:
-        return {**json.loads(decode(blob))}
+        return {**json.loads(_exactly(blob))}
     except (AttributeError, ValueError, TypeError) as error:
         raise StateError("This saved chat is damaged. Restore the library from a backup.") from error
+
+
+def _exactly(blob: bytes) -> str:
+    return blob.decode(errors="surrogatepass")
 
 
 def _dumps(value: dict[str, Any]) -> bytes:
@@ -193,7 +198,8 @@ def _details(chat: Row) -> Conversation:
 
 def _conversation(chat: Row, messages: list[Message]) -> Conversation:
     title = decode(chat["title"])
-    if "\0" in title and searching.fold(title) != chat["searchable_title"]:  # JSON shows zeroed bytes, but a title not
+    is_zeroed = "\0" in title and searching.fold(title) != chat["searchable_title"]  # a title may also hold a real NUL
+    if is_zeroed or encode(title) != chat["title"]:
         raise DamageError("its title is not valid")
     with detecting("the record of its settings"):
         return replace(_details(chat), title=title, messages=tuple(messages))
