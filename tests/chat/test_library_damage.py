@@ -93,6 +93,18 @@ def test_no_later_write_hides_a_loss_or_adds_to_it(whole, tmp_path):
             assert refused(library) == lost
 
 
+def test_a_write_into_a_page_with_random_bytes_loses_neither_its_own_chat_nor_another(whole, tmp_path):
+    data, _ = whole
+    last_page = data.index(b'"question 12 ') // PAGE * PAGE  # of the messages, where new ones go
+    for start in range(last_page, last_page + PAGE, SECTOR):
+        with overwritten(tmp_path, data, start, random.Random(0).randbytes(SECTOR)) as library:
+            lost, added = refused(library), []
+            with contextlib.suppress(StateError):
+                added = library.add_all([CHATS[5]] * 4)
+            assert refused(library) == lost
+            assert [library.load(each.id) for each in added] == [CHATS[5]] * len(added)
+
+
 def test_damage_to_the_first_page_never_shows_an_empty_library(whole, tmp_path):
     starts = [start for start in range(0, PAGE, SECTOR) if any(whole[0][start : start + SECTOR])]
     assert starts

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from edgespec.chat.library.damage import is_sound
 from edgespec.errors import EdgespecError, StateError, UsageError
 from edgespec.storage import disk_trouble
 
@@ -69,7 +70,7 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._is_copy = False
+        self._is_copy = self._is_checked = False
         with self._explaining("open"):
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
@@ -101,6 +102,7 @@ class Database:
                 connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
                 connection.execute("BEGIN IMMEDIATE")
                 _version(connection, self.path)  # a newer edgespec may have upgraded the file since it was opened
+                self._require_sound_tables()
                 yield connection
 
     def compact(self) -> None:
@@ -116,6 +118,15 @@ class Database:
 
     def close(self) -> None:
         self._connection.close()
+
+    def _require_sound_tables(self) -> None:
+        """SQLite writes into a damaged page with no error, and can lose the new row or the sound ones beside it."""
+        if not (self._is_checked or all(is_sound(self._connection, table) for table in ("chats", "messages"))):
+            raise StateError(
+                f"Cannot write to the saved chats in {self.path}: the file is damaged, and a write could lose more of "
+                "it. Restore it from a backup, or export the chats that you want and then move it aside."
+            )
+        self._is_checked = True
 
     def _leave_copy(self) -> None:
         if self._is_copy:
