@@ -123,6 +123,19 @@ def test_a_damaged_index_costs_no_chat(whole, tmp_path, name):
         assert [version.messages[0].content for version in library.earlier_versions(1)] == ["at first"]
 
 
+@pytest.mark.parametrize("junk", [b"\xff" * SECTOR, random.Random(0).randbytes(SECTOR)], ids=["flash", "random"])
+def test_search_finds_a_word_whose_place_in_the_index_is_overwritten(tmp_path, junk):
+    words = ["".join(random.Random(number).choices("abcdefghijklmnop", k=7)) for number in range(600)]
+    with Library(tmp_path) as library:
+        library.add(Conversation(messages=(Message("user", " ".join(words).upper()),)))
+    with contextlib.closing(sqlite3.connect(tmp_path / "chats.sqlite")) as sql:
+        (block,) = sql.execute("SELECT block FROM search_data ORDER BY length(block) DESC").fetchone()
+    data = (tmp_path / "chats.sqlite").read_bytes()
+    for part in (block[1000:1040], words[400].encode()):  # of the trigrams, and of the text that they lead to
+        with overwritten(tmp_path, data, data.index(part), junk) as library:
+            assert all(library.search(" ".join(words[start : start + 60])) for start in range(0, 600, 60))
+
+
 def test_damage_that_is_read_around_is_said_once(whole, tmp_path, notices):
     notice_once.cache_clear()
     with zeroed(tmp_path, whole[0], (whole[1]["messages_in_order"] - 1) * PAGE, PAGE) as library:

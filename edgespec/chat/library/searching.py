@@ -5,7 +5,7 @@ import unicodedata
 from bisect import bisect_left
 from sqlite3 import Connection
 
-from edgespec.chat.library.damage import is_sound, readable_rows
+from edgespec.chat.library.damage import DamageError, detecting, is_sound
 from edgespec.chat.messages import Message
 from edgespec.session.output.tool_calls import call_text
 
@@ -44,12 +44,17 @@ def erase_forgotten(sql: Connection) -> None:
 
 def is_index_sound(sql: Connection) -> bool:
     """A damaged index misses words with no error. FTS5's own check would take as long as indexing all over again."""
-    zeroed = (
-        "SELECT EXISTS (SELECT 1 FROM search_content WHERE instr(CAST(c0 AS BLOB), x'00'))"  # `fold` leaves none
-        " OR EXISTS (SELECT 1 FROM search_data WHERE instr(block, zeroblob(16)))"
-    )
-    are_tables_sound = all(is_sound(sql, f"search_{table}") for table in ("content", "data", "idx"))
-    return are_tables_sound and [row[0] for row in readable_rows(sql, zeroed)] == [0]
+    if not all(is_sound(sql, f"search_{table}") for table in ("content", "data", "idx")):
+        return False
+    try:
+        with detecting("the search index"):
+            sql.execute("CREATE VIRTUAL TABLE IF NOT EXISTS temp.trigrams USING fts5vocab (main, search, row)")
+            sql.execute("SELECT count(*) FROM trigrams").fetchone()  # FTS5 raises at most damage that it walks into
+            (is_zeroed,) = sql.execute("SELECT count(*) FROM search_data WHERE instr(block, zeroblob(16))").fetchone()
+            texts = (row[0] or b"" for row in sql.execute("SELECT CAST(c0 AS BLOB) FROM search_content"))
+            return not is_zeroed and not any("\0" in text.decode() for text in texts)  # `fold` leaves no NUL
+    except (DamageError, UnicodeDecodeError):
+        return False
 
 
 def condition(words: list[str]) -> tuple[str, list[str]]:
