@@ -56,7 +56,7 @@ def test_attached_files_go_with_the_next_message_only(edgespec, model, tmp_path)
 
 def test_an_edit_keeps_the_files_of_its_message(edgespec, model, tmp_path):
     (tmp_path / "a.txt").write_text("Secret")
-    chat(edgespec, model, "What?", "/edit Why?", flags=["-f", "a.txt"])
+    chat(edgespec, model, "What?", "/edit Why?", "/edit", flags=["-f", "a.txt"])
     assert Attachment.split(only_chat().messages[0].content) == ("Why?", (Attachment("a.txt", "Secret"),))
 
 

@@ -88,7 +88,8 @@ def _edit(room: Room, argument: str) -> None:
     index, text = (int(numbered[1]) - 1, numbered[2]) if numbered else (max(yours, default=0), argument)
     if index not in yours:
         raise InputError("There is no such message of yours. /history shows their numbers.")
-    _reply(room, partial(room.chat.edit, index, Attachment.join(text, room.chat.messages[index].files)))
+    content = Attachment.join(arguments.needed(text, "/edit [#N] TEXT"), room.chat.messages[index].files)
+    _reply(room, partial(room.chat.edit, index, content))
 
 
 def _history(room: Room, argument: str) -> None:
