@@ -1,20 +1,22 @@
 """Changes to the list of saved chats."""
 
-import sys
-
 from PySide6.QtCore import QObject, Signal
 
 import edgespec
 
+from .engine import Engine
+from .preferences import Preferences, Unsent
+
 
 class ChatList(QObject):
     changed = Signal()
-    erasing = Signal(object)  # a chat's id
+    erased = Signal()
+    failed = Signal(str)
     wants_shown = Signal(object)  # a chat's id, or None for a new chat
 
-    def __init__(self, library: edgespec.Library) -> None:
+    def __init__(self, library: edgespec.Library, preferences: Preferences, engine: Engine) -> None:
         super().__init__()
-        self._library = library
+        self._library, self._preferences, self._engine = library, preferences, engine
         self._deleted: list[int] = []  # the chats that Undo can bring back
 
     def add(self, conversation: edgespec.Conversation) -> None:
@@ -45,12 +47,34 @@ class ChatList(QObject):
         self._deleted.clear()
 
     def erase_deleted(self) -> None:
-        for chat in self._library.chats(limit=sys.maxsize, deleted=True):
-            self.erasing.emit(chat.id)
-        self._library.empty_trash()
+        """Erasing rewrites the whole library, so it has a thread of its own."""
         self.forget_deletions()
+        self._engine.read(_erase_deleted, self._erased, self._not_erased)
+
+    def forget_unsent_of_erased(self) -> None:
+        """Unsent text is kept outside the library, and must not outlast its chat."""
+        for chat_id in self._preferences.chats_with_unsent():
+            try:
+                self._library.get(chat_id)
+            except edgespec.StateError:  # a damaged chat is still there
+                continue
+            except edgespec.InputError:
+                self._preferences.set_unsent(chat_id, Unsent())
 
     def reveal(self, chat_id: int | None) -> None:
         """List and show a chat that has just been added."""
         self.changed.emit()
         self.wants_shown.emit(chat_id)
+
+    def _erased(self, _: None) -> None:
+        self.forget_unsent_of_erased()
+        self.erased.emit()
+
+    def _not_erased(self, sentence: str) -> None:
+        self.failed.emit(sentence)
+        self.forget_unsent_of_erased()  # the chats may be gone, with only the rewriting left
+
+
+def _erase_deleted() -> None:
+    with edgespec.Library() as library:
+        library.empty_trash()

@@ -57,6 +57,11 @@ class Preferences:
                 return Unsent(text, _attachments(rest.get("files")), self._read_pictures(chat_id, rest.get("pictures")))
         return Unsent()
 
+    def chats_with_unsent(self) -> list[int]:
+        """The ids of the saved chats that have an unsent message."""
+        names = (key.removeprefix("unsent/") for key in self._store.allKeys() if key.startswith("unsent/"))
+        return [int(name) for name in names if name.isdecimal()]
+
     def set_unsent(self, chat_id: int | None, unsent: Unsent) -> None:
         key = f"unsent/{chat_id or 'new'}"
         names = [_picture_name(chat_id, picture) for picture in unsent.pictures]

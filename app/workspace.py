@@ -51,9 +51,10 @@ class Workspace(QObject):
         self.profiles = Profiles(self.preferences)
         self.serving = Serving(self._engine, self.loader, self.preferences)
         self.reader = Reader(self._engine, self.failed.emit)
-        self.chats = ChatList(self.library)
+        self.chats = ChatList(self.library, self.preferences, self._engine)
         self.chats.wants_shown.connect(self.show)
-        self.chats.erasing.connect(lambda chat_id: self.preferences.set_unsent(chat_id, Unsent()))
+        self.chats.failed.connect(self.failed)
+        self.chats.forget_unsent_of_erased()
         self.job: Job | None = None
         self.chat = self._opened(None)
         self._notices = _Notices(self)

@@ -103,6 +103,7 @@ class Window(QMainWindow):
         for arrived in (self.files.attached, self.files.pictured, self.files.imported):
             arrived.connect(lambda *_: self.pages.show_chat(keep_banners=True))  # another file may have been refused
         self.files.done.connect(self.pages.toast.say)
+        self.workspace.chats.erased.connect(lambda: self.pages.toast.say("Erased the deleted chats"))
         QGuiApplication.styleHints().colorSchemeChanged.connect(self._follow_system, Qt.ConnectionType.QueuedConnection)
 
     def show_chat(self, chat_id: int | None) -> None:
