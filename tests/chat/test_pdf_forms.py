@@ -77,3 +77,11 @@ def test_a_form_whose_values_are_not_on_its_pages_says_so(tmp_path, notices):
     writer.write(tmp_path / "a.pdf")
     assert Attachment.read(tmp_path / "a.pdf").text == "Please wait"
     assert ["is an XFA form" in said for said in notices()] == [True]
+
+
+def test_a_field_that_is_its_own_parent_costs_neither_its_value_nor_the_page(tmp_path):
+    writer = PdfWriter(clone_from=form(tmp_path / "a.pdf", ("Printed", "/Subtype /Widget /FT /Tx /T (a) /V (1)")))
+    annotations = writer.pages[0].annotations
+    annotations[0][NameObject("/Parent")] = annotations[0] = writer._add_object(annotations[0])
+    writer.write(tmp_path / "a.pdf")
+    assert Attachment.read(tmp_path / "a.pdf").text == "Printed\n\nFilled in on this page:\na: 1"

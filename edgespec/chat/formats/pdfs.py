@@ -73,12 +73,7 @@ def _label(widget: DictionaryObject) -> str:
     """The name that a field has for people, or else its own, which may be only a part such as "city" or "0"."""
     if tooltip := _text(_entry(widget, "/TU")):
         return tooltip
-    ancestors: list[DictionaryObject] = []
-    field = widget
-    while isinstance(field, DictionaryObject) and not any(field is each for each in ancestors):
-        ancestors.append(field)
-        field = _entry(field, "/Parent")
-    return ".".join(_text(each["/T"]) for each in reversed(ancestors) if "/T" in each) or "Field"
+    return ".".join(_text(each["/T"]) for each in reversed(_with_parents(widget)) if "/T" in each) or "Field"
 
 
 def _value(widget: DictionaryObject) -> str:
@@ -119,8 +114,17 @@ def _flags(annotation: DictionaryObject, key: str) -> int:
 
 def _entry(dictionary: DictionaryObject, key: str) -> Any:
     """The value under a key, here or in a parent field; None if there is none."""
-    value = dictionary.get_inherited(key)
+    value = next((each[key] for each in _with_parents(dictionary) if key in each), None)
     return None if isinstance(value, NullObject) else value
+
+
+def _with_parents(field: Any) -> list[DictionaryObject]:
+    """Nearest first. In a flawed file the parents form a circle, for which pypdf's `get_inherited` raises."""
+    fields: list[DictionaryObject] = []
+    while isinstance(field, DictionaryObject) and not any(field is each for each in fields):
+        fields.append(field)
+        field = field.get("/Parent", NullObject()).get_object()
+    return fields
 
 
 def _text(value: Any) -> str:
