@@ -1,4 +1,7 @@
-"""An agent: the model calls two Python functions, and answers from their results."""
+"""An agent: the model calls two Python functions, and answers from their results.
+
+python examples/agent.py [MODEL] [--think]
+"""
 
 import sys
 
@@ -15,6 +18,8 @@ def multiply(a: float, b: float) -> float:
     return a * b
 
 
-with edgespec.load(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM3-3B") as session:
-    chat = session.chat(tools=[price, multiply], think=False, max_tokens=200)
+think = "--think" in sys.argv
+models = [word for word in sys.argv[1:] if word != "--think"]
+with edgespec.load(models[0] if models else "HuggingFaceTB/SmolLM3-3B") as session:
+    chat = session.chat(tools=[price, multiply], think=think, think_budget=500, max_tokens=700)
     print(chat.send("Look up the price of a kettle, then multiply it by 17.", parallel_tool_calls=False).text)

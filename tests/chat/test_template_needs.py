@@ -102,7 +102,7 @@ def test_a_strict_template_takes_any_conversation(tmp_path, name):
     [
         ("{% if m.reasoning %}<think>\n{{ m.reasoning }}\n</think>\n\n{% endif %}", "\n</think>\n\n"),
         ("{% if m.reasoning %}<think>{{ m.reasoning }}</think>{% endif %}", "</think>"),
-        ("{# <think> #}", "\n</think>\n"),
+        ("{# <think> #}", "\n</think>\n\n"),
     ],
     ids=["on lines of its own", "tight", "only when empty"],
 )

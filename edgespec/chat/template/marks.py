@@ -65,10 +65,10 @@ def reply_syntax(tokenizer: Tokenizer, before: str, after: str) -> tuple[Syntax,
 def thought_margins(syntax: Syntax, written: str, *, is_empty: bool) -> tuple[str, str]:
     """The line ends before and after the mark that closes a thought, from a template's text around that mark.
 
-    In a thought that `is_empty`, the line ends before the mark are those of both of its sides.
+    A thought that `is_empty` shows only whether the family uses line ends at all. SmolLM3 is given one after an empty
+    thought, but leaves a blank line after a real one, and with less it may go on thinking in its answer.
     """
     if syntax.channels or not syntax.thinking:
         return "", ""
-    if not (found := re.search(rf"(\n*){re.escape(syntax.thinking[1])}(\n*)", written)):
-        return "\n", "\n\n"
-    return found[1][:1] if is_empty else found[1], found[2]
+    found = re.search(rf"(\n*){re.escape(syntax.thinking[1])}(\n*)", written)
+    return (found[1], found[2]) if found and not (is_empty and (found[1] or found[2])) else ("\n", "\n\n")
