@@ -14,7 +14,7 @@ from edgespec.chat.template.dates import date_for
 from edgespec.chat.template.rendering import Framing, Renderer, own_tokens
 from edgespec.chat.template.thinking import choose_thinking, thinking_marks
 from edgespec.chat.tools.definitions import ToolChoice
-from edgespec.chat.tools.grammar import call_grammar
+from edgespec.chat.tools.grammar import compiling_call_grammar
 from edgespec.errors import InputError
 from edgespec.models.model import Model
 from edgespec.models.prompt import Prompt
@@ -126,7 +126,7 @@ def _request(
 ) -> Request:
     tail = model.tokenizer.decode(prompt.tokens[-_TAIL:])
     opened, salt = renderer.opens_thinking(tail), str(zlib.crc32(repr(list(prompt.content)).encode()))
-    grammar = call_grammar(renderer.traits, renderer.framing.tools, choice, settings)
+    grammar = compiling_call_grammar(model, renderer.traits, renderer.framing.tools, choice, settings)
     syntax = replace(renderer.syntax(choice), thought_may_answer=settings.schema is None and settings.regex is None)
     request = Request(
         prompt=prompt,

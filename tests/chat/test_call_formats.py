@@ -85,6 +85,12 @@ def test_keys_that_a_schema_does_not_name_are_free_unless_the_call_is_forced(fam
         ({"anyOf": [{"enum": ["1", "a"]}, {"type": "null"}]}, "1", "1"),
         ({"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]}, "null", None),
         ({"type": ["string", "array"]}, "['a', true]", ["a", True]),
+        ({"anyOf": [{"type": "string", "pattern": "^[a-z]+$"}, {"type": "integer"}]}, "5", 5),
+        ({"anyOf": [{"type": "string", "format": "date-time"}, {"type": "number"}]}, "17", 17),
+        ({"anyOf": [TEXT, {"type": "array", "items": TEXT}]}, "[1, 2]", "[1, 2]"),
+        ({"type": "number", "minimum": 1e-8, "maximum": 0.5}, "1e-05", 1e-05),
+        ({"type": "string", "pattern": r"^https?://|\.git$"}, "a.git", "a.git"),
+        ({"enum": [""]}, "", ""),
         ({}, "3.10", "3.10"),
         ({}, '{"a": 3.1}', {"a": 3.1}),
     ],
@@ -106,6 +112,8 @@ def test_a_value_may_hold_a_whole_call_or_the_end_of_one_and_is_never_cut_there(
         {"text": f"Like so:\n{quoted}\nSee?", "path": "b"},
         {"path": "b", "text": quoted},
         {"path": "b", "text": f"It ends{ending}\nthere."},
+        {"path": "b", "text": f"It ends{ending}\nand ends{ending}\nand ends{ending}\nthere."},
+        {"path": "b", "text": f"It ends{ending}'\nand begins '{model.traits.tools.format.opening}'"},
     ):
         reply = model.written(WRITE, [("write", arguments)])
         assert arrives(model, WRITE, reply) == ("", [("write", arguments)])
@@ -154,11 +162,75 @@ def test_a_tagged_call_that_ends_without_a_required_argument_is_asked_for_it(fam
 def test_a_mark_or_a_call_that_is_quoted_in_a_sentence_stays_text_and_is_not_held_back(family, name):
     model = family(name)
     call, format = model.written(WRITE, [("write", FILE)]), model.traits.tools.format
-    example = model.written(WRITE, [("write", {"path": "a", "text": "b"})]).replace("\n", "")
-    for text in (f"Use `{format.opening}` or {format.opening} and {format.closing}.", f"It is `{example}`, see."):
+    other = model.written(tool({"x": TEXT}), [("erase", {"x": "y"})])
+    for text in (
+        f"Use `{format.opening}` or {format.opening} and {format.closing}.",
+        *(f"It is {mark}{call}{mark}, see." for mark in ("`", "``", '"')),
+        f"Like so:\n```xml\n{call}\n{other}\n```\nI will not.",
+    ):
         assert arrives(model, WRITE, text) == (text, [])
         assert arrives(model, WRITE, f"{text}\n{call}") == (text, [("write", FILE)])
-        assert model.shown(WRITE, text) == text
+        assert model.shown(WRITE, text + " And so on." * 12).startswith(text)
+
+
+@pytest.mark.parametrize("name", MARKED)
+def test_a_quotation_that_is_never_closed_hides_no_call(family, name):
+    model = family(name)
+    for text in ("It`s here. ", "```py\nx = 1\n", "Read `a.py`", 'It said "go."'):
+        assert arrives(model, WRITE, text + model.written(WRITE, [("write", FILE)])) == (
+            text.strip(),
+            [("write", FILE)],
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3.5", "I will use <function=write> for this."),
+        ("qwen3.5", "So:\n<function=write> is the one."),
+        ("qwen3.5", "The tag <function=write></function> writes."),
+        ("glm", "I rewrite</tool_call>"),
+        ("hermes", 'Config:\n{"args": ["-y"]}\nThat is all.'),
+        ("hermes", 'It would be:\n{"name": "write", "arguments": {}}\nShall I?'),
+    ],
+)
+def test_text_that_begins_like_a_call_goes_on_streaming_and_hides_no_later_call(family, name, text):
+    model = family(name)
+    assert arrives(model, WRITE, f"{text}\n\n{model.written(WRITE, [('write', FILE)])}") == (text, [("write", FILE)])
+    assert model.shown(WRITE, text + " And so on." * 4).startswith(text)
+
+
+def test_text_after_a_tagged_call_is_no_part_of_it(family):
+    model, after = family("qwen3.5"), "Each ends with `</parameter></function></tool_call>`."
+    assert arrives(model, WRITE, f"{model.written(WRITE, [('write', FILE)])}\n{after}") == (after, [("write", FILE)])
+
+
+def test_a_repeated_key_takes_its_last_value_and_spoils_no_other(family):
+    model = family("glm")
+    reply = model.written(WRITE, [("write", {"path": "b", "text": "    two\n", "again": "a.txt"})]).replace(
+        "again", "path"
+    )
+    assert arrives(model, WRITE, reply) == ("", [("write", FILE)])
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("gpt-oss", '<|channel|>commentary to=write<|message|>{"path": "a.txt", "text": "    two\\n"}<|call|>'),
+        ("lfm2", '<|tool_call_start|>write(path="a.txt", text="""    two\n""")<|tool_call_end|>'),
+        ("hermes", '<tool_call>{ "name" : "write", "arguments" : {"path" : "a.txt", "text": "    two\n"}}</tool_call>'),
+    ],
+)
+def test_a_familys_own_slips_are_calls(family, name, reply):
+    assert arrives(family(name), WRITE, reply) == ("", [("write", FILE)])
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3.5", "gemma 4"])
+def test_odd_schemas_leave_a_tool_usable(family, name):
+    model, arguments = family(name), {"text": "hi", "half": "a", "map": {"test:unit": "x"}, "at": "2026-01-01T10:00"}
+    parts = {"text": TEXT | {"maxLength": 500}, "half": {"enum": ["\ud83d", "a"]}, "at": TEXT | {"format": "date-time"}}
+    tools = tool(parts | {"map": {"type": "object", "additionalProperties": TEXT}})
+    assert arrives(model, tools, model.written(tools, [("write", arguments)])) == ("", [("write", arguments)])
 
 
 BARE = '{"name": "write", "arguments": {"path": "a.txt", "text": "    two\\n"}}'
@@ -186,6 +258,7 @@ def test_a_call_may_be_plain_json_in_any_family(family, name, slip):
         f"Send {BARE}",
         BARE.replace("write", "other"),
         '{"name": "write"}',
+        '<tool_call>{"arguments": {"path": "a"}, "name": "write"}, "text": "b"}',
         '<tool_call>{"arguments": {"path": "a"}, "text": "b", "name": "write"}</tool_call>',
     ],
 )

@@ -39,6 +39,12 @@ def test_a_template_shows_the_whole_of_a_nested_schema(tmp_path, way):
     assert ("burrow: integer" in prompt) == (way == "walks")
 
 
+def test_a_parameter_that_a_template_takes_for_a_keyword_is_still_shown(tmp_path):
+    template = listing_tools("walks").replace("properties.items()", "properties.items() if name != 'type'")
+    tools = definitions([{"name": "f", "description": "Any type.", "parameters": {"properties": {"type": {}}}}])
+    assert '"properties": {"type": {}}' in Family(template, tmp_path).prompt(ASK, tools=tools)
+
+
 def test_references_that_stand_for_billions_of_schemas_are_written_out_only_so_far(tmp_path):
     levels = {f"L{n}": {"properties": {key: {"$ref": f"#/$defs/L{n + 1}"} for key in "abcdefgh"}} for n in range(12)}
     tools = definitions([{"name": "f", "parameters": {"$ref": "#/$defs/L0", "$defs": levels | {"L12": {}}}}])

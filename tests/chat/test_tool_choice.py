@@ -66,3 +66,11 @@ def test_a_schema_that_cannot_be_compiled_leaves_the_tool_usable_and_is_said(act
     odd = {"name": "weather", "parameters": {"properties": {"city": {"$ref": "#/nowhere"}}}}
     assert cities(ask(actor("tagged").says(call_in("tagged")), tools=[odd])) == ["Oslo"]
     assert ["'#/nowhere', which is not in it" in notice for notice in notices()] == [True]
+
+
+def test_tools_whose_grammar_is_too_large_stay_usable_and_that_is_said(actor, notices, monkeypatch):
+    monkeypatch.setattr(
+        "edgespec.chat.tools.value_grammar._json_scalar", lambda *given: "no_such_rule" * ("maxLength" in given[0])
+    )
+    assert cities(ask(actor("tagged").says(call_in("tagged")), tool_choice="required")) == ["Oslo"]
+    assert ["not held to their schemas" in notice for notice in notices()] == [True]

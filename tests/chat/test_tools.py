@@ -108,10 +108,17 @@ def test_thinking_stays_in_the_cache_while_tools_are_used_even_if_the_template_d
     chat = model.says(f"<think>\nplan\n</think>\n\n{call_in(name)}", "Yes.", "Ok.").chat(tools=[weather])
     reply, called = chat.send("Is it wet?"), chat.messages[1]
     assert reply.stats.cached_tokens == called.stats.prompt_tokens + len(called.tokens) - 1
+    assert model.prompt.endswith("answer in plain text, with no call.<|im_end|>\n<|im_start|>assistant\n")
     chat.send("Thanks")
     assert (
         "plan" not in model.prompt and f"{call_in(name)}<|im_end|>\n<|im_start|>user\n<tool_response>" in model.prompt
     )
+
+
+def test_a_model_that_does_not_think_gets_its_results_with_no_reminder_to_answer(actor):
+    model = actor("calls in content")
+    model.says(call_in("tagged"), "Yes.").chat(tools=[weather], think=False).send("Is it wet?")
+    assert "</tool_response><|im_end|>" in model.prompt and "plain text" not in model.prompt
 
 
 def test_a_failure_goes_back_to_the_model_and_the_loop_is_bounded(actor, notices):

@@ -34,6 +34,7 @@ CASES = [
     (THINK, "<think>\nIt is 4.\n</think>\n\n", "It is 4.", "It is 4.", []),
     (TAGS, f"<think>So.\n{CALL_F}\n{CALL_G}", "", f"So.\n{CALL_F}\n{CALL_G}", [F, G]),
     (TAGS, f"<think>{CALL_F} No.\n{CALL_G}\n</think>", "", f"{CALL_F} No.\n{CALL_G}", [G]),
+    (TAGS, f"<think>{CALL_F} No: 4.", f"{CALL_F} No: 4.", f"{CALL_F} No: 4.", []),
     (TAGS, f"<think>{CALL_F} No: 4.</think>", f"{CALL_F} No: 4.", f"{CALL_F} No: 4.", []),
     (THINK, "</think>Blue.", "Blue.", "", []),
     (THINK, CALL_F, CALL_F, "", []),

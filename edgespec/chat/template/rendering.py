@@ -55,7 +55,8 @@ class Renderer:
         last_asked = max((index for index, each in enumerate(messages) if each.role == "user"), default=0)
         if not style.writes_calls:
             messages = [self._with_calls(each, index > last_asked) for index, each in enumerate(messages)]
-        return arranged(messages, self.traits)
+        may_think = bool(self.traits.syntax.thinking) and self.framing.think is not False
+        return arranged(messages, self.traits, may_think=may_think)
 
     def text(self, messages: Sequence[Message], *, reply: bool = True) -> str:
         """For arranged messages; with `reply`, up to where the assistant's answer begins."""

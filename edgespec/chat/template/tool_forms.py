@@ -18,6 +18,7 @@ from edgespec.models.tokenizer import Tokenizer
 from edgespec.session.schemas.structure import all_schemas
 
 _UNSAID = ("title", "$schema", "$id", "$comment", "x-guidance")  # they tell a model nothing
+_KEYWORDS = ("type", "description", "properties", "required", "items", "enum", "nullable")
 _WORD = re.compile("[A-Za-z0-9]+")
 _known: WeakKeyDictionary[Tokenizer, dict[str, Tool]] = WeakKeyDictionary()  # an agent sends the same tools each turn
 
@@ -37,12 +38,26 @@ def _best_form(tokenizer: Tokenizer, tool: Tool) -> Tool:
     style, function = traits_of(tokenizer).tools, tool["function"]
     words = _words(resolved(function["parameters"]))
     for form in _forms(function, style.prints_json):
-        shown = tool | {"function": function | form}
         if not style.variable:
             break
-        if (prompt := render_tool(tokenizer, style.variable, shown).lower()) and all(word in prompt for word in words):
+        labelled, labels = _labelled(form["parameters"])
+        trial = tool | {"function": function | form | {"parameters": labelled}}
+        prompt = render_tool(tokenizer, style.variable, trial).lower()
+        if prompt and all(word in prompt for word in [*words, *labels]):
             break
-    return shown
+    return tool | {"function": function | form}
+
+
+def _labelled(schema: Schema) -> tuple[Schema, list[str]]:
+    """A copy with a label on each property that is named like a keyword, since a template writes those words anyway."""
+    copy: Schema = json.loads(json.dumps(schema))
+    labels: list[str] = []
+    for part in list(all_schemas(copy)):
+        for key, inner in part["properties"].items() if isinstance(part.get("properties"), dict) else ():
+            if key in _KEYWORDS and isinstance(inner, dict):
+                labels.append(f"zq{len(labels)}label")
+                inner["description"] = f"{inner.get('description', '')} {labels[-1]}"
+    return copy, labels
 
 
 def _forms(function: dict[str, Any], prints_json: bool) -> Iterator[dict[str, Any]]:

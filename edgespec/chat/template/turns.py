@@ -12,16 +12,19 @@ from edgespec.chat.tools.formats import python_escaped
 from edgespec.session.output.tool_calls import Calls, ToolCall
 
 _NO_QUESTION = Message("user", "Begin.")
+_REMINDER = Message("user", "If that is all that you need, answer in plain text, with no call.")
 _NO_RESULT = "The tool was not run."
 
 
-def arranged(messages: Sequence[Message], traits: Traits) -> list[Message]:
+def arranged(messages: Sequence[Message], traits: Traits, *, may_think: bool) -> list[Message]:
     """The messages in roles that the template knows, taking turns, with each call followed by its result."""
     style = traits.tools
     said = [each for each in messages if each.role != "assistant" or each.content.strip() or each.tool_calls]
     if said and said[0].role == "tool":  # some templates look for a user's message that is not a result
         said.insert(0, _NO_QUESTION)
     paired = _pictures_after_results(_paired(_merged(said), several=style.writes_several))
+    if may_think and style.variable and not style.writes_results:
+        paired = _reminded(paired)
     turns = _merged([_in_known_role(message, traits) for message in paired], into_results=not style.user_may_follow)
     if not turns or (turns[0].role != "user" and traits.needs_user_first):
         turns.insert(0, _NO_QUESTION)
@@ -140,6 +143,14 @@ def _pictures_after_results(messages: Iterable[Message]) -> Iterator[Message]:
         yield from (replace(result, images=(), image_places=()) for result in results)
         if pictures := tuple(picture for result in results for picture in result.images):
             yield Message("user", "", images=pictures)
+
+
+def _reminded(messages: Iterable[Message]) -> Iterator[Message]:
+    """A model that takes results as the user's words may follow every thought with a call, as SmolLM3 does."""
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        yield from run
+        if are_results:
+            yield _REMINDER
 
 
 def _in_order(calls: Sequence[ToolCall], given: list[Message]) -> tuple[list[Message], list[Message]]:

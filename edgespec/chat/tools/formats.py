@@ -21,7 +21,7 @@ class Notation:
 
 
 JSON = Notation()
-PYTHON = Notation(quotes=('"', "'"), python_words=True)
+PYTHON = Notation(quotes=('"', "'", '"""', "'''"), python_words=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,7 @@ class CallFormat:
     closing: str = ""
     listed: bool = False  # between the marks, calls are in square brackets
     call: str = '{"name": "$name", "arguments": {$arguments}}'
+    namespace: str = ""  # what comes before a name, unless the model leaves it out
     argument: str = '"$key": $value'  # if a tag follows the value, text is written as it is, with no quotes
     notation: Notation = JSON
     verbatim: tuple[str, str] | None = None  # marks that may wrap such text
@@ -97,7 +98,7 @@ _FUNCTION = "<function=$name>$arguments</function>"
 # Hermes, Qwen 2.5 and 3, SmolLM3, Granite 4, and any model whose template has no tools
 HERMES = CallFormat(opening="<tool_call>", closing="</tool_call>")
 # gpt-oss. The call is a message whose header names the tool
-CHANNEL = CallFormat(closing="<|call|>", call="to=functions.$name$header<|message|> {$arguments}")
+CHANNEL = CallFormat(closing="<|call|>", call="to=$name$header<|message|> {$arguments}", namespace="functions.")
 # LFM2
 PYTHONIC = CallFormat(
     opening="<|tool_call_start|>",

@@ -16,12 +16,34 @@ from edgespec.chat.tools.layout import Layout, literal, one_of
 from edgespec.chat.tools.schemas import Members, closed, resolved
 from edgespec.chat.tools.tagged_grammar import TaggedGrammar
 from edgespec.chat.tools.value_grammar import ValueGrammar
-from edgespec.session.grammars import answer_rule
+from edgespec.errors import InputError
+from edgespec.models.model import Model
+from edgespec.notices import notice_once
+from edgespec.session.grammars import answer_rule, compiled_for
 from edgespec.session.settings import Settings
 
 _NEXT_MESSAGE = literal("<|start|>assistant")
 _ANSWER_KIND = r"(?:(?: ?<\|constrain\|> ?| )json)?"
+_QUOTES = r"`'\x22“‘"
+_NO_FENCE = "(?:[^`]|``?[^`])*"
+_OUTSIDE_FENCES = f"{_NO_FENCE}(?:```{_NO_FENCE}```{_NO_FENCE})*"
 _JSON_LEXEME = re.compile(r'"[^"]*"|\s+|.')
+
+
+def compiling_call_grammar(
+    model: Model, traits: Traits, tools: Sequence[Tool], choice: ToolChoice, settings: Settings
+) -> str | None:
+    """`call_grammar`, less the tools' schemas if llguidance cannot take them. Tools must stay usable."""
+    if (grammar := call_grammar(traits, tools, choice, settings)) is None:
+        return None
+    try:
+        compiled_for(model, grammar, marks_as_text=True)
+    except InputError as error:
+        unchecked = [tool | {"function": tool["function"] | {"parameters": {}}} for tool in tools]
+        grammar = call_grammar(traits, unchecked, choice, settings) or ""
+        compiled_for(model, grammar, marks_as_text=True)  # which raises again if the cause lies elsewhere
+        notice_once(f"The tools' arguments are not held to their schemas. {error}")
+    return grammar
 
 
 def call_grammar(traits: Traits, tools: Sequence[Tool], choice: ToolChoice, settings: Settings) -> str | None:
@@ -58,7 +80,7 @@ class _Writer:
 
     def no_calls(self) -> str:
         if self._format.opening:
-            begun = rf"(?:{ANY}[^ `'\x22])?{literal(self._format.opening)}"  # in a sentence, the mark is a word
+            begun = rf"(?:{ANY}[^ {_QUOTES}])?{literal(self._format.opening)}"  # in a sentence, the mark is a word
         else:
             begun = self._unmarked_start() + ("" if self._has_marks else self._any_name())
         return self.rules.terminal(f"{lexeme(ANY)} & ~{lexeme(begun + ANY)}")
@@ -144,8 +166,9 @@ class _Writer:
         if not self._format.opening:
             return self.rules.shortest(lexeme(self._unmarked_start()))
         # A name straight after a mark says less than a whole header does, so more is left to be a quotation.
-        quotes = "`" if loose.before_name or self._format.listed else r"` '\x22"
-        return self.rules.shortest(lexeme(f"(?:{ANY}[^{quotes}])?{loose.opening}{loose.before_name}"))
+        quotes = _QUOTES if loose.before_name or self._format.listed else f"{_QUOTES} "
+        text = f"{lexeme(f'(?:{ANY}[^{quotes}])?')} & {lexeme(_OUTSIDE_FENCES)}"
+        return self.rules.shortest(f"({text}) {lexeme(loose.opening + loose.before_name)}")
 
     def _call_or_word(self) -> str:
         """What follows `_text_to_call`. If no name can begin there, the mark was a word in a sentence."""
@@ -166,7 +189,7 @@ class _Writer:
         return f"{lexeme(one_of(silent))}{{0,{len(silent)}}}" if silent else ""
 
     def _name(self, name: str) -> str:
-        return literal(name) + self._layout.after_name
+        return self._layout.namespace + literal(name) + self._layout.after_name
 
     def _any_name(self) -> str:
         return one_of(self._tools) + self._layout.after_name

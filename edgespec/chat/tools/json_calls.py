@@ -3,6 +3,7 @@
 Models of every family fall back on these, with their own marks around them or with none.
 """
 
+import json
 import re
 from typing import Any
 
@@ -14,6 +15,7 @@ FENCE = r"```(?:json)?\s*"
 _NAME_KEYS = ("name", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _IDLE_KEYS = ("id", "type", "tool_call_id")
+_LONGEST_TOKEN = 12  # that is an error while it is cut short, such as the escapes for one character
 _NEXT_VALUE = re.compile(r"[\s,;]*(?=[\[{])")
 
 
@@ -36,6 +38,19 @@ def read_json_calls(text: str, at: int) -> tuple[Calls, int]:
             break
         at = end
     return calls, at
+
+
+def is_unfinished_json(text: str, at: int) -> bool:
+    """Whether an object or a list begins at a place, and has no fault but that the text ends too soon."""
+    if not text.startswith(("{", "["), at):
+        return at == len(text)
+    try:
+        read_literal(text, at, JSON)
+    except json.JSONDecodeError as error:
+        return error.msg.startswith("Unterminated") or len(text) - error.pos < _LONGEST_TOKEN
+    except ValueError:
+        pass
+    return False
 
 
 def _call(value: Any) -> tuple[str, dict[str, Any]]:

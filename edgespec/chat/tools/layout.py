@@ -30,7 +30,8 @@ def literal(text: str) -> str:
 
 def one_of(texts: Iterable[str]) -> str:
     """Any of some texts, the longest first. With no texts, it matches nothing."""
-    return "(?:" + ("|".join(map(literal, sorted(texts, key=len, reverse=True))) or r"[^\s\S]") + ")"
+    options = [literal(text) for text in sorted(texts, key=len, reverse=True)]
+    return f"(?:{'|'.join(options)})" if options else r"[^\s\S]"
 
 
 class Layout:
@@ -49,6 +50,7 @@ class Layout:
         self.opening = literal(format.opening) + (gap if format.opening and (before_name or format.listed) else "")
         self.opening += self.list_opening
         self.before_name, self.after_name = self._pattern(before_name), self._pattern(after_name)
+        self.namespace = f"(?:{literal(format.namespace)})?" if format.namespace else ""
         self.before_key, self.after_key = self._pattern(before_key), self._pattern(after_key.rstrip("\n"))
         self.after_value = self._pattern(after_value.lstrip("\n"))
         self.tail = self._pattern(tail)
@@ -65,7 +67,7 @@ class Layout:
         self.argument_tag = literal(before_key.split(" ")[0].rstrip("=>"))
         # From one call's tail to the next one's name, within one pair of marks. None where that could be any word.
         separator = f",{gap}" if format.listed else f"(?:[,;]{gap})?"
-        has_start = format.listed or (before_name and "$header" not in after_name)
+        has_start = format.listed or (before_name and not format.namespace)
         self.next_call = separator + self.before_name if has_start else None
 
     def one_of_keys(self, keys: Iterable[str]) -> str:
@@ -91,7 +93,9 @@ class Layout:
         return text.removeprefix(opening).removesuffix(closing) if is_wrapped else text
 
     def _pattern(self, piece: str) -> str:
-        spaced = re.sub(r'(?<=\{)(?=")|(?<=\})(?=[$}])', " ", piece)  # JSON may be laid out over several lines
+        spaced = re.sub(
+            r'(?<=\{)(?=")|(?<=\})(?=[$}])|(?<=")(?=:)', " ", piece
+        )  # JSON may be laid out over several lines
         spaced = spaced.replace(" $id_field", "$id_field ")
         parts = re.findall(r"\$\w+|\s+|[^$\s]+", spaced)
         return "".join(self.gap if part.isspace() else _VARYING.get(part) or literal(part) for part in parts)

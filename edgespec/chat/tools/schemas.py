@@ -17,7 +17,7 @@ TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 _DEFINITIONS = ("$defs", "definitions")
 _DEEPEST = 32  # schemas within schemas
 _MOST_INLINED = 1_000  # references, since a few that refer to each other can stand for billions
-_MOST_BRANCHES = 256
+_MOST_BRANCHES = 4096
 # Keywords, and the type of value that each must have for this module to rely on it.
 _SHAPES: dict[str, Any] = {
     **dict.fromkeys(("properties", "patternProperties"), dict),

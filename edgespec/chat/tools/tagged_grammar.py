@@ -10,6 +10,8 @@ from edgespec.chat.tools.layout import Layout, literal, one_of
 from edgespec.chat.tools.schemas import Members, Schema, branches
 from edgespec.chat.tools.value_grammar import KeySet, ValueGrammar, limited_text
 
+_NOT_A_LETTER = "[^A-Za-z0-9_]"
+
 
 class TaggedGrammar:
     """For one tool. `call` is the rule for a call from its name on, and `rest` for what follows the closing mark."""
@@ -79,8 +81,9 @@ class TaggedGrammar:
         ended = rules.shortest(closed_by(layout.tail + layout.gap + layout.closing))
         options.append(f"{ended} {lexeme(GAP + self._layout.before_key)} {self._key}::_ %if not({keys.is_complete})")
         if not limited:
-            unclosed = f"({text} & ~{lexeme(ANY + loose.after_value + loose.gap)}) {lexeme(loose.argument_tag)}"
-            options.append(f"{rules.shortest(unclosed)} {TEXT}")
+            unclosed = f"({text} & ~{lexeme(ANY + loose.after_value + loose.gap)})"
+            opening_tag = lexeme(loose.argument_tag + _NOT_A_LETTER)
+            options.append(f"{rules.shortest(f'{unclosed} {opening_tag}')} {TEXT}")
             # With its closing tag left out, a last value runs to the end of the call.
             options.append(f"{rules.terminal(f'{text} {lexeme(loose.closing + GAP)}')} %if {keys.is_complete}")
         rules.define(f"{name}::_", *options)

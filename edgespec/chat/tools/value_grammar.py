@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+import regex
+
 from edgespec.chat.tools.formats import JSON, Notation, python_escaped
 from edgespec.chat.tools.lark import ANY, GAP, Rules, lexeme
 from edgespec.chat.tools.layout import BARE_KEY, NUMBER, PYTHON_WORDS, WORDS, literal, one_of
@@ -17,8 +19,11 @@ COMMA = lexeme(f"{GAP},{GAP}")
 _TRACKED_KEYS = 64  # the bits of a rule's parameter. Later keys may come twice, and cannot be required
 _ALWAYS = "ge(_, 0)"  # not `true`, since llguidance refuses a rule that never looks at its parameter
 _LONGEST_COUNTED = 1024  # characters of unquoted text; past this, counting them costs more than it is worth
+_LONGEST_QUOTED = 128  # the same, where the lexer must also look out for the closing quote
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_LIMITS = ("minLength", "maxLength", "pattern", "format")
+_LIMITS = ("minLength", "maxLength", "pattern")
+_PLAIN_FORMATS = ("date", "uuid", "ipv4", "ipv6")  # tools take more under the other formats than their standards do
+_GROUP_OR_ESCAPE = regex.compile(r"\\.|\[(?:\\.|[^\]])*\]|\((?:(?R)|[^()])*+\)")
 _JSON_STRING = r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'  # with real line ends, which the reader takes too
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
 _MANTISSA = r"[1-9](?:\.[0-9]+)?[eE]"
@@ -100,7 +105,10 @@ class ValueGrammar:
 
         any_key = [self._quoted(quote) for quote in self._notation.quotes]
         if self._notation.bare_keys:  # of which some hold colons, as `xml:lang` does
-            any_key.append(lexeme(rf"{BARE_KEY}(?::[^\s\d\-\[tfnTFN,=:(){{}}<>][^\n,=:(){{}}<>]*)*"))
+            # The lexer cannot go back, so no part after a colon may begin as the key's value could.
+            kinds = {option.get("type") for option in branches(members.others or {})}
+            words = "tfnTFN" if kinds & {None, "boolean", "null"} else ""
+            any_key.append(lexeme(rf"{BARE_KEY}(?::[^\s\d\-\[{words},=:(){{}}<>][^\n,=:(){{}}<>]*)*"))
         taken = "|".join(f"(?:{spellings(key)})" for key in members.named)
         other = f"({' | '.join(any_key)}) {lexeme(colon)}"
         other = self._rules.terminal(f"({other}) & ~{lexeme(f'(?:{taken}){colon}')}" if taken else other)
@@ -121,13 +129,13 @@ class ValueGrammar:
         return f"{opening} ({items}){'' if least > 0 else '?'} {closing}"
 
     def _string(self, schema: Schema) -> str:
-        options = []
+        options, keywords = [], (*_LIMITS, "format") if schema.get("format") in _PLAIN_FORMATS else _LIMITS
         for quote in self._notation.quotes:
-            if not self._notation.escapes and (limited := limited_text(schema)):
+            if not self._notation.escapes and (limited := limited_text(schema, _LONGEST_QUOTED)):
                 free = self._quoted(quote)
                 marks = lexeme(literal(quote)), lexeme(rf"{literal(quote)}\s*")
                 options.append(self._rules.terminal(f"({marks[0]} ({limited}) {marks[1]}) & {free}"))
-            elif quote == '"' and (limited := _json_scalar(schema, _LIMITS)):
+            elif quote == '"' and (limited := _json_scalar(schema, keywords)):
                 options.append(self._rules.rule(limited))
             else:
                 options.append(self._quoted(quote))
@@ -147,12 +155,14 @@ class ValueGrammar:
         if not bounded:
             return lexeme(NUMBER if schema["type"] == "number" else _INTEGER)
         options = [self._rules.rule(bounded)]
-        # llguidance writes a bounded number with no exponent, and would turn 1e-05 into 1.
+        # llguidance writes a bounded number with no exponent, and would turn 1e-05 into 1. So one with an
+        # exponent is held only to its sign and to being small or large.
         low = max(schema.get("minimum", -math.inf), schema.get("exclusiveMinimum", -math.inf))
         high = min(schema.get("maximum", math.inf), schema.get("exclusiveMaximum", math.inf))
-        if schema["type"] == "number" and "multipleOf" not in schema and low <= 0:
-            options += [lexeme(f"{_MANTISSA}-0?[1-9][0-9]*")] if high >= 1 else []
-            options += [lexeme(rf"{_MANTISSA}\+?[0-9]+")] if high == math.inf else []
+        if schema["type"] == "number" and "multipleOf" not in schema:
+            for sign, least, most in (("", low, high), ("-", -high, -low)):
+                options += [lexeme(f"{sign}{_MANTISSA}-[0-9]+")] if least < 1 and most > 0 else []
+                options += [lexeme(rf"{sign}{_MANTISSA}\+?[0-9]+")] if most >= 1000 else []
         return self._rules.rule(*options)
 
     def _spellings(self, value: Any) -> str:
@@ -170,21 +180,19 @@ class ValueGrammar:
         return one_of(sorted(spellings))
 
 
-def limited_text(schema: Schema) -> str | None:
+def limited_text(schema: Schema, longest: int = _LONGEST_COUNTED) -> str | None:
     """The body of a terminal for the unquoted text that a string's schema allows, or None for any text."""
     if "enum" in schema:
         return lexeme(one_of(schema["enum"]))
     limits = []
     least, most = schema.get("minLength", 0), schema.get("maxLength", math.inf)
-    if 0 <= least <= min(most, _LONGEST_COUNTED) and (least or most <= _LONGEST_COUNTED):
-        limits.append(lexeme(f"(?s:.{{{least},{most if most <= _LONGEST_COUNTED else ''}}})"))
+    if 0 <= least <= min(most, longest) and (least or most <= longest):
+        limits.append(lexeme(f"(?s:.{{{least},{most if most <= longest else ''}}})"))
     pattern = schema.get("pattern", "")
-    if (
-        pattern.startswith("^")
-        and pattern.endswith("$")
-        and _compiles(whole := lexeme(pattern[1:-1].replace(r"\/", "/")))
-    ):
-        limits.append(whole)
+    is_anchored = pattern.startswith("^") and _GROUP_OR_ESCAPE.sub("", pattern).endswith("$")
+    if is_anchored and "|" not in _GROUP_OR_ESCAPE.sub("", pattern):
+        whole = lexeme(pattern[1:-1].replace(r"\/", "/"))
+        limits += [whole] if _compiles(whole) else []
     return " & ".join(limits) or None
 
 

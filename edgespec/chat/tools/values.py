@@ -2,7 +2,6 @@
 
 import ast
 import json
-import math
 import re
 from functools import cache
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 from edgespec.chat.tools.formats import JSON, PYTHON, Notation
 from edgespec.chat.tools.layout import NUMBER, PYTHON_WORDS, WORDS, literal, one_of
 from edgespec.chat.tools.schemas import Schema, branches, type_of
+from edgespec.errors import InputError
+from edgespec.session.schemas.checking import SchemaCheck
 
 _GAP = re.compile(r"\s*")
 _NUMBER = re.compile(NUMBER)
@@ -39,31 +40,29 @@ def typed_value(text: str, schema: Schema, declared: str | None = None) -> Any:
         value, end = read_literal(text, _skip(text, 0), PYTHON)
     except ValueError:
         return text
-    if text[end:].strip():
+    kind, options = type_of(value), branches(schema)
+    kinds = (None, "integer", "number") if kind in ("integer", "number") else (None, kind)
+    as_value = [option for option in options if option.get("type") in kinds]
+    # What spells a literal is no date, address or the like.
+    as_text = [option for option in options if option.get("type", "string") == "string" and "format" not in option]
+    if text[end:].strip() or kind == "string" or not as_value:
         return text
-    options = branches(schema)
-    types = {option.get("type") for option in options}
-    may_be_text = any(_allows_text(option, text, value) for option in options)
-    kind = type_of(value)
-    is_allowed = kind in types or None in types or (kind in ("integer", "number") and types & {"integer", "number"})
-    if not may_be_text:
-        return value if is_allowed else text
-    if kind == "string" or not is_allowed or declared in _SAYS_TEXT:
-        return text
-    if declared or kind in ("array", "object"):
+    if not as_text:
         return value
+    if (value_fits := _fits(value, as_value)) != _fits(text, as_text):
+        return value if value_fits else text
+    if declared:
+        return text if declared in _SAYS_TEXT else value
     # With no type to go by, only a value that would be written back the same is not text: 3.1, but not 3.10.
-    return value if "string" not in types and text in (json.dumps(value), str(value)) else text
+    is_exact = {} in as_text and text in (json.dumps(value), str(value))
+    return value if kind in ("array", "object") or is_exact else text
 
 
-def _allows_text(option: Schema, text: str, value: object) -> bool:
-    if option.get("type", "string") != "string":
-        return False
-    if "enum" in option:
-        return text in option["enum"]
-    if value is None and ("pattern" in option or "format" in option):  # a date that may be null is never "null"
-        return False
-    return bool(option.get("minLength", 0) <= len(text) <= option.get("maxLength", math.inf))
+def _fits(value: object, options: list[Schema]) -> bool:
+    try:
+        return SchemaCheck({"anyOf": options}).mismatch(json.dumps(value)) is None
+    except InputError:  # a schema that cannot be checked decides nothing
+        return True
 
 
 def string_end(quote: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from edgespec.session.output.text import overlap
-from edgespec.session.output.tool_calls import Calls, CallSyntax, ToolCall, last_calls, tool_call
+from edgespec.session.output.tool_calls import Calls, CallSyntax, Ending, ToolCall, final_calls, tool_call
 
 # In a reply made of channels, each message has a header that says whom it is for.
 HEADER_END = "<|message|>"
@@ -63,7 +63,7 @@ class ReplyParser:
         self._has_text = False
         self._thought = ""
         self._said = ""  # the text so far, which decides whether a call may begin next
-        self._searched = 0  # how much of a held call has no closing that ends it
+        self._searched = 0  # how much of a held call has been tried
         self._is_addressed = False  # whether that call began in a header
         self.calls = 0
 
@@ -95,7 +95,8 @@ class ReplyParser:
         """What was held back. Only in a `whole` reply can a call do without its closing."""
         parsed = Parsed()
         while self._state is _State.CALL and not self.done:
-            self._end_open_call(parsed, whole)
+            self._read_call(len(self._held), Ending.WHOLE if whole else Ending.CUT, parsed)
+            self._drain(parsed)
         if self._state is _State.THINKING:
             self._think(self._held.rstrip(), parsed)
         elif self._state is not _State.HEADER and not self.done:
@@ -182,27 +183,26 @@ class ReplyParser:
     def _call(self, parsed: Parsed) -> bool:
         """An argument may hold the closing mark too, so a call that cannot be read yet stays open."""
         for length in self._call_syntax.checkpoints(self._held, self._searched):
-            if self._read_calls(length, parsed, whole=False):
+            if self._read_call(length, Ending.OPEN, parsed):
                 return True
         self._searched = len(self._held)
         return False
 
-    def _end_open_call(self, parsed: Parsed, whole: bool) -> None:
-        """A call that cannot be read is text, and so is every part of it that looks like a call with no marks."""
-        if not self._read_calls(len(self._held), parsed, whole=whole):
-            text = self._held.partition(HEADER_END)[2] if self._is_addressed else self._held
-            end = self._call_syntax.skip(text)
-            self._show(text[:end], parsed)
-            self._state, self._held = _State.TEXT, text[end:]
-        self._drain(parsed)
-
-    def _read_calls(self, length: int, parsed: Parsed, *, whole: bool) -> bool:
-        """Take the calls in the first `length` characters of what is held, if they can be read."""
+    def _read_call(self, length: int, ending: Ending, parsed: Parsed) -> bool:
+        """Take what is held as calls or as text, if its first `length` characters show which it is."""
         start = len(self._said)
-        if read := self._call_syntax.read(self._said + self._held[:length], start, whole=whole):
-            self._take(read[0], parsed)
-            self._enter(_State.START if self._syntax.channels else _State.TEXT, self._held[read[1] - start :])
-        return read is not None
+        if (read := self._call_syntax.read(self._said + self._held[:length], start, ending)) is None:
+            return False
+        calls, end = read[0], read[1] - start
+        if calls:
+            self._take(calls, parsed)
+            self._enter(_State.START if self._syntax.channels else _State.TEXT, self._held[end:])
+        elif self._is_addressed:
+            self._enter(_State.TEXT, self._held.partition(HEADER_END)[2])
+        else:
+            self._show(self._held[:end], parsed)
+            self._state, self._held = _State.TEXT, self._held[end:]
+        return True
 
     def _take(self, calls: Calls, parsed: Parsed) -> None:
         for name, arguments in calls if self._call_syntax.several else calls[:1]:
@@ -217,8 +217,7 @@ class ReplyParser:
 
     def _answer_from_thought(self, parsed: Parsed) -> None:
         """A model that ends its reply with nothing but a thought has left its call or its answer in there."""
-        calls, after = last_calls(self._syntax.calls, self._thought) if self._syntax.calls else ([], "")
-        if calls and (self.is_thinking or not after.strip()):
+        if self._syntax.calls and (calls := final_calls(self._syntax.calls, self._thought)):
             self._take(calls, parsed)
         elif self._syntax.thought_may_answer:
             parsed.text, self._blank = self._thought, ""

@@ -1,9 +1,18 @@
 """A call of a tool, in OpenAI's shape."""
 
+from enum import Enum, auto
 from typing import Any, Protocol
 
 ToolCall = dict[str, Any]
 Calls = list[tuple[str, dict[str, Any]]]  # names and arguments
+
+
+class Ending(Enum):
+    """How the text of a reply ends."""
+
+    OPEN = auto()  # more will follow
+    CUT = auto()  # a limit, a stop string or the user ended it
+    WHOLE = auto()  # the model did
 
 
 class CallSyntax(Protocol):
@@ -17,27 +26,24 @@ class CallSyntax(Protocol):
         """Where the next call begins and True, or else the first place at which one may yet begin and False."""
 
     def checkpoints(self, text: str, start: int) -> list[int]:
-        """The lengths past `start` at which the text may hold a whole call that it did not hold before."""
+        """The lengths past `start` at which to try `read` on a call that begins the text."""
 
-    def read(self, text: str, start: int, *, whole: bool) -> tuple[Calls, int] | None:
-        """The calls that begin at `start`, and where they end. `whole` says that the model ended its reply here."""
+    def read(self, text: str, start: int, ending: Ending) -> tuple[Calls, int] | None:
+        """The calls that begin at `start` and where they end, or no calls and the end of what is text instead.
 
-    def skip(self, text: str) -> int:
-        """The length of the call that begins some text and cannot be read. It is at least 1."""
+        None if the reply is open, and more of it is needed to tell.
+        """
 
 
-def last_calls(syntax: CallSyntax, text: str) -> tuple[Calls, str]:
-    """The last calls in a finished text that have only blank space between them, and the text after them."""
+def final_calls(syntax: CallSyntax, text: str) -> Calls:
+    """The calls that end a whole text, with only blank space between them."""
     run: Calls = []
     run_end = at = 0
-    while (found := syntax.find(text, at))[1]:
-        start = found[0]
-        if read := syntax.read(text, start, whole=True):
-            run = read[0] if text[run_end:start].strip() else run + read[0]
-            run_end = at = read[1]
-        else:
-            at = start + syntax.skip(text[start:])
-    return run, text[run_end:]
+    while (found := syntax.find(text, at))[1] and (read := syntax.read(text, found[0], Ending.WHOLE)):
+        calls, at = read
+        if calls:
+            run, run_end = calls if text[run_end : found[0]].strip() else run + calls, at
+    return [] if text[run_end:].strip() else run
 
 
 def tool_call(id: str, name: str, arguments: str) -> ToolCall:
