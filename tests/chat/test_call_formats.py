@@ -90,6 +90,7 @@ def test_keys_that_a_schema_does_not_name_are_free_unless_the_call_is_forced(fam
         ({"anyOf": [TEXT, {"type": "array", "items": TEXT}]}, "[1, 2]", "[1, 2]"),
         ({"type": "number", "minimum": 1e-8, "maximum": 0.5}, "1e-05", 1e-05),
         ({"type": "string", "pattern": r"^https?://|\.git$"}, "a.git", "a.git"),
+        ({"type": "integer", "minimum": 0}, str(2**63 + 5), 2**63 + 5),
         ({"enum": [""]}, "", ""),
         ({}, "3.10", "3.10"),
         ({}, '{"a": 3.1}', {"a": 3.1}),

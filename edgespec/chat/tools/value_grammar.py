@@ -159,6 +159,8 @@ class ValueGrammar:
         # exponent is held only to its sign and to being small or large.
         low = max(schema.get("minimum", -math.inf), schema.get("exclusiveMinimum", -math.inf))
         high = min(schema.get("maximum", math.inf), schema.get("exclusiveMaximum", math.inf))
+        if high > 2**53:  # past which it drops digits
+            options.append(lexeme("[1-9][0-9]{15,}"))
         if schema["type"] == "number" and "multipleOf" not in schema:
             for sign, least, most in (("", low, high), ("-", -high, -low)):
                 options += [lexeme(f"{sign}{_MANTISSA}-[0-9]+")] if least < 1 and most > 0 else []
