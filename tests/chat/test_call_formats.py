@@ -174,6 +174,27 @@ def test_a_mark_or_a_call_that_is_quoted_in_a_sentence_stays_text_and_is_not_hel
         assert model.shown(WRITE, text + " And so on." * 12).startswith(text)
 
 
+@pytest.mark.parametrize("name", ["hermes", "qwen3.5"])
+@pytest.mark.parametrize(
+    "block",
+    [
+        "Run: ```sh\nCODE\n```",
+        "1. ```sh\n   CODE\n   ```",
+        "> ```\n> CODE\n> ```",
+        '```py title="a"\nCODE```',
+        "```CODE```",
+        "````md\n```py\nCODE\n````",
+        "```md\n```py\nx\n```\nCODE\n```",
+    ],
+)
+def test_a_code_block_of_any_form_quotes_the_call_in_it_and_not_the_one_after_it(family, name, block):
+    model = family(name)
+    call, code = model.written(WRITE, [("write", FILE)]), block.replace("CODE", "ls -l")
+    text, calls = arrives(model, WRITE, f"So.\n{code}\n{call}\n{code}")
+    assert (text.split(), calls) == (f"So. {code} {code}".split(), [("write", FILE)])
+    assert arrives(model, WRITE, quoted := f"So.\n{block.replace('CODE', call)}") == (quoted, [])
+
+
 @pytest.mark.parametrize("name", MARKED)
 def test_a_quotation_that_is_never_closed_hides_no_call(family, name):
     model = family(name)

@@ -2,7 +2,8 @@
 
 import re
 
-_FENCE = re.compile(r"^[ \t]*`{3,}|`{3,}\Z", re.MULTILINE)
+_FENCE = re.compile(r"^(?P<lead>.*?)(?<!`)(?P<fence>`{3,})(?P<info>[^`\n]*)$", re.MULTILINE)
+_LANGUAGE = re.compile(r"\w[\w+#-]*")
 _BACKTICKS = re.compile("`+")
 _OPENING_QUOTE = re.compile(r"(?:\A|[\s(])([\"'“‘])\Z")
 _CLOSING_QUOTES = {"“": "”", "‘": "’"}
@@ -13,10 +14,9 @@ def is_quoted(before: str, after: str, *, is_final: bool) -> bool | None:
 
     A quotation that is never closed is a slip, and so is a code block that is the whole reply.
     """
-    fences = list(_FENCE.finditer(before))
-    if len(fences) % 2:
+    if block := _open_block(before):
         _, closing, rest = after.partition("```")
-        if closing and (before[: fences[-1].start()].strip() or rest.strip("`").strip()):
+        if closing and (before[: block.start("fence")].strip() or rest.strip("`").strip()):
             return True
         return False if is_final else None
     line = before[before.rfind("\n") + 1 :]
@@ -24,6 +24,24 @@ def is_quoted(before: str, after: str, *, is_final: bool) -> bool | None:
         return False
     rest, line_end, _ = after.partition("\n")
     return True if mark in rest else False if line_end or is_final else None
+
+
+def _open_block(text: str) -> re.Match[str] | None:
+    """The fence of the code block that a text ends in, which may hold other blocks.
+
+    Models also put a fence at the end of a line: after a sentence, a list's marker or the last of the code.
+    """
+    opened: list[re.Match[str]] = []
+    for found in _FENCE.finditer(text):
+        lead, fence, info = found["lead"], found["fence"], found["info"].rstrip()
+        names_language = bool(_LANGUAGE.fullmatch(info))
+        if fence in lead or (lead.strip() and info and not names_language):
+            continue
+        if not opened or (names_language and fence == opened[-1]["fence"] and not lead.strip()):
+            opened.append(found)
+        elif not names_language and len(fence) >= len(opened[-1]["fence"]):
+            opened.pop()
+    return opened[0] if opened else None
 
 
 def _open_mark(line: str) -> str:
