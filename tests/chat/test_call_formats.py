@@ -205,6 +205,15 @@ def test_a_quotation_that_is_never_closed_hides_no_call(family, name):
         )
 
 
+@pytest.mark.parametrize("name", ["hermes", "qwen3.5", "glm", "gemma 4", "kimi k2"])
+def test_a_later_calls_arguments_close_no_quotation(family, name):
+    model, notes = family(name), {"path": "a.md", "text": "Run `a`:\n```sh\na\n```\n" * 3}
+    calls = [("write", FILE), ("write", notes)]
+    for text in ("It`s here. ", "```py\nx = 1\n"):
+        reply = text + "".join(model.written(WRITE, [call]) for call in calls)
+        assert arrives(model, WRITE, reply) == (text.strip(), calls)
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

@@ -1,6 +1,7 @@
 """Tells a call that a reply only quotes, in code or in quotation marks, from one that it makes."""
 
 import re
+from collections.abc import Callable
 
 _FENCE = re.compile(r"^(?P<lead>.*?)(?<!`)(?P<fence>`{3,})(?P<info>[^`\n]*)$", re.MULTILINE)
 _LANGUAGE = re.compile(r"\w[\w+#-]*")
@@ -9,20 +10,21 @@ _OPENING_QUOTE = re.compile(r"(?:\A|[\s(])([\"'“‘])\Z")
 _CLOSING_QUOTES = {"“": "”", "‘": "’"}
 
 
-def is_quoted(before: str, after: str, *, is_final: bool) -> bool | None:
+def is_quoted(before: str, after: Callable[[], str], *, is_final: bool) -> bool | None:
     """Whether the call between two texts is in a quotation that closes after it. None until more text shows that.
 
-    A quotation that is never closed is a slip, and so is a code block that is the whole reply.
+    A quotation that is never closed is a slip, and so is a code block that is the whole reply. `after` gives the
+    second text, which takes work and is seldom needed.
     """
     if block := _open_block(before):
-        _, closing, rest = after.partition("```")
+        _, closing, rest = after().partition("```")
         if closing and (before[: block.start("fence")].strip() or rest.strip("`").strip()):
             return True
         return False if is_final else None
     line = before[before.rfind("\n") + 1 :]
     if not (mark := _open_mark(line)):
         return False
-    rest, line_end, _ = after.partition("\n")
+    rest, line_end, _ = after().partition("\n")
     return True if mark in rest else False if line_end or is_final else None
 
 

@@ -1,6 +1,7 @@
 """Finds the calls in a reply, and decides what is a call and what only looks like one."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import regex
@@ -86,7 +87,8 @@ class CallReader:
             closing = self._closing.match(text, found.end)
             end = closing.end() if closing else found.end
             # While the call's closing mark may be still to come, so may the quotation's.
-            quoted = is_quoted(text[:start], text[end:] if closing or not is_open else "", is_final=not is_open)
+            after = partial(self._without_calls, text, end if closing or not is_open else len(text), ending)
+            quoted = is_quoted(text[:start], after, is_final=not is_open)
             if quoted is not False:
                 return ([], end) if quoted else None
             if closing and self._is_closed(text, end, ending):
@@ -145,6 +147,18 @@ class CallReader:
         assert opening is not None
         calls, end = read_json_calls(text, opening.end())
         return _Candidate(calls, _end(_FENCE_CLOSING if opening["fence"] else _SPARE_BRACKETS, text, end))
+
+    def _without_calls(self, text: str, at: int, ending: Ending) -> str:
+        """The text from a place on. A backtick in the arguments of a later call closes no quotation."""
+        said = ""
+        while (found := self.find(text, at))[1]:
+            start = found[0]
+            said += text[at:start]
+            candidates = self._read_described(text, start, ending), self._read_json(text, start)
+            at = next((each.end for each in candidates if each.calls), start + 1)
+            if at == start + 1 and ending is not Ending.WHOLE and self._may_go_on(text, start):
+                return said
+        return said + text[at:]
 
     def _is_closed(self, text: str, end: int, ending: Ending) -> bool:
         """Whether the closing mark that follows some calls is theirs, and not part of a value."""
