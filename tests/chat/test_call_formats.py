@@ -214,6 +214,14 @@ def test_a_later_calls_arguments_close_no_quotation(family, name):
         assert arrives(model, WRITE, reply) == (text.strip(), calls)
 
 
+@pytest.mark.parametrize("name", MARKED)
+def test_a_limit_that_cuts_a_quotation_short_makes_no_call_of_it(family, name):
+    model = family(name)
+    for text in ("Never do this:\n```xml\n", "Never write `"):
+        reply = text + model.written(WRITE, [("write", FILE)])
+        assert model.read(WRITE, reply, whole=False) == (reply, [])
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [

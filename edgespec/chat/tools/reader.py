@@ -88,9 +88,9 @@ class CallReader:
             end = closing.end() if closing else found.end
             # While the call's closing mark may be still to come, so may the quotation's.
             after = partial(self._without_calls, text, end if closing or not is_open else len(text), ending)
-            quoted = is_quoted(text[:start], after, is_final=not is_open)
+            quoted = is_quoted(text[:start], after, is_final=ending is Ending.WHOLE)
             if quoted is not False:
-                return ([], end) if quoted else None
+                return None if quoted is None and is_open else ([], end)
             if closing and self._is_closed(text, end, ending):
                 return found.calls, end
             if not closing and self._ends_unclosed(text, start, found, ending):
