@@ -89,7 +89,8 @@ def certain_part(model: Model, request: Request, begun: Message) -> Message:
     writer = ReplyWriter(model, request)
     held = writer.finish("length")
     content, thinking = begun.content.removesuffix(held.text), begun.thinking.removesuffix(held.thinking)
-    return replace(begun, content=content, thinking=thinking, sources=begun.sources if not held.text else ())
+    calls, sources = tuple(writer.begun.tool_calls), begun.sources if not held.text else ()
+    return replace(begun, content=content, thinking=thinking, tool_calls=calls, sources=sources)
 
 
 def _messages_request(model: Model, asked: Asked) -> Request:
@@ -142,8 +143,8 @@ def _request(
     # Its own ids, unless it has none, was cut at a stop string or came from another model.
     if own := own_tokens(model.tokenizer, begun):
         writer = ReplyWriter(model, _continuing(request, own))
-        said = writer.begun.text + writer.finish("length").text, tuple(writer.begun.tool_calls)
-        if said == (begun.content, begun.tool_calls):
+        said = writer.begun + writer.finish("length")
+        if (said.text, tuple(said.tool_calls)) == (begun.content, begun.tool_calls):
             return writer.request
     if begun.tool_calls:
         raise InputError("This reply has called a tool, so it cannot go on. Give the tool's result.")

@@ -102,6 +102,19 @@ def test_a_call_that_was_cut_short_is_text_until_it_is_continued(actor):
     assert (chat.messages[1].content.strip(), cities(chat.messages[1])) == ("So.", ["Oslo"])
 
 
+@pytest.mark.parametrize("name", ["tagged", "xml", "bracketed"])
+def test_a_reply_that_was_cut_in_or_after_its_second_call_goes_on_to_make_each_once(actor, tmp_path, name):
+    model, both = actor(name), f"{call_in(name)}\n{call_in(name, 'Rome')}"
+    length = len(model.session.encode(both))
+    for most in (length - 6, length):
+        chat = model.says(both).chat(tools=[WEATHER])
+        assert cities(chat.send("Is it wet?", max_tokens=most))[0] == "Oslo"
+        chat.save(tmp_path / "cut")
+        chat = model.session.resume(tmp_path / "cut")
+        list(chat.continue_reply())
+        assert (chat.messages[1].content, cities(chat.messages[1])) == ("", ["Oslo", "Rome"])
+
+
 def test_thinking_stays_in_the_cache_while_tools_are_used_even_if_the_template_drops_it(actor):
     name = "calls in content"
     model = actor(name)
