@@ -244,6 +244,15 @@ def test_text_after_a_tagged_call_is_no_part_of_it(family):
     assert arrives(model, WRITE, f"{model.written(WRITE, [('write', FILE)])}\n{after}") == (after, [("write", FILE)])
 
 
+@pytest.mark.parametrize("name", TAGGED)
+def test_a_closing_tag_in_a_later_calls_value_does_not_join_the_calls(family, name):
+    model = family(name)
+    tag = model.traits.tools.format.argument.partition("$value")[2].strip()
+    calls = [("write", FILE), ("write", {"path": "b.xml", "text": f"x{tag}"})]
+    reply = "\nAnd now:\n".join(model.written(WRITE, [call]) for call in calls)
+    assert arrives(model, WRITE, reply) == ("And now:", calls)
+
+
 def test_a_repeated_key_takes_its_last_value_and_spoils_no_other(family):
     model = family("glm")
     reply = model.written(WRITE, [("write", {"path": "b", "text": "    two\n", "again": "a.txt"})]).replace(

@@ -74,7 +74,10 @@ class DescribedReader:
         tail = layout.tail or f"(?={layout.opening})"
         self._tail = regex.compile(rf"(?:\s*,)?\s*(?:{tail}|{cut_tail})")
 
-        # These three are for text between tags.
+        # These are for text between tags.
+        self._whole_call = regex.compile(
+            rf"{layout.opening}{layout.before_name}{name}\s*{layout.before_key}.*?{layout.closing}", regex.DOTALL
+        )
         self._may_end_value = regex.compile(rf"\s*(?:{layout.before_key}|{tail}|{layout.closing}|\Z)")
         self._ends_call = regex.compile(rf"\s*(?:{layout.tail}\s*)?(?:{layout.closing}(?![`'\"])|\Z)")
         self._tags = regex.compile(
@@ -163,13 +166,14 @@ class DescribedReader:
         if not self._is_tagged or self._next_marked_call.match(text, start):
             return 0
         open_tags = unopened = counted = 0
-        for tag in self._tags.finditer(text, start):
+        rest = self._whole_call.sub("", text[start:])  # the tags in a later call are its own
+        for tag in self._tags.finditer(rest):
             if tag["opens"]:
                 open_tags += 1
             elif tag["closes"]:
-                unopened += not open_tags and bool(self._may_end_value.match(text, tag.end()))
+                unopened += not open_tags and bool(self._may_end_value.match(rest, tag.end()))
                 open_tags = max(0, open_tags - 1)
-                counted = unopened if self._ends_call.match(text, tag.end()) else counted
+                counted = unopened if self._ends_call.match(rest, tag.end()) else counted
         return counted
 
     def _typed(self, text: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
