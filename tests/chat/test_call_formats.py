@@ -253,6 +253,13 @@ def test_a_closing_tag_in_a_later_calls_value_does_not_join_the_calls(family, na
     assert arrives(model, WRITE, reply) == ("And now:", calls)
 
 
+def test_no_call_is_made_after_one_that_a_cut_leaves_as_text(family):
+    model = family("qwen3.5")
+    call = model.written(WRITE, [("write", FILE)])
+    reply = f"{call}\nThen:\n{call}\n{call[:-20]}"
+    assert model.read(WRITE, reply, whole=False) == (reply, [])
+
+
 def test_a_repeated_key_takes_its_last_value_and_spoils_no_other(family):
     model = family("glm")
     reply = model.written(WRITE, [("write", {"path": "b", "text": "    two\n", "again": "a.txt"})]).replace(

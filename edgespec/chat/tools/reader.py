@@ -93,6 +93,8 @@ class CallReader:
                 return None if quoted is None and is_open else ([], end)
             if closing and self._is_closed(text, end, ending):
                 return found.calls, end
+            if closing and ending is Ending.CUT:  # all that follows may be more of a value, with any calls in it
+                return [], len(text)
             if not closing and self._ends_unclosed(text, start, found, ending):
                 return found.calls, end
             if has_opening and is_open:
