@@ -94,6 +94,12 @@ class Renderer:
     def _shown_tools(self) -> list[Tool]:
         return shown_tools(self.tokenizer, self.framing.tools)
 
+    @cached_property
+    def _history_syntax(self) -> Syntax:
+        """For reading earlier replies, whose calls count whatever tools are on offer now."""
+        calls = CallReader(self.traits.tools.format, self.framing.tools)
+        return replace(self.traits.syntax, thinking=self.marks, calls=calls)
+
     def _with_calls(self, message: Message, current: bool) -> Message:
         """With its calls in its content. It keeps its thinking while its question is being answered."""
         format = self.traits.tools.format
@@ -101,9 +107,7 @@ class Renderer:
             return message
         calls, kept = calls_of(message.tool_calls), message.thinking if current else ""
         own = self.tokenizer.decode(own_tokens(self.tokenizer, message))
-        parser = ReplyParser(
-            replace(self.traits.syntax, thinking=self.marks, calls=CallReader(format, self.framing.tools))
-        )
+        parser = ReplyParser(self._history_syntax)
         read = parser.add(own) + parser.finish(whole=True)
         if (read.text, read.thinking, calls_of(read.tool_calls)) == (message.content, kept, calls):
             return replace(message, content=own, thinking="")
@@ -141,7 +145,7 @@ class Renderer:
             notice_once("This model has no chat template, so the conversation is given to it as plain text.")
             lines = [f"{turn['role'].capitalize()}: {turn['content']}" for turn in opening + turns]
             return "\n\n".join([*lines, "Assistant:"] if reply else lines)
-        if opening and turns and not self.traits.takes_system:
+        if opening and not self.traits.takes_system:
             notice_once("This model takes no system prompt, so it is put at the start of the first message.")
             opening, turns = [_led_by(f"{system}\n\n", turns[0])], turns[1:]
         return self.tokenizer.render(opening + turns, reply=reply, arguments=arguments, date=framing.date)
