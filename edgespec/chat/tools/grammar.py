@@ -87,16 +87,15 @@ class _Writer:
 
     def text_and_calls(self) -> str:
         rules = self.rules
+        self._define_calls(several=True)
         if not self._has_marks:  # only a tool's name tells a call from an answer in JSON
             calls = [
                 f"{rules.shortest(lexeme(self._unmarked_start() + self._name(name)))} {self._arguments(members, True)}"
                 for name, members in self._tools.items()
             ]
-            self._define_calls(several=True)
             rules.define(self._rest, f"{TEXT}?")
             return " | ".join([f"{TEXT}?", *calls])
-        self._define_calls(several=True)
-        rules.define(self._rest, f"{TEXT}?", f"{self._text_to_call()} {self._call_or_word()}")
+        self._define_free_rest()
         return self._rest
 
     def calls_or(self, answer: str | None, several: bool) -> str:
@@ -106,7 +105,7 @@ class _Writer:
         opening = layout.opening + layout.before_name
         # What looked like the end of a tagged call may be part of a value, and a header may begin another call.
         if self._format.is_tagged or self._format is CHANNEL:
-            rules.define(self._rest, f"{TEXT}?", f"{self._text_to_call()} {self._call_or_word()}")
+            self._define_free_rest()
         else:
             again = [f"{lexeme(GAP + opening)} {self._call}"] if several and self._format.opening else []
             rules.define(self._rest, f"{BLANK}?", *again)
@@ -129,6 +128,10 @@ class _Writer:
     def _define_calls(self, several: bool) -> None:
         calls = [f"{lexeme(self._name(name))} {self._arguments(each, several)}" for name, each in self._tools.items()]
         self.rules.define(self._call, *calls)
+
+    def _define_free_rest(self) -> None:
+        """Any text, in which a call that begins is held to its schema."""
+        self.rules.define(self._rest, f"{TEXT}?", f"{self._text_to_call()} {self._call_or_word()}")
 
     def _arguments(self, members: Members, several: bool) -> str:
         """The rule for all that follows the start of a call's arguments, to the end of the reply."""

@@ -6,6 +6,8 @@ empty.
 
 import re
 
+from edgespec.chat.template.rendering import whole_characters
+
 ANY = "(?s:.*)"
 # A space, or a new line and its indent. With no bound, a model could go on with blank space for ever.
 GAP = r"(?: |\n{1,2}[ \t]{0,32})?"
@@ -13,7 +15,7 @@ GAP = r"(?: |\n{1,2}[ \t]{0,32})?"
 
 def lexeme(pattern: str) -> str:
     """A regular expression as Lark writes it."""
-    pattern = re.sub("[\ud800-\udfff]", "\ufffd", pattern)  # half a character, as the prompt shows it
+    pattern = whole_characters(pattern)  # as the prompt shows it
     printable = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029/]", lambda found: f"\\x{{{ord(found[0]):x}}}", pattern)
     return f"/{printable}/"
 

@@ -93,9 +93,8 @@ class Layout:
         return text.removeprefix(opening).removesuffix(closing) if is_wrapped else text
 
     def _pattern(self, piece: str) -> str:
-        spaced = re.sub(
-            r'(?<=\{)(?=")|(?<=\})(?=[$}])|(?<=")(?=:)', " ", piece
-        )  # JSON may be laid out over several lines
+        # JSON may be laid out over several lines.
+        spaced = re.sub(r'(?<=\{)(?=")|(?<=\})(?=[$}])|(?<=")(?=:)', " ", piece)
         spaced = spaced.replace(" $id_field", "$id_field ")
         parts = re.findall(r"\$\w+|\s+|[^$\s]+", spaced)
         return "".join(self.gap if part.isspace() else _VARYING.get(part) or literal(part) for part in parts)
