@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgespec import limits
-from edgespec.chat.formats.text_files import decode_text, read_bytes, too_big
+from edgespec.chat.formats.text_files import NOT_TEXT, decode_text, read_bytes, too_big
 from edgespec.errors import InputError
 
 _PDF_BYTES = 2**30  # most of a large PDF is pictures, so a caller's limit is for its text
 _PDF_HEADER_BYTES = 1024  # readers let a header begin anywhere within these
 _OPENING = re.compile(r"(?:\A|\n\n)Attached file: (.+)\n(`{3,})\n")
-_NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Attachment:
             raise too_big(name, limit)
         else:
             text = decode_text(data, name)
-        one_line = " ".join(_NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", Path(name).name).split())
+        one_line = " ".join(NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", Path(name).name).split())
         return cls(one_line or "file", text)
 
     @staticmethod

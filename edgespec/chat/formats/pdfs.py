@@ -2,7 +2,6 @@
 
 import io
 import logging
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,11 +9,10 @@ import pypdf
 from pypdf.constants import AnnotationFlag, FieldDictionaryAttributes
 from pypdf.generic import BooleanObject, DictionaryObject, NullObject, StreamObject, create_string_object
 
-from edgespec.chat.formats.text_files import too_big
+from edgespec.chat.formats.text_files import NOT_TEXT, too_big
 from edgespec.errors import InputError
 from edgespec.notices import notice
 
-_NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 _FORM_HEADING = "Filled in on this page:"
 _PLAIN_CHECKS = ("yes", "on", "1")  # names of a box's checked state that say nothing more
 _Flags = FieldDictionaryAttributes.FfBits
@@ -29,7 +27,7 @@ def pdf_text(data: bytes, name: str, limit: int) -> str:
     try:
         reader = pypdf.PdfReader(io.BytesIO(data))
         for page in reader.pages:
-            pages.append(_NOT_TEXT.sub("", _page_text(page)).strip())
+            pages.append(NOT_TEXT.sub("", _page_text(page)).strip())
             size += len(pages[-1].encode())
             if size > limit:
                 break

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 from typing import IO
 
@@ -21,6 +22,7 @@ _GUESSED = {
     "cp949": "EUC-KR",
     "big5hkscs": "Big5",
 } | {f"utf-{n}-{end}": f"UTF-{n}" for n in (16, 32) for end in ("le", "be")}
+NOT_TEXT = re.compile("[\x00\ud800-\udfff]")  # NUL, and half a character
 
 
 def read_text(path: str | os.PathLike[str], *, limit: int = limits.PROMPT_BYTES) -> str:
