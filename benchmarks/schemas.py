@@ -22,7 +22,7 @@ from benchmarks.scheduler import LARGE, SMALL
 from benchmarks.sessions import timed
 from edgespec.models.loading.progress import ignore
 from edgespec.models.model import Model, load_model
-from edgespec.session.grammars import compiled_for
+from edgespec.session.grammars import answer_check, compiled_for
 from edgespec.session.request import raw_request
 from edgespec.session.sampler import Sampler
 
@@ -88,7 +88,9 @@ def replay(options: argparse.Namespace) -> None:
         except edgespec.InputError:
             counts["schemas refused"] += 1
             continue
+        check = answer_check(request.settings)
         counts["schemas"] += 1
+        counts["schemas checked at the end"] += check is not None
         for test in case.get("tests", ()):
             tokens = [
                 *model.tokenizer.encode(json.dumps(test["data"], ensure_ascii=False)),
@@ -98,8 +100,9 @@ def replay(options: argparse.Namespace) -> None:
                 ours = _legal_with_drafts(Sampler(model, request), model, tokens, choice)
                 counts["instances"] += 1
                 counts["as a fresh matcher"] += ours == _legal(model, request.answer_grammar, tokens)
-                counts["as recorded"] += (ours == len(tokens)) == test["valid"]
-                counts["invalid, yet accepted"] += ours == len(tokens) and not test["valid"]
+                accepted = ours == len(tokens) and not (check and check.mismatch(json.dumps(test["data"])))
+                counts["as recorded"] += accepted == test["valid"]
+                counts["invalid, yet accepted"] += accepted and not test["valid"]
     print(", ".join(f"{name}: {count:,}" for name, count in counts.items()))
 
 
