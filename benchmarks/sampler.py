@@ -65,7 +65,9 @@ def share_of_round(session: edgespec.Session, settings: dict) -> list[str]:
         return result
 
     with (
-        patch.multiple("edgespec.session.round.judging", sample=partial(timed, sample), verify=partial(timed, verify)),
+        patch.multiple(
+            "edgespec.session.round.verifying", sample=partial(timed, sample), verify=partial(timed, verify)
+        ),
         patch("edgespec.session.round.drafting.sample", partial(timed, sample)),
     ):
         stats = session.chat().send(PROMPT, max_tokens=96, draft_tokens=4, seed=1, **settings).stats

@@ -24,7 +24,7 @@ _PUBLIC = {
     "models.catalogue.search": ("search_models",),
     "session.settings": ("Settings",),
     "session.results": ("Activity", "Beam", "Chunk", "Comparison", "DrafterStats", "Logprobs", "Reply", "Stats"),
-    "session.held.sequence": ("Checkpoint", "Sequence"),
+    "session.handles.sequence": ("Checkpoint", "Sequence"),
     "chat.messages": ("Conversation", "Message"),
     "chat.attachments": ("Attachment",),
     "chat.chat": ("Chat",),
@@ -78,7 +78,7 @@ if TYPE_CHECKING:
     from edgespec.models.loading.progress import Progress as Progress
     from edgespec.pictures import Picture as Picture
     from edgespec.server.server import Server as Server
-    from edgespec.session.held.sequence import Checkpoint as Checkpoint, Sequence as Sequence
+    from edgespec.session.handles.sequence import Checkpoint as Checkpoint, Sequence as Sequence
     from edgespec.session.results import (
         Activity as Activity,
         Beam as Beam,

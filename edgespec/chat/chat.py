@@ -23,7 +23,7 @@ from edgespec.interrupts import uninterrupted
 from edgespec.notices import notice
 from edgespec.pictures import Sources
 from edgespec.session.engine import Engine
-from edgespec.session.held.held_sequence import HeldSequence, Stream, restore
+from edgespec.session.handles.handle import SequenceHandle, Stream, restore
 from edgespec.session.results import Chunk, Comparison, Reply, Stats
 from edgespec.session.saving.sequence_file import save_state
 from edgespec.session.saving.state_file import read_state
@@ -39,7 +39,7 @@ class Chat:
         self._functions: dict[str, Function] = {}
         self._engine = engine
         self._conversation = conversation
-        self._sequence: HeldSequence | None = None
+        self._sequence: SequenceHandle | None = None
         self._said_of_view = ""
 
     @property
@@ -167,7 +167,7 @@ class Chat:
         sequence = self._live()
         named = self._conversation if self._conversation.model else replace(self._conversation, **self._origin)
         record = {"kind": "chat", "conversation": conversation_to_dict(named)}
-        save_state(path, record, sequence.idle("save") if sequence else None, caches=caches)
+        save_state(path, record, sequence.require_idle("save") if sequence else None, caches=caches)
 
     def use_caches(self, path: str | os.PathLike[str]) -> None:
         """Take a state file's caches. The next reply uses as much of them as agrees with the messages."""
@@ -197,7 +197,7 @@ class Chat:
             "control_vectors": model.control_vectors,
         }
 
-    def _live(self) -> HeldSequence | None:
+    def _live(self) -> SequenceHandle | None:
         return self._sequence if self._sequence and not self._sequence.closed else None
 
     def _check_pending(self, call_id: str) -> None:
@@ -257,7 +257,7 @@ class Chat:
         if sequence := self._live():
             sequence.begin(request)
         else:
-            sequence = self._sequence = HeldSequence(self._engine, self._engine.new_state(request))
+            sequence = self._sequence = SequenceHandle.start(self._engine, request)
         if (of_view := viewed.view_notice) not in ("", self._said_of_view):
             notice(of_view)
         self._said_of_view = of_view
@@ -267,7 +267,7 @@ class Chat:
             self._change(messages=(*messages, reply), date=viewed.date, **view, **self._origin)
             return sequence.open_stream(self._follow(sequence, cancel, begun.stats if begun else None))
 
-    def _follow(self, sequence: HeldSequence, cancel: Event | None, earlier: Stats | None) -> Stream:
+    def _follow(self, sequence: SequenceHandle, cancel: Event | None, earlier: Stats | None) -> Stream:
         """Keep the last message in step with the stream, however that ends."""
         begun, state = self.messages[-1], sequence.state
         try:

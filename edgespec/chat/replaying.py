@@ -7,13 +7,13 @@ from edgespec.chat.prompt_requests import fingerprint, next_request
 from edgespec.chat.tools.definitions import ToolChoice
 from edgespec.errors import UsageError
 from edgespec.session.engine import Engine
-from edgespec.session.held.comparing import compare
-from edgespec.session.held.held_sequence import HeldSequence
+from edgespec.session.handles.comparing import compare
+from edgespec.session.handles.handle import SequenceHandle
 from edgespec.session.results import Comparison, Reply
 
 
 def replay(
-    engine: Engine, before: Conversation, message: Message, live: HeldSequence | None, cancel: Event | None
+    engine: Engine, before: Conversation, message: Message, live: SequenceHandle | None, cancel: Event | None
 ) -> Comparison:
     """`message` is the reply to `before`. `live` is the chat's sequence, whose caches are copied and not changed."""
     if not (message.tokens and message.settings and message.stats and message.finish_reason):
@@ -34,7 +34,7 @@ def replay(
         seed=settings.seed or 0,
         stats=message.stats,
     )
-    sequence = live.fork() if live else HeldSequence(engine, engine.new_state(request))
+    sequence = live.fork() if live else SequenceHandle.start(engine, request)
     try:
         return compare(sequence, request, drafted, cancel)
     finally:

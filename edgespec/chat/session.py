@@ -22,9 +22,9 @@ from edgespec.models.loading.progress import Report, ignore
 from edgespec.models.model import Model, check_bits, load_model
 from edgespec.models.tokenizer import TooLongError
 from edgespec.session.engine import Engine
-from edgespec.session.held.beams import beam_search
-from edgespec.session.held.held_sequence import HeldSequence, restore
-from edgespec.session.held.sequence import Sequence, advance_sequences
+from edgespec.session.handles.beams import beam_search
+from edgespec.session.handles.handle import SequenceHandle, restore
+from edgespec.session.handles.sequence import Sequence, advance_sequences
 from edgespec.session.recommended import recommended_settings
 from edgespec.session.request import RawPrompt, Request, check_ids, raw_request
 from edgespec.session.results import Activity, Beam, Chunk, Reply
@@ -211,7 +211,7 @@ class Session:
     def sequence(self, prompt: RawPrompt, **settings: Any) -> Sequence:
         """A sequence that continues text or token ids, with no chat template."""
         request = raw_request(self._model, prompt, Settings().replace(**settings))
-        return Sequence(HeldSequence(self._engine, self._engine.new_state(request)))
+        return Sequence(SequenceHandle.start(self._engine, request))
 
     def resume_sequence(self, path: str | os.PathLike[str]) -> Sequence:
         file = read_state(path)

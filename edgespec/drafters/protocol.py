@@ -27,6 +27,7 @@ class Context:
     cache: Cache  # the target's, to be read only
     prompt: Prompt = NO_PROMPT  # the spans of the first tokens, for a drafter that must tell embeddings from text
     prediction: Sequence[int] = ()  # text that the caller expects the reply to resemble
+    scope: str = ""  # sequences of different scopes must learn nothing of each other's text
 
 
 class DraftWriter(Protocol):

@@ -15,8 +15,7 @@ from edgespec.session.results import Chunk
 from edgespec.session.round.choosing import Choice, batch_of, choose, drafts_of
 from edgespec.session.round.committing import Commit, chunks_of, commit
 from edgespec.session.round.drafting import EMPTY, Draft, accept
-from edgespec.session.round.judging import Judgement, Scores, judge, score
-from edgespec.session.round.trial import PromptChunk, Trial, run_target, undo
+from edgespec.session.round.verifying import Judgement, PromptChunk, Scores, VerifyPass, judge, run_target, score, undo
 from edgespec.session.state import SequenceState
 
 Results = dict[SequenceState, list[Chunk] | Exception]
@@ -25,12 +24,12 @@ _TIDY_EVERY = 256  # rounds between returning MLX's spare buffers, which otherwi
 
 
 @dataclass(frozen=True, eq=False)
-class Flight:
+class PendingRound:
     """A round that the device is working on."""
 
     states: list[SequenceState]
     choice: Choice
-    trial: Trial
+    verify_pass: VerifyPass
     scores: Scores
     judgement: Judgement
     watch: Stopwatch
@@ -43,7 +42,7 @@ class Decoder:
     def __init__(self, model: Model) -> None:
         self.pacer = Pacer(model.identity, pads=model.runner.pads)
         self._clock = Clock(self.pacer, cheap_sync=model.backend.cheap_sync)
-        self._next: Flight | None = None
+        self._next: PendingRound | None = None
         self._rounds = 0
 
     def advance(self, states: list[SequenceState], chunks: Sequence[PromptChunk] = ()) -> Results:
@@ -57,7 +56,7 @@ class Decoder:
             return self._prefill(chunks)
         flight, self._next = self._next, None
         flight = self._resumed(flight) if flight else self._launch(states, chunks)
-        with self._undoing(flight.trial):
+        with self._undoing(flight.verify_pass):
             if self._may_queue(flight):
                 self._next = self._queue_after(flight)
             results = self._land(flight, flight.judgement.sync())
@@ -70,8 +69,8 @@ class Decoder:
         """Undo the round in flight, so that every cache agrees with its tokens."""
         if self._next:
             flight, self._next = self._next, None
-            undo(flight.trial)
-            for state, draft in zip(flight.states, flight.trial.drafts, strict=True):
+            undo(flight.verify_pass)
+            for state, draft in zip(flight.states, flight.verify_pass.drafts, strict=True):
                 accept(state, draft, 0)
 
     def draft_for(self, state: SequenceState) -> Draft:
@@ -80,23 +79,23 @@ class Decoder:
         with _cutting_back([state]):
             return drafts_of(choose(self.pacer, [state]), [state])[0]
 
-    def try_draft(self, state: SequenceState, draft: Draft) -> tuple[Flight, Verdict]:
+    def try_draft(self, state: SequenceState, draft: Draft) -> tuple[PendingRound, Verdict]:
         """The first half of a round that is taken by hand."""
         self.settle()
         flight = self._run([state], Choice(batch_of([state])), [draft], (), Stopwatch())
-        with self._undoing(flight.trial):
+        with self._undoing(flight.verify_pass):
             return flight, flight.judgement.sync()[0]
 
-    def finish(self, flight: Flight, verdict: Verdict) -> Results:
+    def finish(self, flight: PendingRound, verdict: Verdict) -> Results:
         """Its second half. The caller's time falls into such a round, so the pacer learns no cost from it."""
         self.settle()
         flight.watch.lap("away")
-        with self._undoing(flight.trial):
+        with self._undoing(flight.verify_pass):
             return self._land(flight, [verdict], by_hand=True)
 
     # A round
 
-    def _launch(self, states: list[SequenceState], chunks: Sequence[PromptChunk] = ()) -> Flight:
+    def _launch(self, states: list[SequenceState], chunks: Sequence[PromptChunk] = ()) -> PendingRound:
         watch = Stopwatch()
         with _cutting_back(states):
             choice = choose(self.pacer, states)
@@ -114,25 +113,28 @@ class Decoder:
         chunks: Sequence[PromptChunk],
         watch: Stopwatch,
         anchors: mx.array | None = None,
-    ) -> Flight:
+    ) -> PendingRound:
         ahead = 0 if anchors is None else 1
-        trial = run_target(states, drafts, chunks, anchors)
-        with self._undoing(trial):
-            scores = score(trial, ahead)
-            judgement = judge(trial, scores)
+        verify_pass = run_target(states, drafts, chunks, anchors)
+        with self._undoing(verify_pass):
+            scores = score(verify_pass, ahead)
+            judgement = judge(verify_pass, scores)
             watch.lap("build")
-            watch.launch(trial.logits, judgement.array)
-        return Flight(states, choice, trial, scores, judgement, watch, queued=bool(ahead))
+            watch.launch(verify_pass.logits, judgement.array)
+        return PendingRound(states, choice, verify_pass, scores, judgement, watch, queued=bool(ahead))
 
-    def _land(self, flight: Flight, verdicts: Sequence[Verdict], *, by_hand: bool = False) -> Results:
-        trial, watch = flight.trial, flight.watch
+    def _land(self, flight: PendingRound, verdicts: Sequence[Verdict], *, by_hand: bool = False) -> Results:
+        verify_pass, watch = flight.verify_pass, flight.watch
         circumstances = Circumstances(
-            atypical=by_hand or bool(trial.prefilling), queued=flight.queued, queued_next=bool(self._next)
+            atypical=by_hand or bool(verify_pass.prefilling), queued=flight.queued, queued_next=bool(self._next)
         )
-        results = self._commit_chunks(trial, watch)
+        results = self._commit_chunks(verify_pass, watch)
         if any(verdict.tokens[-1] < 0 for verdict in verdicts):
             self.settle()
-        ends = [commit(*each, flight.scores) for each in zip(trial.decoding, trial.drafts, verdicts, strict=True)]
+        ends = [
+            commit(*each, flight.scores)
+            for each in zip(verify_pass.decoding, verify_pass.drafts, verdicts, strict=True)
+        ]
         watch.lap("commit")
         self._clock.record(watch, flight.choice, [end for end in ends if isinstance(end, Commit)], circumstances)
         for state, end in zip(flight.states, ends, strict=True):
@@ -148,55 +150,55 @@ class Decoder:
 
     def _prefill(self, chunks: Sequence[PromptChunk]) -> Results:
         watch = Stopwatch()
-        trial = run_target([], [], chunks)
-        with self._undoing(trial):
-            return self._commit_chunks(trial, watch)
+        verify_pass = run_target([], [], chunks)
+        with self._undoing(verify_pass):
+            return self._commit_chunks(verify_pass, watch)
 
-    def _commit_chunks(self, trial: Trial, watch: Stopwatch) -> Results:
-        if trial.prefilling:
-            mx.eval([(part.state.caches.target.arrays(), part.features) for part in trial.prefilling])
+    def _commit_chunks(self, verify_pass: VerifyPass, watch: Stopwatch) -> Results:
+        if verify_pass.prefilling:
+            mx.eval([(part.state.caches.target.arrays(), part.features) for part in verify_pass.prefilling])
             mx.clear_cache()
         watch.lap("target")
-        rows = sum(part.tokens.size for part in trial.prefilling)
+        rows = sum(part.tokens.size for part in verify_pass.prefilling)
         self.pacer.observe_prefill(rows, watch.now - watch.began)
-        for part in trial.prefilling:
+        for part in verify_pass.prefilling:
             part.state.commit_prompt_rows(part.mark, part.features)
-            part.state.tally.add_prefill(part.tokens.size, (watch.now - watch.began) * part.tokens.size / rows)
-        return {part.state: [part.state.chunk()] for part in trial.prefilling}
+            part.state.recorder.add_prefill(part.tokens.size, (watch.now - watch.began) * part.tokens.size / rows)
+        return {part.state: [part.state.chunk()] for part in verify_pass.prefilling}
 
     # Keeping a GPU busy
 
-    def _may_queue(self, flight: Flight) -> bool:
+    def _may_queue(self, flight: PendingRound) -> bool:
         """A plain step needs only the last token, which the device has, so it need not wait for the host."""
-        choice, trial = flight.choice, flight.trial
-        if self._clock.due or not choice.plain or choice.measures_plain or trial.prefilling:
+        choice, verify_pass = flight.choice, flight.verify_pass
+        if self._clock.due or not choice.plain or choice.measures_plain or verify_pass.prefilling:
             return False
         return all(state.writer.budget > 1 and not state.sampler.needs_sync for state in flight.states)
 
-    def _queue_after(self, flight: Flight) -> Flight:
+    def _queue_after(self, flight: PendingRound) -> PendingRound:
         states, anchors = flight.states, mx.maximum(flight.judgement.array, 0)
         return self._run(states, Choice(flight.choice.batch), [EMPTY] * len(states), (), Stopwatch(), anchors)
 
-    def _resumed(self, flight: Flight) -> Flight:
+    def _resumed(self, flight: PendingRound) -> PendingRound:
         flight.watch.lap("away")
         if not flight.queued:
             return flight
         # This step is already plain. A draft that is wanted now only keeps the next one from being queued.
-        with self._undoing(flight.trial):
+        with self._undoing(flight.verify_pass):
             choice = choose(self.pacer, flight.states)
             for state, copy in choice.copies.items():
                 accept(state, copy, 0)
         return replace(flight, choice=choice)
 
     @contextlib.contextmanager
-    def _undoing(self, trial: Trial) -> Iterator[None]:
-        """After an error in the block, the sequences are as they were before the trial."""
-        with _cutting_back([part.state for part in (*trial.decoding, *trial.prefilling)]):
+    def _undoing(self, verify_pass: VerifyPass) -> Iterator[None]:
+        """After an error in the block, the sequences are as they were before the verify_pass."""
+        with _cutting_back([part.state for part in (*verify_pass.decoding, *verify_pass.prefilling)]):
             try:
                 yield
             except BaseException:
                 self._next = None
-                undo(trial)
+                undo(verify_pass)
                 raise
 
 

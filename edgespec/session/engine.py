@@ -34,7 +34,7 @@ _HANDOVER = threading.Lock()
 class Holder(Protocol):
     """A chat or a `Sequence`, which keeps a state from one reply to the next."""
 
-    def idle(self, action: str) -> SequenceState: ...
+    def require_idle(self, action: str) -> SequenceState: ...
 
     def close(self) -> None: ...
 
@@ -149,7 +149,7 @@ class Engine:
     def set_draft(self, draft: DraftChoice, bits: int | None, progress: Report) -> None:
         self.check_thread()
         for holder in self._holders:
-            holder.idle("change drafters")
+            holder.require_idle("change drafters")
         with mlx_random_kept():
             drafters = load_drafters(draft, self.model, bits, progress)
         if self.scheduler.drafters:

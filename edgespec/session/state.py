@@ -13,7 +13,7 @@ from edgespec.models.prompt import shared_length
 from edgespec.models.protocols import Mark, Rows
 from edgespec.session.caches import Caches
 from edgespec.session.output.parser import Parsed
-from edgespec.session.output.tally import Tally
+from edgespec.session.output.recorder import StatsRecorder
 from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.request import Request
 from edgespec.session.results import Chunk, Logprobs, Reply, Stats
@@ -49,7 +49,7 @@ class SequenceState:
 
     @property
     def reply(self) -> Reply:
-        return self.writer.reply(self.tally.stats)
+        return self.writer.reply(self.recorder.stats)
 
     @property
     def content(self) -> Sequence[int]:
@@ -71,9 +71,9 @@ class SequenceState:
         """A chunk that brings no token."""
         return Chunk(
             **vars(parsed or Parsed()),
-            seconds=time.perf_counter() - self.tally.requested,
-            stats=self.tally.stats,
-            prompt_read=min(self.caches.length + 1, self.tally.stats.prompt_tokens),
+            seconds=time.perf_counter() - self.recorder.requested,
+            stats=self.recorder.stats,
+            prompt_read=min(self.caches.length + 1, self.recorder.stats.prompt_tokens),
             reply=self.reply if self.finished else None,
         )
 
@@ -179,7 +179,7 @@ class SequenceState:
     def fork(self) -> "SequenceState":
         fork = copy.copy(self)
         fork.tokens, fork.caches, fork._waypoints = self.tokens.copy(), self.caches.fork(), self._waypoints.copy()
-        fork.writer, fork.sampler, fork.tally = self.writer.fork(), self.sampler.fork(), self.tally.fork()
+        fork.writer, fork.sampler, fork.recorder = self.writer.fork(), self.sampler.fork(), self.recorder.fork()
         fork._round_start = None
         return fork
 
@@ -189,7 +189,7 @@ class SequenceState:
         parts = ReplyWriter(model, request), Sampler(model, request), self._predicted(request)
         self.writer, self.sampler, self._prediction = parts
         self.tokens = list(request.prompt.tokens)
-        self.tally = Tally(opening_stats(model, request), requested)
+        self.recorder = StatsRecorder(opening_stats(model, request), requested)
         self._waypoints: set[int] = set()
         for length in (*request.waypoints, *range(_MARK_EVERY, len(self.tokens), _MARK_EVERY), len(self.tokens) - 1):
             self.add_waypoint(length)
@@ -203,12 +203,12 @@ class SequenceState:
         return tuple(self.model.tokenizer.encode(text)) if text else ()
 
     def _found_cached(self, rows: int) -> None:
-        self.tally.add_cached(rows)
+        self.recorder.add_cached(rows)
         if self.caches.length in self._waypoints:
             self.caches.mark()
 
     def _shorten_to(self, writer: ReplyWriter) -> None:
-        self.writer, self.tally = writer, self.tally.up_to(len(writer.tokens))
+        self.writer, self.recorder = writer, self.recorder.up_to(len(writer.tokens))
         self.sampler.rewind(len(writer.tokens))
         del self.tokens[len(self.request.prompt) + len(writer.tokens) :]
 

@@ -15,7 +15,7 @@ import edgespec
 from edgespec.models.model import load_model
 from edgespec.models.protocols import Mark, Output
 from edgespec.session.pacing.pacer import Batch, Pacer
-from edgespec.session.round.judging import Judgement
+from edgespec.session.round.verifying import Judgement
 from tests.doubles import Knowing
 
 # The time of a pass by its rows, as a multiple of one row's. The Apple curves join published figures for 1 and 8 rows.

@@ -113,7 +113,7 @@ def test_a_proposal_that_fails_leaves_no_trace_on_any_sequence(tiny, either_back
     session = edgespec.load(tiny("qwen3_5"), draft="none")
     sequence, other = begun(session), begun(session)
     sequence.propose([1, 2])
-    for place in ("round.judging.sample", "pacing.clock.Clock.record"):
+    for place in ("round.verifying.sample", "pacing.clock.Clock.record"):
         session.advance([other])  # which may queue a step
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(f"edgespec.session.{place}", lambda *args, **options: 1 / 0)
@@ -161,7 +161,7 @@ def test_a_draft_may_have_64_tokens_and_no_more(session):
     assert [chunk.token for chunk in sequence.accept()] == plain[:65]
 
 
-@pytest.mark.parametrize("place", ["round.judging.sample", "pacing.clock.Clock.record", "sampler.Sampler.advance"])
+@pytest.mark.parametrize("place", ["round.verifying.sample", "pacing.clock.Clock.record", "sampler.Sampler.advance"])
 @pytest.mark.parametrize("draft_tokens", [0, 3])
 def test_a_round_that_fails_leaves_no_trace(tiny, either_backend, monkeypatch, place, draft_tokens):
     session = edgespec.load(tiny("qwen3_5"), draft=tiny("qwen3_5"))
@@ -192,9 +192,9 @@ def test_sequences_join_and_leave_a_round_without_changing_each_other(tiny, eith
     alone = [session.sequence(prompt, **settings).run().tokens for prompt, settings in requests]
     calls = []
     for name in ("sample", "verify"):
-        real = getattr(edgespec.session.round.judging, name)
+        real = getattr(edgespec.session.round.verifying, name)
         monkeypatch.setattr(
-            edgespec.session.round.judging, name, lambda *a, real=real, **k: calls.append(real) or real(*a, **k)
+            edgespec.session.round.verifying, name, lambda *a, real=real, **k: calls.append(real) or real(*a, **k)
         )
     sequences = [session.sequence(prompt, **settings) for prompt, settings in requests]
     for round_ in range(40):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from edgespec.chat.messages import Message
 from edgespec.chat.tools.functions import Function, run
 from edgespec.notices import notice
-from edgespec.session.held.held_sequence import Stream
+from edgespec.session.handles.handle import Stream
 
 if TYPE_CHECKING:
     from edgespec.chat.chat import Chat

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from edgespec.models.prompt import shared_length
-from edgespec.session.output.tally import Round
+from edgespec.session.output.recorder import Round
 from edgespec.session.pacing.pacer import Outcome, Pacer
 from edgespec.session.pacing.reasons import pacing_of
 from edgespec.session.round.choosing import Choice
@@ -115,7 +115,7 @@ class Clock:
         self._untimed = 0 if watch.waits or (certain and not by_network) else self._untimed + 1
         pacer.charge(outcomes, batch, choice.network, charged)
         for commit in commits:
-            commit.state.tally.add(self._share(commit, choice, watch, drafting, passing, len(commits)))
+            commit.state.recorder.add(self._share(commit, choice, watch, drafting, passing, len(commits)))
 
     def _observe_pass(
         self,
@@ -163,7 +163,7 @@ class Clock:
         )
 
     def _pacing(self, state: SequenceState, choice: Choice) -> str:
-        stats = state.tally.stats
+        stats = state.recorder.stats
         if stats.rounds % _EXPLAIN_EVERY and not state.finished:
             return stats.pacing
         return pacing_of(self._pacer, choice.batch, state.caches.drafters, state.settings.draft_tokens)

@@ -49,7 +49,7 @@ class Batch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prospect:
+class DraftOutlook:
     """What a network has to gain for a mean sequence."""
 
     free_speed: float  # what it can have in this round from free drafts alone
@@ -120,18 +120,18 @@ class Pacer:
         )
 
     def pick(
-        self, plans: Mapping[str, Plan], backlogs: Mapping[str, float], batch: Batch, prospect: Prospect
+        self, plans: Mapping[str, Plan], backlogs: Mapping[str, float], batch: Batch, outlook: DraftOutlook
     ) -> tuple[str | None, bool]:
         """The network that drafts in this round, if any, and whether that is a probe of one that is not in use."""
-        choice, fastest = None, prospect.free_speed
-        self._free_speeds.append(prospect.free_speed)
+        choice, fastest = None, outlook.free_speed
+        self._free_speeds.append(outlook.free_speed)
         for name, plan in plans.items():
             history = plan.history
             backlog_cost = self._backlog_cost(history, backlogs[name], batch)
             history.allow(_probe_share(plan))
             if history.can_spend(backlog_cost + plan.drafting[1] + plan.verifying[1]):
                 return name, True
-            repays = backlogs[name] <= _USUAL_BACKLOG or self._repays(history, backlog_cost, prospect)
+            repays = backlogs[name] <= _USUAL_BACKLOG or self._repays(history, backlog_cost, outlook)
             if repays and plan.drafting[1] < _COSTLY_ROW and self._doubts_costs(batch):
                 return name, True
             gains = plan.can_pay and (not history.parked or (history.may_be_unlucky and plan.best()[1] >= _CLEAR_GAIN))
@@ -223,15 +223,15 @@ class Pacer:
         seconds = history.seconds_per_row or history.size * self._prefill_row_seconds
         return rows * (seconds * self._tokens_per_second(batch) or history.size * ASSUMED_ROW)
 
-    def _repays(self, history: History, backlog_cost: float, prospect: Prospect) -> bool:
+    def _repays(self, history: History, backlog_cost: float, outlook: DraftOutlook) -> bool:
         """A costly backlog waits for as long as it would take, which shows whether the reply is short, or is copied."""
-        if backlog_cost > max(prospect.generated, _SMALL_BACKLOG_COST):
+        if backlog_cost > max(outlook.generated, _SMALL_BACKLOG_COST):
             return False
         # In a round's time, free drafts give `free` tokens, which the network would give in free / speed of that time.
-        recent = list(self._free_speeds)[-max(1, int(prospect.generated)) :]
+        recent = list(self._free_speeds)[-max(1, int(outlook.generated)) :]
         speed = min(history.speed, _MOST_PROMISED)
         saved_per_token = sum(max(0.0, 1 - free / speed) for free in recent) / sum(recent)
-        return backlog_cost <= prospect.horizon * max(saved_per_token / _BACKLOG_MARGIN, _LEAST_SAVING)
+        return backlog_cost <= outlook.horizon * max(saved_per_token / _BACKLOG_MARGIN, _LEAST_SAVING)
 
     def _tokens_per_second(self, batch: Batch) -> float:
         return batch.sequences / self.costs.plain_seconds if self.costs.plain_seconds else 0.0

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from edgespec import limits
-from edgespec.session.pacing.pacer import FORCED, Batch, Pacer, Prospect
+from edgespec.session.pacing.pacer import FORCED, Batch, DraftOutlook, Pacer
 from edgespec.session.pacing.plan import Plan
-from edgespec.session.round.drafting import EMPTY, Draft, Order, accept, given_draft, write_drafts
+from edgespec.session.round.drafting import EMPTY, Draft, DraftRequest, accept, given_draft, write_drafts
 from edgespec.session.state import SequenceState
 
 _SURE_ENOUGH = 0.6  # with a fixed length, a free draft this confident is preferred to a network's
@@ -19,7 +19,7 @@ class Choice:
     batch: Batch
     copies: dict[SequenceState, Draft] = field(default_factory=dict)  # the free drafts that were chosen
     network: str | None = None
-    orders: Sequence[Order] = ()  # the network's, not yet written
+    orders: Sequence[DraftRequest] = ()  # the network's, not yet written
     offers: Sequence[tuple[SequenceState, Draft]] = ()  # every free draft, since those not chosen can be judged too
     measures_plain: bool = False
 
@@ -47,7 +47,7 @@ def choose(pacer: Pacer, states: Sequence[SequenceState]) -> Choice:
     unsure = [state for state in rooms if state not in paced and not _is_sure(copies.get(state))]
     if unsure and (networks := _networks(unsure[0])):
         network = network or max(networks, key=lambda name: pacer.histories[name].speed)
-        orders += [Order(state, min(rooms[state], state.caches.drafters[network].longest)) for state in unsure]
+        orders += [DraftRequest(state, min(rooms[state], state.caches.drafters[network].longest)) for state in unsure]
     for order in orders:
         copies.pop(order.state, None)
     for state, offer in offers:
@@ -92,7 +92,7 @@ def _free_drafts(rooms: dict[SequenceState, int]) -> list[tuple[SequenceState, D
             offers.append((state, given_draft(FORCED, state, forced, room)))
         for name, drafter in state.caches.drafters.items():
             if drafter.free:
-                (draft,) = write_drafts(name, [Order(state, min(room, drafter.longest))])
+                (draft,) = write_drafts(name, [DraftRequest(state, min(room, drafter.longest))])
                 offers.append((state, draft))
     kept = []
     for state, draft in offers:
@@ -133,7 +133,7 @@ def _is_sure(draft: Draft | None) -> bool:
 
 def _paced_orders(
     pacer: Pacer, batch: Batch, rooms: dict[SequenceState, int], speeds: dict[SequenceState, float]
-) -> tuple[str | None, list[Order]]:
+) -> tuple[str | None, list[DraftRequest]]:
     """The network that the pacer picks, for the sequences on which it should beat their free drafts."""
     states = list(rooms)
     if not states or not (networks := _networks(states[0])):
@@ -143,17 +143,19 @@ def _paced_orders(
         most = min(max(rooms.values()), states[0].caches.drafters[name].longest)
         plans[name] = pacer.plan(name, batch, drafting=len(states), most=most, free=False)
         backlogs[name] = fmean(state.caches.drafts[name].backlog(state.context(name)) for state in states)
-    prospect = Prospect(
+    outlook = DraftOutlook(
         free_speed=min(speeds.get(state, 1.0) for state in states),
         generated=fmean(len(state.writer.tokens) for state in states),
         horizon=fmean(min(state.writer.budget, max(_LEAST_HORIZON, 2 * len(state.writer.tokens))) for state in states),
     )
-    network, is_probe = pacer.pick(plans, backlogs, batch, prospect)
+    network, is_probe = pacer.pick(plans, backlogs, batch, outlook)
     if network is None:
         return None, []
     plan = plans[network]
     served = [state for state in states if is_probe or speeds.get(state, 1.0) <= plan.history.speed]
-    return network, [Order(state, min(rooms[state], _length_to_order(state, plan)), plan, is_probe) for state in served]
+    return network, [
+        DraftRequest(state, min(rooms[state], _length_to_order(state, plan)), plan, is_probe) for state in served
+    ]
 
 
 def _length_to_order(state: SequenceState, plan: Plan) -> int:

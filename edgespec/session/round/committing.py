@@ -9,8 +9,7 @@ from edgespec.session.grammars import answer_check
 from edgespec.session.output.parser import Parsed
 from edgespec.session.results import TARGET, Chunk, Logprobs
 from edgespec.session.round.drafting import Draft, accept
-from edgespec.session.round.judging import Scores, logprobs_of
-from edgespec.session.round.trial import Part
+from edgespec.session.round.verifying import Part, Scores, logprobs_of
 from edgespec.session.state import SequenceState
 
 
@@ -68,12 +67,12 @@ def _mismatch(state: SequenceState, tokens: list[int]) -> InputError | None:
             writer.add(token)
     if writer.finish_reason != "eos" or writer.begun.tool_calls:
         return None
-    return check.mismatch(writer.begun.text + writer.reply(state.tally.stats).text)
+    return check.mismatch(writer.begun.text + writer.reply(state.recorder.stats).text)
 
 
 def chunks_of(done: Commit, ended: float) -> list[Chunk]:
     """A chunk for each token of a round that ended at that time."""
-    state, stats = done.state, done.state.tally.stats
+    state, stats = done.state, done.state.recorder.stats
     return [
         Chunk(
             token=done.tokens[position],
@@ -82,7 +81,7 @@ def chunks_of(done: Commit, ended: float) -> list[Chunk]:
             tool_calls=parsed.tool_calls,
             logprobs=done.logprobs[position],
             source=done.draft.source if position < done.accepted else TARGET,
-            seconds=ended - state.tally.requested,
+            seconds=ended - state.recorder.requested,
             stats=stats,
             prompt_read=stats.prompt_tokens,
             reply=state.reply if state.finished and position == len(done.tokens) - 1 else None,

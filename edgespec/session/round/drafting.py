@@ -39,7 +39,7 @@ EMPTY = Draft()
 
 
 @dataclass(frozen=True)
-class Order:
+class DraftRequest:
     """A sequence's call for a draft of up to `most` tokens. With a plan, the draft ends where it stops paying."""
 
     state: SequenceState
@@ -48,7 +48,7 @@ class Order:
     is_probe: bool = False  # then a token is verified even if its row seems too costly, so that the row is timed again
 
 
-def write_drafts(name: str, orders: Sequence[Order]) -> list[Draft]:
+def write_drafts(name: str, orders: Sequence[DraftRequest]) -> list[Draft]:
     """Have one drafter propose for all the orders. Each draft must later be settled, by `accept`."""
     drafter = orders[0].state.caches.drafters[name]
     states = [order.state.caches.drafts[name] for order in orders]
@@ -65,7 +65,7 @@ def write_drafts(name: str, orders: Sequence[Order]) -> list[Draft]:
 
 def given_draft(source: str, state: SequenceState, tokens: Sequence[int], most: int) -> Draft:
     """A draft of tokens that came from no drafter, up to the first banned one."""
-    writer = SamplingWriter(Order(state, most))
+    writer = SamplingWriter(DraftRequest(state, most))
     writer.copy(tokens, [1.0] * len(tokens))
     return writer.draft(source, 0)
 
@@ -79,7 +79,7 @@ def accept(state: SequenceState, draft: Draft, count: int) -> None:
 class SamplingWriter:
     """The `DraftWriter` that draws as the target will: with the sequence's processors, filters and keyed noise."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: DraftRequest) -> None:
         self._state, self._plan, self._is_probe = order.state, order.plan, order.is_probe
         self.room = order.most
         self._tokens = NO_TOKENS

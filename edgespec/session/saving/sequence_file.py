@@ -87,8 +87,8 @@ def load_state(
             state.append(token, its_logprobs)
     if saved["tokenizer"] == model.tokenizer.identity and _load_target(file, state):
         _load_extras(file, state)
-    state.tally.add_resumed(len(state.writer.tokens))
-    state.tally.add_cached(state.caches.length)
+    state.recorder.add_resumed(len(state.writer.tokens))
+    state.recorder.add_cached(state.caches.length)
     return state
 
 

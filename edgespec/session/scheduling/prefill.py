@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Container, Sequence
 
 from edgespec.session.decoder import Results
-from edgespec.session.round.trial import PromptChunk
+from edgespec.session.round.verifying import PromptChunk
 from edgespec.session.scheduling.prefix_cache import LEAST_GAIN, PrefixCache, shareable_rows, shared_at_least
 from edgespec.session.state import SequenceState
 
@@ -46,7 +46,7 @@ def encode_pictures(prefilling: Sequence[SequenceState]) -> Results:
         began = time.perf_counter()
         try:
             if not state.request.prompt.prepare(state.caches.length):
-                state.tally.add_prefill(0, time.perf_counter() - began)
+                state.recorder.add_prefill(0, time.perf_counter() - began)
                 waiting[state] = [state.chunk()]
         except Exception as error:
             waiting[state] = error

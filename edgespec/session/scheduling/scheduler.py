@@ -16,7 +16,7 @@ from edgespec.session.decoder import Decoder, Results
 from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.request import Request
 from edgespec.session.results import Activity, Chunk
-from edgespec.session.round.trial import PromptChunk
+from edgespec.session.round.verifying import PromptChunk
 from edgespec.session.scheduling.jobs import Ticket
 from edgespec.session.scheduling.prefill import encode_pictures, next_chunks, share_prefixes
 from edgespec.session.scheduling.prefix_cache import PrefixCache
@@ -66,7 +66,7 @@ class Scheduler:
         """One round for the submitted requests and for `held`, whose results are returned."""
         self.drop_cancelled()
         self._admit()
-        states = sorted([*held, *self._running], key=lambda state: state.tally.requested)
+        states = sorted([*held, *self._running], key=lambda state: state.recorder.requested)
         results = self._round(states)
         for state, ticket in list(self._running.items()):
             result = results.get(state, [])

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from edgespec import limits
 from edgespec.errors import InputError, UsageError
 from edgespec.mlx_kernels import Verdict, check_token
-from edgespec.session.decoder import Decoder, Flight
+from edgespec.session.decoder import Decoder, PendingRound
 from edgespec.session.request import check_ids
 from edgespec.session.results import Chunk
 from edgespec.session.round.drafting import given_draft
-from edgespec.session.round.trial import undo
+from edgespec.session.round.verifying import undo
 from edgespec.session.state import SequenceState
 
 BY_HAND = "caller"  # the source of tokens that the caller proposed
@@ -18,7 +18,7 @@ BY_HAND = "caller"  # the source of tokens that the caller proposed
 class Proposal:
     def __init__(self, decoder: Decoder, state: SequenceState, tokens: Sequence[int] | None) -> None:
         self._decoder, self._state = decoder, state
-        self._judged: tuple[Flight, Verdict] | None = None
+        self._judged: tuple[PendingRound, Verdict] | None = None
         if tokens is None:
             self._draft = decoder.draft_for(state)
         else:
@@ -47,10 +47,10 @@ class Proposal:
 
     def withdraw(self) -> None:
         if self._judged:
-            undo(self._judged[0].trial)
+            undo(self._judged[0].verify_pass)
         self._state.cut(len(self._state.writer.tokens))
 
-    def _judge(self) -> tuple[Flight, Verdict]:
+    def _judge(self) -> tuple[PendingRound, Verdict]:
         if self._judged is None:
             self._judged = self._decoder.try_draft(self._state, self._draft)
         check_token(self._judged[1].tokens[0])

@@ -9,7 +9,7 @@ from edgespec.errors import UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.pictures import Picture
 from edgespec.session.engine import Engine
-from edgespec.session.held.proposal import Proposal
+from edgespec.session.handles.proposal import Proposal
 from edgespec.session.request import Request
 from edgespec.session.results import Chunk
 from edgespec.session.saving.sequence_file import load_state
@@ -19,7 +19,7 @@ from edgespec.session.state import SequenceState
 Stream = Generator[Chunk, None, None]
 
 
-class HeldSequence:
+class SequenceHandle:
     """What `Chat` and `Sequence` are built on. At most one stream or one proposal is open on it at a time."""
 
     def __init__(self, engine: Engine, state: SequenceState) -> None:
@@ -28,6 +28,10 @@ class HeldSequence:
         self._state: SequenceState | None = state
         self._stream: weakref.ref[Stream] | None = None
         engine.hold(self, state)
+
+    @classmethod
+    def start(cls, engine: Engine, request: Request) -> "SequenceHandle":
+        return cls(engine, engine.new_state(request))
 
     @property
     def closed(self) -> bool:
@@ -45,7 +49,7 @@ class HeldSequence:
             raise UsageError(f"Cannot {action} while a proposal is pending. Accept it first.")
         return self.state
 
-    def idle(self, action: str) -> SequenceState:
+    def require_idle(self, action: str) -> SequenceState:
         """The state, with no pass in flight."""
         state = self.usable(action)
         self.engine.settle()
@@ -54,21 +58,21 @@ class HeldSequence:
     def taken(self, action: str) -> SequenceState:
         """The state, with no stream open on it either."""
         self.end_stream()
-        return self.idle(action)
+        return self.require_idle(action)
 
     @uninterrupted()
     def begin(self, request: Request) -> None:
         self.taken("begin a new reply").begin(request)
 
-    def fork(self) -> "HeldSequence":
-        return HeldSequence(self.engine, self.idle("fork").fork())
+    def fork(self) -> "SequenceHandle":
+        return SequenceHandle(self.engine, self.require_idle("fork").fork())
 
     def prefill(self) -> None:
         while self.state.to_prefill:
             advance([self], prefill_only=True)
 
     def open_proposal(self, tokens: Sequence[int] | None) -> Proposal:
-        state = self.idle("propose")
+        state = self.require_idle("propose")
         self.proposal = Proposal(self.engine.scheduler.decoder, state, tokens)
         self.engine.scheduler.sources.discard(state)  # its caches hold rows that may not stand
         return self.proposal
@@ -129,18 +133,18 @@ class HeldSequence:
         return self.state.cancel()
 
 
-def restore(engine: Engine, file: StateFile, pictures: Mapping[str, Picture] | None = None) -> HeldSequence | None:
+def restore(engine: Engine, file: StateFile, pictures: Mapping[str, Picture] | None = None) -> SequenceHandle | None:
     """The sequence in a state file, or None if its ids are of no use to this model."""
     engine.check_thread()
     state = load_state(file, engine.model, engine.scheduler.drafters, pictures or {})
     if state is None:
         return None
     engine.scheduler.prefixes.discard_covered(state)  # as when a chat that was closed is opened again
-    return HeldSequence(engine, state)
+    return SequenceHandle(engine, state)
 
 
 @uninterrupted()
-def advance(sequences: Sequence[HeldSequence], *, prefill_only: bool = False) -> list[list[Chunk]]:
+def advance(sequences: Sequence[SequenceHandle], *, prefill_only: bool = False) -> list[list[Chunk]]:
     """One round for sequences of one engine. If it fails for any of them, none has gained a token."""
     engine, states = sequences[0].engine, [sequence.usable("advance") for sequence in sequences]
     counts = [len(state.writer.tokens) for state in states]

@@ -6,7 +6,7 @@ from edgespec import limits
 from edgespec.errors import InputError
 from edgespec.session.engine import Engine
 from edgespec.session.grammars import answer_check
-from edgespec.session.held.held_sequence import HeldSequence, advance
+from edgespec.session.handles.handle import SequenceHandle, advance
 from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.request import Request
 from edgespec.session.results import Beam
@@ -25,7 +25,7 @@ def beam_search(engine: Engine, request: Request, width: int) -> list[Beam]:
     check, mismatches = answer_check(settings), []
     # The schema stays as a grammar only, so that an ending that breaks the rest of it costs one beam and not all.
     request = replace(request, settings=settings.replace(schema=None), grammar=request.answer_grammar)
-    root = HeldSequence(engine, engine.new_state(request))
+    root = SequenceHandle.start(engine, request)
     live = {root: 0.0}  # each with the sum of its log-probabilities
     done: list[Beam] = []
     try:
@@ -55,12 +55,12 @@ def beam_search(engine: Engine, request: Request, width: int) -> list[Beam]:
 
 
 def _best(
-    candidates: list[tuple[float, int, HeldSequence]],
-    before: dict[HeldSequence, ReplyWriter],
+    candidates: list[tuple[float, int, SequenceHandle]],
+    before: dict[SequenceHandle, ReplyWriter],
     width: int,
     done: list[Beam],
-) -> dict[HeldSequence, float]:
-    live: dict[HeldSequence, float] = {}
+) -> dict[SequenceHandle, float]:
+    live: dict[SequenceHandle, float] = {}
     for rank, (total, token, parent) in enumerate(candidates):
         if len(live) == width:
             break

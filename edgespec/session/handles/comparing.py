@@ -10,19 +10,18 @@ import mlx.core as mx
 from edgespec.interrupts import uninterrupted
 from edgespec.mlx_kernels import sample
 from edgespec.models.prompt import shared_length
-from edgespec.session.held.held_sequence import HeldSequence
+from edgespec.session.handles.handle import SequenceHandle
 from edgespec.session.request import Request
 from edgespec.session.results import Comparison, Reply
 from edgespec.session.round.drafting import EMPTY
-from edgespec.session.round.judging import score
-from edgespec.session.round.trial import run_target, undo
+from edgespec.session.round.verifying import run_target, score, undo
 from edgespec.session.state import SequenceState
 
 _WIDEST_GAP = 1024.0  # logits
 _HALVINGS = 26
 
 
-def compare(sequence: HeldSequence, request: Request, drafted: Reply, cancel: Event | None = None) -> Comparison:
+def compare(sequence: SequenceHandle, request: Request, drafted: Reply, cancel: Event | None = None) -> Comparison:
     """`sequence` is used up. If the plain run is cancelled, only the tokens that it reached are compared."""
     sequence.begin(replace(request, settings=request.settings.replace(draft_tokens=0)))
     deque(sequence.stream(cancel), maxlen=0)
@@ -30,9 +29,9 @@ def compare(sequence: HeldSequence, request: Request, drafted: Reply, cancel: Ev
     same = shared_length(drafted.tokens, plain.tokens)
     if same == min(len(drafted.tokens), len(plain.tokens)):
         return Comparison(drafted=drafted, plain=plain)
-    sequence.idle("compare").cut(same)
+    sequence.require_idle("compare").cut(same)
     sequence.prefill()
-    gap = _gap(sequence.idle("compare"), plain.tokens[same], drafted.tokens[same])
+    gap = _gap(sequence.require_idle("compare"), plain.tokens[same], drafted.tokens[same])
     return Comparison(drafted=drafted, plain=plain, first_difference=same, logit_gap=gap)
 
 
@@ -42,10 +41,10 @@ def _gap(state: SequenceState, chosen: int, other: int) -> float:
 
     The sampler itself is asked, since the noise counts, and so does a token that crosses the edge of a filter.
     """
-    trial = run_target([state], [EMPTY])
-    scores = score(trial)
+    verify_pass = run_target([state], [EMPTY])
+    scores = score(verify_pass)
     mx.eval(scores.adjusted)
-    undo(trial)
+    undo(verify_pass)
     columns = mx.arange(scores.adjusted.shape[1])
     towards = (columns == other) * 0.5 - (columns == chosen) * 0.5
 

@@ -12,8 +12,8 @@ from edgespec.errors import UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.models.protocols import Mark
 from edgespec.session.engine import Engine
-from edgespec.session.held.held_sequence import HeldSequence, Stream, advance
-from edgespec.session.held.proposal import Proposal
+from edgespec.session.handles.handle import SequenceHandle, Stream, advance
+from edgespec.session.handles.proposal import Proposal
 from edgespec.session.request import RawPrompt, Request, raw_request, token_ids
 from edgespec.session.results import Chunk, Reply
 from edgespec.session.saving.sequence_file import save_state
@@ -30,7 +30,7 @@ class Checkpoint:
 class Sequence:
     """Made by `Session.sequence`. docs/python.md describes its members."""
 
-    def __init__(self, held: HeldSequence) -> None:
+    def __init__(self, held: SequenceHandle) -> None:
         self.paused = False
         self._held = held
         self._checkpoints: weakref.WeakKeyDictionary[Checkpoint, Mark] = weakref.WeakKeyDictionary()
@@ -74,7 +74,7 @@ class Sequence:
 
     def checkpoint(self) -> Checkpoint:
         self._forget_lost_checkpoints()
-        state = self._held.idle("take a checkpoint")
+        state = self._held.require_idle("take a checkpoint")
         checkpoint = Checkpoint(len(state.tokens))
         self._checkpoints[checkpoint] = state.caches.target.mark()
         return checkpoint
@@ -90,22 +90,25 @@ class Sequence:
             self._held.close_proposal()
         if checkpoint not in self._checkpoints:
             raise UsageError("This checkpoint lay past the last token of a stream that was left unfinished.")
-        mark, state = self._checkpoints.pop(checkpoint), self._held.idle("restore")  # for good, if the rest fails
+        mark, state = (
+            self._checkpoints.pop(checkpoint),
+            self._held.require_idle("restore"),
+        )  # for good, if the rest fails
         state.cut(checkpoint.length - len(state.request.prompt), mark)
         self._forget_lost_checkpoints()
         self._checkpoints[checkpoint] = mark
 
     def fork(self, **settings: Any) -> "Sequence":
         """An independent copy. It keeps the seed, and so gives the same tokens, unless a setting is changed."""
-        state = self._held.idle("fork").fork()
+        state = self._held.require_idle("fork").fork()
         if settings or state.writer.finish_reason == "cancelled":
             state.change_settings(self.settings.replace(**settings))
-        return Sequence(HeldSequence(self._held.engine, state))
+        return Sequence(SequenceHandle(self._held.engine, state))
 
     def propose(self, tokens: Iterable[int] | None = None) -> list[int]:
         """Begin a round with the drafter's draft, or with `tokens`. Returns the draft, less what cannot be emitted."""
         self._end_stream()
-        if self._held.idle("propose").finished:
+        if self._held.require_idle("propose").finished:
             raise UsageError("This sequence has finished. Restore a checkpoint, or restart it.")
         given = None if tokens is None else token_ids(tokens, "A draft must be token ids")
         self._held.prefill()
@@ -125,7 +128,7 @@ class Sequence:
         return chunks
 
     def save(self, path: str | os.PathLike[str], *, caches: bool = True) -> None:
-        save_state(path, {"kind": "sequence"}, self._held.idle("save"), caches=caches)
+        save_state(path, {"kind": "sequence"}, self._held.require_idle("save"), caches=caches)
 
     def close(self) -> None:
         self._held.close()

@@ -26,7 +26,7 @@ class Round:
     pacing: str
 
 
-class Tally:
+class StatsRecorder:
     def __init__(self, stats: Stats, requested: float | None = None) -> None:
         """`stats` holds what is known when the request is made, at the time `requested` or else now."""
         self.stats = stats
@@ -68,25 +68,25 @@ class Tally:
             drafters={**stats.drafters, round_.drafter: share},
         )
 
-    def fork(self) -> "Tally":
+    def fork(self) -> "StatsRecorder":
         fork = copy.copy(self)
         fork._rounds = self._rounds.copy()
         return fork
 
-    def up_to(self, count: int) -> "Tally":
-        """A tally of the reply's first `count` tokens."""
+    def up_to(self, count: int) -> "StatsRecorder":
+        """A recorder of the reply's first `count` tokens."""
         if count == self.stats.generated_tokens:
             return self.fork()
-        tally = copy.copy(self)
-        tally._rounds, tally._emitted, tally._priced, tally._plain_seconds = [], 0, 0, 0.0
+        recorder = copy.copy(self)
+        recorder._rounds, recorder._emitted, recorder._priced, recorder._plain_seconds = [], 0, 0, 0.0
         resumed = min(count, self.stats.generated_tokens - self._emitted)
-        tally.stats = replace(self.stats, generated_tokens=resumed, rounds=0, drafted=0, accepted=0, drafters={})
-        tally.stats = replace(tally.stats, decode_tps=0.0, first_token_seconds=0.0)
+        recorder.stats = replace(self.stats, generated_tokens=resumed, rounds=0, drafted=0, accepted=0, drafters={})
+        recorder.stats = replace(recorder.stats, decode_tps=0.0, first_token_seconds=0.0)
         for round_ in self._rounds:
-            if not (left := count - tally.stats.generated_tokens):
+            if not (left := count - recorder.stats.generated_tokens):
                 break
-            tally.add(replace(round_, emitted=min(round_.emitted, left), accepted=min(round_.accepted, left)))
-        return tally
+            recorder.add(replace(round_, emitted=min(round_.emitted, left), accepted=min(round_.accepted, left)))
+        return recorder
 
 
 def _added(share: DrafterStats, round_: Round) -> DrafterStats:
