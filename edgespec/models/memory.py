@@ -1,0 +1,87 @@
+"""One account of memory for the whole process.
+
+What exists is counted by MLX's allocator: weights, KV caches, marks and pictures, each buffer once however many forks
+share it. What is about to be made is priced beforehand, by each cache's `bytes_for`.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import ClassVar, Protocol
+
+import mlx.core as mx
+
+
+class Tenant(Protocol):
+    """A session's scheduler, as a holder of memory."""
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of its target and its drafters."""
+
+    def evict_prefix(self) -> bool:
+        """Drop the least recently used snapshot of the prefix cache, and say whether there was one."""
+
+    def evict_idle(self) -> bool:
+        """Drop the caches of the sequence that has been idle longest, and say whether there was one."""
+
+
+class HostBytes:
+    """Memory outside MLX, which is in the account for as long as this object lives."""
+
+    total: ClassVar[int] = 0
+    _lock: ClassVar = threading.RLock()  # the garbage collector may call `set` from within `set`
+
+    def __init__(self) -> None:
+        self._nbytes = 0
+
+    def set(self, nbytes: int) -> None:
+        with self._lock:
+            change, self._nbytes = nbytes - self._nbytes, nbytes
+            type(self).total += change
+
+    def __del__(self) -> None:
+        self.set(0)
+
+
+_tenants: list[weakref.ref[Tenant]] = []
+
+
+def add_tenant(tenant: Tenant) -> None:
+    _tenants.append(weakref.ref(tenant, _tenants.remove))
+
+
+def used_bytes() -> int:
+    return mx.get_active_memory() + HostBytes.total
+
+
+def weight_bytes() -> int:
+    """Of all the sessions."""
+    return sum(tenant.weight_bytes for tenant in _live_tenants())
+
+
+def make_room(limit: int, needed: Callable[[], int], *last_resorts: Callable[[], bool]) -> bool:
+    """Free caches until `needed()` more bytes fit within `limit`, and say whether they do.
+
+    Prefix caches go first, then idle sequences' caches, then whatever each of `last_resorts` frees.
+    The need is asked again each time, since a cache that is no longer shared need not be copied.
+    """
+    if used_bytes() + mx.get_cache_memory() + needed() <= limit:
+        return True
+    tenants = list(_live_tenants())
+    evictions = [*(each.evict_prefix for each in tenants), *(each.evict_idle for each in tenants), *last_resorts]
+
+    def fits() -> bool:
+        if used_bytes() + needed() > limit:
+            mx.synchronize()  # a device holds the buffers of work that it has not finished
+        return used_bytes() + needed() <= limit
+
+    for evict in evictions:
+        while not fits() and evict():
+            pass
+    mx.clear_cache()
+    return fits()
+
+
+def _live_tenants() -> Iterator[Tenant]:
+    return (tenant for reference in list(_tenants) if (tenant := reference()) is not None)
