@@ -2,11 +2,11 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from types import UnionType
-from typing import Any
+from typing import Any, TypedDict
 
 from edgespec import limits
 from edgespec.errors import InputError
@@ -54,6 +54,43 @@ _TYPES: dict[str, tuple[type | UnionType, str]] = {
     "prediction": (str | None, "text"),
     "regex": (str | None, "text"),
 }
+
+
+class SettingsArguments(TypedDict, total=False):
+    """The fields of `Settings` as keyword arguments, so that editors complete and check them."""
+
+    max_tokens: int | None
+    min_tokens: int
+    stop: str | Sequence[str] | None
+    stop_tokens: Sequence[Sequence[int]]
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    top_p_decay: float
+    top_p_floor: float
+    top_p_reset: int | None
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    penalty_window: int | None
+    no_repeat_ngram: int
+    logit_bias: Mapping[int, float]
+    logprobs: int | None
+    filtered_logprobs: bool
+    strategy: str
+    verify_window: int
+    draft_tokens: int | None
+    min_draft_tokens: int
+    min_confidence: float
+    prediction: str | None
+    think: bool | None
+    think_budget: int | None
+    template_args: Mapping[str, Any] | str
+    schema: Mapping[str, Any] | str | None
+    regex: str | None
+    image_tiles: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
