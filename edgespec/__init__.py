@@ -36,7 +36,7 @@ _PUBLIC = {
     "server.server": ("Server",),
     "chat.formats.importing": ("import_conversations",),
     "chat.formats.exporting": ("export_conversation",),
-    "chat.formats.text_files": ("read_text",),
+    "chat.documents.text_files": ("read_text",),
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted(_HOMES)  # noqa: PLE0605
@@ -44,9 +44,9 @@ __all__ = sorted(_HOMES)  # noqa: PLE0605
 if TYPE_CHECKING:
     from edgespec.chat.attachments import Attachment as Attachment
     from edgespec.chat.chat import Chat as Chat
+    from edgespec.chat.documents.text_files import read_text as read_text
     from edgespec.chat.formats.exporting import export_conversation as export_conversation
     from edgespec.chat.formats.importing import import_conversations as import_conversations
-    from edgespec.chat.formats.text_files import read_text as read_text
     from edgespec.chat.library.library import Library as Library
     from edgespec.chat.library.listing import SavedChat as SavedChat
     from edgespec.chat.messages import Conversation as Conversation, Message as Message

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgespec import limits
-from edgespec.chat.formats.text_files import NOT_TEXT, decode_text, read_bytes, too_big
+from edgespec.chat.documents.text_files import NOT_TEXT, decode_text, read_bytes, too_big
 from edgespec.errors import InputError
 
 _PDF_BYTES = 2**30  # most of a large PDF is pictures, so a caller's limit is for its text
@@ -34,7 +34,7 @@ class Attachment:
         """Like `read`, for a file that is in memory. Errors give the whole `name`; the attachment has no folders."""
         named_pdf = _is_named_pdf(name)
         if data.startswith(b"%PDF-") or (named_pdf and b"%PDF-" in data[:_PDF_HEADER_BYTES]):
-            from edgespec.chat.formats.pdfs import pdf_text
+            from edgespec.chat.documents.pdfs import pdf_text
 
             text = pdf_text(data, name, limit)
         elif named_pdf:  # often the web page that a download was answered with

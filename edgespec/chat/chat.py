@@ -2,10 +2,10 @@
 
 import contextlib
 import datetime
+import itertools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from threading import Event
 from typing import Any, Self
 
@@ -16,8 +16,7 @@ from edgespec.chat.prompt_requests import next_request
 from edgespec.chat.replaying import replay
 from edgespec.chat.streams import cut_short, extended, last_reply, opening_message
 from edgespec.chat.tools.definitions import ToolChoice, take_choice
-from edgespec.chat.tools.functions import MAX_TOOL_ROUNDS, Function, Tools, described, result_text
-from edgespec.chat.tools.loop import run_tools
+from edgespec.chat.tools.functions import MAX_TOOL_ROUNDS, Function, Tools, described, result_text, run
 from edgespec.errors import InputError, UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.notices import notice
@@ -237,12 +236,32 @@ class Chat:
     ) -> Stream:
         """`options` change the settings, and may hold the choice of tool for the first reply."""
         choice = take_choice(options, self.tools)
-        stream = self._reply(messages, settings.replace(**options), choice, cancel, begun)
-        if not self._functions:
-            return stream
+        settings = settings.replace(**options)
+        stream = self._reply(messages, settings, choice, cancel, begun)
         later = ToolChoice(several=choice.several or choice.name is not None)
-        again = partial(self._reply, settings=settings.replace(**options), choice=later, cancel=cancel)
-        return run_tools(self, self._functions, stream, again, cancel)
+        return self._run_tools(stream, settings, later, cancel) if self._functions else stream
+
+    def _run_tools(self, stream: Stream, settings: Settings, choice: ToolChoice, cancel: Event | None) -> Stream:
+        """Yield a reply's chunks, run the functions that it calls, and reply to their results, until it calls none."""
+        functions = self._functions
+        run_by_caller = {tool["function"]["name"] for tool in self.tools} - functions.keys()
+        for rounds in itertools.count():
+            ended = None
+            with contextlib.closing(stream):
+                for chunk in stream:
+                    ended = self.messages if chunk.reply and chunk.reply.finish_reason == "tool_calls" else None
+                    yield chunk
+            if ended is not self.messages:  # the reply called nothing, or the caller has changed the chat since
+                return
+            if rounds >= self.max_tool_rounds:
+                notice(f"The model still calls tools after {rounds} rounds of them, so its last calls were not run.")
+                return
+            for call in self._conversation.pending_calls:
+                if call["function"]["name"] not in run_by_caller and not (cancel and cancel.is_set()):
+                    self.add_result(call["id"], run(call, functions))
+            if self._conversation.pending_calls:
+                return
+            stream = self._reply(self.messages, settings, choice, cancel)
 
     def _reply(
         self,

@@ -1,10 +1,10 @@
 """A request as callers give it: text, or an object in the shape of OpenAI's chat API with any of the settings."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from edgespec.chat.documents.text_files import check_unicode
 from edgespec.chat.messages import Message, Tool
 from edgespec.chat.openai_form import messages_from
 from edgespec.chat.tools.definitions import ToolChoice, definitions, take_choice
@@ -14,7 +14,6 @@ from edgespec.session.settings import Settings
 
 Item = str | Mapping[str, Any]
 
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 # Open models have no switch for verbosity, so it is asked for at the end of the system prompt.
 _VERBOSITIES = {"low": "Keep your answers short.", "medium": "", "high": "Give full, detailed answers."}
 
@@ -80,11 +79,6 @@ def user_message(text: str, images: Sources = ()) -> Message:
         raise InputError("The prompt is empty. Give some text to answer.")
     check_unicode(text)
     return message
-
-
-def check_unicode(prompt: str) -> None:
-    if half := _HALF_CHARACTER.search(prompt):
-        raise InputError(f"The prompt is not valid Unicode, at character {half.start():,}. Save it as UTF-8.")
 
 
 def _with_messages(asked: Asked, messages: list[Message], system: str | None) -> Asked:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from edgespec.chat.fitting import fit, prompt_within
+from edgespec.chat.grammar.calls import compiling_call_grammar
 from edgespec.chat.items import Asked, Item, read_item
 from edgespec.chat.messages import Conversation, Message
 from edgespec.chat.prompts import check_pictures, prompt_of, waypoints, with_newest_pictures
@@ -14,7 +15,6 @@ from edgespec.chat.template.dates import date_for
 from edgespec.chat.template.rendering import Framing, Renderer, own_tokens
 from edgespec.chat.template.thinking import choose_thinking, thinking_marks
 from edgespec.chat.tools.definitions import ToolChoice
-from edgespec.chat.tools.grammar import compiling_call_grammar
 from edgespec.errors import InputError
 from edgespec.models.model import Model
 from edgespec.models.prompt import Prompt

@@ -10,7 +10,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from edgespec import limits
-from edgespec.chat.formats.text_files import decode_text, read_at_most, too_big
+from edgespec.chat.documents.text_files import decode_text, read_at_most, too_big
 from edgespec.cli import terminal
 
 

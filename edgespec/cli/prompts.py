@@ -5,8 +5,7 @@ import select
 import sys
 
 from edgespec import limits
-from edgespec.chat.formats.text_files import decode_text, read_at_most
-from edgespec.chat.items import check_unicode
+from edgespec.chat.documents.text_files import check_unicode, decode_text, read_at_most
 from edgespec.cli import terminal
 from edgespec.errors import InputError
 

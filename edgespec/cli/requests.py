@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgespec import limits
+from edgespec.chat.documents.text_files import check_unicode, read_text
 from edgespec.chat.formats.importing import after_gap
-from edgespec.chat.formats.text_files import read_text
-from edgespec.chat.items import check_unicode, read_item
+from edgespec.chat.items import read_item
 from edgespec.cli import terminal
 from edgespec.cli.prompts import standard_input
 from edgespec.errors import EdgespecError, InputError

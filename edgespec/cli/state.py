@@ -30,8 +30,8 @@ def state(
     as_json: Annotated[bool, flag(None, "Print the description, not the chat, as JSON.", "--json")] = False,
 ) -> None:
     """Describe or convert a saved chat, without loading a model."""
+    from edgespec.chat.documents.text_files import starts_with
     from edgespec.chat.formats.importing import import_conversations
-    from edgespec.chat.formats.text_files import starts_with
     from edgespec.session.saving.state_file import MAGIC, read_state
 
     converting = to is not None or output is not None

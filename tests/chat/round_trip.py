@@ -10,9 +10,9 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer as Vocabulary, decoders, models, pre_tokenizers
 
 from edgespec import Message, Settings
+from edgespec.chat.grammar.calls import call_grammar
 from edgespec.chat.template.rendering import Framing, Renderer
 from edgespec.chat.tools.definitions import ToolChoice, definitions
-from edgespec.chat.tools.grammar import call_grammar
 from edgespec.models.tokenizer import Tokenizer
 from edgespec.session.grammars import vocabulary_of
 from edgespec.session.output.parser import ReplyParser

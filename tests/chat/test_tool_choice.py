@@ -70,7 +70,7 @@ def test_a_schema_that_cannot_be_compiled_leaves_the_tool_usable_and_is_said(act
 
 def test_tools_whose_grammar_is_too_large_stay_usable_and_that_is_said(actor, notices, monkeypatch):
     monkeypatch.setattr(
-        "edgespec.chat.tools.value_grammar._json_scalar", lambda *given: "no_such_rule" * ("maxLength" in given[0])
+        "edgespec.chat.grammar.values._json_scalar", lambda *given: "no_such_rule" * ("maxLength" in given[0])
     )
     assert cities(ask(actor("tagged").says(call_in("tagged")), tool_choice="required")) == ["Oslo"]
     assert ["not held to their schemas" in notice for notice in notices()] == [True]

@@ -1,1 +1,1 @@
-"""Conversations and text as files: import, export and JSON."""
+"""Conversations as files: import, export and JSON."""

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from edgespec import limits
 from edgespec.chat.attachments import fenced
+from edgespec.chat.documents.text_files import read_bytes
 from edgespec.chat.formats.json_form import conversation_to_dict
-from edgespec.chat.formats.text_files import read_bytes
 from edgespec.chat.messages import Conversation
 from edgespec.chat.openai_form import message_to_openai
 from edgespec.errors import InputError

@@ -7,12 +7,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from edgespec.chat.documents.text_files import decode_text, starts_with
 from edgespec.chat.formats.json_form import conversation_from_dict
 from edgespec.chat.formats.packing import files_in
 from edgespec.chat.formats.readers import read_conversation
 from edgespec.chat.formats.readers.openai import is_message
 from edgespec.chat.formats.readers.turns import MALFORMED, Skipped
-from edgespec.chat.formats.text_files import decode_text, starts_with
 from edgespec.chat.messages import Conversation, Message
 from edgespec.errors import InputError
 from edgespec.session.saving.state_file import MAGIC, StateFile, read_state

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path, PurePath
 
 from edgespec import limits
-from edgespec.chat.formats.text_files import read_at_most, read_bytes, starts_with, too_big
+from edgespec.chat.documents.text_files import read_at_most, read_bytes, starts_with, too_big
 from edgespec.errors import InputError
 
 _CHATGPT_FILE = re.compile(r"conversations(-\d+)?\.json")

@@ -2,12 +2,12 @@
 
 import datetime
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from edgespec.chat.documents.text_files import whole_characters
 from edgespec.chat.messages import Message, Tool
 from edgespec.chat.template.marks import USUAL
 from edgespec.chat.template.tool_forms import shown_tools
@@ -20,7 +20,6 @@ from edgespec.models.tokenizer import Tokenizer
 from edgespec.notices import notice_once
 from edgespec.session.output.parser import ReplyParser, Syntax
 
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # an import may hold an emoji that was cut in two
 _PLAIN_TOOLS = """You can call these tools:
 {tools}
 
@@ -164,7 +163,3 @@ def own_tokens(tokenizer: Tokenizer, message: Message) -> list[int]:
     if tokens and tokens[-1] in tokenizer.end_tokens:
         tokens.pop()
     return tokens if tokens and max(tokens) < tokenizer.size else []
-
-
-def whole_characters(text: str) -> str:
-    return _HALF_CHARACTER.sub("\ufffd", text)

@@ -1,1 +1,1 @@
-"""Tools: their definitions, the formats and the grammar of calls, and running Python functions."""
+"""Tools: their definitions, the formats of calls and how those are read, and running Python functions."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgespec import limits
-from edgespec.chat.formats.text_files import read_text
+from edgespec.chat.documents.text_files import read_text
 from edgespec.chat.messages import Tool
 from edgespec.errors import InputError
 

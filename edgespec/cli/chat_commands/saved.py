@@ -2,8 +2,8 @@
 
 import time
 
+from edgespec.chat.documents.text_files import starts_with
 from edgespec.chat.formats.importing import import_conversations
-from edgespec.chat.formats.text_files import starts_with
 from edgespec.chat.library.listing import SavedChat
 from edgespec.cli.chat_commands import arguments
 from edgespec.cli.chat_room import Commands, Room

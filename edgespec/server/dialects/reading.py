@@ -9,9 +9,9 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from edgespec.chat.content import UnreadableError, leave_out
+from edgespec.chat.documents.text_files import whole_characters
 from edgespec.chat.messages import Message
 from edgespec.chat.openai_form import messages_from, messages_in
-from edgespec.chat.template.rendering import whole_characters
 from edgespec.notices import notice_once
 from edgespec.server.dialects.responses_store import ResponseStore
 from edgespec.server.dialects.spellings import NO_LIMIT, respelled, think_budget

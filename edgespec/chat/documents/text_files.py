@@ -23,6 +23,7 @@ _GUESSED = {
     "big5hkscs": "Big5",
 } | {f"utf-{n}-{end}": f"UTF-{n}" for n in (16, 32) for end in ("le", "be")}
 NOT_TEXT = re.compile("[\x00\ud800-\udfff]")  # NUL, and half a character
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # a lone surrogate, as when an emoji is cut in two
 
 
 def read_text(path: str | os.PathLike[str], *, limit: int = limits.PROMPT_BYTES) -> str:
@@ -79,3 +80,12 @@ def decode_text(data: bytes, name: str) -> str:
     if encoding in _GUESSED:
         notice(f"{name} is not UTF-8, and was read as {_GUESSED[encoding]}. If that is wrong, save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def whole_characters(text: str) -> str:
+    return _HALF_CHARACTER.sub("\ufffd", text)
+
+
+def check_unicode(prompt: str) -> None:
+    if half := _HALF_CHARACTER.search(prompt):
+        raise InputError(f"The prompt is not valid Unicode, at character {half.start():,}. Save it as UTF-8.")

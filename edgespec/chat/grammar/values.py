@@ -8,8 +8,8 @@ from typing import Any
 
 import regex
 
+from edgespec.chat.grammar.lark import ANY, GAP, Rules, lexeme
 from edgespec.chat.tools.formats import JSON, Notation, python_escaped
-from edgespec.chat.tools.lark import ANY, GAP, Rules, lexeme
 from edgespec.chat.tools.layout import BARE_KEY, NUMBER, PYTHON_WORDS, WORDS, literal, one_of
 from edgespec.chat.tools.schemas import TYPES, Members, Schema, branches
 from edgespec.chat.tools.values import string_end

@@ -9,7 +9,7 @@ import pypdf
 from pypdf.constants import AnnotationFlag, FieldDictionaryAttributes
 from pypdf.generic import BooleanObject, DictionaryObject, NullObject, StreamObject, create_string_object
 
-from edgespec.chat.formats.text_files import NOT_TEXT, too_big
+from edgespec.chat.documents.text_files import NOT_TEXT, too_big
 from edgespec.errors import InputError
 from edgespec.notices import notice
 

@@ -7,15 +7,15 @@ clearly begun, so a quoted mark and a call with a slip in its opening are left a
 import re
 from collections.abc import Sequence
 
+from edgespec.chat.grammar.lark import ANY, BLANK, GAP, TEXT, Rules, lexeme
+from edgespec.chat.grammar.tagged import TaggedGrammar
+from edgespec.chat.grammar.values import ValueGrammar
 from edgespec.chat.messages import Tool
 from edgespec.chat.template.traits import Traits
 from edgespec.chat.tools.definitions import ToolChoice
 from edgespec.chat.tools.formats import CHANNEL
-from edgespec.chat.tools.lark import ANY, BLANK, GAP, TEXT, Rules, lexeme
 from edgespec.chat.tools.layout import Layout, literal, one_of
 from edgespec.chat.tools.schemas import Members, closed, resolved
-from edgespec.chat.tools.tagged_grammar import TaggedGrammar
-from edgespec.chat.tools.value_grammar import ValueGrammar
 from edgespec.errors import InputError
 from edgespec.models.model import Model
 from edgespec.notices import notice_once

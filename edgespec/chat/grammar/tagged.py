@@ -4,11 +4,11 @@ Text there may hold any tag, so the grammar takes a value to be over only when a
 argument or by the call's end. Once a value holds an opening tag, nothing more is enforced, and the reader decides.
 """
 
+from edgespec.chat.grammar.lark import ANY, BLANK, GAP, TEXT, Rules, lexeme
+from edgespec.chat.grammar.values import KeySet, ValueGrammar, limited_text
 from edgespec.chat.tools.formats import CallFormat
-from edgespec.chat.tools.lark import ANY, BLANK, GAP, TEXT, Rules, lexeme
 from edgespec.chat.tools.layout import Layout, literal, one_of
 from edgespec.chat.tools.schemas import Members, Schema, branches
-from edgespec.chat.tools.value_grammar import KeySet, ValueGrammar, limited_text
 
 _NOT_A_LETTER = "[^A-Za-z0-9_]"
 

@@ -6,7 +6,7 @@ empty.
 
 import re
 
-from edgespec.chat.template.rendering import whole_characters
+from edgespec.chat.documents.text_files import whole_characters
 
 ANY = "(?s:.*)"
 # A space, or a new line and its indent. With no bound, a model could go on with blank space for ever.
