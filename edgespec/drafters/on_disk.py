@@ -10,7 +10,7 @@ from edgespec.models.catalogue.local import LocalModel, local_models
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import read_config
 from edgespec.models.model import Model, loaded_bytes
-from edgespec.models.vision.vision import has_tower
+from edgespec.models.vision.vision import tower_bytes
 
 SUGGESTED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SUGGESTED_WEIGHTS = 135_000_000
@@ -47,7 +47,8 @@ def _rank(local: LocalModel, target: Model, bits: int | None, whole: int) -> tup
     if not _LEAST_BYTES <= size <= min(_MOST_BYTES, share * whole):
         return None
     chats = _has_template(local.folder)
-    return not is_alike, not is_namesake, chats != target.tokenizer.has_template, has_tower(local.folder, stored), size
+    sees = tower_bytes(local.folder, stored) > 0
+    return not is_alike, not is_namesake, chats != target.tokenizer.has_template, sees, size
 
 
 def _series(name: str) -> str:

@@ -19,6 +19,7 @@ from edgespec.models.backends import Backend, current_backend
 from edgespec.models.caches.coded import CodedStore
 from edgespec.models.caches.layered import LayeredCache, Layout
 from edgespec.models.caches.recurrent import record_recurrences
+from edgespec.models.caches.rows import prompt_step
 from edgespec.models.caches.stores import UnpackingStore, flattened
 from edgespec.models.control import ControlVector, read_directions, steer
 from edgespec.models.exactness import exact_runner
@@ -36,7 +37,7 @@ from edgespec.models.runners.native import uncovered_formats
 from edgespec.models.runners.stock import StockRunner
 from edgespec.models.runners.taps import Trunk
 from edgespec.models.tokenizer import Tokenizer, same_tokenizer
-from edgespec.models.vision.vision import Vision, has_tower
+from edgespec.models.vision.vision import Vision, tower_bytes
 from edgespec.notices import notice
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
@@ -44,7 +45,7 @@ _FLOAT_BITS = {"F32": 32, "F16": 16, "BF16": 16}  # the types that loading can q
 _MISFIT = (TypeError, ValueError, AttributeError)  # what a model raises when given a cache that it does not expect
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class Model:
     name: str
     bits: int | None  # these three as they were asked for
@@ -63,22 +64,18 @@ class Model:
     trimmable: bool  # its cache can go back to any length
     identity: str  # equal for two models exactly when they fill their caches with the same numbers
     width: int  # of the logits, which may be padded past the tokenizer's ids
+    nbytes: int  # of its weights, with a vision tower's whether that is loaded yet or not
+    max_context: int  # the most tokens in a sequence, as its config says
+    context_length: int  # the most that are allowed here, which the engine lowers to what fits
 
     @property
     def vocabulary(self) -> int:
         """Ids from this one on are never drawn."""
         return min(self.width, self.tokenizer.size)
 
-    @cached_property
-    def context_length(self) -> int:
-        return _context_length(self.config)
-
     @property
     def prompt_step(self) -> int:
-        """How many tokens of a prompt to read in one pass. A cancel waits for at most that many."""
-        if mx.default_device() != mx.gpu:
-            return 128
-        return 256 if self.pinned_chunks else 1024  # a shared prefix is read again from the last pinned end
+        return prompt_step(pinned=self.pinned_chunks)
 
     @property
     def pinned_chunks(self) -> bool:
@@ -158,10 +155,12 @@ def load_model(
             config["model_type"] in backend.exact_families and not uncovered_formats(module)
         )
         finding, config = None, config | (config.get("text_config") or {})
+        context = _context_length(config)
         if not always_exact:
-            step, context = partial(report, "check"), _context_length(config)
+            step = partial(report, "check")
             found = exact_runner(name, layout, wanted=exact, weights=weights, context=context, step=step)
             runner, finding = found or (runner, None)
+        runner.new_cache().bytes_for(1)  # the first price measures the stores
     except EdgespecError:
         raise
     except Exception as error:
@@ -178,6 +177,7 @@ def load_model(
         *(finding.numerics if finding else ()),
         *(() if directions is None else [hashlib.sha256(directions.tobytes()).hexdigest()]),
     )
+    tower = tower_bytes(folder, stored)
     vision = Vision(name, folder, tokenizer, backend, whole=reads_pictures_whole(module))
     return Model(
         name=name,
@@ -189,7 +189,7 @@ def load_model(
         config=config,
         module=module,
         tokenizer=tokenizer,
-        vision=vision if has_tower(folder, stored) else None,
+        vision=vision if tower else None,
         runner=runner,
         backend=backend,
         exact=always_exact or finding is not None,
@@ -197,6 +197,9 @@ def load_model(
         trimmable=runner.new_cache().trimmable,
         identity=hashlib.sha256(repr(numerics).encode()).hexdigest(),
         width=width,
+        nbytes=tower + sum(array.nbytes for array in _arrays(module)),
+        max_context=context,
+        context_length=context,
     )
 
 
@@ -220,9 +223,13 @@ def _prepared(name: str, module: nn.Module, backend: Backend, kv_bits: int | Non
     backend.patch(module)
     if backend.native and (formats := "; ".join(sorted(uncovered_formats(module)))):
         notice(f"The native kernels do not cover some layers of {name} ({formats}), which run many times slower.")
-    # mlx-lm keeps some arrays, such as RoPE's frequencies, outside the parameters.
-    mx.eval([leaf for leaf in flattened(module).values() if isinstance(leaf, mx.array)])
+    mx.eval(_arrays(module))
     return Layout(module=module, backend=backend, kv_bits=kv_bits, recorded=record_recurrences(module))
+
+
+def _arrays(module: nn.Module) -> list[mx.array]:
+    """Each one once, with those that mlx-lm keeps outside the parameters, such as RoPE's frequencies."""
+    return list({id(leaf): leaf for leaf in flattened(module).values() if isinstance(leaf, mx.array)}.values())
 
 
 def _runner(name: str, layout: Layout, directions: np.ndarray | None) -> tuple[Runner, int]:

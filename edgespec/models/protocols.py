@@ -30,6 +30,16 @@ class Cache(Protocol):
     def trimmable(self) -> bool:
         """Whether a bare `Mark(length)` is enough to return to any earlier length."""
 
+    @property
+    def mark_bytes(self) -> int:
+        """The most that a full mark keeps alive."""
+
+    def bytes_for(self, rows: int) -> int:
+        """The most that the cache and its brief marks will gain on the way to `rows` rows in all. It runs no MLX.
+
+        A pass is a prompt's chunk or a round. Each makes a new recurrent state, so those always have a price.
+        """
+
     def mark(self, *, brief: bool = False) -> Mark:
         """A brief mark is cheaper, but serves only for this round and the next."""
 

@@ -1,7 +1,9 @@
 """The cache of an mlx-lm model: one store for each of the caches that the model asks for."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -11,14 +13,15 @@ from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
 from edgespec.models.backends import Backend
 from edgespec.models.caches.coded import CodedStore
 from edgespec.models.caches.recurrent import RecurrentStore
+from edgespec.models.caches.rows import ROUND_ROWS
 from edgespec.models.caches.stores import (
     FullStore,
     QuantizedStore,
+    Size,
     SnapshotStore,
     Store,
     UnpackingStore,
     WindowStore,
-    unpacked,
 )
 from edgespec.models.protocols import Arrays, Mark
 
@@ -32,6 +35,19 @@ class Layout:
     unpacks: bool = True  # attention is given floats, and not the quantized cache itself
     backend: Backend
     recorded: bool  # its recurrent layers record their inputs
+
+    @cached_property
+    def sizes(self) -> dict[int, Size]:
+        """For each set of stores that are alike, the index of the first and the size of them all."""
+        cache = LayeredCache(self)
+        passes = (510, 2) if any(store.grows for store in cache.snapshots) else (2,)  # two whole blocks of mlx-lm's
+        with self.backend.ops():
+            for count in passes:
+                self.module(mx.zeros((1, count), mx.int32), cache=cache.layers)  # never evaluated
+        alike: dict[tuple[type, Size], list[int]] = {}
+        for index, store in enumerate(cache.stores):
+            alike.setdefault((type(store), store.measure(sum(passes))), []).append(index)
+        return {places[0]: Size(*(len(places) * part for part in size)) for (_, size), places in alike.items()}
 
     def store_for(self, original: Any) -> Store:
         make = _STORES.get(type(original))
@@ -61,6 +77,27 @@ class LayeredCache:
         self._layout = layout
         self.layers = [self._adopt(original) for original in make_prompt_cache(layout.module)]
         self.trimmable = all(store.trimmable for store in self.stores)
+        self.snapshots = [store for store in self.stores if isinstance(store, SnapshotStore)]
+        self._sharers = weakref.WeakSet([self])  # the forks that hold the same buffers
+
+    @property
+    def mark_bytes(self) -> int:
+        return sum(size.mark + size.growth * self.length for size in self._layout.sizes.values())
+
+    def bytes_for(self, rows: int) -> int:
+        if rows <= self.length:
+            return 0
+        sizes, shared = self._layout.sizes.items(), len(self._sharers) > 1
+        return sum(self.stores[index].bytes_for(size, self.length, rows, shared) for index, size in sizes)
+
+    def advance(self, count: int) -> None:
+        """Note that a pass has written `count` rows, and so has copied any buffers that were shared."""
+        self.length += count
+        if len(self._sharers) > 1:
+            self._sharers.remove(self)
+            self._sharers = weakref.WeakSet([self])
+        for store in self.snapshots if count > ROUND_ROWS else ():
+            store.compact()
 
     def mark(self, *, brief: bool = False) -> Mark:
         return Mark(self.length, {} if self.trimmable else _joined([store.save(brief) for store in self.stores]))
@@ -74,15 +111,12 @@ class LayeredCache:
     def fork(self) -> "LayeredCache":
         fork = LayeredCache(self._layout)
         fork.load(self.export(), self.length)
+        fork._sharers = self._sharers
+        self._sharers.add(fork)
         return fork
 
     def attended(self, layer: int) -> tuple[mx.array, mx.array]:
-        store = self.layers[layer]
-        keys, values = store.keys_and_values()
-        if isinstance(store, QuantizedStore):
-            return unpacked(keys, store.bits), unpacked(values, store.bits)
-        if isinstance(store, WindowStore):
-            return keys[:, :, -store.max_size :], values[:, :, -store.max_size :]
+        keys, values = self.layers[layer].attended()
         return keys, values
 
     def arrays(self) -> list[mx.array]:

@@ -10,11 +10,11 @@ from typing import Any, Self, cast
 
 import mlx.core as mx
 
-from edgespec import limits
+from edgespec.models.caches.rows import LIVE_STATES, ROUND_ROWS, UNDOABLE_ROWS, prompt_step
 from edgespec.models.protocols import Arrays, Mark
 
 PAGE = 64  # positions, as in the native extension
-_UNDOABLE = limits.DRAFT_TOKENS + 2  # rows kept beyond a window, so that the pass before the latest can be undone too
+_PADDING = 64  # bytes that the extension adds to each array, to align it
 
 
 class Pages:
@@ -27,6 +27,7 @@ class Pages:
     def __init__(self, pool: Any, name: str) -> None:
         self._pool, self._name = pool, name
         self.window: int = pool.window
+        self.page_bytes: int = pool.new_page().nbytes + _PADDING
         self.held: list[mx.array] = []
         self._first = 0  # the number of the first page held
         self._shared = 0  # pages with a lower number than this are not ours to write
@@ -37,9 +38,18 @@ class Pages:
         if number < self._shared:
             self.held[-1] = self._pool.new_page(_when(written, self.held[-1]), filled)
             self._shared = number
-        self._drop_before(self._first_needed(length - _UNDOABLE))
+        self._drop_before(self._first_needed(length - UNDOABLE_ROWS))
         missing = _pages_in(length + count) - self._first - len(self.held)
         return self.held + [self._pool.new_page() for _ in range(missing)]
+
+    def bytes_for(self, length: int, rows: int) -> int:
+        """What passes from `length` up to `rows` add. A window frees the unshared pages that it leaves."""
+        end = self._first + len(self.held)
+        added = _pages_in(rows) - end + (length // PAGE < self._shared)
+        if self.window:
+            most_held = _pages_in(self.window + UNDOABLE_ROWS + min(rows - length, prompt_step())) + 1
+            added = min(added, most_held - (end - max(self._first, self._shared)))
+        return max(0, added) * self.page_bytes
 
     def reaches(self, length: int) -> bool:
         """Whether it can be cut to this length, and still hold a whole window."""
@@ -83,14 +93,25 @@ class Pages:
 class PagedCache:
     """The methods are those of `Cache`. A state is never changed: each pass makes a new one."""
 
-    def __init__(self, model: Any, pools: Sequence[Any], state: mx.array | None) -> None:
+    def __init__(self, model: Any) -> None:
         self.length = 0
-        self.state = state
+        self.state = mx.zeros(model.state_size) if model.state_size else None
+        self.tape: mx.array | None = None  # [rows, width]: what the latest pass fed the recurrent layers
+        self.tape_row_bytes = 0  # which only a pass tells
         self.written = mx.array(True)
-        self.trimmable = state is None and not any(pool.window for pool in pools)
         self._model = model
-        self._pages = [Pages(pool, f"page{index or ''}") for index, pool in enumerate(pools)]
-        self._tape: mx.array | None = None  # [rows, width]: what the latest pass fed the recurrent layers
+        self._pages = [Pages(pool, f"page{index or ''}") for index, pool in enumerate(model.pools)]
+        self._state_bytes = 0 if self.state is None else self.state.nbytes + _PADDING
+        windows = [(_pages_in(pages.window) + 1) * pages.page_bytes for pages in self._pages if pages.window]
+        self.mark_bytes = self._state_bytes + sum(windows)
+        self.trimmable = not self.mark_bytes
+
+    def bytes_for(self, rows: int) -> int:
+        if rows <= self.length:
+            return 0
+        states = LIVE_STATES - (self.length > 0)
+        recurrent = states * self._state_bytes + min(rows - self.length, ROUND_ROWS) * self.tape_row_bytes
+        return recurrent + sum(pages.bytes_for(self.length, rows) for pages in self._pages)
 
     def pages_for(self, count: int) -> list[list[mx.array]]:
         return [pages.for_pass(self.length, count, self.written) for pages in self._pages]
@@ -98,7 +119,7 @@ class PagedCache:
     def advance(
         self, count: int, held: list[list[mx.array]], written: mx.array, state: mx.array | None, tape: mx.array | None
     ) -> None:
-        self.length, self.written, self.state, self._tape = self.length + count, written, state, tape
+        self.length, self.written, self.state, self.tape = self.length + count, written, state, tape
         for pages, own in zip(self._pages, held, strict=True):
             pages.held = own
 
@@ -110,9 +131,9 @@ class PagedCache:
         if mark.length + rows >= self.length:
             return
         if self.state is not None:
-            rows = 0 if self._tape is None else rows
+            rows = 0 if self.tape is None else rows
             state = mark.arrays["state"]
-            self.state = self._model.replay(state, self._tape, rows) if rows else state
+            self.state = self._model.replay(state, self.tape, rows) if rows else state
         self.length = mark.length + rows
         for pages in self._pages:
             if pages.reaches(self.length):
@@ -122,7 +143,7 @@ class PagedCache:
 
     def fork(self) -> Self:
         fork = copy.copy(self)
-        fork._pages, fork._tape = [pages.fork() for pages in self._pages], None
+        fork._pages, fork.tape = [pages.fork() for pages in self._pages], None
         return fork
 
     def attended(self, layer: int) -> tuple[mx.array, mx.array]:
@@ -131,7 +152,7 @@ class PagedCache:
         return keys, values
 
     def arrays(self) -> list[mx.array]:
-        recurrent = [array for array in (self.state, self._tape) if array is not None]
+        recurrent = [array for array in (self.state, self.tape) if array is not None]
         return [*(page for pages in self._pages for page in pages.held), *recurrent, self.written]
 
     def export(self) -> Arrays:

@@ -16,8 +16,8 @@ import mlx.nn as nn
 from mlx_lm.models import gated_delta, ssm
 from mlx_lm.models.cache import ArraysCache
 
-from edgespec import limits
-from edgespec.models.caches.stores import SnapshotStore
+from edgespec.models.caches.rows import ROUND_ROWS
+from edgespec.models.caches.stores import Size, SnapshotStore
 from edgespec.models.protocols import Arrays
 
 # mlx-lm's class for such a layer: the name of its convolution
@@ -57,6 +57,15 @@ class RecurrentStore(SnapshotStore):
     def __init__(self, slots: int) -> None:
         super().__init__(_TapedCache(slots))
 
+    def measure(self, length: int) -> Size:
+        size = super().measure(length)
+        if size.state and (update := self.handle.tape.update):
+            rule, arguments, _ = update
+            row = sum(arguments[place].nbytes // arguments[place].shape[1] for place in _RULES[rule])
+            row *= 3 if rule is ssm.ssm_update else 1  # its time steps are a slice of the layer's whole projection
+            size = size._replace(pass_row=size.pass_row + row)
+        return size
+
     def restore(self, saved: Arrays, length: int, rows: int) -> None:
         if not rows:
             self.load(saved, length)
@@ -91,7 +100,7 @@ def _recording_mixer(kind: Any) -> type:
         for given in others:
             if isinstance(given, _TapedCache):
                 given.tape = _Tape()
-                tape = given.tape if x.shape[1] <= limits.DRAFT_TOKENS + 1 else None
+                tape = given.tape if x.shape[1] <= ROUND_ROWS else None
         before = _recording.set(tape)
         try:
             return kind.__call__(self, *arguments, **options)

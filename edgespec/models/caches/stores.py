@@ -1,19 +1,31 @@
 """What one layer keeps between passes, in forms that can go back. Each stands in for one of mlx-lm's caches."""
 
 import copy
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.base import create_causal_mask
-from mlx_lm.models.cache import KVCache, QuantizedKVCache
+from mlx_lm.models.cache import ArraysCache, KVCache, QuantizedKVCache
 
-from edgespec import limits
+from edgespec.models.caches.rows import LIVE_STATES, ROUND_ROWS, UNDOABLE_ROWS, prompt_step
 from edgespec.models.protocols import Arrays
+
+_UNCOPIED = 2**14  # bytes around a slice, up to which `mx.contiguous` makes no copy
 
 
 def flattened(tree: Any) -> dict[str, Any]:
     return dict(tree_flatten(tree))
+
+
+class Size(NamedTuple):
+    """What a store holds, in bytes."""
+
+    row: int = 0  # for each position
+    state: int = 0  # what each pass replaces whole
+    growth: int = 0  # of the state, for each position
+    pass_row: int = 0  # for each row of the latest pass, if that was no longer than a round
+    mark: int = 0  # in a full mark
 
 
 class Store(Protocol):
@@ -23,6 +35,12 @@ class Store(Protocol):
     @property
     def handle(self) -> Any:
         """The object that mlx-lm's layer is given."""
+
+    def measure(self, length: int) -> Size:
+        """Its size, from the shapes that a short pass up to `length` has left."""
+
+    def bytes_for(self, size: Size, length: int, rows: int, shared: bool) -> int:
+        """The most that passes from `length` up to `rows` add. If its arrays are `shared`, none of them is freed."""
 
     def save(self, brief: bool) -> Arrays:
         """What `restore` will need to return to the present length."""
@@ -48,6 +66,22 @@ class _Attention:
     @property
     def handle(self) -> Any:
         return self
+
+    @property
+    def capacity(self) -> int:
+        return 0 if self.keys is None else (self.keys if isinstance(self.keys, mx.array) else self.keys[0]).shape[2]
+
+    def measure(self, length: int) -> Size:
+        return Size(row=sum(array.nbytes for array in self.arrays()) // max(1, self.capacity))
+
+    def bytes_for(self, size: Size, length: int, rows: int, shared: bool) -> int:
+        capacity = self.capacity
+        grown = capacity if rows <= capacity else rows + KVCache.step - 1
+        return size.row * (grown if shared else grown - capacity)
+
+    def attended(self) -> tuple[mx.array, ...]:
+        """The keys and values that the last row saw."""
+        return tuple(self.handle.keys_and_values())
 
     def save(self, brief: bool) -> Arrays:
         return {}
@@ -91,6 +125,12 @@ class QuantizedStore(_Attention, QuantizedKVCache):
         self.group_size = 32 if keys.shape[-1] % 64 or values.shape[-1] % 64 else 64
         return super().update_and_fetch(keys, values)
 
+    def attended(self) -> tuple[mx.array, ...]:
+        return tuple(
+            mx.dequantize(words, scales, biases, words.shape[-1] * 32 // self.bits // scales.shape[-1], self.bits)
+            for words, scales, biases in self.keys_and_values()
+        )
+
 
 def check_quantizable(keys: mx.array, values: mx.array) -> None:
     for width in (keys.shape[-1], values.shape[-1]):
@@ -116,12 +156,7 @@ class UnpackingStore(_Attention):
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[mx.array, ...]:
-        return tuple(unpacked(part, self._packed.bits) for part in self._packed.keys_and_values())
-
-
-def unpacked(parts: tuple[mx.array, mx.array, mx.array], bits: int) -> mx.array:
-    words, scales, biases = parts
-    return mx.dequantize(words, scales, biases, group_size=words.shape[-1] * 32 // bits // scales.shape[-1], bits=bits)
+        return self._packed.attended()
 
 
 class WindowStore(_Attention):
@@ -129,9 +164,6 @@ class WindowStore(_Attention):
 
     trimmable = False
     _SPARE = 2  # old rows that an export holds beyond the window
-    _UNDOABLE = (
-        limits.DRAFT_TOKENS + 2
-    )  # and that a live cache does, so that the pass before the latest can be undone too
     _GROWTH = 256
 
     def __init__(self, size: int) -> None:
@@ -139,6 +171,21 @@ class WindowStore(_Attention):
         self.keys = self.values = None
         self.offset = self._start = 0  # _start is the position of the first row held
         self._count = 1  # rows in the latest pass
+        self._in_mark = False  # its arrays are those of the mark that it went back to
+
+    def measure(self, length: int) -> Size:
+        row = super().measure(length).row
+        return Size(row=row, mark=row * (self.max_size + self._SPARE))
+
+    def bytes_for(self, size: Size, length: int, rows: int, shared: bool) -> int:
+        capacity = grown = self.capacity
+        if rows - self._start > capacity:
+            in_use = min(rows, self.max_size + UNDOABLE_ROWS + min(rows - length, prompt_step()))
+            grown = max(capacity, in_use + self._GROWTH)
+        return size.row * (grown if shared or self._in_mark else grown - capacity)
+
+    def attended(self) -> tuple[mx.array, ...]:
+        return self._latest(self.max_size)
 
     def make_mask(
         self, count: int, window_size: int | None = None, return_array: bool = False
@@ -151,8 +198,8 @@ class WindowStore(_Attention):
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         count = keys.shape[2]
-        if self.keys is None or self.offset - self._start + count > self.keys.shape[2]:
-            kept = self._kept(self._UNDOABLE)
+        if self.offset - self._start + count > self.capacity:
+            kept = self._kept(UNDOABLE_ROWS)
             self.keys, self.values = (
                 mx.concatenate([*([kept[name]] if kept else []), self._room(new, count + self._GROWTH)], axis=2)
                 for name, new in (("keys", keys), ("values", values))
@@ -162,7 +209,7 @@ class WindowStore(_Attention):
         self.keys[:, :, at : at + count] = keys
         self.values[:, :, at : at + count] = values
         self.offset += count
-        self._count = count
+        self._count, self._in_mark = count, False
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
@@ -176,6 +223,7 @@ class WindowStore(_Attention):
     def restore(self, saved: Arrays, length: int, rows: int) -> None:
         if saved and not rows:
             self.load(saved, length)
+            self._in_mark = True
         self.offset = min(self.offset, length + rows)
         self._start = min(self._start, self.offset)
 
@@ -211,9 +259,29 @@ class SnapshotStore:
 
     def __init__(self, empty: Any) -> None:
         self.handle = empty
+        self.grows = not isinstance(empty, ArraysCache)
         self._empty = copy.deepcopy(vars(empty))
 
+    def measure(self, length: int) -> Size:
+        """A cache of an unknown kind is taken to grow in proportion to its length."""
+        state = sum(array.nbytes for array in self.arrays())
+        # A convolution's [1, rows, channels] state may be a slice, which keeps the whole pass's rows alive.
+        tails = sum(array.nbytes // max(1, array.shape[1]) for array in self.arrays() if array.ndim == 3)
+        mark = state + min(ROUND_ROWS * tails, _UNCOPIED)
+        return Size(state=state, growth=state // length if self.grows else 0, pass_row=LIVE_STATES * tails, mark=mark)
+
+    def bytes_for(self, size: Size, length: int, rows: int, shared: bool) -> int:
+        freed = 0 if shared or not length else size.growth * length if self.grows else size.state
+        return LIVE_STATES * (size.state + size.growth * rows) + size.pass_row * min(rows - length, ROUND_ROWS) - freed
+
+    def compact(self) -> None:
+        """Copy the arrays that are slices, so that the rest of a long pass is freed."""
+        fields = vars(self.handle)
+        fields |= tree_map(lambda leaf: mx.contiguous(leaf) if isinstance(leaf, mx.array) else leaf, fields)
+
     def save(self, brief: bool) -> Arrays:
+        if not brief:
+            self.compact()
         return self.export()
 
     def restore(self, saved: Arrays, length: int, rows: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 _DRAFTER_KEYS = ("speculators_model_type", "dflash_config", "draft_vocab_size", "target_layer_ids")
 _DRAFTER_WORDS = ("eagle", "medusa", "dflash", "dspark", "lilicorr", "draftmodel", "speculator", "_mtp", "_assistant")
 _IN_MTP_HEAD = re.compile(r"(^|\.)(mtp[._]|eh_proj\.)")
+_IN_TOWER = re.compile(r"vision[_.]|visual\.|connector\.|multi_modal_projector\.")
 
 
 def is_drafter(config: Mapping[str, Any]) -> bool:
@@ -21,4 +22,4 @@ def is_in_mtp_head(tensor: str) -> bool:
 
 
 def is_in_tower(tensor: str) -> bool:
-    return "vision_" in tensor or "visual." in tensor
+    return bool(_IN_TOWER.search(tensor))

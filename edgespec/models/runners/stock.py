@@ -45,7 +45,7 @@ class StockRunner:
             else:
                 scores, hidden = self._alone(rows, taps)
             count = rows.tokens.size
-            rows.cache.length += count
+            cast(LayeredCache, rows.cache).advance(count)
             if rows.scored:
                 logits.append(scores if len(scores) == rows.scored else scores[count - rows.scored : count])
             if hidden is not None:

@@ -37,11 +37,12 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _IMPORTING = threading.Lock()  # transformers' lazy imports are not safe beside each other
 
 
-def has_tower(folder: Path, config: dict[str, Any]) -> bool:
-    """Whether it is a model to which edgespec can show pictures. Conversions for text alone drop the tower."""
+def tower_bytes(folder: Path, config: dict[str, Any]) -> int:
+    """0 unless edgespec can show this model pictures. Conversions for text alone drop the tower."""
     if config.get("model_type") not in FAMILIES or not config.get("vision_config"):
-        return False
-    return any(is_in_tower(name) for file in weight_files(folder) for name in read_safetensors(file)[0])
+        return 0
+    tensors = (each for file in weight_files(folder) for each in read_safetensors(file)[0].items())
+    return sum(tensor.nbytes for name, tensor in tensors if is_in_tower(name))
 
 
 class Vision:

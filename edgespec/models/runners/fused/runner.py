@@ -7,10 +7,10 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from edgespec import limits
 from edgespec.mlx_kernels.backend import native
 from edgespec.mlx_kernels.calls import DraftRules
 from edgespec.models.caches.paged import PagedCache
+from edgespec.models.caches.rows import ROUND_ROWS
 from edgespec.models.protocols import Cache, Mark, Output, Rows
 from edgespec.models.runners.fused.families import describe
 
@@ -34,11 +34,12 @@ class FusedRunner:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._pools = model.pools
-        self._first_state = mx.zeros(model.state_size) if model.state_size else None
+        self._empty = PagedCache(model)
+        self.run([Rows(mx.array([0, 0]), probe := self.new_cache(), 0)])  # never evaluated
+        self._empty.tape_row_bytes = 0 if probe.tape is None else probe.tape.nbytes // 2
 
     def new_cache(self) -> PagedCache:
-        return PagedCache(self._model, self._pools, self._first_state)
+        return self._empty.fork()
 
     def run(self, batch: Sequence[Rows], taps: Sequence[int] = ()) -> Output:
         parts = [_part(rows) for rows in batch]
@@ -86,7 +87,7 @@ def _part(rows: Rows) -> Part:
         pages=cache.pages_for(count),
         written=cache.written,
         state=cache.state,
-        taped=cache.state is not None and not rows.prefill and 1 < count <= limits.DRAFT_TOKENS + 1,
+        taped=cache.state is not None and not rows.prefill and 1 < count <= ROUND_ROWS,
         embeddings=rows.embeddings,
         positions=[] if rows.positions is None else rows.positions.ravel().tolist(),
     )
