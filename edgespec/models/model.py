@@ -14,7 +14,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from edgespec import limits
-from edgespec.errors import EdgespecError, InputError, ModelError
+from edgespec.errors import InputError, ModelError, cause_of, loading
+from edgespec.models import memory
 from edgespec.models.backends import Backend, current_backend
 from edgespec.models.caches.coded import CodedStore
 from edgespec.models.caches.layered import LayeredCache, Layout
@@ -29,7 +30,7 @@ from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import content_hash, fetch, read_config
 from edgespec.models.loading.progress import Progress, Report
 from edgespec.models.loading.weights import ADAPTER_FILES, load_weights
-from edgespec.models.machine import gpu_working_set, total_memory
+from edgespec.models.machine import gpu_working_set, total_memory, usable_memory
 from edgespec.models.protocols import Rows, Runner
 from edgespec.models.runners.embedded import reads_pictures_whole
 from edgespec.models.runners.fused import FusedRunner, fused_runner
@@ -130,18 +131,21 @@ def load_model(
     backend = current_backend()
     adapter_folder = None if adapter is None else _adapter_folder(adapter)
     vectors = [(vector.path, read_directions(vector)) for vector in control_vectors]
-    folder = fetch(name, progress, pickled=False)
-    stored = read_config(folder)
-    files = weight_files(folder)
-    if not files:
-        raise ModelError(f"{folder} has no model*.safetensors. Convert the model with mlx_lm.convert.")
-    _check_memory(name, files, bits)
+    beside = memory.weight_bytes()  # a draft model's target is among them, since its session is open by now
+    folder = check_model(name, bits=bits, beside=beside, progress=progress)
+    stored, files = read_config(folder), weight_files(folder)
+    needed = int(sum(loaded_bytes(file, bits) for file in files))
+    if beside + needed > 0.9 * (gpu_working_set() or math.inf):
+        notice(
+            f"{name} needs more memory than the GPU can keep resident with room to spare, so it may be slow or fail."
+        )
+    memory.make_room(usable_memory(), lambda: needed)
     tokenizer = target.tokenizer if target and same_tokenizer(folder, target.folder) else Tokenizer(folder)
 
     def report(stage: Any, done: int, total: int) -> None:
         progress(Progress(stage=stage, model=name, done=done, total=total))
 
-    try:
+    with loading(name, "Check that mlx-lm supports it as given."):
         fingerprint = content_hash([folder / "config.json", *files], partial(report, "hash"))
         module, config = load_weights(
             folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, report=report, packed=backend.native
@@ -161,12 +165,6 @@ def load_model(
             found = exact_runner(name, layout, wanted=exact, weights=weights, context=context, step=step)
             runner, finding = found or (runner, None)
         runner.new_cache().bytes_for(1)  # the first price measures the stores
-    except EdgespecError:
-        raise
-    except Exception as error:
-        raise ModelError(
-            f"{name} cannot be loaded ({_cause(error)}). Check that mlx-lm supports it as given."
-        ) from error
     mx.clear_cache()
     numerics = (
         *weights,
@@ -201,6 +199,25 @@ def load_model(
         max_context=context,
         context_length=context,
     )
+
+
+def check_model(name: str, *, bits: int | None, beside: int, progress: Report) -> Path:
+    """The folder of a model whose weights fit in memory beside `beside` bytes of others. It is not loaded.
+
+    Caches are not counted, since they give way.
+    """
+    folder = fetch(name, progress, pickled=False)
+    read_config(folder)  # which refuses a folder that holds no model
+    if not (files := weight_files(folder)):
+        raise ModelError(f"{folder} has no model*.safetensors. Convert the model with mlx_lm.convert.")
+    needed = sum(loaded_bytes(file, bits) for file in files)
+    if beside + needed > 0.9 * total_memory():
+        others = f" beside the {beside / 1e9:.1f} GB already loaded" if beside >= 1e8 else ""
+        raise ModelError(
+            f"{name} needs {needed / 1e9:.1f} GB for its weights{others}, and this machine has "
+            f"{total_memory() / 1e9:.1f} GB. Choose a smaller model, or fewer bits."
+        )
+    return folder
 
 
 def check_bits(label: str, value: object) -> None:
@@ -246,7 +263,7 @@ def _runner(name: str, layout: Layout, directions: np.ndarray | None) -> tuple[R
         runner = (fused and fused_runner(layout.module, directions, layout.kv_bits)) or StockRunner(layout)
         _first_pass(runner)
     except _MISFIT as error:
-        raise ModelError(f"The cache of {name} cannot be quantized ({_cause(error)}). Leave out kv_bits.") from error
+        raise ModelError(f"The cache of {name} cannot be quantized ({cause_of(error)}). Leave out kv_bits.") from error
     return runner if layout.backend.native else _without_unpacking(name, layout) or runner, width
 
 
@@ -267,31 +284,12 @@ def _first_pass(runner: Runner) -> int:
     return logits.shape[-1]
 
 
-def _cause(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:240]
-
-
 def _adapter_folder(adapter: str) -> Path:
     folder = Path(adapter).expanduser()
     for name in ADAPTER_FILES:
         if not (folder / name).is_file():
             raise ModelError(f"{adapter} is not an adapter from mlx-lm: it has no {name}.")
     return folder
-
-
-def _check_memory(name: str, files: list[Path], bits: int | None) -> None:
-    needed = sum(loaded_bytes(file, bits) for file in files)
-    held = mx.get_active_memory()  # by a draft model's target, or by another session
-    if held + needed > 0.9 * total_memory():
-        beside = f" beside the {held / 1e9:.1f} GB already loaded" if held >= 1e8 else ""
-        raise ModelError(
-            f"{name} needs {needed / 1e9:.1f} GB for its weights{beside}, and this machine has "
-            f"{total_memory() / 1e9:.1f} GB. Choose a smaller model, or fewer bits."
-        )
-    if held + needed > 0.9 * (gpu_working_set() or math.inf):
-        notice(
-            f"{name} needs more memory than the GPU can keep resident with room to spare, so it may be slow or fail."
-        )
 
 
 def loaded_bytes(file: Path, bits: int | None) -> float:

@@ -1,14 +1,19 @@
 """Finding and loading models, and refusing what cannot be loaded."""
 
+import gc
 import json
 import shutil
+from functools import partial
 
 import mlx.core as mx
 import pytest
 
 import edgespec
 from edgespec import InputError, ModelError
+from edgespec.models import memory
 from edgespec.models.loading.hub import content_hash
+from edgespec.models.machine import total_memory
+from edgespec.models.model import check_model
 from edgespec.models.protocols import FINAL, Rows
 from tests.tiny import KINDS, make_model
 
@@ -43,15 +48,47 @@ def test_a_broken_folder_is_refused_with_its_cause(tmp_path, damage, cause):
 
 
 def test_a_model_too_big_for_memory_is_refused_unless_it_is_quantized(tiny, monkeypatch):
-    memory = (tiny() / "model.safetensors").stat().st_size // 2
-    monkeypatch.setattr("edgespec.models.model.total_memory", lambda: memory)
-    monkeypatch.setattr(mx, "get_active_memory", lambda: 0)
+    size = (tiny() / "model.safetensors").stat().st_size // 2
+    monkeypatch.setattr("edgespec.models.model.total_memory", lambda: size)
+    monkeypatch.setattr("edgespec.models.memory.weight_bytes", lambda: 0)
     with pytest.raises(ModelError, match="Choose a smaller model, or fewer bits"):
         edgespec.load(tiny())
     assert edgespec.load(tiny(), bits=8).model
-    monkeypatch.setattr(mx, "get_active_memory", lambda: 2 * 10**9)
+    monkeypatch.setattr("edgespec.models.memory.weight_bytes", lambda: 2 * 10**9)
     with pytest.raises(ModelError, match=r"beside the 2\.0 GB already loaded"):
         edgespec.load(tiny(), bits=8)
+
+
+def test_a_model_is_checked_without_being_loaded(tiny, tmp_path):
+    check = partial(check_model, bits=None, progress=lambda _: None)
+    before = mx.get_active_memory()
+    assert check(str(tiny()), beside=0) == tiny()
+    assert mx.get_active_memory() <= before
+    with pytest.raises(ModelError, match="already loaded"):
+        check(str(tiny()), beside=total_memory())
+    with pytest.raises(ModelError, match="is not a model"):
+        check(str(tmp_path), beside=0)
+
+
+def test_caches_give_way_to_a_model_that_loads(tiny, monkeypatch):
+    class Tenant:
+        weight_bytes, snapshots = 0, [mx.zeros(2**22), mx.zeros(2**22)]
+
+        def evict_prefix(self):
+            return bool(self.snapshots) and self.snapshots.pop() is not None
+
+        evict_idle = evict_prefix
+
+    tenant, folder = Tenant(), tiny()
+    mx.eval(tenant.snapshots)
+    monkeypatch.setattr(memory, "_tenants", [])
+    memory.add_tenant(tenant)
+    gc.collect()
+    full = memory.used_bytes()
+    for name in ("total_memory", "usable_memory"):
+        monkeypatch.setattr(f"edgespec.models.model.{name}", lambda: full)
+    assert edgespec.load(folder, draft="none").model
+    assert len(tenant.snapshots) == 1
 
 
 def test_a_model_that_would_fill_the_gpu_is_said_to_before_it_loads(tiny, monkeypatch, notices):
