@@ -24,6 +24,7 @@ class Knowing:
     taps = ()
     longest = 64
     size = 0.0
+    nbytes = 0
     free = False
 
     def __init__(self, tokens, right="always"):
@@ -35,6 +36,9 @@ class Knowing:
     fork = begin
 
     def backlog(self, context):
+        return 0
+
+    def bytes_for(self, tokens):
         return 0
 
     def propose(self, context, draft):

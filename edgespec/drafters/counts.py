@@ -1,8 +1,11 @@
 """Which token has followed each run of tokens in a session's replies, and how often, in a table of fixed size."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
+
+from edgespec.models.memory import HostBytes
 
 RUN_SIZES = (32, 16, 8, 4, 2)
 EVEN_MATCH = 2  # a match of this many tokens goes on half of the time; the pacer corrects this from experience
@@ -13,53 +16,57 @@ _KEPT_PROMPTS = 4096
 
 
 class Counts:
-    """A slot holds one run's leading successor, by majority vote. A new run takes the slot from an older one."""
+    """A slot holds one run's leading successor, by majority vote. A new run takes the slot from an older one.
 
-    def __init__(self, capacity: int) -> None:
-        """`capacity` is in bytes, which the system hands over only as they are written."""
-        self._slots = max(1, capacity // _SLOT_BYTES)
+    The scope is part of every key, so no scope reads what another wrote.
+    """
+
+    def __init__(self, nbytes: int) -> None:
+        self._slots, self._memory = max(1, nbytes // _SLOT_BYTES), HostBytes()
+        self._memory.set(nbytes)
         self._tags, self._tokens = (np.zeros(self._slots, np.uint32).data for _ in range(2))
         # How often the run came, and the votes for its successor less those against.
         self._seen, self._lead = (np.zeros(self._slots, np.uint8).data for _ in range(2))
         self._prompts: dict[int, None] = {}  # their hashes, oldest first
 
-    def admits(self, prompt: Sequence[int]) -> bool:
+    def admits(self, scope: str, prompt: Sequence[int]) -> bool:
         """Whether this prompt is new. A repeated one would count its reply twice, and flatter every timing."""
-        key = hash(tuple(prompt))
+        key = hash((scope, tuple(prompt)))
         is_new = key not in self._prompts
         self._prompts[key] = None
         if len(self._prompts) > _KEPT_PROMPTS:
             del self._prompts[next(iter(self._prompts))]
         return is_new
 
-    def add(self, before: Sequence[int], token: int) -> None:
-        for size in RUN_SIZES:
-            if size <= len(before):
-                self._vote(*self._place(before[-size:]), token)
+    def add(self, scope: str, tokens: Sequence[int], new: int) -> None:
+        """Count each of the last `new` tokens as the successor of the runs that end before it."""
+        for at, size in product(range(len(tokens) - new, len(tokens)), RUN_SIZES):
+            if size <= at:
+                self._vote(*self._place(scope, tokens[at - size : at]), tokens[at])
 
-    def continuation(self, before: Sequence[int], most: int) -> tuple[list[int], list[float]]:
+    def continuation(self, scope: str, before: Sequence[int], most: int) -> tuple[list[int], list[float]]:
         """The likeliest next tokens, and the chance of each given those before it."""
         tokens, start = list(before), len(before)
         chances: list[float] = []
         whole = 1.0
-        while len(chances) < most and whole >= _LEAST_CHANCE and (found := self._successor(tokens)):
+        while len(chances) < most and whole >= _LEAST_CHANCE and (found := self._successor(scope, tokens)):
             tokens.append(found[0])
             chances.append(found[1])
             whole *= found[1]
         return tokens[start:], chances
 
-    def _successor(self, before: Sequence[int]) -> tuple[int, float] | None:
-        """That of the longest run that is known."""
+    def _successor(self, scope: str, before: Sequence[int]) -> tuple[int, float] | None:
+        """The successor of the longest known run, and its chance."""
         for size in RUN_SIZES:
             if size <= len(before):
-                slot, tag = self._place(before[-size:])
+                slot, tag = self._place(scope, before[-size:])
                 if self._tags[slot] == tag and (seen := self._seen[slot]):
                     votes = (seen + self._lead[slot]) / 2
                     return self._tokens[slot], votes / (seen + EVEN_MATCH / size)
         return None
 
-    def _place(self, run: Sequence[int]) -> tuple[int, int]:
-        key = hash(tuple(run))
+    def _place(self, scope: str, run: Sequence[int]) -> tuple[int, int]:
+        key = hash((scope, *run))
         return key % self._slots, (key >> 32) & 0xFFFFFFFF
 
     def _vote(self, slot: int, tag: int, token: int) -> None:

@@ -1,12 +1,13 @@
 """Drafting with a smaller model that shares the target's tokenizer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 
 from edgespec import limits
 from edgespec.drafters.hints import hint_after, takes_hints
-from edgespec.drafters.protocol import Context, DraftWriter, RuledWriter
+from edgespec.drafters.protocol import Context, DraftState, DraftWriter, RuledWriter
 from edgespec.drafters.reader import MOST_BEHIND, Reader
 from edgespec.drafters.view import Swap, View, length_in_view
 from edgespec.mlx_kernels.calls import DraftRules
@@ -29,11 +30,6 @@ def same_vocabulary(own: Tokenizer, target: Tokenizer) -> bool:
     )
 
 
-def relative_size(model: Model, target: Model) -> float:
-    """The weights that a draft model reads for a token, over the target's. It errs low."""
-    return weight_bytes(model, experts=False) / weight_bytes(target, experts=True)
-
-
 def weight_bytes(model: Model, *, experts: bool) -> int:
     layers = [layer for layer in leaves(model.module).values() if experts or not hasattr(layer, "num_experts")]
     return sum(array.nbytes for layer in layers for array in layer.values() if isinstance(array, mx.array))
@@ -47,19 +43,17 @@ class ModelDrafter:
 
     def __init__(self, model: Model, target: Model) -> None:
         self.model = model
-        self.identity = model.identity
-        self.size = relative_size(model, target)
+        self.identity, self.nbytes = model.identity, model.nbytes
+        self.size = weight_bytes(model, experts=False) / weight_bytes(target, experts=True)  # it errs low
 
-    def begin(self) -> "ModelState":
+    def begin(self) -> DraftState:
         return ModelState(Reader(self.model))
 
-    def propose_all(
-        self, states: Sequence["ModelState"], contexts: Sequence[Context], drafts: Sequence[DraftWriter]
-    ) -> None:
-        ModelState.propose_together(states, contexts, drafts)
+    def propose_all(self, states: Sequence[Any], contexts: Sequence[Context], drafts: Sequence[DraftWriter]) -> None:
+        states[0].propose_together(states, contexts, drafts)
 
 
-class ModelState:
+class ModelState(DraftState):
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._view: View | None = None
@@ -69,6 +63,9 @@ class ModelState:
         context, read = self._in_view(context), self._reader.end
         unseen = sum(rows.start >= read for rows, _ in context.prompt.embedded)
         return min(len(context.tokens) - read, MOST_BEHIND) + _PICTURE_ROWS * unseen
+
+    def bytes_for(self, tokens: int) -> int:
+        return self._reader.bytes_for(length_in_view(tokens, self._swaps))
 
     def propose(self, context: Context, draft: DraftWriter) -> None:
         self.propose_together([self], [context], [draft])
@@ -163,6 +160,8 @@ def _draft_with_hints(reader: Reader, context: Context, draft: DraftWriter) -> N
 
 
 def _shared_rows(own: Context, other: Context) -> int:
+    if own.scope != other.scope:
+        return 0
     shared = min(shared_length(own.tokens, other.tokens), len(own.tokens) - 1)
     if own.prompt.embedded or other.prompt.embedded:
         return min(shared, own.prompt.resumable(shared_length(own.prompt.content, other.prompt.content)))

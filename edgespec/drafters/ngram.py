@@ -1,19 +1,22 @@
 """Drafting by copying what followed the same tokens earlier in the prompt or the reply, or in other replies."""
 
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate, cycle, islice, takewhile
 from operator import mul
 
 from edgespec import limits
 from edgespec.drafters.counts import EVEN_MATCH, RUN_SIZES, Counts
-from edgespec.drafters.protocol import Context, DraftWriter
+from edgespec.drafters.protocol import Context, DraftState, DraftWriter
+from edgespec.models.memory import HostBytes
 from edgespec.models.prompt import Prompt
-from edgespec.models.protocols import Arrays
 
-_KEY_SIZES = (16, 8, 4, 2, 1)
+_KEY_SIZES = (1, 2, 4, 8, 16)
 _CANDIDATES = 6  # how many of a key's latest places are compared
 _LONGEST_MATCH = 64
+_MOST_COUNTED = 1024  # tokens at once, so that a long reply that is resumed holds up no other
 _SHARED_BYTES = 2**24
+_TOKEN_BYTES, _ALLOWANCE_BYTES = 4, 256  # the most that a character of the text, and an entry of a dict, take
+_FIRST_PICTURE = 0x100000  # the characters from this one on stand for pictures
 
 
 class NgramDrafter:
@@ -21,6 +24,7 @@ class NgramDrafter:
     taps: tuple[int, ...] = ()
     longest = limits.DRAFT_TOKENS
     size = 0.0
+    nbytes = 0
     free = True
 
     def __init__(self, shared_bytes: int = _SHARED_BYTES) -> None:
@@ -31,125 +35,119 @@ class NgramDrafter:
         return NgramState(self._counts)
 
 
-class NgramState:
-    """An index from each run of tokens to the places where it ended. A round's cost does not grow with the context."""
+class NgramState(DraftState):
+    """The tokens are kept as a string, with a character for each. `rfind` searches that so fast that no index pays."""
 
     def __init__(self, counts: Counts | None) -> None:
-        self._counts = counts
+        self._counts, self._memory = counts, HostBytes()
         self._prompt: Prompt | None = None
+        self._scope = ""
         self._counted: int | None = None  # where the reply's uncounted tokens begin; None if it has no part in counts
         self._proposed: list[int] = []
         self._prediction: Sequence[int] = ()
-        self._tokens: list[int] = []  # the prediction, and then the sequence
-        self._ends: dict[int, list[int]] = {}
-        self._allowance: dict[int, int] = {}  # for a key whose last copy went wrong: how much to copy next time
-        self._last: tuple[int, int, list[int]] | None = None  # the latest copy: its key, its place and its tokens
+        self._text = ""  # the prediction, and then the sequence
+        self._allowance: dict[str, int] = {}  # for a key whose last copy went wrong: how much to copy next time
+        self._last: tuple[str, int, list[int]] | None = None  # the latest copy: its key, its place and its tokens
 
-    def backlog(self, context: Context) -> int:
-        return 0
+    def bytes_for(self, tokens: int) -> int:
+        return _TOKEN_BYTES * max(0, tokens - self._length) + _ALLOWANCE_BYTES
 
     def propose(self, context: Context, draft: DraftWriter) -> None:
-        tokens = self._tokens
-        if context.prediction != self._prediction:
-            self._forget(0)
-            self._prediction = context.prediction
-            self._index(context.prediction)
-        self._index(context.prompt.content[len(tokens) - len(self._prediction) :])  # a picture's rows are negative
-        self._index(context.tokens[len(tokens) - len(self._prediction) :])
-        self._judge_last_copy()
+        if context.prediction is not self._prediction:
+            self._prediction, self._text, self._last = context.prediction, _as_text(context.prediction), None
+        self._text += _as_text(context.prompt.content[self._length :])
+        self._text += _as_text(context.tokens[self._length :])
+        self._update_allowance()
+        self._memory.set(_TOKEN_BYTES * len(self._text) + _ALLOWANCE_BYTES * len(self._allowance))
         if context.prompt is not self._prompt:
-            self._prompt = context.prompt
-            self._counted = len(context.prompt) if self._counts and self._counts.admits(self._prompt.content) else None
+            self._prompt, self._scope = context.prompt, context.scope
+            is_new = self._counts and self._counts.admits(self._scope, self._prompt.content)
+            self._counted = len(context.prompt) if is_new else None
         self._count([])
         guesses = [self._own_copy(draft.room)]
         if self._counts and self._counted is not None:
-            guesses.append(self._counts.continuation(tokens[-RUN_SIZES[0] :], draft.room))
+            guesses.append(self._counts.continuation(self._scope, self._latest(RUN_SIZES[0]), draft.room))
         self._proposed, confidence = max(guesses, key=lambda guess: sum(accumulate(guess[1], mul)))
         if self._proposed:
             draft.copy(self._proposed, confidence)
 
     def accept(self, count: int) -> None:
-        """A reply may end here. Else the next proposal judges this one, which also works if it was not verified."""
+        """Count the accepted tokens now, since the reply may end here."""
         self._count(self._proposed[:count])
 
     def rewind(self, length: int) -> None:
         """What was counted stays so, since the model did say it."""
-        self._forget(len(self._prediction) + length)
+        if length < self._length:
+            self._text, self._last = self._text[: len(self._prediction) + length], None
 
     def fork(self) -> "NgramState":
         fork = NgramState(self._counts)
-        fork._prompt, fork._counted = self._prompt, self._counted
+        fork._prompt, fork._scope, fork._counted = self._prompt, self._scope, self._counted
         return fork
 
-    def export(self) -> Arrays:
-        """Nothing: the index is quicker to build than to read."""
-        return {}
+    @property
+    def _length(self) -> int:
+        return len(self._text) - len(self._prediction)
 
-    def load(self, arrays: Arrays) -> None:
-        """See `export`."""
+    def _latest(self, count: int) -> list[int]:
+        return list(map(ord, self._text[-count:]))
 
     def _own_copy(self, most: int) -> tuple[list[int], list[float]]:
         """What followed the best earlier match in this sequence, and its confidence."""
-        tokens = self._tokens
-        key = next((key for key in self._keys() if key in self._ends), None)
-        if key is None:
+        text = self._text
+        key, ends = _earlier_places(text)
+        if not ends:
             return [], []
-        matches = [(self._match_length(end), end) for end in self._ends[key][-_CANDIDATES:]]
+        matches = [(_match_length(text, end), end) for end in ends]
         matched, source = max(matches)
-        dissent = sum(length == matched and tokens[end] != tokens[source] for length, end in matches)
+        dissent = sum(length == matched and text[end] != text[source] for length, end in matches)
         count = min(most, self._allowance.get(key, limits.DRAFT_TOKENS))
-        # A copy that reaches the present goes on into itself.
-        copy = [tokens[source + i % (len(tokens) - source)] for i in range(count)]
-        copy = list(takewhile(lambda token: token >= 0, copy))
-        self._last = (key, len(tokens), copy) if copy else None
+        following = islice(cycle(text[source : source + count]), count)  # a copy that reaches the present repeats
+        copy = list(takewhile(lambda token: token < _FIRST_PICTURE, map(ord, following)))
+        self._last = (key, len(text), copy) if copy else None
         confidence = [(matched + i) / (matched + i + EVEN_MATCH) for i in range(len(copy))]
         if copy:
             confidence[0] /= 1 + dissent
         return copy, confidence
 
     def _count(self, accepted: list[int]) -> None:
-        """Share the reply's new tokens, of which those just accepted are not indexed yet."""
-        if self._counts is None or self._counted is None:
-            return
-        first = len(self._prediction) + self._counted
-        start = max(0, min(first, len(self._tokens)) - RUN_SIZES[0])
-        recent = self._tokens[start:] + accepted
-        for at in range(first - start, len(recent)):
-            self._counts.add(recent[max(0, at - RUN_SIZES[0]) : at], recent[at])
-            self._counted += 1
+        """Share the reply's new tokens, of which those just accepted are not in the text yet."""
+        end = self._length + len(accepted)
+        if self._counts and self._counted is not None and end > self._counted:
+            new, self._counted = min(end - self._counted, _MOST_COUNTED), end
+            self._counts.add(self._scope, self._latest(new + RUN_SIZES[0]) + accepted, new)
 
-    def _index(self, tokens: Sequence[int]) -> None:
-        for token in tokens:
-            for run in self._keys():
-                self._ends.setdefault(run, []).append(len(self._tokens))
-            self._tokens.append(token)
-
-    def _forget(self, start: int) -> None:
-        while len(self._tokens) > start:
-            self._tokens.pop()
-            self._last = None
-            for key in self._keys():
-                self._ends[key].pop()
-                if not self._ends[key]:
-                    del self._ends[key]
-                    self._allowance.pop(key, None)
-
-    def _keys(self) -> Sequence[int]:
-        """The keys of the runs that end with the last token, longest first."""
-        return [hash(tuple(self._tokens[-size:])) for size in _KEY_SIZES if size <= len(self._tokens)]
-
-    def _match_length(self, end: int) -> int:
-        tokens, most = self._tokens, min(end, _LONGEST_MATCH)
-        return next((back for back in range(most) if tokens[end - 1 - back] != tokens[-1 - back]), most)
-
-    def _judge_last_copy(self) -> None:
+    def _update_allowance(self) -> None:
+        """Compare the latest copy with the tokens that came, which works even if the target never verified it."""
         if self._last is None:
             return
-        key, place, copy = self._last
-        self._last = None
-        came = self._tokens[place : place + len(copy)]
-        right = next((i for i, token in enumerate(came) if token != copy[i]), None)
+        (key, place, copy), self._last = self._last, None
+        came = self._text[place : place + len(copy)]
+        right = next((i for i, character in enumerate(came) if ord(character) != copy[i]), None)
         if right is not None:
             self._allowance[key] = right + 1
         elif key in self._allowance:
             self._allowance[key] += len(came)
+
+
+def _as_text(tokens: Sequence[int]) -> str:
+    """A picture's rows are negative numbers, made from its digest."""
+    return "".join([chr(token if 0 <= token < _FIRST_PICTURE else _FIRST_PICTURE + token % 2**16) for token in tokens])
+
+
+def _earlier_places(text: str) -> tuple[str, list[int]]:
+    """The longest key that ends the text and also came earlier, and the ends of its latest earlier places."""
+    key, end = "", len(text) - 1
+    for size in _KEY_SIZES:  # a key ends no later than a shorter one did, so the text is searched once in all
+        if (start := text.rfind(text[-size:], 0, end)) < 0:
+            break
+        key, end = text[-size:], start + size
+    ends = [end] if key else []
+    while 0 < len(ends) < _CANDIDATES and (start := text.rfind(key, 0, ends[-1] - 1)) >= 0:
+        ends.append(start + len(key))
+    return key, ends
+
+
+def _match_length(text: str, end: int) -> int:
+    most = min(end, _LONGEST_MATCH)
+    return next((back for back in range(most) if text[end - 1 - back] != text[-1 - back]), most)

@@ -68,14 +68,20 @@ class RuledWriter(Protocol):
         """None if a draw needs Python, as under a grammar or a penalty."""
 
 
-class DraftState(Protocol):
-    """What a drafter keeps for one sequence."""
+class DraftState:
+    """What a drafter keeps for one sequence. The defaults are those of a state that keeps nothing."""
 
     def backlog(self, context: Context) -> int:
-        """How many rows the drafter's network must read before it can propose."""
+        """How many rows the drafter must prefill before it can propose."""
+        return 0
+
+    def bytes_for(self, tokens: int) -> int:
+        """The most further bytes that it holds after drafting for a sequence of this length. It runs no operation."""
+        return 0
 
     def propose(self, context: Context, draft: DraftWriter) -> None:
         """Catch up with the context, then write up to `draft.room` tokens, or none."""
+        raise NotImplementedError
 
     def accept(self, count: int) -> None:
         """The target accepted this many tokens of the last proposal. Called once after each `propose`."""
@@ -85,9 +91,11 @@ class DraftState(Protocol):
 
     def fork(self) -> Self:
         """A copy that shares nothing writable."""
+        return self
 
     def export(self) -> Arrays:
         """What is worth saving, which may be nothing."""
+        return {}
 
     def load(self, arrays: Arrays) -> None:
         """Fill a new state from `export`. Raises ValueError or KeyError if the arrays do not fit."""
@@ -117,15 +125,19 @@ class Drafter(Protocol):
         """The weights that it reads for a token, over the target's, or 0. It is priced by this until it is timed."""
 
     @property
+    def nbytes(self) -> int:
+        """Of its own weights, without those that it shares with the target."""
+
+    @property
     def free(self) -> bool:
-        """Whether it runs no network, and so can be asked every round."""
+        """Whether it runs no model, and so can be asked every round."""
 
     def begin(self) -> DraftState: ...
 
 
 @runtime_checkable
 class BatchDrafter(Protocol):
-    """A drafter that can also serve several sequences in each pass of its network."""
+    """A drafter that can also serve several sequences in each pass of its model."""
 
     def propose_all(self, states: Sequence[Any], contexts: Sequence[Context], drafts: Sequence[DraftWriter]) -> None:
         """What `propose` does, for each of its own states."""

@@ -27,6 +27,7 @@ class Reader:
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        self._most_rows = model.context_length - limits.DRAFT_TOKENS
         self._restart(0)
 
     @property
@@ -72,24 +73,30 @@ class Reader:
             self._settled = Mark(kept)
         self._cache.restore(self._settled)
 
+    def bytes_for(self, length: int) -> int:
+        """The most that catching up with a sequence of this length, and drafting from it, adds."""
+        behind = MOST_BEHIND if length - self._start > self._most_rows else max(0, length - self.end)
+        most = 2 * MOST_BEHIND  # half of them borrowed
+        return self._cache.bytes_for(self._cache.length + min(behind, most) + limits.DRAFT_TOKENS)
+
     def lags(self, length: int) -> bool:
         """Whether it is worth borrowing the rows of a sequence of this length."""
         return self._cache.trimmable and length - self.end > _WORTH_BORROWING
 
     def borrow(self, other: "Reader", shared: int) -> None:
         """Sequences that arrive together often share their first tokens, which one of them has just read."""
-        shared = min(shared, other.end)
-        if shared > max(self.end, other._start) + _WORTH_BORROWING:
-            self._start, self._cache = other._start, other._cache.fork()
-            self._settled = Mark(shared - self._start)
-            self._cache.restore(self._settled)
+        shared = min(shared, other.end, other._start + MOST_BEHIND)
+        if self._start <= other._start and shared > max(self.end, other._start) + _WORTH_BORROWING:
+            whole = other._cache.fork()
+            whole.restore(Mark(shared - other._start))
+            self._start, self._cache = other._start, whole.fork()  # or the first write would copy the dropped rows too
+            self.settle()
 
     def catch_up(self, tokens: Sequence[int], prompt: Prompt, *, leave: int = MOST_WITH_HEAD) -> None:
         """Read and settle all the tokens, but for the last at least and `leave` at most."""
         self.keep(len(tokens) - 1)
-        room = self.model.context_length - limits.DRAFT_TOKENS
-        if len(tokens) - self.end > MOST_BEHIND or len(tokens) - self._start > room:
-            self._restart(max(0, len(tokens) - max(1, min(MOST_BEHIND, room // 2))))
+        if len(tokens) - self.end > MOST_BEHIND or len(tokens) - self._start > self._most_rows:
+            self._restart(max(0, len(tokens) - max(1, min(MOST_BEHIND, self._most_rows // 2))))
         after_pictures = max((rows.stop for rows, _ in prompt.embedded), default=0)
         while (start := self.end) < max(len(tokens) - leave, after_pictures):
             end = prompt.chunk_end(start, min(start + self.model.prompt_step, len(tokens) - 1))

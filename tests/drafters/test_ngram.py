@@ -1,8 +1,9 @@
+import random
 import tracemalloc
 
 from edgespec.drafters.ngram import NgramDrafter
 from edgespec.drafters.protocol import Context
-from edgespec.models.prompt import EmbeddingSpan, Prompt, TextSpan
+from edgespec.models.prompt import EmbeddingSpan, Prompt, TextSpan, shared_length
 from tests.doubles import scripted
 
 
@@ -53,6 +54,19 @@ def test_rewinding_forgets_the_tokens_that_were_taken_back():
     assert propose(state, "a1 b2 a", room=1).text == "1"
 
 
+def test_the_search_finds_the_places_that_a_plain_scan_does():
+    choices = random.Random(0)
+    for _ in range(300):
+        text = "".join(choices.choices("ab" if choices.random() < 0.7 else "aaaaaaaab", k=choices.randint(1, 60)))
+        places = [
+            [end for end in range(size, len(text)) if text[end - size : end] == text[-size:]]
+            for size in (16, 8, 4, 2, 1)
+        ]
+        latest = next(filter(None, places), [])[-6:]
+        source = max(latest, key=lambda end: (shared_length(text[:end][::-1], text[::-1]), end), default=len(text))
+        assert propose(NgramDrafter(0).begin(), text).text == (text[source:] * 6)[:6]
+
+
 def test_a_round_reads_only_the_new_tokens():
     class Counting(list):
         read = 0
@@ -83,10 +97,10 @@ def test_a_copy_stops_before_a_picture_and_two_pictures_never_match():
     assert after(picture(1), b"=cat, ", picture(2), b"=dog, ", picture(1), b"=").startswith("cat")
 
 
-def reply(drafter, prompt, text):
+def reply(drafter, prompt, text, scope=""):
     """The draft that follows a reply that has come this far."""
     paper, ids = Paper(6), Prompt.of(prompt.encode())
-    drafter.begin().propose(Context(list((prompt + text).encode()), None, None, ids), paper)
+    drafter.begin().propose(Context(list((prompt + text).encode()), None, None, ids, scope=scope), paper)
     return paper
 
 
@@ -99,6 +113,15 @@ def test_other_replies_give_their_commonest_continuation_and_other_prompts_give_
     for number in range(6, 9):
         reply(drafter, str(number), "open(door)")
     assert reply(drafter, "9", "open(").text == "door)"
+
+
+def test_a_scope_learns_neither_the_replies_nor_the_prompts_of_another():
+    drafter = NgramDrafter()
+    reply(drafter, "1", "pin 4711", scope="app")
+    reply(drafter, "2", "pin 9032", scope="server")
+    assert reply(drafter, "3", "pin ", scope="app").text == "4711"
+    assert reply(drafter, "4", "pin ", scope="third").text == ""
+    assert reply(drafter, "1", "pin ", scope="server").text == "9032"  # a repeated prompt would get no draft
 
 
 def test_confidence_grows_with_the_count_and_falls_with_dissent():

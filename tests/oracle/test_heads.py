@@ -10,7 +10,6 @@ from mlx_lm.models import glm4_moe_lite
 
 import edgespec
 from edgespec.drafters.trained.state import CachedState
-from edgespec.drafters.trained.stepwise import StepState
 from edgespec.models.caches.features import WINDOW
 from tests.oracle.harness import FIXTURES, PROMPT, Case, after_loading, target_folder, watch_logits
 
@@ -254,8 +253,8 @@ def test_the_assistant_reads_a_quantized_cache(tmp_path):
 
 
 def test_chained_heads_that_draft_nothing_still_keep_up(tmp_path, monkeypatch):
-    backlogs, backlog = [], StepState.backlog
-    monkeypatch.setattr(StepState, "backlog", lambda *arguments: backlogs.append(backlog(*arguments)) or backlogs[-1])
+    backlogs, backlog = [], CachedState.backlog
+    monkeypatch.setattr(CachedState, "backlog", lambda *arguments: backlogs.append(backlog(*arguments)) or backlogs[-1])
     with CHAINED.load(tmp_path) as session:
         assert acceptance(session, CHAINED, length=1) > 0.6
     assert max(backlogs[1:]) <= 4  # two new rows, and two that rested on drafted tokens

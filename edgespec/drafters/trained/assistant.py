@@ -1,18 +1,16 @@
 """Gemma 4's assistant. It attends to the target's keys and values, and so has no cache of its own."""
 
-from typing import Self
-
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import gemma4_text
 
 from edgespec import limits
-from edgespec.drafters.protocol import Context, DraftWriter
+from edgespec.drafters.protocol import Context, DraftState, DraftWriter
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.network import Network
 from edgespec.drafters.trained.weights import Tensors
 from edgespec.models.model import Model
-from edgespec.models.protocols import FINAL, Arrays, Cache
+from edgespec.models.protocols import FINAL, Cache
 
 KeysAndValues = tuple[mx.array, mx.array]
 
@@ -97,7 +95,7 @@ class Assistant(Network):
         return output @ self.output(ids).T, ids
 
 
-class AssistantState:
+class AssistantState(DraftState):
     """There is nothing to keep from one round to the next."""
 
     def __init__(self, network: Assistant) -> None:
@@ -114,21 +112,6 @@ class AssistantState:
                 output = self.network.step(hidden, token, shared, anchor)  # every step has the anchor's position
                 token = draft.draw(*self.network.logits(output))
                 hidden = self.network.post_projection(output)
-
-    def backlog(self, context: Context) -> int:
-        return 0
-
-    def accept(self, count: int) -> None: ...
-
-    def rewind(self, length: int) -> None: ...
-
-    def fork(self) -> Self:
-        return self
-
-    def export(self) -> Arrays:
-        return {}
-
-    def load(self, arrays: Arrays) -> None: ...
 
 
 def _attention(args: gemma4_text.ModelArgs) -> tuple[int | None, ...]:

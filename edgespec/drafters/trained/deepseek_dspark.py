@@ -46,9 +46,11 @@ class StageAttention(deepseek_v41.Attention):
         rows, anchor, held = x.shape[1], cache.offset, cache.rows(cache.offset - self.window)
         assert held
         queries = self._turned(split_heads(self.q_b_proj(self.q_a_norm(self.q_a_proj(x[0]))), self.head_dim), anchor)
-        latents = mx.concatenate([held[0], self._latents(x[0], anchor)], axis=2)
+        latents = self._latents(x[0], anchor)
+        # The values equal the keys, but if nothing read them their unevaluated graph would grow every round.
+        keys, values = (mx.concatenate([part, latents], axis=2) for part in held)
         mixed = mx.fast.scaled_dot_product_attention(
-            queries, latents, latents, scale=self.head_dim**-0.5, sinks=self.sinks.astype(x.dtype)
+            queries, keys, values, scale=self.head_dim**-0.5, sinks=self.sinks.astype(x.dtype)
         )
         groups = self._turned(mixed, anchor, inverse=True).swapaxes(1, 2).reshape(rows, self.o_groups, 1, -1)
         return self.o_b_proj(self.o_a_proj(groups, mx.arange(self.o_groups)[None]).reshape(1, rows, -1))
@@ -105,9 +107,6 @@ class DeepseekDSpark(Network):
         converted = model.sanitize({IN_A_STAGE.sub(r"layers.\1.", name): tensor for name, tensor in tensors.items()})
         return {_our_name(name): tensor for name, tensor in converted.items()}
 
-    def begin(self) -> "StageState":
-        return StageState(self)
-
     def block(self, anchor: int, rows: int, pasts: Sequence[Past]) -> mx.array:
         """[rows, hidden]. Row j is about the draft's token j."""
         embedded = self.embed(mx.array([[anchor] + [self.mask_token] * (rows - 1)]))
@@ -117,34 +116,22 @@ class DeepseekDSpark(Network):
             streams, shares = layer(streams, shares, start_pos=past.offset, window_idx=None, cache=past, shared={})
         return self.norm((shares[..., None] * streams).sum(axis=2)[0].astype(self.dtype))
 
-
-class StageState(CachedState):
-    def __init__(self, network: DeepseekDSpark) -> None:
-        super().__init__(len(network.layers))
-        self.network = network
-
-    def propose(self, context: Context, draft: DraftWriter) -> None:
-        if not draft.room or (features := self.unread(context)) is None:
-            return
-        network, anchor = self.network, context.tokens[-1]
-        with network.target.backend.ops():
-            self._catch_up(features)
-            token = self._write(network.block(anchor, network.block_size, self.pasts), mx.array([anchor]), draft)
+    def propose(self, state: CachedState, features: mx.array, context: Context, draft: DraftWriter) -> None:
+        anchor, pasts = context.tokens[-1], state.pasts
+        with self.target.backend.ops():
+            fused = self.main_norm(self.main_proj(features))
+            for index, layer in enumerate(self.layers):
+                pasts[index] = pasts[index].within(layer.self_attn.window)
+                layer.self_attn.remember(fused, pasts[index])
+            token = self._write(self.block(anchor, self.block_size, pasts), mx.array([anchor]), draft)
             if draft.room:  # rows see each other, so a longer block would spoil those that it was trained to draft
-                longer = network.block(anchor, network.block_size + draft.room, self.pasts)
-                self._write(longer[network.block_size :], token, draft)
-
-    def _catch_up(self, features: mx.array) -> None:
-        network = self.network
-        fused = network.main_norm(network.main_proj(features.astype(network.dtype)))
-        for index, layer in enumerate(network.layers):
-            self.pasts[index] = self.pasts[index].within(layer.self_attn.window)
-            layer.self_attn.remember(fused, self.pasts[index])
+                longer = self.block(anchor, self.block_size + draft.room, pasts)
+                self._write(longer[self.block_size :], token, draft)
 
     def _write(self, hidden: mx.array, token: mx.array, draft: DraftWriter) -> mx.array:
         """Draw from each row, biased by the token before it, and return the last token."""
-        markov = self.network.markov_head
-        for logits in self.network.head(hidden[: draft.room])[:, None]:
+        markov = self.markov_head
+        for logits in self.head(hidden[: draft.room])[:, None]:
             if draft.room:
                 token = draft.draw(logits + markov.markov_w2(markov.markov_w1(token))[:, : logits.shape[1]])
         return token

@@ -1,6 +1,5 @@
 """DFlash drafts a whole block in one pass over the anchor and some mask tokens. The other block drafters extend it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -79,8 +78,19 @@ class DFlash(Network):
         self.layers = [layer(config, index) for index in range(config.count("num_hidden_layers"))]
         self.norm = nn.RMSNorm(sizes.hidden, sizes.eps)
 
-    def begin(self) -> "BlockState":
-        return BlockState(self)
+    def propose(self, state: CachedState, features: mx.array, context: Context, draft: DraftWriter) -> None:
+        """The whole block runs however few tokens are wanted, since each row was trained to see all the others."""
+        # Its RoPE has only the time axis, so it could not tell apart the rows of a picture that share a time.
+        skipped = [rows for rows, span in context.prompt.embedded if span.positions is not None]
+        ids = mx.array([context.tokens[-1]] + [self.mask_token] * (self.block_size - 1))
+        with self.reading(context.prompt):
+            fused = self.hidden_norm(self.fc(features))
+            hidden = self.embed(ids) * self.embedding_scale
+            for index, layer in enumerate(self.layers):
+                past = state.pasts[index] = state.pasts[index].within(layer.self_attn.sight.window)
+                layer.self_attn.remember(fused, past)
+                hidden = layer(hidden, past, skipped)
+            self.write(Block(ids[:1], self.norm(hidden[self.first_row :]), fused[-1:]), draft)
 
     def write(self, block: Block, draft: DraftWriter) -> None:
         """Choose the draft's tokens. Here each row is drawn with no regard to the others."""
@@ -99,33 +109,6 @@ class DFlash(Network):
         if self.config.count(key) > self.width:
             self.config.invalid(f"{key} is larger than the vocabulary")
         return self.config.count(key)
-
-
-class BlockState(CachedState):
-    def __init__(self, network: DFlash) -> None:
-        super().__init__(len(network.layers))
-        self.network = network
-
-    def propose(self, context: Context, draft: DraftWriter) -> None:
-        if draft.room and (features := self.unread(context)) is not None:
-            # It turns a row by time alone, so it could not tell apart the rows of a picture that share one.
-            skipped = [rows for rows, span in context.prompt.embedded if span.positions is not None]
-            with self.network.reading(context.prompt):
-                self.network.write(self._block(features, context.tokens[-1], skipped), draft)
-
-    def _block(self, features: mx.array, anchor: int, skipped: Sequence[range]) -> Block:
-        """The whole block runs however few tokens are wanted, since each row was trained to see all the others."""
-        network = self.network
-        ids = mx.array([anchor] + [network.mask_token] * (network.block_size - 1))
-        fused = network.hidden_norm(network.fc(features.astype(network.dtype)))
-        hidden = network.embed(ids) * network.embedding_scale
-        for index, layer in enumerate(network.layers):
-            past, window = self.pasts[index], layer.self_attn.sight.window
-            if window:
-                past = self.pasts[index] = past.within(window)
-            layer.self_attn.remember(fused, past)
-            hidden = layer(hidden, past, skipped)
-        return Block(ids[:1], network.norm(hidden[network.first_row :]), fused[-1:])
 
 
 def best_tokens(logits: mx.array, count: int) -> mx.array:

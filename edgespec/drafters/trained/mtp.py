@@ -88,7 +88,7 @@ class MTP(StepNetwork):
             config.unsupported("a Qwen MTP head of several layers")
         config.check_width(config.count("hidden_size"), target)
         count = config.count("num_nextn_predict_layers", 1, least=0) or 1
-        self.chained = count > 1
+        self.chained, self.lookahead = count > 1, count
         self.longest = count if self.chained else limits.DRAFT_TOKENS
 
         # A model as deep as there are heads lends its layers and its conversion of weights. The rest is never computed.

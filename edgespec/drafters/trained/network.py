@@ -11,14 +11,18 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map_with_path
 
-from edgespec.drafters.protocol import DraftState
+from edgespec.drafters.protocol import Context, DraftState, DraftWriter
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.rehearsal import rehearse
+from edgespec.drafters.trained.state import CachedState
 from edgespec.drafters.trained.weights import Tensors, read_tensors, weight_files
+from edgespec.errors import ModelError
 from edgespec.models.caches.stores import flattened
 from edgespec.models.loading.hub import content_hash
 from edgespec.models.loading.quantizing import quantize
 from edgespec.models.loading.strict import load_strictly
+from edgespec.models.machine import usable_memory
+from edgespec.models.memory import make_room
 from edgespec.models.model import Model
 from edgespec.models.prompt import Prompt
 from edgespec.models.runners.embedded import positioned, rope_sections
@@ -38,6 +42,10 @@ class Network(nn.Module):
     identity: str
     taps: tuple[int, ...]
     longest: int
+    nbytes: int
+    row_bytes = 0  # of the keys and values of one position, in all its layers
+    layers: list[nn.Module]
+    lookahead = 0  # row t rests on the tokens up to index t + lookahead
     size = 0.0
     free = False
     three_axes = False  # whether its layers turn rows as the target's do, by height and width too
@@ -57,6 +65,10 @@ class Network(nn.Module):
             config.invalid("draft_vocab_size is larger than vocab_size")
 
     def begin(self) -> DraftState:
+        return TrainedState(self)
+
+    def propose(self, state: CachedState, features: mx.array, context: Context, draft: DraftWriter) -> None:
+        """Append a row to `state.pasts` for each row of the unread `features`, and write a draft."""
         raise NotImplementedError
 
     @contextlib.contextmanager
@@ -108,16 +120,30 @@ class Network(nn.Module):
 
     def load(self, folder: Path, bits: int | None) -> None:
         files = self.files(folder)
-        load_strictly(self, self.adopt(self.read(files)), self.config.source)
+        load_strictly(self, self.adopt(self._with_room(self.read(files), bits)), self.config.source)
         if self.dtype != mx.float32:  # two different 16-bit types would meet in float32, which is slower
             self.update(tree_map_with_path(self._cast, self.parameters()))
         if bits:
             self.quant_predicate = partial(_scheme, bits)
             quantize(self, bits)
         self.target.backend.patch(self)
-        mx.eval([leaf for leaf in flattened(self).values() if isinstance(leaf, mx.array)])  # RoPE's frequencies too
-        rehearse(self, self.target)
+        arrays = [leaf for leaf in flattened(self).values() if isinstance(leaf, mx.array)]  # RoPE's frequencies too
+        mx.eval(arrays)
+        self.nbytes = sum(array.nbytes for array in arrays)
+        rehearse(state := self.begin(), self.target, self.taps)
+        if isinstance(state, CachedState):
+            self.row_bytes = sum(past.row_bytes for past in state.pasts)
         self.identity = f"{content_hash([folder / 'config.json', *files])}:{bits}:{self.target.identity}"
+
+    def _with_room(self, tensors: Tensors, bits: int | None) -> Tensors:
+        """Free caches until the tensors fit. Scales and biases take about a bit for each weight."""
+        needed = sum(min(tensor.nbytes, tensor.size * ((bits or 64) + 1) // 8) for tensor in tensors.values())
+        if not make_room(usable_memory(), lambda: needed):
+            raise ModelError(
+                f"{self.config.source} needs {needed / 1e9:.1f} GB for its weights, which is more than is free "
+                f"beside {self.target.name}. Choose a smaller drafter, or fewer draft bits."
+            )
+        return tensors
 
     def _cast(self, path: str, parameter: mx.array) -> mx.array:
         exact = FULL_PRECISION.search(path)
@@ -130,6 +156,16 @@ class Network(nn.Module):
         if not mx.all((ids >= 0) & (ids < self.target.width)):
             self.config.misfit(self.target, "its d2t table names tokens that the target lacks")
         return ids
+
+
+class TrainedState(CachedState):
+    def __init__(self, network: Network) -> None:
+        super().__init__(len(network.layers), network.row_bytes, network.lookahead)
+        self._network = network
+
+    def propose(self, context: Context, draft: DraftWriter) -> None:
+        if draft.room and (features := self.unread(context)) is not None:
+            self._network.propose(self, features.astype(self._network.dtype), context, draft)
 
 
 def _scheme(bits: int, path: str, layer: nn.Module) -> dict[str, int] | bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from edgespec.drafters.protocol import Context, Drafter
+from edgespec.drafters.protocol import Context, DraftState
 from edgespec.models.caches.features import Features
 from edgespec.models.model import Model
 from edgespec.models.protocols import Rows
@@ -12,13 +12,13 @@ from edgespec.models.protocols import Rows
 TOKENS = (0, 1, 2)
 
 
-def rehearse(drafter: Drafter, target: Model) -> None:
+def rehearse(state: DraftState, target: Model, taps: Sequence[int]) -> None:
     """It also pays the costs of a first pass, which the pacer would take for those of every pass."""
     cache, features = target.runner.new_cache(), Features()
-    rows = target.runner.run([Rows(mx.array(TOKENS[:-1]), cache, 0)], drafter.taps).features
+    rows = target.runner.run([Rows(mx.array(TOKENS[:-1]), cache, 0)], taps).features
     assert rows is not None
     features.write(0, rows)
-    drafter.begin().propose(Context(TOKENS, features, cache), _Writer())
+    state.propose(Context(TOKENS, features, cache), _Writer())
 
 
 class _Writer:

@@ -6,7 +6,8 @@ from typing import Self
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
-from edgespec.drafters.protocol import Context
+from edgespec import limits
+from edgespec.drafters.protocol import Context, DraftState
 from edgespec.models.protocols import Arrays
 
 # Rows that a drafter keeps. Attending to a long chat's older ones costs more time than their better guesses save.
@@ -20,6 +21,7 @@ class Past:
     def __init__(self, start: int = 0, rows: tuple[mx.array, mx.array] | None = None) -> None:
         self.start = start
         self._cache = KVCache()
+        self._own_rows = 0  # the capacity of its buffers, or 0 while a fork shares them
         if rows:
             self._cache.state = (*rows, rows[0].shape[2])
 
@@ -27,8 +29,19 @@ class Past:
     def offset(self) -> int:
         return self.start + self._cache.offset
 
+    @property
+    def row_bytes(self) -> int:
+        return self._cache.nbytes // self._cache.keys.shape[2]
+
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        return self._cache.update_and_fetch(keys, values)
+        held = self._cache.update_and_fetch(keys, values)
+        self._own_rows = self._cache.keys.shape[2]
+        return held
+
+    def rows_for(self, count: int) -> int:
+        """The most rows that appending `count` allocates, less those that it frees."""
+        needed = self._cache.offset + count
+        return needed + KVCache.step - self._own_rows if needed > self._own_rows else 0
 
     def rows(self, since: int = 0) -> tuple[mx.array, mx.array] | None:
         """The keys and values from a position on, if there are any. Later writes do not change them."""
@@ -42,20 +55,23 @@ class Past:
 
     def since(self, position: int = 0) -> "Past":
         """A copy without the rows before `position`."""
+        self._own_rows = 0
         return Past(min(max(position, self.start), self.offset), self.rows(position))
 
-    def within(self, window: int) -> "Past":
+    def within(self, window: int | None) -> "Past":
         """Itself, or a copy without rows that are long out of the window. A spare window serves a short rewind."""
-        return self.since(self.offset - 2 * window) if self.offset - self.start > 3 * window else self
+        return self.since(self.offset - 2 * window) if window and self.offset - self.start > 3 * window else self
 
 
-class CachedState:
-    """All of `DraftState` but `propose`, which must leave in `pasts` only rows made from the target's own states."""
+class CachedState(DraftState):
+    """All of `DraftState` but `propose`, which must leave in `pasts` only rows made from the target's own states.
 
-    lookahead = 0  # row t rests on the tokens up to index t + lookahead
+    So `accept` does nothing: accepted rows are read from the target's features, like any others.
+    """
 
-    def __init__(self, layers: int) -> None:
+    def __init__(self, layers: int, row_bytes: int = 0, lookahead: int = 0) -> None:
         self.pasts = [Past() for _ in range(layers)]
+        self._row_bytes, self.lookahead = row_bytes, lookahead
 
     @property
     def position(self) -> int:
@@ -64,6 +80,10 @@ class CachedState:
 
     def backlog(self, context: Context) -> int:
         return max(context.features.end - max(self.position, context.features.start), 0)
+
+    def bytes_for(self, tokens: int) -> int:
+        count = min(max(tokens - self.position, 0), CONTEXT) + limits.DRAFT_TOKENS  # fewer features than that are kept
+        return self._row_bytes * max(past.rows_for(count) for past in self.pasts)
 
     def unread(self, context: Context) -> mx.array | None:
         """The features from `position` up to the anchor, or None if the target's latest are missing.
@@ -86,9 +106,6 @@ class CachedState:
         if position < features.start:
             return mx.pad(features.since(features.start), [(features.start - position, 0), (0, 0)])
         return features.since(position)
-
-    def accept(self, count: int) -> None:
-        """Accepted rows are read from the target's features, like any others."""
 
     def rewind(self, length: int) -> None:
         for past in self.pasts:

@@ -11,6 +11,8 @@ import mlx.core as mx
 import numpy as np
 
 from edgespec.errors import ModelError
+from edgespec.models.machine import usable_memory
+from edgespec.models.memory import make_room
 
 STORAGES = {
     "FloatStorage": mx.float32,
@@ -24,6 +26,7 @@ STORAGES = {
 
 
 def read_torch_file(path: Path) -> dict[str, mx.array]:
+    make_room(usable_memory(), lambda: path.stat().st_size)  # unlike safetensors, it is read at once
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > path.stat().st_size:

@@ -13,7 +13,7 @@ from edgespec.drafters.protocol import DraftWriter
 from edgespec.drafters.translated.transcript import Transcript
 from edgespec.drafters.translated.vocabulary import PART, Bridge, Joint
 
-_STEPS_PER_TOKEN = 4  # the most of the draft model's tokens that one of the target's is expected to take
+STEPS_PER_TOKEN = 4  # the most of the draft model's tokens that one of the target's is expected to take
 _WORTH_FINISHING = 0.3  # the chance of a draft from which one more step is spent on its last token
 
 
@@ -30,7 +30,7 @@ class Attempt:
         self._first = len(self.tokens)  # where the drawn tokens begin
         self._known = 0  # characters of their text that the target has already
         self._steps: list[tuple[int, float]] = []  # for each: where its text begins in the draft's, and its chance
-        self._most_steps = min(_STEPS_PER_TOKEN * draft.room, limits.DRAFT_TOKENS)
+        self._most_steps = min(STEPS_PER_TOKEN * draft.room, limits.DRAFT_TOKENS)
         self._text = ""
         self._guesses: list[int] = []  # the target's tokens for that text
         self._confidence: list[float] = []

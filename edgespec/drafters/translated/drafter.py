@@ -6,12 +6,11 @@ from itertools import accumulate
 
 import mlx.core as mx
 
-from edgespec import limits
 from edgespec.drafters.hints import takes_hints
-from edgespec.drafters.model import relative_size
-from edgespec.drafters.protocol import NO_PROMPT, Context, DraftWriter
+from edgespec.drafters.model import ModelDrafter
+from edgespec.drafters.protocol import NO_PROMPT, Context, DraftState, DraftWriter
 from edgespec.drafters.reader import MOST_BEHIND, MOST_WITH_HEAD, Reader
-from edgespec.drafters.translated.attempt import Attempt
+from edgespec.drafters.translated.attempt import STEPS_PER_TOKEN, Attempt
 from edgespec.drafters.translated.templates import Templates
 from edgespec.drafters.translated.transcript import Transcript
 from edgespec.drafters.translated.vocabulary import Bridge
@@ -20,29 +19,18 @@ from edgespec.models.prompt import shared_length
 from edgespec.models.protocols import Arrays, Rows
 
 
-class TranslatedDrafter:
-    name = "model"
-    taps: tuple[int, ...] = ()
-    longest = limits.DRAFT_TOKENS
-    free = False
-
+class TranslatedDrafter(ModelDrafter):
     def __init__(self, model: Model, target: Model) -> None:
-        self.model = model
-        self.identity = f"{model.identity} translated"
-        self.size = relative_size(model, target)
+        super().__init__(model, target)
+        self.identity += " translated"
         self._bridge = Bridge(model, target)
         self._templates = Templates(model.tokenizer, target.tokenizer, self._bridge.target)
 
     def begin(self) -> "TranslatedState":
         return TranslatedState(Reader(self.model), self._bridge, self._templates)
 
-    def propose_all(
-        self, states: Sequence["TranslatedState"], contexts: Sequence[Context], drafts: Sequence[DraftWriter]
-    ) -> None:
-        TranslatedState.propose_together(states, contexts, drafts)
 
-
-class TranslatedState:
+class TranslatedState(DraftState):
     """The cache is matched to the sequence by the draft model's own tokens, however the target's have changed."""
 
     def __init__(self, reader: Reader, bridge: Bridge, templates: Templates) -> None:
@@ -56,6 +44,11 @@ class TranslatedState:
         pictures = sum(len(rows) for rows, _ in context.prompt.embedded if rows.start >= self._seen)
         return min(max(1, len(context.tokens) - self._seen - pictures), MOST_BEHIND)
 
+    def bytes_for(self, tokens: int) -> int:
+        """Until a prompt is put in the draft model's template, nothing tells how many own tokens it takes."""
+        unread = STEPS_PER_TOKEN * (tokens - self._seen) if self._transcript else 2 * MOST_BEHIND
+        return self._reader.bytes_for(len(self._held) + unread)
+
     def propose(self, context: Context, draft: DraftWriter) -> None:
         self.propose_together([self], [context], [draft])
 
@@ -67,7 +60,8 @@ class TranslatedState:
         attempts: dict[TranslatedState, Attempt] = {}
         for state, context, draft in zip(states, contexts, drafts, strict=True):
             if transcript := state._follow(context):
-                state._catch_up(transcript, list(attempts))
+                peers = [other for other, theirs in zip(states, contexts, strict=True) if theirs.scope == context.scope]
+                state._catch_up(transcript, [other for other in peers if other in attempts])
                 attempts[state] = Attempt(state._bridge, transcript, context.tokens[-1], draft)
         going = list(attempts.items())
         while going:
