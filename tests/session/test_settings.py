@@ -1,9 +1,33 @@
 from dataclasses import fields
 from typing import get_type_hints
 
+import pytest
+
+from edgespec.errors import InputError
 from edgespec.session.settings import Settings, SettingsArguments
 
 
 def test_the_keyword_arguments_are_the_fields_of_settings():
     assert list(get_type_hints(SettingsArguments)) == [setting.name for setting in fields(Settings)]
     assert not SettingsArguments.__required_keys__
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"stop": ["a"] * 1025}, "1,025 strings, over the limit of 1,024"),
+        ({"stop": ["a" * 65_536, "b"]}, "65,537 characters, over the limit of 65,536"),
+        ({"stop_tokens": [[1]] * 1025}, "1,025 lists, over the limit of 1,024"),
+        ({"stop_tokens": [[1] * 65_537]}, "65,537 tokens, over the limit of 65,536"),
+        ({"no_repeat_ngram": 129}, "from 0 to 128"),
+    ],
+)
+def test_what_would_slow_other_requests_is_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        Settings(**settings)
+
+
+@pytest.mark.parametrize("name", [setting.name for setting in fields(Settings)])
+def test_every_setting_refuses_a_value_of_another_kind_by_name(name):
+    with pytest.raises(InputError, match=f"^{name} must"):
+        Settings(**{name: object()})

@@ -1,9 +1,11 @@
 """Text, tokens, counts and caches all end at the same token, wherever it falls in an accepted block."""
 
+import random
 from threading import Event
 
 import pytest
 
+from edgespec.session.output.text import Stops
 from tests.doubles import Knowing, scripted
 from tests.tiny import END
 
@@ -62,6 +64,29 @@ def test_a_false_start_of_a_stop_string_is_held_and_then_released(saying):
 def test_stop_tokens_may_span_rounds(saying):
     reply = saying("abcdefgh", stop_tokens=[list(b"ef")]).run()
     assert (reply.tokens, reply.finish_reason) == (list(b"abcdef"), "stop")
+
+
+def test_the_last_of_the_most_stops_allowed_ends_the_reply(saying):
+    strings, runs = [f"a{number}!" for number in range(1024)], [[97, 300, number] for number in range(1023)]
+    assert saying("xa10a1023!y", stop=strings).run().text == "xa10"
+    assert saying("abcd", stop_tokens=[*runs, list(b"bc")]).run().text == "abc"
+
+
+def test_text_is_shown_up_to_the_first_stop_or_to_what_may_begin_one():
+    choices = random.Random(0)
+
+    def word(longest):
+        return "".join(choices.choices("abc", k=choices.randint(1, longest)))
+
+    for _ in range(500):
+        strings = [word(6) + word(2) for _ in range(choices.randint(1, 5))]
+        stops, text, shown = Stops(strings), "", ""
+        while not stops.found and len(text) < 30:
+            text += (piece := word(4))
+            shown += stops.add(piece)
+            found = [text.find(stop) for stop in strings if stop in text]
+            begun = [at for at in range(len(text) + 1) if any(stop.startswith(text[at:]) for stop in strings)]
+            assert (shown, bool(stops.found)) == (text[: min(found or begun)], bool(found))
 
 
 def test_at_one_token_an_end_beats_a_stop_and_a_stop_beats_the_limit(saying):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from edgespec.session.output.text import overlap
+from edgespec.session.output.text import certain_length
 from edgespec.session.output.tool_calls import Calls, CallSyntax, Ending, ToolCall, final_calls, tool_call
 
 # In a reply made of channels, each message has a header that says whom it is for.
@@ -264,5 +264,5 @@ def _split(text: str, marks: Sequence[str]) -> tuple[str, str, str]:
     if found := [(start, mark) for mark in marks if (start := text.find(mark)) >= 0]:
         start, mark = min(found)
         return text[:start], mark, text[start + len(mark) :]
-    start = len(text) - max((overlap(text, mark) for mark in marks), default=0)
+    start = certain_length(text, marks)
     return text[:start], "", text[start:]

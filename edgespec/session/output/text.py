@@ -1,7 +1,8 @@
 """From tokens to the text that may be shown: whole characters, and no part of a stop string."""
 
 import copy
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
 
 _BROKEN = "\ufffd"
 _LONGEST_BROKEN_RUN = 32  # tokens; past this the bytes are taken to be invalid rather than unfinished
@@ -13,7 +14,7 @@ class Characters:
     def __init__(self, decode: Callable[[Sequence[int]], str], before: Sequence[int] = ()) -> None:
         self._decode = decode
         self._window = _lead_in(decode, before)
-        self._fresh = len(self._window)  # where the tokens not yet settled begin
+        self._fresh = len(self._window)  # where the tokens not yet decoded whole begin
         self._sent = len(decode(self._window).rstrip(_BROKEN))
 
     def add(self, token: int) -> str:
@@ -49,8 +50,8 @@ class Stops:
 
     def __init__(self, strings: Sequence[str], before: str = "") -> None:
         """`before` has been shown already, but a stop string may still begin in it."""
-        self._strings = strings
-        self._open = before[self._settled(before) :]
+        self._strings = sorted(strings)
+        self._open = before[certain_length(before, strings) :]
         self._shown = len(self._open)  # how much of that
         self.found: str | None = None
 
@@ -59,16 +60,18 @@ class Stops:
         return self._open[self._shown :]
 
     def add(self, text: str) -> str:
-        text, shown = self._open + text, self._shown
-        starts = [(start, stop) for stop in self._strings if (start := text.find(stop)) >= 0]
-        end, self.found = min(starts) if starts else (self._settled(text), None)
+        text, shown, old = self._open + text, self._shown, len(self._open)
+        starts = [(at, stop) for stop in self._strings if (at := text.find(stop, max(0, old + 1 - len(stop)))) >= 0]
+        end, self.found = min(starts) if starts else (certain_length(text, self._strings), None)
         self._open, self._shown = text[end:], max(0, shown - end)
         return text[shown:end]
 
-    def _settled(self, text: str) -> int:
-        return len(text) - max((overlap(text, stop) for stop in self._strings), default=0)
 
-
-def overlap(text: str, mark: str) -> int:
-    """The length of the longest end of `text` that begins `mark`."""
-    return next((size for size in range(min(len(text), len(mark) - 1), 0, -1) if mark.startswith(text[-size:])), 0)
+def certain_length(text: str, marks: Iterable[str]) -> int:
+    """The length of the text without its longest end that is the beginning of a mark."""
+    marks = sorted(marks)
+    for start in range(max(0, len(text) + 1 - max(map(len, marks), default=0)), len(text)):
+        following = bisect_right(marks, end := text[start:])  # the marks that begin so sort just after it
+        if following < len(marks) and marks[following].startswith(end):
+            return start
+    return len(text)

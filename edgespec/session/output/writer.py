@@ -2,6 +2,7 @@
 
 import copy
 import math
+from array import array
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -32,6 +33,8 @@ class ReplyWriter:
         self._begun = request.tokens_begun
         self.begun = self._parser.resume("".join(map(self._characters.add, self._begun)))
         self._stops = Stops(self.settings.stop, self.begun.text)
+        self._stop_runs = tuple(array("i", run).tobytes() for run in self.settings.stop_tokens)
+        self._longest_run = max(map(len, self.settings.stop_tokens), default=1)
 
     @property
     def budget(self) -> int:
@@ -62,7 +65,7 @@ class ReplyWriter:
         was_thinking = self._parser.is_thinking
         parsed = self._keep(self._parser.add(self._characters.add(token)))
         self.thinking_tokens += was_thinking or self._parser.is_thinking
-        if self._stops.found or any(map(self._ends_with, self.settings.stop_tokens)):
+        if self._stops.found or self._ends_with_stop_tokens():
             return parsed + self.finish("stop")
         if self._parser.done:
             return parsed + self.finish("tool_calls")
@@ -109,5 +112,7 @@ class ReplyWriter:
         self._calls += parsed.tool_calls
         return parsed
 
-    def _ends_with(self, run: tuple[int, ...]) -> bool:
-        return (*self._begun[-len(run) :], *self.tokens[-len(run) :])[-len(run) :] == run
+    def _ends_with_stop_tokens(self) -> bool:
+        """As bytes, one call compares all the runs."""
+        tail = array("i", (*self._begun[-self._longest_run :], *self.tokens[-self._longest_run :]))
+        return tail.tobytes().endswith(self._stop_runs)
