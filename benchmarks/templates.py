@@ -16,7 +16,7 @@ from pathlib import Path
 
 from edgespec import InputError, Message
 from edgespec.chat.template.efforts import EFFORTS
-from edgespec.chat.template.rendering import Framing, Renderer
+from edgespec.chat.template.thinking import opens_thinking
 from edgespec.chat.template.traits import PLAIN
 from tests.chat.round_trip import NESTED, ODD_CONVERSATIONS, Family
 
@@ -44,7 +44,7 @@ def thinking(family: Family) -> str | None:
     on, off = (family.prompt(ASK, think=think) for think in (True, False))
     if not (family.traits.syntax.thinking or family.traits.has_switch):
         return "does not think"
-    return "switches" if on != off and not Renderer(family.tokenizer, Framing()).opens_thinking(off) else None
+    return "switches" if on != off and not opens_thinking(family.config(), off) else None
 
 
 def efforts(family: Family) -> str | None:
@@ -52,9 +52,9 @@ def efforts(family: Family) -> str | None:
     prompts = set()
     for effort in EFFORTS:
         arguments, think = {"reasoning_effort": effort}, effort != "none"
-        prompt = family.prompt(ASK, think=think, arguments=arguments)
-        renderer = Renderer(family.tokenizer, Framing(think=think, arguments=arguments))
-        if re.search(r"<(?!/|\|end|\|END)[^<>/]*think[^<>]*>\s*\Z", prompt) and not renderer.opens_thinking(prompt):
+        prompt = family.prompt(ASK, think=think, template_args=arguments)
+        config = family.config(think=think, template_args=arguments)
+        if re.search(r"<(?!/|\|end|\|END)[^<>/]*think[^<>]*>\s*\Z", prompt) and not opens_thinking(config, prompt):
             return None
         prompts |= {prompt} if think else set()
     return "has efforts" if len(prompts) > 1 else "has none"

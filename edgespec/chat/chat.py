@@ -7,15 +7,15 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from threading import Event
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from edgespec.chat.formats.json_form import conversation_to_dict
 from edgespec.chat.items import user_message
-from edgespec.chat.messages import Conversation, Message, Tool
+from edgespec.chat.messages import Conversation, Message, Tool, ToolChoice
 from edgespec.chat.prompt_requests import next_request
 from edgespec.chat.replaying import replay
 from edgespec.chat.streams import cut_short, extended, last_reply, opening_message
-from edgespec.chat.tools.definitions import ToolChoice, take_choice
+from edgespec.chat.tools.definitions import take_choice
 from edgespec.chat.tools.functions import MAX_TOOL_ROUNDS, Function, Tools, described, result_text, run
 from edgespec.errors import InputError, UsageError
 from edgespec.interrupts import uninterrupted
@@ -26,7 +26,14 @@ from edgespec.session.handles.handle import SequenceHandle, Stream, restore
 from edgespec.session.results import Chunk, Comparison, Reply, Stats
 from edgespec.session.saving.sequence_file import save_state
 from edgespec.session.saving.state_file import read_state
-from edgespec.session.settings import Settings
+from edgespec.session.settings import Settings, SettingsArguments
+
+
+class ReplyArguments(SettingsArguments, total=False):
+    """What can be set for one reply of a chat."""
+
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
 
 
 class Chat:
@@ -39,7 +46,7 @@ class Chat:
         self._engine = engine
         self._conversation = conversation
         self._sequence: SequenceHandle | None = None
-        self._said_of_view = ""
+        self._view_notice = ""  # the last one given, so that it is not repeated at each reply
 
     @property
     def conversation(self) -> Conversation:
@@ -86,15 +93,19 @@ class Chat:
     def context_tokens(self) -> int:
         return len(sequence.state.tokens) if (sequence := self._live()) else 0
 
-    def stream(self, text: str, *, images: Sources = (), cancel: Event | None = None, **settings: Any) -> Stream:
+    def stream(
+        self, text: str, *, images: Sources = (), cancel: Event | None = None, **settings: Unpack[ReplyArguments]
+    ) -> Stream:
         """Add a user message, and yield the chunks of the reply."""
         self._end_stream()
         messages = (*self.messages, user_message(text, images))
         if messages[-1].images and self._engine.model.vision is None:
             self._change(messages=messages)  # it is refused below, and kept for a model that can see
-        return self._answer(messages, self.settings, settings, cancel)
+        return self._answer(messages, settings, cancel)
 
-    def send(self, text: str, *, images: Sources = (), cancel: Event | None = None, **settings: Any) -> Reply:
+    def send(
+        self, text: str, *, images: Sources = (), cancel: Event | None = None, **settings: Unpack[ReplyArguments]
+    ) -> Reply:
         return last_reply(self.stream(text, images=images, cancel=cancel, **settings))
 
     def add_result(self, call_id: str, result: object) -> None:
@@ -103,7 +114,9 @@ class Chat:
         self._check_pending(call_id)
         self._change(messages=(*self.messages, Message("tool", result_text(result), tool_call_id=call_id)))
 
-    def send_results(self, results: Mapping[str, object], *, cancel: Event | None = None, **settings: Any) -> Reply:
+    def send_results(
+        self, results: Mapping[str, object], *, cancel: Event | None = None, **settings: Unpack[ReplyArguments]
+    ) -> Reply:
         """Give results by the ids of their calls, and return the reply to them."""
         for call_id in results:  # first, so that a refusal changes nothing
             self._check_pending(call_id)
@@ -111,25 +124,31 @@ class Chat:
             self.add_result(call_id, result)
         return last_reply(self.continue_reply(cancel=cancel, **settings))
 
-    def regenerate(self, *, cancel: Event | None = None, **settings: Any) -> Stream:
+    def regenerate(self, *, cancel: Event | None = None, **settings: Unpack[ReplyArguments]) -> Stream:
         """Stream a new reply to the last user message, in place of what follows that."""
         self._end_stream()
-        asked = [index for index, message in enumerate(self.messages) if message.role == "user"]
-        if not asked:
+        questions = [index for index, message in enumerate(self.messages) if message.role == "user"]
+        if not questions:
             raise UsageError("There is no message to answer yet.")
-        return self._answer(self.messages[: asked[-1] + 1], self.settings, settings, cancel)
+        return self._answer(self.messages[: questions[-1] + 1], settings, cancel)
 
     def edit(
-        self, index: int, text: str, *, images: Sources | None = None, cancel: Event | None = None, **settings: Any
+        self,
+        index: int,
+        text: str,
+        *,
+        images: Sources | None = None,
+        cancel: Event | None = None,
+        **settings: Unpack[ReplyArguments],
     ) -> Stream:
         """Replace a user message, drop what follows it, and stream a reply. Without `images` it keeps its own."""
         self._end_stream()
         earlier = self.messages[: self._index(index, "user")]
         message = user_message(text, self.messages[index].images if images is None else images)
-        return self._answer((*earlier, message), self.settings, settings, cancel)
+        return self._answer((*earlier, message), settings, cancel)
 
-    def continue_reply(self, *, cancel: Event | None = None, **settings: Any) -> Stream:
-        """Stream more of the last reply, with its own seed and sampling: what it would have gone on to say.
+    def continue_reply(self, *, cancel: Event | None = None, **settings: Unpack[ReplyArguments]) -> Stream:
+        """Stream more of the last reply, with its own settings and choice of tool: what it would have gone on to say.
 
         After the results of tools, stream the reply to those.
         """
@@ -137,12 +156,10 @@ class Chat:
         if self.messages and self.messages[-1].role == "tool":
             if waiting := self._conversation.pending_calls:
                 raise UsageError(f"The call to {waiting[0]['function']['name']} has no result yet. Add that first.")
-            return self._answer(self.messages, self.settings, settings, cancel)
+            return self._answer(self.messages, settings, cancel)
         if len(self.messages) < 2 or self.messages[-1].role != "assistant":
             raise UsageError("There is no reply to continue.")
-        begun = self.messages[-1]
-        own = (begun.settings or self.settings).replace(max_tokens=self.settings.max_tokens)
-        return self._answer(self.messages[:-1], own, settings, cancel, begun)
+        return self._answer(self.messages[:-1], settings, cancel, begun=self.messages[-1])
 
     def branch(self, count: int | None = None) -> "Chat":
         """A new chat with the first `count` messages and a copy of the cache."""
@@ -220,25 +237,22 @@ class Chat:
             self._sequence.end_stream()
 
     def _viewed(self, messages: tuple[Message, ...]) -> Conversation:
-        """The conversation with these messages. Another model's context may hold more of them."""
+        """The conversation with these messages. Those that another model dropped come back into view."""
         first = self._conversation.first_in_view
         holds = self._conversation.model == self._engine.model.name and first < len(messages)
         date = self._conversation.date or datetime.date.today().isoformat()
         return replace(self._conversation, messages=messages, first_in_view=first if holds else 0, date=date)
 
     def _answer(
-        self,
-        messages: tuple[Message, ...],
-        settings: Settings,
-        options: dict[str, Any],
-        cancel: Event | None,
-        begun: Message | None = None,
+        self, messages: tuple[Message, ...], given: ReplyArguments, cancel: Event | None, begun: Message | None = None
     ) -> Stream:
-        """`options` change the settings, and may hold the choice of tool for the first reply."""
-        choice = take_choice(options, self.tools)
-        settings = settings.replace(**options)
+        """The `given` arguments go over the chat's settings, or over those of a reply that is `begun`."""
+        changes = dict(given)
+        choice = take_choice(changes, self.tools, begun.tool_choice if begun else ToolChoice())
+        settings = begun.settings if begun and begun.settings else self.settings
+        settings = settings.replace(**{"max_tokens": self.settings.max_tokens} | changes)
         stream = self._reply(messages, settings, choice, cancel, begun)
-        later = ToolChoice(several=choice.several or choice.name is not None)
+        later = ToolChoice(parallel=choice.parallel)  # a forced call holds for the first reply only
         return self._run_tools(stream, settings, later, cancel) if self._functions else stream
 
     def _run_tools(self, stream: Stream, settings: Settings, choice: ToolChoice, cancel: Event | None) -> Stream:
@@ -277,10 +291,10 @@ class Chat:
             sequence.begin(request)
         else:
             sequence = self._sequence = SequenceHandle.start(self._engine, request)
-        if (of_view := viewed.view_notice) not in ("", self._said_of_view):
-            notice(of_view)
-        self._said_of_view = of_view
-        reply = opening_message(model, request, begun)
+        if (view_notice := viewed.view_notice) not in ("", self._view_notice):
+            notice(view_notice)
+        self._view_notice = view_notice
+        reply = opening_message(model, request, choice, begun)
         view = {"first_in_view": viewed.first_in_view, "kept_files": viewed.kept_files}
         with uninterrupted():
             self._change(messages=(*messages, reply), date=viewed.date, **view, **self._origin)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from edgespec.chat.documents.text_files import check_unicode
-from edgespec.chat.messages import Message, Tool
+from edgespec.chat.messages import Conversation, Message, ToolChoice
 from edgespec.chat.openai_form import messages_from
-from edgespec.chat.tools.definitions import ToolChoice, definitions, take_choice
+from edgespec.chat.tools.definitions import definitions, take_choice
 from edgespec.errors import InputError
 from edgespec.pictures import Sources, read_pictures
 from edgespec.session.settings import Settings
@@ -18,27 +18,20 @@ Item = str | Mapping[str, Any]
 _VERBOSITIES = {"low": "Keep your answers short.", "medium": "", "high": "Give full, detailed answers."}
 
 
-@dataclass(frozen=True)
-class ToolRequest:
-    definitions: tuple[Tool, ...]
-    choice: ToolChoice
-
-
 @dataclass(frozen=True, kw_only=True)
-class Asked:
-    """Either `raw_prompt`, or `messages` with their `system` prompt and the start of a reply that is `begun`."""
+class ParsedRequest:
+    """Either a `raw_prompt`, or a `conversation` to answer."""
 
     raw_prompt: Any = None  # text or token ids
-    system: str | None = None
-    messages: tuple[Message, ...] = ()
-    begun: Message | None = None
+    conversation: Conversation | None = None
+    begun: Message | None = None  # the start of the reply, if the caller gave one
     settings: Settings
-    tools: ToolRequest
+    tool_choice: ToolChoice
     id: str | int | None
     model: str | None
 
 
-def read_item(item: Item, settings: Settings, *, raw: bool = False, system: str | None = None) -> Asked:
+def read_item(item: Item, settings: Settings, *, raw: bool = False, system: str | None = None) -> ParsedRequest:
     """Check all that can be checked without a model. The item's own settings and system prompt go over those given."""
     if not isinstance(item, str | Mapping):
         raise InputError(f"A request must be text, or an object with a prompt or messages, not {type(item).__name__}.")
@@ -60,17 +53,19 @@ def read_item(item: Item, settings: Settings, *, raw: bool = False, system: str 
     choice = take_choice(fields, tools)
     if schema := _schema_of(fields.pop("response_format", None)):
         fields["schema"] = schema
-    asked = Asked(settings=settings.replace(**fields), tools=ToolRequest(tools, choice), id=id, model=model)
+    parsed = ParsedRequest(settings=settings.replace(**fields), tool_choice=choice, id=id, model=model)
     if raw and messages is None:
         if tools:
             raise InputError("A raw prompt has no tools. Leave one of them out.")
         if isinstance(prompt, str):
             check_unicode(prompt)
-        return replace(asked, raw_prompt=prompt)
-    opening = [] if own_system is None else [Message("system", own_system)]
-    asked = _with_messages(asked, [*opening, *([user_message(prompt)] if messages is None else messages)], system)
-    wish = _VERBOSITIES[verbosity]
-    return replace(asked, system="\n".join(filter(None, [asked.system, wish]))) if wish else asked
+        return replace(parsed, raw_prompt=prompt)
+    messages = [user_message(prompt)] if messages is None else messages
+    if own_system is not None:
+        messages.insert(0, Message("system", own_system))
+    system, messages, begun = _split(messages, system)
+    system = "\n".join(filter(None, [system, _VERBOSITIES[verbosity]]))
+    return replace(parsed, conversation=Conversation(messages=tuple(messages), system=system, tools=tools), begun=begun)
 
 
 def user_message(text: str, images: Sources = ()) -> Message:
@@ -81,7 +76,8 @@ def user_message(text: str, images: Sources = ()) -> Message:
     return message
 
 
-def _with_messages(asked: Asked, messages: list[Message], system: str | None) -> Asked:
+def _split(messages: list[Message], system: str | None) -> tuple[str | None, list[Message], Message | None]:
+    """The system prompt, which is `system` unless the messages open with one; the turns; and the start of the reply."""
     opening = []
     while len(messages) > 1 and messages[0].role == "system":
         opening.append(messages.pop(0).content)
@@ -89,7 +85,7 @@ def _with_messages(asked: Asked, messages: list[Message], system: str | None) ->
     # A reply that has called a tool cannot go on, so the model is told that the tool was not run.
     is_begun = messages and messages[-1].role == "assistant" and not messages[-1].tool_calls
     begun = messages.pop() if is_begun else None
-    return replace(asked, system=system, messages=tuple(messages or [Message("user", "")]), begun=begun)
+    return system, messages or [Message("user", "")], begun
 
 
 def _schema_of(response_format: object) -> object:

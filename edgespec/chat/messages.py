@@ -21,6 +21,20 @@ _NAMED_FILES = 3  # the most that a sentence lists
 
 
 @dataclass(frozen=True)
+class ToolChoice:
+    """Whether a reply may call a tool, or must: the arguments `tool_choice` and `parallel_tool_calls`."""
+
+    mode: str = "auto"  # or "none" or "required"
+    name: str | None = None  # of the tool that it must call, once
+    parallel: bool = True
+
+    @property
+    def several(self) -> bool:
+        """Whether the reply may make more than one call."""
+        return self.parallel and self.name is None
+
+
+@dataclass(frozen=True)
 class Message:
     """One turn. The fields after `tool_call_id` are set on replies that edgespec generated."""
 
@@ -34,6 +48,7 @@ class Message:
     tokens: tuple[int, ...] = field(default=(), kw_only=True)
     sources: tuple[tuple[str, int], ...] = field(default=(), kw_only=True)  # runs of (source, characters of content)
     settings: Settings | None = field(default=None, kw_only=True)  # with the seed that was used
+    tool_choice: ToolChoice = field(default=ToolChoice(), kw_only=True)
     finish_reason: FinishReason | None = field(default=None, kw_only=True)  # "cancelled" while it streams
     stats: Stats | None = field(default=None, kw_only=True)
     fingerprint: str = field(default="", kw_only=True)  # of the weights, prompt and settings that gave `tokens`

@@ -3,8 +3,8 @@
 from threading import Event
 
 from edgespec.chat.messages import Conversation, Message
-from edgespec.chat.prompt_requests import fingerprint, next_request
-from edgespec.chat.tools.definitions import ToolChoice
+from edgespec.chat.prompt_requests import next_request
+from edgespec.chat.streams import fingerprint
 from edgespec.errors import UsageError
 from edgespec.session.engine import Engine
 from edgespec.session.handles.comparing import compare
@@ -19,7 +19,7 @@ def replay(
     if not (message.tokens and message.settings and message.stats and message.finish_reason):
         raise UsageError("Only a reply that edgespec generated can be compared.")
     settings = message.settings.replace(max_tokens=len(message.tokens))
-    request, _ = next_request(engine.model, before, settings, ToolChoice(), Message("assistant", ""))
+    request, _ = next_request(engine.model, before, settings, message.tool_choice, Message("assistant", ""))
     if fingerprint(engine.model, request) != message.fingerprint:
         raise UsageError(
             "This reply cannot be replayed, since the model, its settings or the text that it sees have changed. "

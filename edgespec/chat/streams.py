@@ -1,12 +1,14 @@
 """The message that a stream of chunks adds up to."""
 
+import zlib
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
-from edgespec.chat.messages import Message
-from edgespec.chat.prompt_requests import certain_part, fingerprint
+from edgespec.chat.messages import Message, ToolChoice
+from edgespec.chat.template.turns import generated_ids
 from edgespec.models.model import Model
+from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.request import Request
 from edgespec.session.results import TARGET, Chunk, Reply, Stats
 
@@ -17,17 +19,35 @@ def last_reply(chunks: Iterable[Chunk]) -> Reply:
     return last.reply
 
 
-def opening_message(model: Model, request: Request, begun: Message | None) -> Message:
+def opening_message(model: Model, request: Request, choice: ToolChoice, begun: Message | None) -> Message:
     """A reply before its first chunk. `begun` is the one that is being continued."""
+    so_far, writer = begun or Message("assistant", ""), ReplyWriter(model, request)
+    held = writer.finish("length")  # an unfinished call or mark at the end of `begun`, which will come out again
     return replace(
-        certain_part(model, request, begun) if begun else Message("assistant", ""),
+        so_far,
+        content=so_far.content.removesuffix(held.text),
+        thinking=so_far.thinking.removesuffix(held.thinking),
+        tool_calls=tuple(writer.begun.tool_calls),
         tokens=request.tokens_begun,
+        sources=() if held.text else so_far.sources,
         settings=request.settings,
+        tool_choice=choice,
         finish_reason="cancelled",
         stats=None,
         model=model.name,
         fingerprint=fingerprint(model, request, begun),
     )
+
+
+def fingerprint(model: Model, request: Request, begun: Message | None = None) -> str:
+    """Equal for requests that give the same reply from its first token on. Empty if `begun` came from another."""
+    split = len(request.prompt) - request.begun
+    settings = request.settings.replace(max_tokens=None, draft_tokens=None, prediction=None).to_dict()
+    parts = (model.identity, request.prompt.content[:split], settings, *filter(None, [request.grammar]))
+    own = f"{zlib.crc32(repr(parts).encode()):08x}"
+    if begun and (begun.fingerprint, generated_ids(model.tokenizer, begun)) != (own, list(request.tokens_begun)):
+        return ""
+    return own
 
 
 def extended(message: Message, chunk: Chunk, earlier: Stats | None = None) -> Message:

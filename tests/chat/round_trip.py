@@ -5,14 +5,18 @@ The tests do this with small templates of their own, and `benchmarks/templates.p
 
 import json
 import re
+from types import SimpleNamespace
 
 from llguidance import LLMatcher
 from tokenizers import Tokenizer as Vocabulary, decoders, models, pre_tokenizers
 
-from edgespec import Message, Settings
+from edgespec import Conversation, Message, Settings
 from edgespec.chat.grammar.calls import call_grammar
-from edgespec.chat.template.rendering import Framing, Renderer
-from edgespec.chat.tools.definitions import ToolChoice, definitions
+from edgespec.chat.messages import ToolChoice
+from edgespec.chat.template.config import prompt_config
+from edgespec.chat.template.rendering import render
+from edgespec.chat.template.turns import normalise
+from edgespec.chat.tools.definitions import definitions
 from edgespec.models.tokenizer import Tokenizer
 from edgespec.session.grammars import vocabulary_of
 from edgespec.session.output.parser import ReplyParser
@@ -146,12 +150,16 @@ class Family:
 
     def __init__(self, template, folder):
         self.tokenizer = tokenizer_for(template, folder)
-        self.traits = Renderer(self.tokenizer, Framing()).traits
+        self.traits = self.config().traits
         self._vocabulary = vocabulary_of(self.tokenizer, self.tokenizer.size, marks_as_text=True)
 
-    def prompt(self, *messages, reply=True, **framing):
-        renderer = Renderer(self.tokenizer, Framing(**framing))
-        return renderer.text(renderer.arrange(messages), reply=reply)
+    def config(self, system=None, tools=(), **settings):
+        model = SimpleNamespace(name="family", tokenizer=self.tokenizer, vision=None)  # all that the first stages read
+        return prompt_config(model, Conversation(system=system, tools=tools), Settings(**settings))
+
+    def prompt(self, *messages, reply=True, **options):
+        config = self.config(**options)
+        return render(config, normalise(config, messages), reply=reply).text
 
     def written(self, tools, calls):
         """Calls as the next prompt holds them, which is how the model was taught to write them."""
@@ -166,7 +174,7 @@ class Family:
         return turn[: turn.rindex("}]" if format.listed else "}") + 1 + format.listed]
 
     def _parser(self, tools):
-        return ReplyParser(Renderer(self.tokenizer, Framing(tools=tools)).syntax(ToolChoice()))
+        return ReplyParser(self.config(tools=tools).syntax)
 
     def shown(self, tools, begun):
         """The text that has come out of a reply that is not over."""

@@ -81,7 +81,7 @@ def _only(variable, words, otherwise):
 )
 def test_each_effort_becomes_the_nearest_that_the_template_knows(tmp_path, start, told):
     model = Family(start + TEMPLATE, tmp_path)
-    prompts = [model.prompt(ASK, arguments={"reasoning_effort": effort}) for effort in EFFORTS]
+    prompts = [model.prompt(ASK, template_args={"reasoning_effort": effort}) for effort in EFFORTS]
     assert " ".join(prompt.partition("<|im_start|>")[0] for prompt in prompts) == told
 
 

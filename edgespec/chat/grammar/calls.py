@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from edgespec.chat.grammar.lark import ANY, BLANK, GAP, TEXT, Rules, lexeme
 from edgespec.chat.grammar.tagged import TaggedGrammar
 from edgespec.chat.grammar.values import ValueGrammar
-from edgespec.chat.messages import Tool
+from edgespec.chat.messages import Tool, ToolChoice
 from edgespec.chat.template.traits import Traits
-from edgespec.chat.tools.definitions import ToolChoice
 from edgespec.chat.tools.formats import CHANNEL
 from edgespec.chat.tools.layout import Layout, literal, one_of
 from edgespec.chat.tools.schemas import Members, closed, resolved

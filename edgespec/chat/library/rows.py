@@ -158,6 +158,7 @@ def message_of(sql: Connection, row: Row) -> Message:
         thinking=message.thinking + decode(b"".join(fragment["thinking"] for fragment in fragments)),
         tool_calls=message.tool_calls,
         settings=message.settings,
+        tool_choice=message.tool_choice,
         finish_reason="cancelled",
         model=message.model,
     )

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # as clients send them, from least to most
-_ASKED = "reasoning_effort"
-_VARIABLES = (_ASKED, "thinking_effort")
+_STANDARD = "reasoning_effort"  # the variable that clients set
+_VARIABLES = (_STANDARD, "thinking_effort")
 _NONSENSE = "ZqEffort"
 _USUAL = ["low", "medium", "high"]
 _OPEN_THOUGHT = re.compile(r"<([^<>/\s]*think[^<>\s]*)>\s*\Z")
@@ -17,10 +17,10 @@ _OPEN_THOUGHT = re.compile(r"<([^<>/\s]*think[^<>\s]*)>\s*\Z")
 class Efforts:
     """What one template makes of each of `EFFORTS`. The default is a template that has no use for any."""
 
-    variable: str = _ASKED
-    words: Mapping[str, str] = field(default_factory=dict)  # the nearest that it knows
+    variable: str = _STANDARD
+    words: Mapping[str, str] = field(default_factory=dict)  # for each effort, the nearest that the template knows
     marks: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # of a thought that only this effort opens
-    is_switch: bool = False  # it opens a thought only when it is told an effort
+    is_switch: bool = False  # the template opens a thought only when it is told an effort
 
     @staticmethod
     def learn(render: Callable[[dict[str, Any]], str]) -> "Efforts":
@@ -28,7 +28,7 @@ class Efforts:
         usual = _OPEN_THOUGHT.findall(render({}))
         for variable in _VARIABLES:
             strange, prompts = render({variable: _NONSENSE}), {effort: render({variable: effort}) for effort in EFFORTS}
-            if _NONSENSE in strange:  # it passes any word on, to a model that was trained on three
+            if _NONSENSE in strange:  # the template passes any word on, to a model that was trained on three
                 return Efforts(variable, {effort: _nearest(effort, _USUAL) for effort in EFFORTS})
             if not (known := [effort for effort, prompt in prompts.items() if prompt not in ("", strange)]):
                 continue
@@ -40,14 +40,14 @@ class Efforts:
             return Efforts(variable, words, marks, is_switch=bool(marks) and not usual)
         return Efforts()
 
-    def asked(self, arguments: Mapping[str, Any], think: bool | None) -> str | None:
+    def requested(self, arguments: Mapping[str, Any], think: bool | None) -> str | None:
         """The one of `EFFORTS` that a template's arguments and the choice to think ask for, if any."""
-        effort = arguments.get(_ASKED, "high" if think and self.is_switch else None)
+        effort = arguments.get(_STANDARD, "high" if think and self.is_switch else None)
         return effort if effort in EFFORTS else None
 
-    def told(self, arguments: Mapping[str, Any], effort: str | None) -> dict[str, Any]:
+    def translated(self, arguments: Mapping[str, Any], effort: str | None) -> dict[str, Any]:
         """The arguments with that effort in the template's own words. One that names the template's variable stays."""
-        if not effort or not self.words or (self.variable != _ASKED and self.variable in arguments):
+        if not effort or not self.words or (self.variable != _STANDARD and self.variable in arguments):
             return dict(arguments)
         return {**arguments, self.variable: self.words[effort]}
 

@@ -1,165 +1,99 @@
-"""A conversation as the text of a prompt, with the marks in what users and tools say escaped."""
+"""Stage 2: turns become text, through the model's template. Control tokens in what the turns say are escaped."""
 
-import datetime
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
+from itertools import count
+from typing import Any, NamedTuple
 
 from edgespec.chat.documents.text_files import whole_characters
-from edgespec.chat.messages import Message, Tool
-from edgespec.chat.template.marks import USUAL
-from edgespec.chat.template.tool_forms import shown_tools
-from edgespec.chat.template.traits import PLAIN, Turn, switch, traits_of
-from edgespec.chat.template.turns import arranged, as_turns, calls_of, escaped
-from edgespec.chat.tools.definitions import ToolChoice
-from edgespec.chat.tools.reader import CallReader
+from edgespec.chat.messages import Message
+from edgespec.chat.template.config import PromptConfig
+from edgespec.chat.template.thinking import without_thinking
+from edgespec.chat.template.traits import Traits, Turn
+from edgespec.chat.template.turns import parsed_calls
+from edgespec.chat.tools.formats import python_escaped
 from edgespec.models.escaping import with_markers_restored
-from edgespec.models.tokenizer import Tokenizer
 from edgespec.notices import notice_once
-from edgespec.session.output.parser import ReplyParser, Syntax
+from edgespec.pictures import Picture
 
-_PLAIN_TOOLS = """You can call these tools:
-{tools}
-
-To call one, write this and then stop. Its result comes back in <tool_response> tags.
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
-</tool_call>"""
+PLACEHOLDER = "\ue000edgespec\ue001"  # stands for a message's content, to find where a template puts that
 
 
-@dataclass(frozen=True, kw_only=True)
-class Framing:
-    """All that a prompt holds beside its messages."""
+class PromptText(NamedTuple):
+    """A prompt's text, and the parts of it that are not simply tokenized."""
 
-    date: datetime.date | None = None  # what a template is told that today is
-    system: str | None = None
-    tools: tuple[Tool, ...] = ()
-    think: bool | None = None
-    image_tiles: int | None = None
-    arguments: Mapping[str, Any] = field(default_factory=dict)
+    text: str
+    pictures: list[Picture]  # one for each marker in the text
+    generated: list[tuple[str, Message]]  # each reply that has its ids, after the text between the last one and it
 
 
-class Renderer:
-    def __init__(self, tokenizer: Tokenizer, framing: Framing) -> None:
-        self.tokenizer, self.framing = tokenizer, framing
-        self.traits = traits_of(tokenizer)
-        self._effort = self.traits.efforts.asked(framing.arguments, framing.think)
-        self.marks = self.traits.efforts.marks.get(self._effort or "") or self.traits.syntax.thinking or USUAL
+def render(config: PromptConfig, turns: Sequence[Message], *, reply: bool = True) -> PromptText:
+    """With `reply`, the text goes on to where the assistant's answer begins."""
+    given = _template_input(turns, config.traits)
+    pictures = [picture for turn in turns for picture in turn.images]
 
-    def arrange(self, messages: Sequence[Message]) -> list[Message]:
-        """The messages as the template is given them."""
-        style = self.traits.tools
-        last_asked = max((index for index, each in enumerate(messages) if each.role == "user"), default=0)
-        if not style.writes_calls:
-            messages = [self._with_calls(each, index > last_asked) for index, each in enumerate(messages)]
-        may_think = bool(self.traits.syntax.thinking) and self.framing.think is not False
-        return arranged(messages, self.traits, may_think=may_think)
+    def text_of(given: list[Turn]) -> str:
+        text = with_markers_restored(_apply_template(config, given, reply))
+        if reply and config.think is False and config.traits.syntax.thinking:
+            text = without_thinking(config, text)
+        return whole_characters(config.model.vision.padded(text) if pictures and config.model.vision else text)
 
-    def text(self, messages: Sequence[Message], *, reply: bool = True) -> str:
-        """For arranged messages; with `reply`, up to where the assistant's answer begins."""
-        text = with_markers_restored(self._from_template(as_turns(messages, self.traits), reply))
-        if reply and self.framing.think is False and self.traits.syntax.thinking:
-            text = self._without_thinking(text)
-        return whole_characters(text)
-
-    def opens_thinking(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self.marks[0])
-
-    def closes_thinking(self, prompt: str) -> bool:
-        """Whether it ends with a thought that is over. A mark that closes every message does not show that."""
-        before, closing, rest = prompt.rpartition(self.marks[1])
-        is_own_mark = "think" in closing.lower() or self.opens_thinking(before)
-        return is_own_mark and not rest.strip()
-
-    def syntax(self, choice: ToolChoice) -> Syntax:
-        tools, format = self.framing.tools, self.traits.tools.format
-        calls = CallReader(format, tools, several=choice.several) if tools and choice.mode != "none" else None
-        return replace(self.traits.syntax, thinking=self.marks, calls=calls)
-
-    def written(self, message: Message, *, opened: bool = False) -> str:
-        """How the model would have written a reply so far, after a prompt that may have opened its thinking."""
-        traits, (opening, closing) = self.traits, self.marks
-        content = traits.escape_reply(message.content)
-        thinking, gap = traits.escape(message.thinking), "" if traits.syntax.channels else "\n"
-        if not (opened or thinking):
-            wrapped = content and (traits.syntax.channels or traits.answer_opening.strip())
-            return whole_characters(traits.answer_opening + content if wrapped else content)
-        answer = content and f"{gap}{closing}{traits.answer_opening or 2 * gap}{content}"
-        return whole_characters(("" if opened else opening + gap) + thinking + answer)
-
-    @cached_property
-    def _shown_tools(self) -> list[Tool]:
-        return shown_tools(self.tokenizer, self.framing.tools)
-
-    @cached_property
-    def _history_syntax(self) -> Syntax:
-        """For reading earlier replies, whose calls count whatever tools are on offer now."""
-        calls = CallReader(self.traits.tools.format, self.framing.tools)
-        return replace(self.traits.syntax, thinking=self.marks, calls=calls)
-
-    def _with_calls(self, message: Message, current: bool) -> Message:
-        """With its calls in its content. It keeps its thinking while its question is being answered."""
-        format = self.traits.tools.format
-        if not message.tool_calls:
-            return message
-        calls, kept = calls_of(message.tool_calls), message.thinking if current else ""
-        own = self.tokenizer.decode(own_tokens(self.tokenizer, message))
-        parser = ReplyParser(self._history_syntax)
-        read = parser.add(own) + parser.finish(whole=True)
-        if (read.text, read.thinking, calls_of(read.tool_calls)) == (message.content, kept, calls):
-            return replace(message, content=own, thinking="")
-        content = "\n".join(filter(None, [message.content, format.write(escaped(calls, self.traits.escape))]))
-        written = self.written(Message("assistant", content, thinking=kept)) if kept else content
-        return replace(message, content=written, thinking="", tokens=())
-
-    def _without_thinking(self, prompt: str) -> str:
-        """A model that its template cannot tell not to think is given a thought that is already over."""
-        opening, closing = self.marks
-        gap = "" if self.traits.syntax.channels else "\n"
-        if self.opens_thinking(prompt):
-            return prompt + closing + gap
-        # Many models that never think have the usual marks in their vocabulary.
-        opens_itself = self.marks != USUAL or opening in self.tokenizer.template
-        if self.traits.has_switch or self.closes_thinking(prompt) or not opens_itself:
-            return prompt
-        answer = "" if self.framing.tools else self.traits.answer_opening  # a call may need another opening
-        return prompt + opening + gap + closing + (answer or gap)
-
-    def _from_template(self, turns: list[Turn], reply: bool) -> str:
-        framing, style = self.framing, self.traits.tools
-        system = self.traits.escape_reply(framing.system or "")
-        tools = escaped(self._shown_tools, self.traits.escape)
-        arguments = self.traits.efforts.told(framing.arguments, self._effort) | switch(framing.think)
-        if tools and style is PLAIN:
-            notice_once("This model's template has no tools that edgespec can read, so a plain prompt describes them.")
-            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            system = "\n\n".join(filter(None, [system, _PLAIN_TOOLS.format(tools=listed)]))
-        elif tools and style.variable:
-            arguments[style.variable] = tools
-
-        opening = [{"role": "system", "content": system}] if system else []
-        if not self.tokenizer.has_template:
-            notice_once("This model has no chat template, so the conversation is given to it as plain text.")
-            lines = [f"{turn['role'].capitalize()}: {turn['content']}" for turn in opening + turns]
-            return "\n\n".join([*lines, "Assistant:"] if reply else lines)
-        if opening and not self.traits.takes_system:
-            notice_once("This model takes no system prompt, so it is put at the start of the first message.")
-            opening, turns = [_led_by(f"{system}\n\n", turns[0])], turns[1:]
-        return self.tokenizer.render(opening + turns, reply=reply, arguments=arguments, date=framing.date)
+    text = text_of(given)
+    replies = {index: turn for index, turn in enumerate(turns) if turn.tokens and turn.content}
+    if not (replies and config.model.tokenizer.has_template):
+        return PromptText(text, pictures, [])
+    # A template may trim or cut a reply, so only a text without the replies shows where each begins.
+    blanked = [turn | {"content": PLACEHOLDER} if index in replies else turn for index, turn in enumerate(given)]
+    return PromptText(text, pictures, list(zip(text_of(blanked).split(PLACEHOLDER), replies.values(), strict=False)))
 
 
-def _led_by(text: str, turn: Turn) -> Turn:
-    content = turn["content"]
-    return turn | {
-        "content": text + content if isinstance(content, str) else [{"type": "text", "text": text}, *content]
-    }
+def _apply_template(config: PromptConfig, turns: list[Turn], reply: bool) -> str:
+    opening: list[Turn] = [{"role": "system", "content": config.system}] if config.system else []
+    if not config.model.tokenizer.has_template:
+        notice_once("This model has no chat template, so the conversation is given to it as plain text.")
+        lines = [f"{turn['role'].capitalize()}: {turn['content']}" for turn in opening + turns]
+        return "\n\n".join([*lines, "Assistant:"] if reply else lines)
+    if opening and not config.traits.takes_system:
+        notice_once("This model takes no system prompt, so it is put at the start of the first message.")
+        lead, content = f"{config.system}\n\n", turns[0]["content"]
+        content = lead + content if isinstance(content, str) else [{"type": "text", "text": lead}, *content]
+        opening, turns = [turns[0] | {"content": content}], turns[1:]
+    return config.model.tokenizer.render(opening + turns, reply=reply, arguments=config.arguments, date=config.date)
 
 
-def own_tokens(tokenizer: Tokenizer, message: Message) -> list[int]:
-    """A reply's ids without its end token, or none if they cannot be this tokenizer's."""
-    tokens = list(message.tokens)
-    if tokens and tokens[-1] in tokenizer.end_tokens:
-        tokens.pop()
-    return tokens if tokens and max(tokens) < tokenizer.size else []
+def _template_input(messages: Sequence[Message], traits: Traits) -> list[Turn]:
+    """The messages as dictionaries. Calls are numbered afresh, so that a client's own ids cannot change the prompt."""
+    style, turns, numbers = traits.tools, [], count()
+    waiting: list[Turn] = []  # calls, in the order in which their results come
+    for message in messages:
+        escape = traits.escape_reply if message.role == "assistant" else traits.escape
+        is_spaced = traits.spaces_reply and message.role == "assistant"
+        turn: Turn = {"role": message.role, "content": escape(message.content).removeprefix(" " if is_spaced else "")}
+        if message.images:
+            turn["content"] = [
+                {"type": "text", "text": escape(part)} if isinstance(part, str) else {"type": "image"}
+                for part in message.parts
+            ]
+        if message.tool_calls:
+            waiting = [
+                {
+                    "id": style.format.id.format(name=name, number=next(numbers)),
+                    "type": "function",
+                    "function": {"name": name, "arguments": _quotable(arguments) if style.needs_escapes else arguments},
+                }
+                for name, arguments in traits.escape_json(parsed_calls(message.tool_calls))
+            ]
+            if style.writes_calls:
+                turn["tool_calls"] = list(waiting)
+        elif message.role == "tool":
+            call = waiting.pop(0)
+            turn |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        has_field = message.thinking or (traits.needs_thinking and message.role == "assistant")
+        # Beside a call, gpt-oss's template takes content or thinking but not both.
+        if has_field and not (traits.syntax.channels and message.tool_calls and message.content):
+            turn[traits.thinking_key] = traits.escape(message.thinking)
+        turns.append(turn)
+    return turns
+
+
+def _quotable(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {key: python_escaped(value) if isinstance(value, str) else value for key, value in arguments.items()}

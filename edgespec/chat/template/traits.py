@@ -47,6 +47,8 @@ class ToolStyle:
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
+    """What one template does. In the comments, "it" is that template."""
+
     syntax: Syntax  # without calls
     answer_opening: str  # what leads from thinking into the answer
     thought_margins: tuple[str, str]  # the line ends before and after the mark that closes a thought
@@ -62,6 +64,14 @@ class Traits:
     tools: ToolStyle
     escape: Callable[[str], str]  # for what users and tools say
     escape_reply: Callable[[str], str]  # leaves the marks of thinking and of calls
+
+    def escape_json(self, value: Any) -> Any:
+        """A JSON value with each of its strings escaped."""
+        if isinstance(value, dict):
+            return {self.escape_json(key): self.escape_json(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape_json(item) for item in value]
+        return self.escape(value) if isinstance(value, str) else value
 
 
 _known: WeakKeyDictionary[Tokenizer, Traits] = WeakKeyDictionary()
@@ -136,7 +146,7 @@ class _Probe:
         return self._written[-1]
 
     def _thinking(self) -> tuple[str, str, str]:
-        """The key that it reads, and its text before a thought and from there to the answer."""
+        """The field that holds a thought, and what the template writes before one and from there to the answer."""
         for key in _THINKING_KEYS:
             text = self.render([_ASK, _REPLY | {key: _THOUGHT}], arguments=switch(True))
             if found := re.search(f"{_QUESTION}(.*){_THOUGHT}(.*){_ANSWER}", text, re.DOTALL):
@@ -163,10 +173,8 @@ class _Probe:
             listed = [{"id": f"call0000{n}", "type": "function", "function": each} for n, each in enumerate(functions)]
             return {"role": "assistant", "content": "", "tool_calls": listed}
 
-        once, result = (
-            calling(_ARGUMENTS),
-            {"role": "tool", "tool_call_id": "call00000", "name": _NAME, "content": _RESULT},
-        )
+        once = calling(_ARGUMENTS)
+        result = {"role": "tool", "tool_call_id": "call00000", "name": _NAME, "content": _RESULT}
         called, writes_results = render(once, reply=False), _RESULT in render(once, result)
         if _VALUE not in called:
             # A bare result that reads as the user's own words makes a model call the tool again.

@@ -1,14 +1,17 @@
-"""Messages as the turns that one template accepts."""
+"""Stage 1: messages become the turns that one template accepts."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count, groupby
 from typing import Any
 
 from edgespec.chat.messages import Message
-from edgespec.chat.template.traits import Traits, Turn
-from edgespec.chat.tools.formats import python_escaped
+from edgespec.chat.template.config import PromptConfig
+from edgespec.chat.template.pictures import with_usable_pictures
+from edgespec.chat.template.thinking import reply_text
+from edgespec.chat.template.traits import Traits
+from edgespec.models.tokenizer import Tokenizer
+from edgespec.session.output.parser import ReplyParser
 from edgespec.session.output.tool_calls import Calls, ToolCall
 
 _NO_QUESTION = Message("user", "Begin.")
@@ -16,72 +19,33 @@ _REMINDER = Message("user", "If that is all that you need, answer in plain text,
 _NO_RESULT = "The tool was not run."
 
 
-def arranged(messages: Sequence[Message], traits: Traits, *, may_think: bool) -> list[Message]:
+def normalise(config: PromptConfig, messages: Sequence[Message]) -> list[Message]:
     """The messages in roles that the template knows, taking turns, with each call followed by its result."""
-    style = traits.tools
+    traits, style = config.traits, config.traits.tools
+    if not style.writes_calls:
+        question = max((index for index, each in enumerate(messages) if each.role == "user"), default=0)
+        messages = [_with_calls_in_content(config, each, index > question) for index, each in enumerate(messages)]
     said = [each for each in messages if each.role != "assistant" or each.content.strip() or each.tool_calls]
     if said and said[0].role == "tool":  # some templates look for a user's message that is not a result
         said.insert(0, _NO_QUESTION)
-    paired = _pictures_after_results(_paired(_merged(said), several=style.writes_several))
-    if may_think and style.variable and not style.writes_results:
-        paired = _reminded(paired)
+    paired = _paired(config, _merged(said))
     turns = _merged([_in_known_role(message, traits) for message in paired], into_results=not style.user_may_follow)
     if not turns or (turns[0].role != "user" and traits.needs_user_first):
         turns.insert(0, _NO_QUESTION)
-    return turns
+    return with_usable_pictures(config.model, turns)
 
 
-def as_turns(messages: Sequence[Message], traits: Traits) -> list[Turn]:
-    """The ids of calls are numbered afresh, so that a client's own cannot change the prompt."""
-    style, turns, numbers = traits.tools, [], count()
-    waiting: list[Turn] = []  # calls, in the order in which their results come
-    for message in messages:
-        escape = traits.escape_reply if message.role == "assistant" else traits.escape
-        is_spaced = traits.spaces_reply and message.role == "assistant"
-        turn: Turn = {"role": message.role, "content": escape(message.content).removeprefix(" " if is_spaced else "")}
-        if message.images:
-            turn["content"] = [
-                {"type": "text", "text": escape(part)} if isinstance(part, str) else {"type": "image"}
-                for part in message.parts
-            ]
-        if message.tool_calls:
-            waiting = [
-                {
-                    "id": style.format.id.format(name=name, number=next(numbers)),
-                    "type": "function",
-                    "function": {"name": name, "arguments": _quotable(arguments) if style.needs_escapes else arguments},
-                }
-                for name, arguments in escaped(calls_of(message.tool_calls), traits.escape)
-            ]
-            if style.writes_calls:
-                turn["tool_calls"] = list(waiting)
-        elif message.role == "tool":
-            call = waiting.pop(0)
-            turn |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
-        has_field = message.thinking or (traits.needs_thinking and message.role == "assistant")
-        # Beside a call, gpt-oss's template takes content or thinking but not both.
-        if has_field and not (traits.syntax.channels and message.tool_calls and message.content):
-            turn[traits.thinking_key] = traits.escape(message.thinking)
-        turns.append(turn)
-    return turns
+def generated_ids(tokenizer: Tokenizer, reply: Message) -> list[int]:
+    """A reply's ids without its end token, or none if they cannot be this tokenizer's."""
+    tokens = list(reply.tokens)
+    if tokens and tokens[-1] in tokenizer.end_tokens:
+        tokens.pop()
+    return tokens if tokens and max(tokens) < tokenizer.size else []
 
 
-def calls_of(calls: Sequence[ToolCall]) -> Calls:
+def parsed_calls(calls: Sequence[ToolCall]) -> Calls:
     """Arguments are parsed, so that it does not matter how a client spaces or escapes them."""
     return [(call["function"]["name"], _arguments(call["function"]["arguments"])) for call in calls]
-
-
-def escaped(value: Any, escape: Callable[[str], str]) -> Any:
-    """A JSON value with each of its strings escaped."""
-    if isinstance(value, dict):
-        return {escaped(key, escape): escaped(item, escape) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [escaped(item, escape) for item in value]
-    return escape(value) if isinstance(value, str) else value
-
-
-def _quotable(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {key: python_escaped(value) if isinstance(value, str) else value for key, value in arguments.items()}
 
 
 def _arguments(text: str) -> dict[str, Any]:
@@ -91,6 +55,22 @@ def _arguments(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         value = text
     return value if isinstance(value, dict) else {"input": value}
+
+
+def _with_calls_in_content(config: PromptConfig, message: Message, keeps_thinking: bool) -> Message:
+    """For a template that does not write calls. They stay as the model wrote them, if that text reads back the same."""
+    if not message.tool_calls:
+        return message
+    calls, thinking = parsed_calls(message.tool_calls), message.thinking if keeps_thinking else ""
+    own = config.model.tokenizer.decode(generated_ids(config.model.tokenizer, message))
+    parser = ReplyParser(config.syntax)
+    read = parser.add(own) + parser.finish(whole=True)
+    if (read.text, read.thinking, parsed_calls(read.tool_calls)) == (message.content, thinking, calls):
+        return replace(message, content=own, thinking="")
+    written = config.traits.tools.format.write(config.traits.escape_json(calls))
+    content = "\n".join(filter(None, [message.content, written]))
+    content = reply_text(config, thinking, content) if thinking else content
+    return replace(message, content=content, thinking="", tokens=())
 
 
 def _merged(messages: Sequence[Message], *, into_results: bool = False) -> list[Message]:
@@ -111,7 +91,7 @@ def _merged(messages: Sequence[Message], *, into_results: bool = False) -> list[
     return merged
 
 
-def _paired(messages: list[Message], *, several: bool) -> Iterator[Message]:
+def _paired(config: PromptConfig, messages: list[Message]) -> Iterator[Message]:
     """Most templates match results to calls by their order alone. A result with no call is left as the user's."""
     index = 0
     while index < len(messages):
@@ -124,33 +104,24 @@ def _paired(messages: list[Message], *, several: bool) -> Iterator[Message]:
             given.append(messages[index])
             index += 1
         results, others = _in_order(message.tool_calls, given)
-        if several or len(results) == 1:
-            yield from (message, *results)
+        if config.traits.tools.writes_several or len(results) == 1:
+            yield from (message, *_as_results(config, results))
         else:
             for number, (call, result) in enumerate(zip(message.tool_calls, results, strict=True)):
                 opening = Message("assistant", "") if number else replace(message, tokens=())
-                yield from (replace(opening, tool_calls=(call,)), result)
+                yield from (replace(opening, tool_calls=(call,)), *_as_results(config, [result]))
         yield from map(_as_user, others)
 
 
-def _pictures_after_results(messages: Iterable[Message]) -> Iterator[Message]:
-    """Few templates look for pictures in a tool's result, so the user shows them."""
-    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
-        if not are_results:
-            yield from run
-            continue
-        results = list(run)
-        yield from (replace(result, images=(), image_places=()) for result in results)
-        if pictures := tuple(picture for result in results for picture in result.images):
-            yield Message("user", "", images=pictures)
-
-
-def _reminded(messages: Iterable[Message]) -> Iterator[Message]:
-    """A model that takes results as the user's words may follow every thought with a call, as SmolLM3 does."""
-    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
-        yield from run
-        if are_results:
-            yield _REMINDER
+def _as_results(config: PromptConfig, results: list[Message]) -> Iterator[Message]:
+    """The results of one turn's calls. Few templates look for pictures in a result, so the user shows those."""
+    yield from (replace(result, images=(), image_places=()) for result in results)
+    # A model that thinks, and takes results as the user's words, may follow every thought with a call, as SmolLM3 does.
+    style, may_think = config.traits.tools, config.traits.syntax.thinking and config.think is not False
+    if may_think and style.variable and not style.writes_results:
+        yield _REMINDER
+    if pictures := tuple(picture for result in results for picture in result.images):
+        yield Message("user", "", images=pictures)
 
 
 def _in_order(calls: Sequence[ToolCall], given: list[Message]) -> tuple[list[Message], list[Message]]:

@@ -4,25 +4,16 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from edgespec import limits
 from edgespec.chat.documents.text_files import read_text
-from edgespec.chat.messages import Tool
+from edgespec.chat.messages import Tool, ToolChoice
 from edgespec.errors import InputError
 
 _NAME = re.compile(r"[\w.:/-]{1,256}")
 _CHOICES = ("auto", "none", "required")
-
-
-@dataclass(frozen=True)
-class ToolChoice:
-    """Whether a reply may call a tool, or must."""
-
-    mode: str = "auto"
-    name: str | None = None  # of the one that it must call
-    several: bool = True
+_AUTO = ToolChoice()
 
 
 def definitions(tools: object) -> tuple[Tool, ...]:
@@ -50,20 +41,23 @@ def read_definitions(path: str | os.PathLike[str]) -> tuple[Tool, ...]:
     return definitions(value.get("tools", [value]) if isinstance(value, dict) else value)
 
 
-def take_choice(options: dict[str, Any], tools: Sequence[Tool]) -> ToolChoice:
+def take_choice(options: dict[str, Any], tools: Sequence[Tool], default: ToolChoice = _AUTO) -> ToolChoice:
     """Take `tool_choice` and `parallel_tool_calls` out of some options. A tool is named bare, or as OpenAI does."""
-    given, several = options.pop("tool_choice", None), options.pop("parallel_tool_calls", None)
-    if not isinstance(several, bool | None):
-        raise InputError(f"parallel_tool_calls must be true or false, not {several!r}.")
-    if given is None or given in _CHOICES:
+    given, parallel = options.pop("tool_choice", None), options.pop("parallel_tool_calls", None)
+    if not isinstance(parallel, bool | None):
+        raise InputError(f"parallel_tool_calls must be true or false, not {parallel!r}.")
+    parallel = default.parallel if parallel is None else parallel
+    if given is None:
+        given = {"name": default.name} if default.name else default.mode
+    if given in _CHOICES:
         if given == "required" and not tools:
             raise InputError("tool_choice requires a call, but there are no tools. Give some.")
-        return ToolChoice(str(given or "auto"), several=several is not False)
+        return ToolChoice(given, parallel=parallel)
     function = given.get("function", given) if isinstance(given, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else given
     if name not in [tool["function"]["name"] for tool in tools]:
         raise InputError(f"tool_choice must be {', '.join(_CHOICES)} or the name of one of the tools, not {name!r}.")
-    return ToolChoice("required", str(name), several=False)
+    return ToolChoice("required", str(name), parallel)
 
 
 def _definition(given: object, number: int) -> Tool:
