@@ -100,7 +100,7 @@ class Chat:
         self._end_stream()
         messages = (*self.messages, user_message(text, images))
         if messages[-1].images and self._engine.model.vision is None:
-            self._change(messages=messages)  # it is refused below, and kept for a model that can see
+            self._change(messages=messages)  # `_answer` refuses the message, which is kept for a model that can see
         return self._answer(messages, settings, cancel)
 
     def send(
@@ -302,7 +302,7 @@ class Chat:
 
     def _follow(self, sequence: SequenceHandle, cancel: Event | None, earlier: Stats | None) -> Stream:
         """Keep the last message in step with the stream, however that ends."""
-        begun, state = self.messages[-1], sequence.state
+        opening, state = self.messages[-1], sequence.state
         try:
             with contextlib.closing(sequence.stream(cancel)) as chunks:
                 yield Chunk()
@@ -312,5 +312,5 @@ class Chat:
                     yield chunk
         finally:
             if (message := self.messages[-1]).stats is None:
-                ended = cut_short(message, begun, state.reply, earlier)
+                ended = cut_short(message, opening, state.reply, earlier)
                 self._change(messages=(*self.messages[:-1], ended))

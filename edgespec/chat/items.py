@@ -63,9 +63,16 @@ def read_item(item: Item, settings: Settings, *, raw: bool = False, system: str 
     messages = [user_message(prompt)] if messages is None else messages
     if own_system is not None:
         messages.insert(0, Message("system", own_system))
-    system, messages, begun = _split(messages, system)
+    opening = []
+    while len(messages) > 1 and messages[0].role == "system":
+        opening.append(messages.pop(0).content)
+    system = "\n\n".join(filter(None, opening)) if opening else system
     system = "\n".join(filter(None, [system, _VERBOSITIES[verbosity]]))
-    return replace(parsed, conversation=Conversation(messages=tuple(messages), system=system, tools=tools), begun=begun)
+    # A reply that has called a tool cannot go on, so the model is told that the tool was not run.
+    is_begun = messages and messages[-1].role == "assistant" and not messages[-1].tool_calls
+    begun = messages.pop() if is_begun else None
+    conversation = Conversation(messages=tuple(messages or [Message("user", "")]), system=system, tools=tools)
+    return replace(parsed, conversation=conversation, begun=begun)
 
 
 def user_message(text: str, images: Sources = ()) -> Message:
@@ -74,18 +81,6 @@ def user_message(text: str, images: Sources = ()) -> Message:
         raise InputError("The prompt is empty. Give some text to answer.")
     check_unicode(text)
     return message
-
-
-def _split(messages: list[Message], system: str | None) -> tuple[str | None, list[Message], Message | None]:
-    """The system prompt, which is `system` unless the messages open with one; the turns; and the start of the reply."""
-    opening = []
-    while len(messages) > 1 and messages[0].role == "system":
-        opening.append(messages.pop(0).content)
-    system = "\n\n".join(filter(None, opening)) if opening else system
-    # A reply that has called a tool cannot go on, so the model is told that the tool was not run.
-    is_begun = messages and messages[-1].role == "assistant" and not messages[-1].tool_calls
-    begun = messages.pop() if is_begun else None
-    return system, messages or [Message("user", "")], begun
 
 
 def _schema_of(response_format: object) -> object:

@@ -188,6 +188,13 @@ class Conversation:
                 raise InputError(f"A conversation's {name} cannot be {type(getattr(self, name)).__name__}.")
 
 
+def joined(first: Message, second: Message) -> Message:
+    """Two messages as one, in the role of the first."""
+    thinking = "\n\n".join(filter(None, [first.thinking, second.thinking]))
+    empty = Message(first.role, "", thinking=thinking, tool_calls=first.tool_calls + second.tool_calls)
+    return empty.with_parts([*first.parts, "\n\n" if first.content and second.content else "", *second.parts])
+
+
 def _named(files: tuple[Attachment, ...]) -> str:
     names = [file.name for file in files[:_NAMED_FILES]]
     if len(files) > _NAMED_FILES:

@@ -11,7 +11,7 @@ from typing import Any
 
 from edgespec.chat import content
 from edgespec.chat.content import OnUnreadable, Part, UnreadableError, as_json, parts_of, text_in
-from edgespec.chat.messages import Message
+from edgespec.chat.messages import Message, joined
 from edgespec.chat.signatures import thinking_in
 from edgespec.errors import InputError
 from edgespec.notices import notice_once
@@ -59,11 +59,11 @@ def messages_from(listed: object, name: str = "messages") -> list[Message]:
 
 def messages_in(item: Mapping[str, Any], place: str, on_unreadable: OnUnreadable) -> list[Message]:
     """What one message of a known role holds: each tool's result among its blocks is a message of its own."""
-    role, blocks = ROLES[speaker_of(item)], _blocks(item)
-    listed_calls = item.get("tool_calls") or item.get("function_call")
-    if speaker_of(item) in _SHAREGPT_CALLERS:
+    speaker, blocks = speaker_of(item), _blocks(item)
+    role, listed_calls = ROLES[speaker], item.get("tool_calls") or item.get("function_call")
+    if speaker in _SHAREGPT_CALLERS:
         listed_calls, blocks = blocks, []
-    turn = _Turn(role, on_unreadable, text_in(item, "tool_call_id"))
+    turn = _MessageBuilder(role, on_unreadable, text_in(item, "tool_call_id"))
     messages = []
     for index, block in enumerate(blocks):
         if not _is_result(block):
@@ -71,8 +71,8 @@ def messages_in(item: Mapping[str, Any], place: str, on_unreadable: OnUnreadable
             continue
         if role == "assistant":  # a tool that ran in mid-reply. A user's words come after all the results
             messages.append(turn.message())
-            turn = _Turn(role, on_unreadable)
-        result = _Turn("tool", on_unreadable, text_in(block, "tool_use_id"))
+            turn = _MessageBuilder(role, on_unreadable)
+        result = _MessageBuilder("tool", on_unreadable, text_in(block, "tool_use_id"))
         result.add(["Error:" if block.get("is_error") else "", block.get("content")], f"{place}.content[{index}]")
         messages.append(result.message())
     for call in calls_in(listed_calls):
@@ -127,7 +127,7 @@ def message_to_openai(message: Message) -> dict[str, Any]:
     return {"role": message.role, "content": parts} | {key: it for key, it in extras.items() if it}
 
 
-class _Turn:
+class _MessageBuilder:
     """One message, while its blocks are read."""
 
     def __init__(self, role: str, on_unreadable: OnUnreadable, call_id: str = "") -> None:
@@ -164,7 +164,7 @@ class _Turn:
         """All that was taken in."""
         thinking = self.thinking if self._role == "assistant" else ""
         empty = Message(self._role, "", thinking=thinking, tool_calls=tuple(self._calls), tool_call_id=self._call_id)
-        return empty.with_parts(_joined(filter(None, self.parts)))
+        return empty.with_parts(_with_line_breaks(filter(None, self.parts)))
 
     def _leave_out(self, what: str, cause: str, place: str) -> None:
         self.parts.append(self._on_unreadable(UnreadableError(what, cause, place)))
@@ -210,12 +210,7 @@ def _append(messages: list[Message], message: Message) -> None:
         return
     reply, later = messages[place], messages[place + 1 :]
     if message.role == "assistant" and _is_unfinished(reply, later):
-        messages[place] = Message(
-            "assistant",
-            "\n\n".join(filter(None, [reply.content, message.content])),
-            thinking="\n\n".join(filter(None, [reply.thinking, message.thinking])),
-            tool_calls=reply.tool_calls + message.tool_calls,
-        )
+        messages[place] = joined(reply, message)
     elif message.role == "tool" and any(call["id"] == message.tool_call_id for call in reply.tool_calls):
         results = list(takewhile(lambda each: each.role == "tool", later))
         messages.insert(place + 1 + len(results), message)
@@ -256,7 +251,7 @@ def _thinking_in(block: object) -> str:
     return thinking
 
 
-def _joined(parts: Iterable[Part]) -> Iterator[Part]:
+def _with_line_breaks(parts: Iterable[Part]) -> Iterator[Part]:
     """With a line break between two parts of text."""
     for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
         alike = list(run)

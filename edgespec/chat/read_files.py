@@ -3,21 +3,14 @@
 import hashlib
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from edgespec.errors import InputError
 
-MOST_FILES = 4096
-MOST_CHARACTERS = 2**24
+_MOST_FILES = 4096
+_MOST_CHARACTERS = 2**24
 
-
-@dataclass(frozen=True)
-class _Outcome:
-    text: str = ""
-    refusal: str = ""  # a scan takes as long to refuse as another PDF takes to read
-
-
-_outcomes: dict[tuple[str, bytes], _Outcome] = {}  # by kind and digest, least recently used first
+# By kind and digest, least recently used first: a file's text, and why it was refused, if it was.
+_outcomes: dict[tuple[str, bytes], tuple[str, str]] = {}
 _lock = threading.Lock()
 
 
@@ -29,18 +22,15 @@ def read_once(kind: str, data: bytes, read: Callable[[], str]) -> str:
             _outcomes[key] = outcome
     if outcome is None:
         try:
-            outcome = _Outcome(text=read())
-        except InputError as error:
-            outcome = _Outcome(refusal=str(error))
-        _keep(key, outcome)
-    if outcome.refusal:
-        raise InputError(outcome.refusal)
-    return outcome.text
-
-
-def _keep(key: tuple[str, bytes], outcome: _Outcome) -> None:
-    with _lock:
-        _outcomes[key] = outcome
-        characters = sum(len(each.text) for each in _outcomes.values())
-        while len(_outcomes) > MOST_FILES or characters > MOST_CHARACTERS:
-            characters -= len(_outcomes.pop(next(iter(_outcomes))).text)
+            outcome = read(), ""
+        except InputError as error:  # a scan takes as long to refuse as another PDF takes to read
+            outcome = "", str(error)
+        with _lock:
+            _outcomes[key] = outcome
+            characters = sum(len(text) for text, _ in _outcomes.values())
+            while len(_outcomes) > _MOST_FILES or characters > _MOST_CHARACTERS:
+                characters -= len(_outcomes.pop(next(iter(_outcomes)))[0])
+    text, refusal = outcome
+    if refusal:
+        raise InputError(refusal)
+    return text

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from edgespec.chat.messages import Message
+from edgespec.chat.messages import Message, joined
 from edgespec.chat.template.config import PromptConfig
 from edgespec.chat.template.pictures import with_usable_pictures
 from edgespec.chat.template.thinking import reply_text
@@ -79,14 +79,7 @@ def _merged(messages: Sequence[Message], *, into_results: bool = False) -> list[
     for message in messages:
         roles = (merged[-1].role if merged else None, message.role)
         if roles[0] == roles[1] != "tool" or (into_results and roles == ("tool", "user")):
-            last = merged.pop()
-            parts = [*last.parts, "\n\n" if last.content and message.content else "", *message.parts]
-            message = Message(
-                last.role,
-                "",
-                thinking="\n\n".join(filter(None, [last.thinking, message.thinking])),
-                tool_calls=last.tool_calls + message.tool_calls,
-            ).with_parts(parts)
+            message = joined(merged.pop(), message)
         merged.append(message)
     return merged
 
