@@ -78,9 +78,12 @@ class ModelHost:
     """The session and the one chat that is open in it. Only the engine thread calls its methods."""
 
     def __init__(self) -> None:
-        self._session: edgespec.Session | None = None
         self._choice = ModelChoice("")
         self._chat: edgespec.Chat | None = None
+
+    @cached_property
+    def _pool(self) -> edgespec.ModelPool:  # which imports the model libraries, so the window must not wait for it
+        return edgespec.ModelPool(on_unload=self._before_unload)
 
     @cached_property
     def _library(self) -> edgespec.Library:
@@ -88,7 +91,7 @@ class ModelHost:
 
     @property
     def session(self) -> edgespec.Session | None:
-        return self._session
+        return self._pool.session
 
     def catalogue(self) -> Catalogue:
         recommended = edgespec.recommended_preset()  # on a Mac, this asks the GPU
@@ -96,28 +99,17 @@ class ModelHost:
 
     def load(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> LoadedModel:
         try:
-            if self._session and choice == replace(self._choice, draft=choice.draft):
-                self._session.set_draft(choice.draft, progress=progress)
-            else:
-                self.unload()
-                self._session = edgespec.load(
-                    choice.model, draft=choice.draft, bits=choice.bits, exact=choice.exact, progress=progress
-                )
+            session = self._pool.load(**vars(choice), progress=progress)
         finally:
             gc.freeze()  # a full collection would walk the model libraries' objects, and stall the window meanwhile
-        self._choice = replace(choice, model=self._session.model)  # a short name is now the whole id
-        return self._loaded(self._session)
+        self._choice = replace(choice, model=session.model)  # a short name is now the whole id
+        return self._loaded(session)
 
     def loaded(self) -> LoadedModel | None:
-        return self._loaded(self._session) if self._session else None
+        return self._loaded(self.session) if self.session else None
 
     def unload(self) -> None:
-        self._leave()
-        if self._session:
-            self._session.close()
-            self._session = None
-            gc.unfreeze()
-            gc.collect()
+        self._pool.close()
 
     def reply(
         self,
@@ -137,7 +129,7 @@ class ModelHost:
             report(self._update(chat))
 
     def compare(self, chat_id: int | None, shown: Conversation, cancel: threading.Event) -> Comparison:
-        if self._session and shown.model != self._session.model:
+        if self.session and shown.model != self.session.model:
             raise edgespec.UsageError(f"This reply came from {shown.model}. Load that model to compare it.")
         return self._open(chat_id, shown).compare(cancel=cancel)
 
@@ -157,6 +149,10 @@ class ModelHost:
         self._leave()
         self._library.close()
 
+    def _before_unload(self, session: edgespec.Session) -> None:
+        self._leave()
+        gc.unfreeze()  # or closing the session could not collect its model
+
     def _loaded(self, session: edgespec.Session) -> LoadedModel:
         return LoadedModel(
             self._choice,
@@ -170,13 +166,13 @@ class ModelHost:
         )
 
     def _start(self, chat: edgespec.Chat, request: Request, cancel: threading.Event) -> Iterator[Chunk]:
-        assert self._session
-        settings = Profile.of(chat.conversation).over(self._session.recommended_settings)
+        assert self.session
+        settings = Profile.of(chat.conversation).over(self.session.recommended_settings)
         match request.action:
             case "send":
-                if request.pictures and not self._session.sees:
+                if request.pictures and not self.session.sees:
                     # The session's own refusal, before the chat keeps a message that goes back to the composer.
-                    self._session.count_tokens({"messages": [edgespec.Message("user", "", images=request.pictures)]})
+                    self.session.count_tokens({"messages": [edgespec.Message("user", "", images=request.pictures)]})
                 return chat.stream(request.text, images=request.pictures, cancel=cancel, **settings)
             case "edit":
                 return chat.edit(request.index, request.text, cancel=cancel, **settings)
@@ -185,21 +181,21 @@ class ModelHost:
         return chat.continue_reply(cancel=cancel)  # with the settings that the reply began with
 
     def _update(self, chat: edgespec.Chat, chunk: Chunk | None = None) -> Update:
-        assert self._session
-        return Update(self._library.id_of(chat), chat.conversation, self._session.memory_bytes, chunk)
+        assert self.session
+        return Update(self._library.id_of(chat), chat.conversation, self.session.memory_bytes, chunk)
 
     def _open(self, chat_id: int | None, shown: Conversation) -> edgespec.Chat:
         """The chat that the window shows. Its messages are compared too, since another process may have added some."""
-        if not self._session:
+        if not self.session:
             raise edgespec.UsageError("No model is loaded. Choose one under Models.")
         chat = self._chat
         wanted = chat_id, shown.messages, shown.kept_defaults
         if not chat or (self._library.id_of(chat), chat.messages, chat.conversation.kept_defaults) != wanted:
             self._leave()
             if chat_id is None:
-                chat = self._library.track(self._session.chat(shown))
+                chat = self._library.track(self.session.chat(shown))
             else:
-                chat = self._library.open(chat_id, self._session)
+                chat = self._library.open(chat_id, self.session)
             self._chat = chat
         if (chat.system, chat.settings) != (shown.system, shown.settings):
             chat.system, chat.settings = shown.system, shown.settings

@@ -49,7 +49,8 @@ class Serving(QObject):
         self._port = preferences.get("port", PORT)
         self._live: dict[edgespec.Job, Served] = {}
         self._count = 0
-        self._run: threading.Event | None = None  # set to end the present server
+        self._session: edgespec.Session | None = None  # that is being served
+        self._run = threading.Event()  # set to end the present server
         self._thread = ThreadPoolExecutor(1)  # so that one server has freed the port before the next takes it
         loader.changed.connect(self._follow_model)
 
@@ -70,12 +71,12 @@ class Serving(QObject):
 
     def _follow_model(self) -> None:
         session = self._engine.session if self.wanted and self._loader.loaded else None
-        if session and not self._run:
-            self._run = threading.Event()
-            self._thread.submit(self._serve, session, self._run)
-        elif self._run and not session:
+        undecided = self.wanted and self._loader.loading  # a model that is refused must not close the port
+        if session is not self._session and not undecided:
             self._run.set()
-            self._run, self.url = None, ""
+            self._session, self._run, self.url = session, threading.Event(), ""
+            if session:
+                self._thread.submit(self._serve, session, self._run)
         self.changed.emit()
 
     def _serve(self, session: edgespec.Session, stop: threading.Event) -> None:

@@ -29,6 +29,7 @@ _PUBLIC = {
     "chat.attachments": ("Attachment",),
     "chat.chat": ("Chat",),
     "chat.session": ("Session", "load"),
+    "chat.pool": ("ModelPool",),
     "session.scheduling.jobs": ("Job",),
     "session.scheduling.worker": ("Worker", "release_thread"),
     "chat.library.library": ("Library",),
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from edgespec.chat.library.library import Library as Library
     from edgespec.chat.library.listing import SavedChat as SavedChat
     from edgespec.chat.messages import Conversation as Conversation, Message as Message
+    from edgespec.chat.pool import ModelPool as ModelPool
     from edgespec.chat.session import Session as Session, load as load
     from edgespec.errors import (
         CancelledError as CancelledError,

@@ -27,7 +27,7 @@ def converse(room: Room) -> None:
         except _Quit:
             return
         except (EdgespecError, KeyboardInterrupt) as error:
-            if not room.is_open:
+            if not room.pool.session:  # neither the new model nor the old one could be loaded
                 raise
             say(str(error) or "Interrupted.")
 

@@ -3,25 +3,24 @@
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from edgespec.chat.formats.exporting import SUFFIXES, export_conversation
 from edgespec.chat.library.library import Library
+from edgespec.chat.pool import ModelPool
 from edgespec.cli import terminal
 from edgespec.cli.attached import Attached, shown
 from edgespec.cli.destination import Destination
 from edgespec.cli.options import ModelOptions
 from edgespec.cli.saved import save_state
 from edgespec.errors import EdgespecError
-from edgespec.models.loading.hub import fetch
-from edgespec.models.loading.presets import lasting_name
+from edgespec.models.loading.presets import set_default_model
 from edgespec.session.output.tool_calls import call_text
 
 if TYPE_CHECKING:
-    from edgespec import Chat, Conversation
+    from edgespec import Chat, Conversation, Session
 
 Commands = dict[str, tuple[str, Callable[["Room", str], None]]]  # name: (how its argument is written, its function)
 
@@ -32,20 +31,23 @@ class Room:
     """Holds one model and one chat at a time. With `store` off, only a command that needs it opens the library."""
 
     def __init__(self, options: ModelOptions, *, store: bool) -> None:
-        self.session, self.store = options.load(remember=True), store
+        self.pool, self.store = ModelPool(on_unload=lambda _: self._leave()), store
+        options.load(self.pool, remember=True)
         self.attached = Attached()  # for the next message
         self._needs_rescue = False  # whether chats were to be stored, but the library could not be opened
         self._destinations: dict[Path, Destination] = {}  # of the files that this chat was read from or written to
-        self.is_open = True  # False while it has no model
-        self._first = self._options = replace(options, model=self.session.model)
         self._closing = ExitStack()
-        self._closing.callback(lambda: self.session.close())
         self.chat = self.session.chat(**self.session.recommended_settings.to_dict())
         try:
             self._track()
         except EdgespecError as error:
             terminal.say(f"{error} Chats are not stored; each is written to a temporary file when you leave it.")
             self.store, self._needs_rescue = False, True
+
+    @property
+    def session(self) -> "Session":
+        assert self.pool.session
+        return self.pool.session
 
     @cached_property
     def library(self) -> Library:
@@ -61,26 +63,15 @@ class Room:
         return f"{self.session.model}, drafted by {drafters}" if drafters else self.session.model
 
     def switch_model(self, name: str) -> None:
-        """Carry the chat on with another model. Two may not fit in memory, so a failure loads the old one again."""
-        name = lasting_name(name)
-        if name == self.session.model:
-            return
+        """Carry the chat on with another model."""
+        old, conversation, id = self.session, self.chat.conversation, self.saved_id
+        advised = old.recommended_settings
         try:
-            fetch(name, terminal.LoadReport(), pickled=False)  # a wrong name or a failed download changes nothing
+            with terminal.loading() as progress:
+                set_default_model(self.pool.switch(name, progress=progress).model)
         finally:
-            terminal.status("")
-        options = self._first if name == self._first.model else self._first.for_another(name)
-        conversation, advised, id = self.chat.conversation, self.session.recommended_settings, self.saved_id
-        self._leave()
-        self.session.close()
-        self.is_open = False
-        try:
-            self.session, self._options = options.load(remember=True), options
-        except (EdgespecError, KeyboardInterrupt):
-            self.session = self._options.load()
-            self._reopen(conversation, id)
-            raise
-        self._reopen(conversation, id)
+            if self.pool.session not in (old, None):  # after a failure, it may be the old model loaded again
+                self._reopen(conversation, id)
         chosen = {key: value for key, value in vars(self.chat.settings).items() if value != vars(advised)[key]}
         self.chat.settings = self.session.recommended_settings.replace(**chosen)
 
@@ -132,8 +123,7 @@ class Room:
 
     def __exit__(self, *error: object) -> None:
         with self._closing:
-            if self.is_open:
-                self._leave()
+            self.pool.close()
 
     def _reopen(self, conversation: "Conversation", id: int | None) -> None:
         """The chat that was left, in the new session. Its stored copy may be behind, if the disk is full."""
@@ -142,7 +132,6 @@ class Room:
         else:
             self.chat = self.session.chat(conversation)
             self._track()
-        self.is_open = True
 
     def _track(self) -> None:
         if self.store:

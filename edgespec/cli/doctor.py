@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import edgespec
 from edgespec.cli.options import Exact, Json, flag
-from edgespec.cli.terminal import size, status, table, write
+from edgespec.cli.terminal import loading, size, table, write
 from edgespec.errors import EdgespecError, InputError
 from edgespec.models.machine import gpu_working_set, total_memory
 from edgespec.storage import cache_folder, data_folder
@@ -49,10 +49,8 @@ def doctor(
     if to_paste:
         from edgespec.cli.doctor_report import facts, measure, without_paths
 
-        try:
-            report["model"] = measure(model, bits, exact)
-        finally:
-            status("")
+        with loading() as progress:
+            report["model"] = measure(model, bits, exact, progress)
         report = without_paths(report | {"exact": _exactness(backend) | {"models": []}})
         text = f"```\n{_text(report)}\n{table(facts(report['model']))}```\n"
     else:

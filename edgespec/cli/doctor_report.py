@@ -17,6 +17,7 @@ from edgespec.models.exactness.finding import findings
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import content_hash
 from edgespec.models.loading.presets import default_model, lasting_name, preset_for
+from edgespec.models.loading.progress import Report
 from edgespec.models.loading.weights import load_weights
 from edgespec.models.model import load_model
 
@@ -25,12 +26,11 @@ _GPU_TOKENS, _CPU_TOKENS = 96, 8  # of each timed reply; on a CPU, mlx-lm takes 
 _PATH = re.compile(r"(?<![\w/])/[^\s/]+/[^,;:)\n]*")
 
 
-def measure(given: str | None, bits: int | None, exact: bool | None) -> dict[str, Any]:
+def measure(given: str | None, bits: int | None, exact: bool | None, progress: Report) -> dict[str, Any]:
     name = default_model() if given is None else lasting_name(given)
     if bits is None and (preset := preset_for(name)):
         bits = preset.bits
     tokens = _GPU_TOKENS if mx.default_device() == mx.gpu else _CPU_TOKENS
-    progress = terminal.LoadReport()
     model = load_model(name, bits=bits, exact=exact, progress=progress)
     folder, finding = model.folder, model.finding or next((each for each in findings() if each.model == name), None)
     terminal.status("Timing passes")

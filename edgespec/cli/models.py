@@ -88,10 +88,8 @@ def _list(as_json: bool) -> None:
 
 
 def _pull(name: str, *, drafter: bool) -> None:
-    try:
-        name = edgespec.pull_model(name, drafter=drafter, progress=terminal.LoadReport())
-    finally:
-        terminal.status("")
+    with terminal.loading() as progress:
+        name = edgespec.pull_model(name, drafter=drafter, progress=progress)
     pulled = [model for model in edgespec.local_models() if model.name == name]
     write(on_disk_table(pulled) if pulled else f"{name} is on disk, but is no language model that edgespec loads.\n")
 

@@ -75,7 +75,7 @@ class ModelOptions:
     ] = None
     control_vector_layers: Annotated[str | None, flag("A-B", "Apply them to these layers only, counted from 0.")] = None
     prefix_cache_gb: Annotated[
-        float | None, flag("GB", "Memory for prompts kept for reuse; 0 for none. Default: a fifth of what is spare.")
+        float | None, flag("GB", "Memory for prompts kept for reuse; 0 for none. Default: whatever is free.")
     ] = None
     wire_memory: Annotated[
         bool,
@@ -92,24 +92,14 @@ class ModelOptions:
         arguments["control_vectors"] = _vectors(self.control_vectors, arguments.pop("control_vector_layers"))
         return arguments
 
-    def load(self, *, remember: bool = False) -> "edgespec.Session":
+    def load(self, pool: "edgespec.ModelPool | None" = None, *, remember: bool = False) -> "edgespec.Session":
         """Load the session, showing its progress. With `remember`, its model becomes the default."""
         arguments = self.arguments()
-        terminal.status("Loading")
-        try:
-            session = edgespec.load(**arguments, progress=terminal.LoadReport())
-        finally:
-            terminal.status("")
+        with terminal.loading() as progress:
+            session = (pool or edgespec).load(**arguments, progress=progress)
         if remember:
             edgespec.set_default_model(session.model)
         return session
-
-    def for_another(self, model: str) -> "ModelOptions":
-        """Less what suits only the model that it was given for: an adapter, control vectors and a named drafter."""
-        drafts = [name for name in self.draft or () if name in ("auto", "none", "ngram")]
-        return replace(
-            self, model=model, draft=drafts or None, adapter=None, control_vectors=None, control_vector_layers=None
-        )
 
     def following(self, model: str = "", **saved: Any) -> "ModelOptions":
         """With what a saved chat was loaded with as the defaults, unless another model was asked for."""

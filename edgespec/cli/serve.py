@@ -1,7 +1,7 @@
 """`edgespec serve`."""
 
 import signal
-from dataclasses import replace
+from contextlib import closing
 from typing import Annotated
 
 import edgespec
@@ -25,19 +25,11 @@ def serve(
     """Serve the OpenAI and Anthropic APIs. The settings are the defaults of every request."""
     given, access = settings.given(), checked_access(host, api_key, allow_origin or (), allow_host or ())
     listen(host, port).close()  # a port that is taken costs no load
-    with loading.load(remember=True) as session:
-        first = session.model
-
-        def load(model: str) -> "edgespec.Session":
-            terminal.say(f"Loading {model}.")
-            return (replace(loading, model=first) if model == first else loading.for_another(model)).load()
-
-        given |= {"host": host, "port": port, "api_key": access.api_key}
-        given |= {"allow_origins": access.origins, "allow_hosts": access.allowed_hosts}
-        with (
-            edgespec.Server(session, load=load, log=terminal.say, **given) as server,
-            cancelling() as cancel,
-        ):
+    given |= {"host": host, "port": port, "api_key": access.api_key}
+    given |= {"allow_origins": access.origins, "allow_hosts": access.allowed_hosts}
+    with closing(edgespec.ModelPool()) as pool:
+        session = loading.load(pool, remember=True)
+        with edgespec.Server(pool, log=terminal.say, **given) as server, cancelling() as cancel:
             _greet(session, server.url, keyed=access.api_key is not None)
             server.run(cancel)
     if cancel.number == signal.SIGINT:

@@ -14,11 +14,17 @@ from typing import TYPE_CHECKING, TextIO
 from edgespec.notices import logger
 
 if TYPE_CHECKING:
-    from edgespec.models.loading.progress import Progress
+    from edgespec.models.loading.progress import Progress, Report
     from edgespec.session.results import Stats
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")  # with the two that reverse the text after them
-_STAGES = {"download": "Downloading", "hash": "Fingerprinting", "quantize": "Quantizing", "load": "Loading"}
+_STAGES = {
+    "download": "Downloading",
+    "hash": "Fingerprinting",
+    "quantize": "Quantizing",
+    "load": "Loading",
+    "check": "Checking exact rows, once for this machine",
+}
 _DIM, _PLAIN, _CLEAR_LINE = "\x1b[2m", "\x1b[0m", "\r\x1b[K"
 
 
@@ -143,23 +149,23 @@ def figures(stats: "Stats") -> str:
     return " | ".join([*parts, stats.backend])
 
 
-class LoadReport:
+@contextlib.contextmanager
+def loading() -> Iterator["Report"]:
     """Shows a load on the status line. A log gets one line for each download, since those can take minutes."""
+    announced: set[str] = set()
 
-    def __init__(self) -> None:
-        self._announced: set[str] = set()
-
-    def __call__(self, progress: "Progress") -> None:
-        if progress.stage == "check":
-            status(
-                f"Checking exact rows, once for this machine {progress.done / progress.total:4.0%}: {progress.model}"
-            )
-            return
-        verb = _STAGES[progress.stage]
-        status(f"{verb} {progress.done / (progress.total or 1):4.0%} of {size(progress.total)}: {progress.model}")
-        if progress.stage == "download" and not _is_styled(sys.stderr) and progress.model not in self._announced:
-            self._announced.add(progress.model)
+    def report(progress: "Progress") -> None:
+        of_size = "" if progress.stage == "check" else f" of {size(progress.total)}"
+        status(f"{_STAGES[progress.stage]} {progress.done / (progress.total or 1):4.0%}{of_size}: {progress.model}")
+        if progress.stage == "download" and not _is_styled(sys.stderr) and progress.model not in announced:
+            announced.add(progress.model)
             remark(f"Downloading {progress.model} ({size(progress.total)}).")
+
+    status("Loading")
+    try:
+        yield report
+    finally:
+        status("")
 
 
 @contextlib.contextmanager

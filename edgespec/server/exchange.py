@@ -17,8 +17,8 @@ from edgespec.server.dialects.responses_store import ResponseStore
 from edgespec.server.dialects.writing import Frames, Json, Spelling
 from edgespec.server.failures import Failure, failure_of
 from edgespec.server.meter import Meter
+from edgespec.server.models import ServedModels, public_name
 from edgespec.server.outbox import Outbox
-from edgespec.server.slot import Slot, public_name
 from edgespec.session.results import Chunk, Stats
 from edgespec.session.scheduling.jobs import Job
 
@@ -33,7 +33,7 @@ PATIENCE_SECONDS = 30.0
 class Service:
     """What all requests share."""
 
-    slot: Slot
+    models: ServedModels
     meter: Meter
     settings: Json  # the server's defaults
     watch: Watch | None = None
@@ -54,7 +54,7 @@ class Exchange:
     ) -> None:
         self._service, self._route, self._body, self._model, self._spell = service, route, body, model, spell
         self._writer = body.writer()
-        self._writer.model = public_name(model or service.slot.model)
+        self._writer.model = public_name(model or service.models.pool.model)
         self._outbox = Outbox()
         self._jobs: list[Job] = []
         self._stats: dict[int, Stats] = {}
@@ -76,11 +76,11 @@ class Exchange:
         except Exception as error:
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
-            self._fail(failure_of(error, self._service.slot.folders))
+            self._fail(failure_of(error, self._service.models.folders))
 
     async def _generate(self) -> None:
-        async with self._service.slot.using(self._model) as session:
-            self._writer.model = public_name(self._service.slot.model)
+        async with self._service.models.using(self._model) as session:
+            self._writer.model = public_name(self._service.models.pool.model)
             try:
                 spelling = await run_in_threadpool(self._submit, session)
                 if self._body.stream:

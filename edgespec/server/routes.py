@@ -25,7 +25,7 @@ from edgespec.server.dialects.writing import Json, encoded, openai_error
 from edgespec.server.exchange import Exchange, Service
 from edgespec.server.failures import Failure, failure_of
 from edgespec.server.guards import Access
-from edgespec.server.slot import public_name
+from edgespec.server.models import public_name
 
 UPLOAD_SECONDS = 60.0
 _KEYLESS = ("/", "/health")
@@ -84,7 +84,7 @@ class Routes:
         except ClientDisconnect:
             return self._refusal(request, Failure(400, "disconnected", "The body was cut short."))
         except Exception as error:
-            return self._refusal(request, failure_of(error, self._service.slot.folders))
+            return self._refusal(request, failure_of(error, self._service.models.folders))
 
     def _handler(self, request: Request) -> Handler:
         route = _route(request)
@@ -109,12 +109,12 @@ class Routes:
 
     async def _generate(self, kind: type[Body], request: Request) -> ASGIApp:
         body = await _read(kind, request, self._service.responses)
-        model = await self._service.slot.find(body.model)
+        model = await self._service.models.find(body.model)
         return Exchange(self._service, _route(request), body, model, _speller(request))
 
     async def _count_tokens(self, request: Request) -> ASGIApp:
-        body, slot = await _read(CountBody, request, self._service.responses), self._service.slot
-        async with slot.using(await slot.find(body.model)) as session:
+        body, models = await _read(CountBody, request, self._service.responses), self._service.models
+        async with models.using(await models.find(body.model)) as session:
             count = await run_in_threadpool(self._count, body, session)
         self._service.meter.record(_route(request), "ok")
         return _json({"input_tokens": count})
@@ -130,17 +130,17 @@ class Routes:
         return _json({"id": response["id"], "object": "response", "deleted": True})
 
     async def _models(self, request: Request) -> ASGIApp:
-        listed = [self._described(model) for model in await run_in_threadpool(self._service.slot.models)]
+        listed = [self._described(model) for model in await run_in_threadpool(self._service.models.names)]
         ends = {"has_more": False, "first_id": listed[0]["id"], "last_id": listed[-1]["id"]}
         return _json({"object": "list", "data": listed, **ends})
 
     async def _model(self, request: Request) -> ASGIApp:
-        slot = self._service.slot
-        return _json(self._described(await slot.find(_id(request)) or slot.model))
+        models = self._service.models
+        return _json(self._described(await models.find(_id(request)) or models.pool.model))
 
     def _described(self, model: str) -> Json:
         """With the fields of both OpenAI and Anthropic. Their dates of release are not known here."""
-        name, session = public_name(model), self._service.slot.session
+        name, session = public_name(model), self._service.models.pool.session
         described = {"id": name, "object": "model", "created": 0, "owned_by": "edgespec"}
         described |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
         if session and session.model == model:
@@ -148,7 +148,9 @@ class Routes:
         return described | {"loaded": False}
 
     async def _metrics(self, request: Request) -> ASGIApp:
-        return Response(self._service.meter.exposition(self._service.slot.session), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            self._service.meter.exposition(self._service.models.pool.session), media_type=CONTENT_TYPE_LATEST
+        )
 
     async def _health(self, request: Request) -> ASGIApp:
         return _json({"status": "ok", "version": __version__})

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import uvicorn
 
+from edgespec.chat.pool import ModelPool
 from edgespec.chat.session import Session
 from edgespec.errors import UsageError
 from edgespec.server.connections import accept
@@ -17,8 +18,8 @@ from edgespec.server.exchange import Service, Watch
 from edgespec.server.guards import checked_access
 from edgespec.server.listening import HOST, PORT, listen, url_of
 from edgespec.server.meter import Meter
+from edgespec.server.models import ServedModels
 from edgespec.server.routes import Routes
-from edgespec.server.slot import Load, Slot
 from edgespec.session.scheduling.worker import Dispatcher, Worker
 from edgespec.session.settings import Settings
 
@@ -28,26 +29,27 @@ _KEEP_ALIVE_SECONDS = 120  # longer than clients keep a connection, so that none
 
 
 class Server:
-    """Serves a loaded session over HTTP. It holds its port from the start. docs/server.md describes its arguments."""
+    """Serves a session or a pool over HTTP. It holds its port from the start. docs/server.md describes it."""
 
     def __init__(
         self,
-        session: Session,
+        session: Session | ModelPool,
         *,
         host: str = HOST,
         port: int = PORT,
         api_key: str | None = None,
         allow_origins: Iterable[str] = (),
         allow_hosts: Iterable[str] = (),
-        load: Load | None = None,
+        load: Callable[[str], Session] | None = None,
         log: Callable[[str], None] = _logger.info,
         watch: Watch | None = None,
         **settings: Any,
     ) -> None:
         Settings().replace(**settings)
         self._access = checked_access(host, api_key, allow_origins, allow_hosts)
-        self._session: Session | None = session  # until it starts
-        self._load, self._log, self._watch, self._settings = load, log, watch, settings
+        self._given, self._pool = session, _pool_of(session, load)
+        self._switches = self._pool is session or load is not None
+        self._log, self._watch, self._settings = log, watch, settings
         self._socket: socket.socket = listen(host, port)
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
@@ -55,25 +57,25 @@ class Server:
 
     def start(self, worker: Worker) -> Self:
         """Serve in the background, on the worker that loaded the session."""
-        slot = Slot(self._take_session(), worker, self._load)
+        self._require_unstarted()
 
         def unload() -> None:
             with contextlib.suppress(UsageError):  # a worker that has ended has closed its sessions
-                worker.call(slot.close)
+                worker.call(self._unload_own)
 
-        self._start(slot, self._closing, afterwards=unload)
+        self._start(worker, self._closing, afterwards=unload)
         return self
 
     def run(self, cancel: threading.Event | None = None) -> None:
         """Serve on the thread that loaded the session, until `cancel` is set or `close` is called."""
-        session, dispatcher = self._take_session(), Dispatcher()
-        slot = Slot(session, dispatcher, self._load)
-        self._start(slot, cancel or self._closing, afterwards=dispatcher.stop)
+        self._require_unstarted()
+        dispatcher = Dispatcher()
+        self._start(dispatcher, cancel or self._closing, afterwards=dispatcher.stop)
         try:
             dispatcher.run()
         finally:
             self.close()
-            slot.close()
+            self._unload_own()
 
     def close(self) -> None:
         """End the open requests, each with an error, and free the port."""
@@ -88,16 +90,21 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _take_session(self) -> Session:
-        if self._session is None or self._closing.is_set():
+    def _require_unstarted(self) -> None:
+        if self._thread or self._closing.is_set():
             raise UsageError("A server starts only once. Make a new one.")
-        session, self._session = self._session, None
-        return session
 
-    def _start(self, slot: Slot, cancel: threading.Event, afterwards: Callable[[], object]) -> None:
+    def _unload_own(self) -> None:
+        """On the worker's thread: close a session that `load` made. What the server was given stays its caller's."""
+        if self._given not in (self._pool, self._pool.session):
+            self._pool.close()
+
+    def _start(self, worker: Worker | Dispatcher, cancel: threading.Event, afterwards: Callable[[], object]) -> None:
+        models = ServedModels(self._pool, worker, self._log, switches=self._switches)
+
         def serve() -> None:
             try:
-                asyncio.run(self._serve(Service(slot, Meter(self._log), self._settings, self._watch), cancel))
+                asyncio.run(self._serve(Service(models, Meter(self._log), self._settings, self._watch), cancel))
             finally:
                 afterwards()
 
@@ -128,3 +135,13 @@ class Server:
         service.stopping.set()
         http.should_exit = True
         await serving
+
+
+def _pool_of(given: Session | ModelPool, load: Callable[[str], Session] | None) -> ModelPool:
+    if isinstance(given, ModelPool):
+        if load or not given.model:
+            raise UsageError("Give a server a pool that has loaded a model, and no `load`.")
+        return given
+    pool = ModelPool(load=lambda name, **_: load(name)) if load else ModelPool()
+    pool.add(given.model, given)
+    return pool

@@ -1,4 +1,4 @@
-"""The one model that is loaded, and changing it for another between requests."""
+"""The models that a request may name, and the turns that requests take while the pool changes its model."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from starlette.concurrency import run_in_threadpool
 
+from edgespec.chat.pool import ModelPool
 from edgespec.chat.session import Session
 from edgespec.models.catalogue.local import local_models
 from edgespec.models.loading.hub import without_downloads
@@ -16,16 +17,15 @@ from edgespec.models.loading.stores import cached_names, lm_studio_folders
 from edgespec.server.failures import invalid
 from edgespec.session.scheduling.worker import Dispatcher, Worker
 
-Load = Callable[[str], Session]
 
+class ServedModels:
+    """Unless it `switches`, the pool's model is the only one that is served."""
 
-class Slot:
-    """Without `load` the session is only borrowed, and is never closed or changed."""
-
-    def __init__(self, session: Session, worker: Worker | Dispatcher, load: Load | None) -> None:
-        self.session: Session | None = session  # None during a change, and after one that failed
-        self.model = self._first = session.model
-        self._worker, self._load = worker, load
+    def __init__(
+        self, pool: ModelPool, worker: Worker | Dispatcher, log: Callable[[str], None], *, switches: bool
+    ) -> None:
+        self.pool, self._first = pool, pool.model
+        self._worker, self._log, self._switches = worker, log, switches
         self._turn = asyncio.Lock()  # first come, first served, so a change is not put off for ever
         self._users = 0
         self._idle = asyncio.Event()
@@ -35,21 +35,21 @@ class Slot:
     @property
     def folders(self) -> list[Path]:
         """Those of its models that were named by their paths."""
-        return [Path(model) for model in (self.model, self._first) if Path(model).is_absolute()]
+        return [Path(model) for model in (self.pool.model, self._first) if Path(model).is_absolute()]
 
-    def models(self) -> list[str]:
+    def names(self) -> list[str]:
         """What a request may name, the loaded model first."""
-        others = [self._first, *_on_disk()] if self._load else []
-        return list(dict.fromkeys([self.model, *others]))
+        others = [self._first, *_on_disk()] if self._switches else []
+        return list(dict.fromkeys([self.pool.model, *others]))
 
     async def find(self, name: str) -> str | None:
         """The model that a request names, or None for whichever is loaded. The name is compared, and never opened."""
-        for model in (self.model, self._first):
+        for model in (self.pool.model, self._first):
             if name.lower() == public_name(model).lower():
                 return model
         found = await run_in_threadpool(_named_on_disk, name)
-        if found not in (None, self.model) and not self._load:
-            raise invalid("model", f"this server answers only with {public_name(self.model)}.")
+        if found not in (None, self.pool.model) and not self._switches:
+            raise invalid("model", f"this server answers only with {public_name(self.pool.model)}.")
         return found
 
     @asynccontextmanager
@@ -57,12 +57,12 @@ class Slot:
         async with self._turn:
             if self._change and not self._change.done():  # its request has gone, but a load cannot be taken back
                 await asyncio.wait([asyncio.wrap_future(self._change)])
-            if self.session is None or model not in (None, self.model):
+            if self.pool.session is None or model not in (None, self.pool.model):
                 await self._idle.wait()
-                self._change = self._worker.call(self._replace, model or self.model)
+                self._change = self._worker.call(self._switch, model or self.pool.model)
                 await asyncio.shield(asyncio.wrap_future(self._change))
-            assert self.session is not None
-            session = self.session
+            session = self.pool.session
+            assert session
             self._users += 1
             self._idle.clear()
         try:
@@ -72,22 +72,10 @@ class Slot:
             if not self._users:
                 self._idle.set()
 
-    def close(self) -> None:
-        """On the worker's thread: close a session that was loaded here."""
-        if self._change:
-            self._unload()
-
-    def _replace(self, model: str) -> None:
-        """The old model goes first, since the two may not fit in memory together."""
-        assert self._load is not None
-        self._unload()
+    def _switch(self, model: str) -> None:
+        self._log(f"Loading {model}.")
         with without_downloads():  # not even of a drafter
-            self.session, self.model = self._load(model), model
-
-    def _unload(self) -> None:
-        session, self.session = self.session, None
-        if session:
-            session.close()
+            self.pool.switch(model)
 
 
 def public_name(model: str) -> str:
