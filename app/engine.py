@@ -33,11 +33,7 @@ class ModelChoice:
 @dataclass(frozen=True)
 class LoadedModel:
     choice: ModelChoice
-    backend: str
-    exact: bool
-    drafters: tuple[str, ...]
-    context_length: int
-    memory_bytes: int
+    session: edgespec.Session  # for the calls that any thread may make
     recommended: edgespec.Settings
     thinks: bool | None = None  # unless told otherwise; None if it cannot
 
@@ -62,7 +58,6 @@ class Update:
 
     chat_id: int | None
     conversation: Conversation
-    memory_bytes: int
     chunk: Chunk | None = None
 
 
@@ -85,28 +80,31 @@ class ModelHost:
     def _pool(self) -> edgespec.ModelPool:  # which imports the model libraries, so the window must not wait for it
         return edgespec.ModelPool(on_unload=self._before_unload)
 
+    @property
+    def _session(self) -> edgespec.Session:
+        if not self._pool.session:
+            raise edgespec.UsageError("No model is loaded. Choose one under Models.")
+        return self._pool.session
+
     @cached_property
     def _library(self) -> edgespec.Library:
         return edgespec.Library()
-
-    @property
-    def session(self) -> edgespec.Session | None:
-        return self._pool.session
 
     def catalogue(self) -> Catalogue:
         recommended = edgespec.recommended_preset()  # on a Mac, this asks the GPU
         return Catalogue(edgespec.local_models(partial=True), recommended)
 
-    def load(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> LoadedModel:
+    def load(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> LoadedModel | None:
         try:
-            session = self._pool.load(**vars(choice), progress=progress)
+            self._pool.load(**vars(choice), progress=progress)
         finally:
             gc.freeze()  # a full collection would walk the model libraries' objects, and stall the window meanwhile
-        self._choice = replace(choice, model=session.model)  # a short name is now the whole id
-        return self._loaded(session)
+        self._choice = replace(choice, model=self._pool.model)  # a short name is now the whole id
+        return self.loaded()
 
     def loaded(self) -> LoadedModel | None:
-        return self._loaded(self.session) if self.session else None
+        session = self._pool.session
+        return LoadedModel(self._choice, session, session.recommended_settings, session.thinks) if session else None
 
     def unload(self) -> None:
         self._pool.close()
@@ -129,7 +127,7 @@ class ModelHost:
             report(self._update(chat))
 
     def compare(self, chat_id: int | None, shown: Conversation, cancel: threading.Event) -> Comparison:
-        if self.session and shown.model != self.session.model:
+        if shown.model != self._session.model:
             raise edgespec.UsageError(f"This reply came from {shown.model}. Load that model to compare it.")
         return self._open(chat_id, shown).compare(cancel=cancel)
 
@@ -153,26 +151,13 @@ class ModelHost:
         self._leave()
         gc.unfreeze()  # or closing the session could not collect its model
 
-    def _loaded(self, session: edgespec.Session) -> LoadedModel:
-        return LoadedModel(
-            self._choice,
-            session.backend,
-            session.exact,
-            tuple(session.drafters),
-            session.context_length,
-            session.memory_bytes,
-            session.recommended_settings,
-            session.thinks,
-        )
-
     def _start(self, chat: edgespec.Chat, request: Request, cancel: threading.Event) -> Iterator[Chunk]:
-        assert self.session
-        settings = Profile.of(chat.conversation).over(self.session.recommended_settings)
+        settings = Profile.of(chat.conversation).over(self._session.recommended_settings)
         match request.action:
             case "send":
-                if request.pictures and not self.session.sees:
+                if request.pictures and not self._session.sees:
                     # The session's own refusal, before the chat keeps a message that goes back to the composer.
-                    self.session.count_tokens({"messages": [edgespec.Message("user", "", images=request.pictures)]})
+                    self._session.count_tokens({"messages": [edgespec.Message("user", "", images=request.pictures)]})
                 return chat.stream(request.text, images=request.pictures, cancel=cancel, **settings)
             case "edit":
                 return chat.edit(request.index, request.text, cancel=cancel, **settings)
@@ -181,21 +166,18 @@ class ModelHost:
         return chat.continue_reply(cancel=cancel)  # with the settings that the reply began with
 
     def _update(self, chat: edgespec.Chat, chunk: Chunk | None = None) -> Update:
-        assert self.session
-        return Update(self._library.id_of(chat), chat.conversation, self.session.memory_bytes, chunk)
+        return Update(self._library.id_of(chat), chat.conversation, chunk)
 
     def _open(self, chat_id: int | None, shown: Conversation) -> edgespec.Chat:
         """The chat that the window shows. Its messages are compared too, since another process may have added some."""
-        if not self.session:
-            raise edgespec.UsageError("No model is loaded. Choose one under Models.")
         chat = self._chat
         wanted = chat_id, shown.messages, shown.kept_defaults
         if not chat or (self._library.id_of(chat), chat.messages, chat.conversation.kept_defaults) != wanted:
             self._leave()
             if chat_id is None:
-                chat = self._library.track(self.session.chat(shown))
+                chat = self._library.track(self._session.chat(shown))
             else:
-                chat = self._library.open(chat_id, self.session)
+                chat = self._library.open(chat_id, self._session)
             self._chat = chat
         if (chat.system, chat.settings) != (shown.system, shown.settings):
             chat.system, chat.settings = shown.system, shown.settings
@@ -229,11 +211,6 @@ class Engine(QObject):
         self.worker, self._host = edgespec.Worker(), ModelHost()
         self._closing = self._closed = False
         self._posted.connect(self._call, Qt.ConnectionType.QueuedConnection)
-
-    @property
-    def session(self) -> edgespec.Session | None:
-        """For the calls that any thread may make. It may be closed at any moment."""
-        return self._host.session
 
     def submit(
         self, job: Callable[[ModelHost], Any], done: Callable[[Any], None], failed: Callable[[str], None]

@@ -15,7 +15,7 @@ import edgespec
 
 from .bundle import write_bundle
 from .engine import sentence_for
-from .finder import allow_more_open_files, explain_refusal
+from .finder import explain_refusal
 from .ui.formulas import stop_typesetting
 from .ui.icons import logo
 from .ui.window import Window
@@ -60,7 +60,7 @@ def run(files: list[Path]) -> int:
     """Show the window until it is closed, and return the exit status."""
     if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"))):
         raise edgespec.InputError("The app needs a display, and there is none. Use `edgespec chat` in a terminal.")
-    allow_more_open_files()
+    edgespec.allow_more_open_files()
     application = Application()
     workspace = Workspace()
     window = Window(workspace)

@@ -70,7 +70,7 @@ class Serving(QObject):
         self._thread.shutdown()
 
     def _follow_model(self) -> None:
-        session = self._engine.session if self.wanted and self._loader.loaded else None
+        session = self._loader.loaded.session if self.wanted and self._loader.loaded else None
         undecided = self.wanted and self._loader.loading  # a model that is refused must not close the port
         if session is not self._session and not undecided:
             self._run.set()

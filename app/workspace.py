@@ -163,8 +163,8 @@ class Workspace(QObject):
                 tokens += session.count_tokens({"messages": [Message("user", "", images=pictures)]})
             return tokens
 
-        if session := self._engine.session:
-            self._engine.read(partial(count, session), done, lambda _: None)
+        if loaded := self.loader.loaded:
+            self._engine.read(partial(count, loaded.session), done, lambda _: None)
 
     def duplicate(self) -> None:
         assert self.chat.id is not None
@@ -246,8 +246,6 @@ class Workspace(QObject):
         if not job.taken:
             earlier = chat.conversation.messages[-1].stats if job.request.action == "continue" else None
             job.taken, chat.trace, chat.comparison = True, Trace(earlier), None
-        if self.loader.loaded:
-            self.loader.loaded = replace(self.loader.loaded, memory_bytes=update.memory_bytes)
         # The settings may have been changed here since the engine was given them.
         chat.conversation = Profile.of(chat.conversation).applied_to(update.conversation)
         if update.chunk and chat.trace and update.chat_id == chat.id:

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 from PySide6.QtCore import QEventLoop, Qt, QTimer
@@ -66,7 +67,7 @@ def stream(window: Window, options: argparse.Namespace) -> float:
             time.sleep(max(began + count / CHUNKS_A_SECOND - time.perf_counter(), 0))
             stats = Stats(prompt_tokens=1, generated_tokens=count, drafted=count, accepted=count // 2)
             conversation = replace(shown, messages=(*earlier, Message("assistant", text[:end])))
-            report(Update(chat_id, conversation, 0, Chunk(token=1, seconds=time.perf_counter() - began, stats=stats)))
+            report(Update(chat_id, conversation, Chunk(token=1, seconds=time.perf_counter() - began, stats=stats)))
 
     ModelHost.reply = reply
     window.start([])
@@ -74,7 +75,8 @@ def stream(window: Window, options: argparse.Namespace) -> float:
         Conversation(messages=(Message("user", PROMPT), Message("assistant", MIXED)) * (EARLIER_MESSAGES // 2))
     )
     window.show_chat(workspace.chat.id)
-    workspace.loader.loaded = LoadedModel(ModelChoice("scripted"), "", True, (), 8192, 0, Settings())
+    session: Any = SimpleNamespace(context_length=8192, memory_bytes=0, sees=False, encode=str.split)
+    workspace.loader.loaded = LoadedModel(ModelChoice("scripted"), session, Settings())
     _wait(lambda: workspace.loader.catalogue)
     gc.freeze()  # as loading a model does
     turns = []

@@ -34,6 +34,7 @@ _PUBLIC = {
     "session.scheduling.worker": ("Worker", "release_thread"),
     "chat.library.library": ("Library",),
     "chat.library.listing": ("SavedChat",),
+    "server.listening": ("allow_more_open_files",),
     "server.server": ("Server",),
     "chat.formats.importing": ("import_conversations",),
     "chat.formats.exporting": ("export_conversation",),
@@ -79,6 +80,7 @@ if TYPE_CHECKING:
     )
     from edgespec.models.loading.progress import Progress as Progress
     from edgespec.pictures import Picture as Picture
+    from edgespec.server.listening import allow_more_open_files as allow_more_open_files
     from edgespec.server.server import Server as Server
     from edgespec.session.handles.sequence import Checkpoint as Checkpoint, Sequence as Sequence
     from edgespec.session.results import (

@@ -81,7 +81,7 @@ class ChatPage(Box):
     def present_context(self) -> None:
         stats, loaded = self._workspace.chat.stats, self._workspace.loader.loaded
         used = stats.prompt_tokens + stats.generated_tokens if stats else 0
-        self.composer.present_context(used + self._extra_tokens, loaded.context_length if loaded else 0)
+        self.composer.present_context(used + self._extra_tokens, loaded.session.context_length if loaded else 0)
 
     def _thinks(self) -> bool | None:
         loaded, settings = self._workspace.loader.loaded, self._workspace.chat.conversation.settings

@@ -100,11 +100,11 @@ class ModelsPage(Scroller):
             self._found.addWidget(each)
 
     def _loaded_entry(self, loaded: LoadedModel) -> QWidget:
-        name = loaded.choice.model
+        name, session = loaded.choice.model, loaded.session
         abilities = self._on_disk[name].abilities if name in self._on_disk else ()
-        rows = "Exact rows" if loaded.exact else "Rows not exact"
-        state = caption(f"{size(loaded.memory_bytes)} in memory", f"{loaded.backend} back end", rows)
-        drafters = " and ".join(map(_drafter_phrase, loaded.drafters))
+        rows = "Exact rows" if session.exact else "Rows not exact"
+        state = caption(f"{size(session.memory_bytes)} in memory", f"{session.backend} back end", rows)
+        drafters = " and ".join(map(_drafter_phrase, session.drafters))
         able = caption(*map(str.capitalize, abilities), f"Drafted by {drafters}" if drafters else "No drafter")
         return entry(name, [state, able], Button("Unload", lambda: self.chosen.emit(None)))
 

@@ -119,7 +119,7 @@ class SpeedPanel(Box):
             ("First token", stats.first_token_seconds, duration(stats.first_token_seconds)),
             ("Prompt reading", stats.prefill_tps, f"{stats.prefill_tps:,.0f} tokens/s"),
             ("Reused from cache", stats.prompt_tokens, f"{stats.cached_tokens:,} of {stats.prompt_tokens:,}"),
-            ("Memory", loaded, size(loaded.memory_bytes if loaded else 0)),
+            ("Memory", loaded, size(loaded.session.memory_bytes if loaded else 0)),
             ("Exact rows", stats.backend, "Yes" if stats.exact else "No"),
         ):
             self.figures[name].setText(text if known else _NOTHING)

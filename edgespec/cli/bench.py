@@ -1,6 +1,5 @@
 """`edgespec bench`: plain against speculative decoding on this machine."""
 
-import json
 from collections.abc import Sequence
 from statistics import geometric_mean, median
 from typing import TYPE_CHECKING, Annotated, Any
@@ -43,7 +42,7 @@ def bench(
         setup = {"model": session.model, "backend": session.backend, "drafters": session.drafters, "settings": given}
     terminal.status("")
     if as_json:
-        terminal.write(json.dumps(setup | {"exact": session.exact, "speedup": speedup, "prompts": rows}) + "\n")
+        terminal.write_json(setup | {"exact": session.exact, "speedup": speedup, "prompts": rows})
     else:
         terminal.write(_table(rows, speedup) + (_EXACT if session.exact else _INEXACT))
     lossless = given.get("strategy", "").lower() != "topp"

@@ -13,7 +13,7 @@ from edgespec.errors import InputError
 @grouped
 def chat(
     *,
-    context: typer.Context,
+    command_line: typer.Context,
     model: ModelOptions,
     files: Files = None,
     images: Images = None,
@@ -37,7 +37,7 @@ def chat(
     from edgespec.cli.saved import is_chat, origin_of
     from edgespec.session.saving.state_file import read_state
 
-    context.with_resource(terminal.quietened(quiet))
+    command_line.with_resource(terminal.quietened(quiet))
     if latest + (saved is not None) + (resume is not None) > 1:
         raise InputError("Give only one of --continue, --open and --resume.")
     given, definitions = settings.given(), read_definitions(tools) if tools else None

@@ -43,7 +43,7 @@ def generate(
         str | None, typer.Argument(metavar="PROMPT", help="Piped text is joined to it. With -, wait for that text.")
     ] = None,
     *,
-    context: typer.Context,
+    command_line: typer.Context,
     prompt: Annotated[str | None, flag("TEXT", "The prompt, as a flag.", "--prompt", "-p")] = None,
     model: ModelOptions,
     files: Files = None,
@@ -75,24 +75,9 @@ def generate(
     from edgespec.session.saving.state_file import read_state
     from edgespec.session.settings import Settings
 
-    context.with_resource(terminal.quietened(quiet))
+    command_line.with_resource(terminal.quietened(quiet))
     arguments = [text for text in (prompt, argument) if text is not None]
-    flags: dict[str, object] = {
-        "--input": input,
-        "--save": save,
-        "--resume": resume,
-        "--beams": beams,
-        "--system": system,
-    }
-    flags |= {
-        "--file": files or None,
-        "--image": images or None,
-        "--tools": tools,
-        "--tool-choice": tool_choice,
-        "--think": settings.think,
-    }
-    flags |= {"--think-budget": settings.think_budget, "--template-args": settings.template_args}
-    _refuse_conflicts(flags | {"a prompt": arguments or None, "--raw": raw or None})
+    _refuse_conflicts(command_line, has_prompt=bool(arguments))
     given = settings.given()
     definitions = read_definitions(tools) if tools else None
     offered: dict[str, Any] = {"tools": definitions, "tool_choice": tool_choice}
@@ -148,10 +133,12 @@ def generate(
     return cancel.exit_if_signalled()
 
 
-def _refuse_conflicts(flags: dict[str, object]) -> None:
+def _refuse_conflicts(command_line: typer.Context, *, has_prompt: bool) -> None:
+    flags = [each for each in command_line.command.params if command_line.params[each.name or ""] != each.default]
+    given = {name for each in flags for name in each.opts} | ({"a prompt"} if has_prompt else set())
     for name, others in _CONFLICTS.items():
         for other in others:
-            if flags[name] is not None and flags[other] is not None:
+            if name in given and other in given:
                 raise InputError(f"{name} cannot be used with {other}. Leave one of them out.")
 
 

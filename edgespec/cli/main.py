@@ -1,9 +1,7 @@
 """The `edgespec` command. Every failure ends here, as a line or two and an exit status."""
 
-import contextlib
 import io
 import os
-import resource
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -23,12 +21,11 @@ from edgespec.cli.state import state
 from edgespec.errors import CancelledError, EdgespecError, InputError
 
 COMMANDS = (generate, chat, serve, app, bench, models, state, doctor)
-_OPEN_FILES = 10_240  # the most that every macOS grants
 
 
 def main() -> None:
     """The entry point. Unlike the library, it owns its process."""
-    _allow_more_open_files()
+    edgespec.allow_more_open_files()
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         stream = getattr(sys, name)
         if stream is None:  # closed by whoever started us
@@ -75,13 +72,6 @@ def run(arguments: list[str]) -> int:
             raise
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         return _fail(f"{cause}\nThis is a fault in edgespec. Run it with PYTHONDEVMODE=1 for a traceback to report.", 1)
-
-
-def _allow_more_open_files() -> None:
-    """A Mac starts programs with 256, which a server's connections or a model's shards can use up."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,6 +1,5 @@
 """`edgespec models`."""
 
-import json
 import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -69,7 +68,7 @@ def _list(as_json: bool) -> None:
             "on_disk": [asdict(model) | {"folder": str(model.folder), "fit": model.fit} for model in whole],
             "partial": [{"name": model.name, "size_bytes": model.size_bytes} for model in local if model not in whole],
         }
-        write(json.dumps(listing) + "\n")
+        terminal.write_json(listing)
         return
     on_disk = {model.name for model in whole}
     rows = [

@@ -1,13 +1,23 @@
-"""The server's socket. This module is light, so that the command can try its port before it loads a model."""
+"""The server's socket, and the limit on open files. It is light, so a command can use it before it loads a model."""
 
+import contextlib
 import errno
 import os
+import resource
 import socket
 
 from edgespec.errors import InputError
 
 HOST, PORT = "127.0.0.1", 8080
 _BACKLOG = 2048
+_OPEN_FILES = 10_240  # the most that every macOS grants
+
+
+def allow_more_open_files() -> None:
+    """Raise the process's limit. A Mac starts it at 256, which connections or a model's shards can use up."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def listen(host: str, port: int) -> socket.socket:
