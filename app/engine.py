@@ -147,7 +147,7 @@ class ModelHost:
         self._leave()
         self._library.close()
 
-    def _before_unload(self, session: edgespec.Session) -> None:
+    def _before_unload(self) -> None:
         self._leave()
         gc.unfreeze()  # or closing the session could not collect its model
 

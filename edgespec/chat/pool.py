@@ -1,20 +1,31 @@
 """The loaded models of the server, the app or the terminal chat, and changing one for another."""
 
+import contextlib
 import gc
 import os
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from edgespec.chat.session import Session, load
 from edgespec.drafters.choosing import listed
-from edgespec.errors import EdgespecError
+from edgespec.drafters.trained import is_trained
+from edgespec.drafters.trained.config import Config
+from edgespec.drafters.trained.mtp import head_files
+from edgespec.errors import EdgespecError, ModelError
+from edgespec.models.control import listed_vectors, read_directions
+from edgespec.models.host import mlx_random_kept
+from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import fetch, read_config, without_downloads
-from edgespec.models.loading.presets import default_model, lasting_name
+from edgespec.models.loading.pairs import published_drafter
+from edgespec.models.loading.presets import default_model, lasting_name, preset_for
 from edgespec.models.loading.progress import Report, ignore
+from edgespec.models.loading.weights import _open as open_lazily
+from edgespec.models.model import check_bits, check_model, loaded_bytes
+from edgespec.models.tokenizer import Tokenizer
 from edgespec.notices import notice
 
-Name = str | os.PathLike[str]
 Options = dict[str, Any]  # arguments of `load`
 
 _DEFAULT_DRAFT: Options = {"draft": "auto", "draft_bits": None}  # the options that an open session can change
@@ -25,62 +36,69 @@ class ModelPool:
     """Sessions by their models' names. Loading one unloads the rest. docs/python.md describes its members."""
 
     def __init__(
-        self, *, on_unload: Callable[[Session], object] | None = None, load: Callable[..., Session] = load
+        self,
+        session: Session | None = None,
+        *,
+        load: Callable[[str], Session] | None = None,
+        on_unload: Callable[[], object] | None = None,
     ) -> None:
-        self.model = ""  # the one that was last loaded, even if it has been unloaded since
-        self._on_unload, self._load = on_unload, load
-        self._sessions: dict[str, Session] = {}
-        self._options: dict[str, Options] = {}  # of every model that has been loaded, the earliest first
+        self.model = session.model if session else ""  # the last that was loaded, even if it has gone since
+        self._load, self._on_unload = load, on_unload
+        self._sessions = {self.model: session} if session else {}
+        # Of every model that has been loaded, the earliest first. Of a given session's, only the bits bear on a fit.
+        self._options: dict[str, Options] = {self.model: {"bits": session._model.bits}} if session else {}
 
     @property
     def session(self) -> Session | None:
         """That of `model`, or None while it is not loaded. Any thread may ask."""
         return self._sessions.get(self.model)
 
-    def add(self, model: str, session: Session, **options: Any) -> None:
-        """Take over a session that was loaded with these options."""
-        self._sessions[model], self._options[model] = session, options
-        self.model = model
-
-    def load(self, model: Name | None = None, *, progress: Report | None = None, **options: Any) -> Session:
+    def load(
+        self, model: str | os.PathLike[str] | None = None, *, progress: Report | None = None, **options: Any
+    ) -> Session:
         """The session of a model with these options of `edgespec.load`. After an error the pool has its old model."""
-        name = default_model() if model is None else lasting_name(os.fspath(model))
+        name, options = default_model() if model is None else lasting_name(os.fspath(model)), _DEFAULT_DRAFT | options
         if (session := self._sessions.get(name)) and self._options[name] | _DEFAULT_DRAFT == options | _DEFAULT_DRAFT:
-            if options != self._options[name]:
-                session.set_draft(options.get("draft", "auto"), draft_bits=options.get("draft_bits"), progress=progress)
+            if options != _DEFAULT_DRAFT | self._options[name]:
+                session.set_draft(options["draft"], draft_bits=options["draft_bits"], progress=progress)
                 self._options[name] = options
             return session
-        if not (replaced := list(self._sessions)):
-            return self._open(name, options, progress)
-        _check(name, options, progress or ignore)
-        self.close()  # first, since the two may not fit in memory together
+        if replaced := list(self._sessions):
+            _check(name, options, progress or ignore)
+            self.close()  # first, since the two may not fit in memory together
         try:
             return self._open(name, options, progress)
         except BaseException as error:
-            _free_locals(error)
             for old in replaced:
-                self._restore(old)
+                self._restore(old, error)
             raise
 
-    def switch(self, model: Name, *, progress: Report | None = None) -> Session:
-        """Like `load`, with the options of the pool's first model as far as they suit this one."""
-        name = lasting_name(os.fspath(model))
-        first, options = next(iter(self._options.items()), (name, {}))
-        return self.load(name, progress=progress, **(options if name == first else _carried(options, name, progress)))
+    def switch(self, model: str | os.PathLike[str], *, progress: Report | None = None) -> Session:
+        """Load with the first model's options, less what suits it alone: an adapter, vectors and a named drafter."""
+        first, options = next(iter(self._options.items()), ("", {}))
+        if lasting_name(os.fspath(model)) != first:
+            options = {key: value for key, value in options.items() if key not in ("adapter", "control_vectors")}
+            if drafters := listed(options.get("draft", "auto")):
+                options["draft"] = [drafter for drafter in drafters if drafter in _FOR_ANY_MODEL] or "auto"
+        return self.load(model, progress=progress, **options)
 
     def close(self) -> None:
-        """Unload every model, but for one for which `on_unload` raises. The pool can load more afterwards."""
-        for name, session in list(self._sessions.items()):
+        """Unload every model, unless `on_unload` raises. The pool can load another afterwards."""
+        for name in list(self._sessions):
             if self._on_unload:
-                self._on_unload(session)
+                self._on_unload()
             self._sessions.pop(name).close()
 
     def _open(self, name: str, options: Options, progress: Report | None) -> Session:
-        session = self._load(name, progress=progress, **options)
-        self.add(name, session, **options)
+        session = self._load(name) if self._load else load(name, progress=progress, **options)
+        self._sessions[name], self._options[name], self.model = session, options, name
         return session
 
-    def _restore(self, name: str) -> None:
+    def _restore(self, name: str, failure: BaseException | None) -> None:
+        while failure:  # its frames hold the weights that were read before it
+            traceback.clear_frames(failure.__traceback__)
+            failure = failure.__context__
+        gc.collect()
         try:
             with without_downloads():
                 self._open(name, self._options[name], None)
@@ -88,21 +106,33 @@ class ModelPool:
             notice(f"{name} could not be loaded again: {error}")
 
 
-def _carried(options: Options, name: str, progress: Report | None) -> Options:
-    """An adapter, control vectors and a named drafter suit only one model. A model's own smaller context holds."""
-    carried = {key: value for key, value in options.items() if key not in ("adapter", "control_vectors")}
-    if drafters := listed(options.get("draft", "auto")):
-        carried["draft"] = [drafter for drafter in drafters if drafter in _FOR_ANY_MODEL] or "auto"
-    return carried
-
-
+@mlx_random_kept()
 def _check(name: str, options: Options, progress: Report) -> None:
-    read_config(fetch(name, progress, pickled=False))
-
-
-def _free_locals(error: BaseException | None) -> None:
-    """The frames of a load that failed hold the weights that it had read."""
-    while error:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
-    gc.collect()
+    """Download what a load needs, and refuse whatever can be known to fail it. No weights are read."""
+    for label in ("bits", "kv_bits", "draft_bits"):
+        check_bits(label, options.get(label))
+    for vector in listed_vectors(options.get("control_vectors")):
+        read_directions(vector)
+    preset, adapter = preset_for(name), options.get("adapter")
+    bits = options.get("bits") or (preset.bits if preset else None)
+    folder = check_model(name, bits=bits, beside=0, progress=progress)
+    _, config = open_lazily(folder, Path(adapter).expanduser() if adapter else None)  # its family, tensors and adapter
+    Tokenizer(folder)
+    stored_bits = (config.get("quantization") or {}).get("bits")
+    if bits and stored_bits and bits != stored_bits:
+        raise ModelError(f"{name} is stored at {stored_bits} bits. Leave out the bits, or use its unquantized release.")
+    target_bytes = int(sum(loaded_bytes(file, bits) for file in weight_files(folder)))
+    draft_bits = options["draft_bits"] or (8 if bits or stored_bits else None)
+    has_head = bool(head_files(folder, Config(config | (config.get("text_config") or {}))))
+    paired = (preset and preset.drafter) or (not has_head and published_drafter(name, folder))
+    for drafter in listed(options["draft"]):
+        if drafter == "auto" and paired:
+            with contextlib.suppress(ModelError):  # the load does without it, and says so
+                fetch(paired, progress)
+        elif drafter == "mtp" and not has_head:
+            raise ModelError(f"{name} has no MTP head; most conversions drop it. Use auto, or name a drafter.")
+        elif isinstance(drafter, str) and drafter not in (*_FOR_ANY_MODEL, "mtp"):
+            if is_trained(read_config(fetch(drafter, progress, weights=False))):
+                fetch(drafter, progress)
+            else:
+                check_model(drafter, bits=draft_bits, beside=target_bytes, progress=progress)

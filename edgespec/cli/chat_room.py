@@ -31,7 +31,7 @@ class Room:
     """Holds one model and one chat at a time. With `store` off, only a command that needs it opens the library."""
 
     def __init__(self, options: ModelOptions, *, store: bool) -> None:
-        self.pool, self.store = ModelPool(on_unload=lambda _: self._leave()), store
+        self.pool, self.store = ModelPool(on_unload=self._leave), store
         options.load(self.pool, remember=True)
         self.attached = Attached()  # for the next message
         self._needs_rescue = False  # whether chats were to be stored, but the library could not be opened

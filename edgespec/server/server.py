@@ -47,7 +47,10 @@ class Server:
     ) -> None:
         Settings().replace(**settings)
         self._access = checked_access(host, api_key, allow_origins, allow_hosts)
-        self._given, self._pool = session, _pool_of(session, load)
+        if isinstance(session, ModelPool) and (load or not session.model):
+            raise UsageError("Give a server a pool that has loaded a model, and no `load`.")
+        self._given = session
+        self._pool = session if isinstance(session, ModelPool) else ModelPool(session, load=load)
         self._switches = self._pool is session or load is not None
         self._log, self._watch, self._settings = log, watch, settings
         self._socket: socket.socket = listen(host, port)
@@ -135,13 +138,3 @@ class Server:
         service.stopping.set()
         http.should_exit = True
         await serving
-
-
-def _pool_of(given: Session | ModelPool, load: Callable[[str], Session] | None) -> ModelPool:
-    if isinstance(given, ModelPool):
-        if load or not given.model:
-            raise UsageError("Give a server a pool that has loaded a model, and no `load`.")
-        return given
-    pool = ModelPool(load=lambda name, **_: load(name)) if load else ModelPool()
-    pool.add(given.model, given)
-    return pool

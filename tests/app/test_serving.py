@@ -1,5 +1,6 @@
 import json
 import socket
+from contextlib import closing
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -54,6 +55,30 @@ def test_the_switch_serves_whichever_model_is_loaded_beside_the_chat(taken_port,
     user.click("Serve the model")
     assert not user.sees("Request 1")
     user.until(lambda: is_free(address))
+
+
+def test_a_refused_model_or_a_new_drafter_leaves_the_port_and_its_requests_alone(taken_port, chatting, model):
+    user, loader = chatting, chatting.workspace.loader
+    user.send("One")
+    user.click("Serve the model")
+    user.find("Copy the address")
+    session, url = loader.loaded.session, user.workspace.serving.url
+    with closing(ask(urlsplit(f"{url}/v1"), stream=True, max_tokens=60_000)) as client:
+        stream, (request,) = client.getresponse(), served(user)
+        user.load("./mistyped")
+        assert user.sees("There is no folder")
+        user.load(model, drafter="none")
+        assert (loader.loaded.session, session.drafters, user.workspace.serving.url) == (session, (), url)
+        written = request.trace.stats.generated_tokens
+        user.until(lambda: request.trace.stats.generated_tokens > written + 5 or not request.live)
+        assert request.live and stream.status == 200
+    user.send("Two")
+    assert len(user.replies()) == 2 and user.workspace.chat.stats.cached_tokens
+
+
+def served(user):
+    user.until(lambda: user.workspace.serving.requests)
+    return user.workspace.serving.requests
 
 
 def is_free(address):

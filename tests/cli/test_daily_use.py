@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from edgespec import Attachment, Library
+from edgespec import Attachment, Library, load
 from tests.cli.conftest import ENDLESS, assert_refused
 from tests.pdfs import make_pdf
 from tests.tiny import make_model
@@ -89,5 +89,19 @@ def test_a_model_that_cannot_be_loaded_leaves_the_chat_as_it_was(edgespec, hub, 
     (shutil.copytree(model, tmp_path / "broken") / "tokenizer.json").write_text("{")
     result = chat(edgespec, model, "One", "/model nothing", "/model broken", "Two", "/model", "/history", flags=flags)
     for said in ("is named nothing", "tokenizer in", f"Chatting with {model},", "3. user\nTwo"):
+        assert said in result.err
+    assert flags or len(only_chat().messages) == 4
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-store"]])
+def test_a_load_that_is_interrupted_brings_back_the_model_and_its_chat(edgespec, model, tiny, monkeypatch, flags):
+    def interrupt_the_second(name, **options):
+        if name == str(tiny(seed=1)):
+            raise KeyboardInterrupt
+        return load(name, **options)
+
+    monkeypatch.setattr("edgespec.chat.pool.load", interrupt_the_second)
+    result = chat(edgespec, model, "One", f"/model {tiny(seed=1)}", "Two", "/model", "/history", flags=flags)
+    for said in ("Interrupted.", f"Chatting with {model},", "3. user\nTwo"):
         assert said in result.err
     assert flags or len(only_chat().messages) == 4

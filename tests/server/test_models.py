@@ -69,6 +69,31 @@ def test_a_model_that_cannot_load_fails_only_its_request(hub, switching):
     assert switching.answer(CHAT, asking(CHAT))["model"] == "tiny-agent"
 
 
+def test_a_model_that_does_not_fit_costs_neither_the_loaded_one_nor_its_cache(hub, switching, loads, monkeypatch):
+    def cached():
+        return switching.answer(CHAT, asking(CHAT, "word " * 20))["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    size = (hub("us/big") / "model.safetensors").stat().st_size
+    monkeypatch.setattr("edgespec.models.model.total_memory", lambda: size)
+    _, before = cached(), cached()
+    refusal = switching.call(CHAT, asking(CHAT, model="us/big"))
+    assert refusal.status == 400 and "smaller model" in refusal.json["error"]["message"]
+    assert (cached(), loads) == (before, []) and before > 0
+
+
+def test_a_load_that_fails_after_its_checks_brings_the_old_model_back(hub, new_rig):
+    hub("us/other")
+    rig = new_rig(load=lambda name: edgespec.load(name, kv_bits=7 if name == "us/other" else None))
+    assert rig.call(CHAT, asking(CHAT, model="us/other")).status == 400
+    assert [model["loaded"] for model in rig.call("/v1/models").json["data"]] == [True, False]
+    assert rig.answer(CHAT, asking(CHAT))["model"] == "tiny-agent"
+
+
+def test_a_pool_must_have_a_model_to_be_served():
+    with pytest.raises(edgespec.UsageError, match="has loaded a model"):
+        edgespec.Server(edgespec.ModelPool(), port=0)
+
+
 def test_a_borrowed_session_is_never_replaced(hub, rig):
     hub("us/other")
     refusal = rig.call(CHAT, asking(CHAT, model="us/other"))

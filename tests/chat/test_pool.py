@@ -1,0 +1,171 @@
+"""A pool keeps its working model through whatever another one's load comes to."""
+
+import json
+import shutil
+from contextlib import closing
+
+import mlx.core as mx
+import pytest
+
+import edgespec
+from edgespec import ModelPool
+from tests.tiny import make_model
+
+BIG = {"hidden_size": 256, "intermediate_size": 2048}
+
+
+@pytest.fixture
+def unloads():
+    return []
+
+
+@pytest.fixture
+def pool(tiny, unloads):
+    with closing(ModelPool(on_unload=lambda: unloads.append(pool.model))) as pool:
+        pool.load(tiny(), draft="ngram")
+        yield pool
+
+
+def reply(session):
+    return next(session.generate(["Hi"], max_tokens=4)).tokens
+
+
+def weight_bytes(folder):
+    return (folder / "model.safetensors").stat().st_size
+
+
+def set_memory(monkeypatch, room):
+    """Weights may take nine tenths of a machine's memory."""
+    monkeypatch.setattr("edgespec.models.model.total_memory", lambda: room / 0.9)
+
+
+def test_another_model_takes_the_place_of_the_first(pool, tiny, unloads):
+    old, new = pool.session, pool.load(tiny(seed=1))
+    assert (pool.session, pool.model, unloads) == (new, str(tiny(seed=1)), [str(tiny())])
+    assert pool.load(tiny(seed=1)) is new
+    with pytest.raises(edgespec.UsageError, match="closed"):
+        reply(old)
+
+
+def test_a_change_of_drafter_alone_keeps_the_session(pool, tiny, unloads):
+    session = pool.session
+    assert pool.load(tiny(), draft=tiny(seed=1)) is session and session.drafters == ("model",)
+    with pytest.raises(edgespec.ModelError):
+        pool.load(tiny(), draft="./absent")
+    assert (session.drafters, unloads) == (("model",), [])
+    assert pool.load(tiny(), draft=tiny(seed=1), kv_bits=8) is not session
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"model": "./absent"}, "no folder"),
+        ({"model": "owner/absent"}, "owner/absent"),
+        ({"bits": 7}, "bits must be"),
+        ({"kv_bits": 7}, "kv_bits must be"),
+        ({"draft_bits": 7}, "draft_bits must be"),
+        ({"draft": "./absent"}, "no folder"),
+        ({"draft": ["none", "ngram"]}, "cannot be combined"),
+        ({"draft": "mtp"}, "no MTP head"),
+        ({"adapter": "./absent"}, "adapter"),
+        ({"control_vectors": ["./absent"]}, "control vector"),
+    ],
+    ids=str,
+)
+def test_a_wrong_name_or_option_unloads_nothing(hub, pool, tiny, unloads, options, cause):
+    with pytest.raises(edgespec.InputError, match=cause):
+        pool.load(**{"model": tiny(seed=1)} | options)
+    assert unloads == [] and reply(pool.session)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("config.json", {"model_type": "unheard_of"}, "unheard_of"),
+        ("config.json", {"hidden_size": 128}, "cannot be loaded"),
+        ("tokenizer.json", {"model": None}, "tokenizer"),
+    ],
+)
+def test_files_that_cannot_be_used_unload_nothing(pool, tiny, tmp_path, unloads, file, change, cause):
+    path = shutil.copytree(tiny(), tmp_path / "broken") / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(edgespec.ModelError, match=cause):
+        pool.load(path.parent)
+    assert unloads == []
+
+
+def test_bits_other_than_those_stored_unload_nothing(pool, tmp_path, unloads):
+    with pytest.raises(edgespec.ModelError, match="stored at 4 bits"):
+        pool.load(make_model(tmp_path / "small", quantization={"bits": 4, "group_size": 32}), bits=8)
+    assert unloads == []
+
+
+def test_a_model_must_fit_with_its_drafter_and_need_not_fit_beside_the_old_one(pool, tiny, unloads, monkeypatch):
+    big = tiny(**BIG)
+    set_memory(monkeypatch, weight_bytes(big) + weight_bytes(tiny()) // 2)
+    with pytest.raises(edgespec.ModelError, match="GB"):
+        pool.load(big, draft=tiny(seed=1))
+    assert unloads == []
+    assert reply(pool.load(big, draft="none"))
+
+
+def test_a_model_that_fits_only_when_quantized_is_checked_at_its_bits(pool, tiny, unloads, monkeypatch):
+    set_memory(monkeypatch, weight_bytes(tiny(**BIG)) // 2)
+    with pytest.raises(edgespec.ModelError, match="fewer bits"):
+        pool.load(tiny(**BIG))
+    assert unloads == []
+    assert reply(pool.load(tiny(**BIG), bits=8))
+
+
+def test_a_model_and_its_drafter_are_downloaded_while_the_old_one_works(hub, pool, tiny):
+    target, drafter = "HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    hub.publish(target, tiny(seed=1))
+    hub.publish(drafter, tiny(seed=2))
+    old, during = pool.session, set()
+    pool.load(target, progress=lambda step: step.stage == "download" and during.add((step.model, pool.session)))
+    assert during == {(target, old), (drafter, old)}
+    assert pool.session.drafters == ("ngram", "model")
+
+
+@pytest.mark.parametrize("failure", [edgespec.CancelledError, KeyboardInterrupt, OSError])
+def test_a_load_that_fails_late_is_freed_and_the_old_model_comes_back(pool, tiny, unloads, failure):
+    def fail_at_the_end(step):
+        if step.stage == "load" and step.done > 0.8 * step.total:
+            raise failure
+
+    before, memory = reply(pool.session), mx.get_active_memory()
+    with pytest.raises((edgespec.EdgespecError, KeyboardInterrupt)) as kept:
+        pool.load(tiny(**BIG), progress=fail_at_the_end)
+    assert kept.value and mx.get_active_memory() < memory + weight_bytes(tiny(**BIG)) / 4
+    assert (unloads, pool.model, pool.session.drafters) == ([str(tiny())], str(tiny()), ("ngram",))
+    assert reply(pool.session) == before
+
+
+def test_it_is_said_if_the_old_model_cannot_come_back(tiny, tmp_path, notices):
+    def cancel(step):
+        raise edgespec.CancelledError
+
+    pool = ModelPool(on_unload=lambda: shutil.rmtree(tmp_path / "old"))
+    pool.load(shutil.copytree(tiny(), tmp_path / "old"))
+    with pytest.raises(edgespec.CancelledError):
+        pool.load(tiny(), progress=cancel)
+    assert pool.session is None and "could not be loaded again" in notices()[-1]
+
+
+def test_a_model_stays_if_its_user_cannot_let_go(tiny):
+    def refuse():
+        raise edgespec.EdgespecError("The chat could not be stored.")
+
+    pool = ModelPool(on_unload=refuse)
+    with pool.load(tiny()) as session:
+        with pytest.raises(edgespec.EdgespecError, match="stored"):
+            pool.load(tiny(seed=1))
+        assert pool.session is session and reply(session)
+
+
+@pytest.mark.parametrize(("draft", "carried"), [("none", ()), ("ngram", ("ngram",)), ("named", ("ngram",))])
+def test_switching_leaves_a_named_drafter_with_the_first_model(tiny, draft, carried):
+    with closing(ModelPool()) as pool:
+        first = pool.load(tiny(), draft=tiny(seed=2) if draft == "named" else draft).drafters
+        assert pool.switch(tiny(seed=1)).drafters == carried
+        assert pool.switch(tiny()).drafters == first
