@@ -24,7 +24,7 @@ def slow_load(monkeypatch):
             progress(edgespec.Progress(stage="download", model=model, done=10**9, total=2 * 10**9))
         return load(model, progress=progress, **options)
 
-    monkeypatch.setattr(edgespec, "load", held)
+    monkeypatch.setattr("edgespec.chat.pool.load", held)
     return release
 
 

@@ -15,7 +15,8 @@ CALL = 'weather({"city": "Oslo"})'
 def actor(tmp_path, monkeypatch):
     (tmp_path / "tools.json").write_text(json.dumps([WEATHER], indent=1).replace("\n", "\r\n"), encoding="utf-8-sig")
     actor = Actor(write_dialect(tmp_path / "model", "tagged"), monkeypatch)
-    monkeypatch.setattr("edgespec.load", lambda **options: actor.session)
+    for name in ("edgespec.load", "edgespec.chat.pool.load"):
+        monkeypatch.setattr(name, lambda *_, **options: actor.session)
     return actor
 
 
