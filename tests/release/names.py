@@ -1,7 +1,9 @@
-"""Describes what only using the product shows, as JSON. Run under a release, it prints what later ones must keep."""
+"""Finds the public names: of Python, flags, chat commands, JSON fields and metrics. Run it to print them as JSON."""
 
 import contextlib
+import dataclasses
 import http.client
+import inspect
 import io
 import json
 import re
@@ -11,6 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import edgespec
+import edgespec.mlx_kernels
 from edgespec.cli import main
 from tests.tiny import make_model
 
@@ -25,6 +28,7 @@ ROUTES = {
     "GET /v1/models/any": None,
     "GET /health": None,
 }
+CONSTRUCTED = ("Library", "Server", "Worker")  # by callers, as dataclasses are
 LETTERS = {ord("a"): 100.0}  # so that every reply has text
 
 
@@ -66,11 +70,35 @@ def printed_json(model, folder):
     }
 
 
-def attributes(model, folder):
-    """Those that a class does not show."""
+def arguments(function):
+    """The ways to pass each: by name, and by position."""
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    for place, each in enumerate(parameters):
+        if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD):
+            yield f"({place}: {each.name})"
+        if each.kind != each.POSITIONAL_ONLY:
+            yield {each.VAR_POSITIONAL: "(*)", each.VAR_KEYWORD: "(**)"}.get(each.kind, f"({each.name}=)")
+
+
+def parts_of(thing):
+    if not inspect.isclass(thing):
+        return set(arguments(thing)) if callable(thing) else set()
+    if issubclass(thing, Exception):
+        return {f"< {base.__name__}" for base in thing.__mro__}
+    parts = set(arguments(thing)) if dataclasses.is_dataclass(thing) or thing.__name__ in CONSTRUCTED else set()
+    for name, member in inspect.getmembers(thing):
+        is_method = inspect.isfunction(member) or inspect.ismethod(member)
+        parts |= {name, *(name + argument for argument in (arguments(member) if is_method else ()))}
+    return parts
+
+
+def python_names(model, folder):
+    modules = (edgespec, edgespec.mlx_kernels)
+    names = {f"{m.__name__}.{name}": parts_of(getattr(m, name)) for m in modules for name in m.__all__}
     with edgespec.load(model, draft="none") as session, edgespec.Library(folder=folder, cache_bytes=0) as library:
-        made = session, session.chat(), session.sequence("a"), library
-        return {type(each).__name__: {name for name in dir(each) if not name.startswith("_")} for each in made}
+        for each in (session, session.chat(), session.sequence("a"), library):  # a class does not show attributes
+            names[f"edgespec.{type(each).__name__}"] |= set(dir(each))
+    return {name: {part for part in parts if not re.search(r"(^|[( ])_", part)} for name, parts in names.items()}
 
 
 def flags():
@@ -109,13 +137,13 @@ def answers(model):
             }
 
 
-def usage(model, folder):
-    found = printed_json(model, folder) | attributes(model, folder) | flags()
-    found["commands of chat"] = chat_commands(model)
-    return found | answers(model) if hasattr(edgespec, "Server") else found
+def public_names(model, folder):
+    """The parts of each thing that has some."""
+    found = python_names(model, folder) | flags() | printed_json(model, folder) | answers(model)
+    return found | {"commands of chat": chat_commands(model)}
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    found = usage(make_model(folder / "model"), folder)
-    print(json.dumps({name: sorted(parts) for name, parts in found.items()}, separators=(",", ":")))
+    found = sorted(public_names(make_model(folder / "model"), folder).items())
+    print("{", ",\n".join(f"{json.dumps(name)}: {json.dumps(sorted(parts))}" for name, parts in found), "}", sep="\n")
