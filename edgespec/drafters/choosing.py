@@ -21,7 +21,8 @@ from edgespec.notices import notice
 
 DraftChoice = str | os.PathLike[str] | Drafter | Sequence[str | os.PathLike[str] | Drafter] | None
 
-_NETWORK_BITS = 4  # of a trained drafter that the user did not name
+_TRAINED_BITS = 4  # of a trained drafter that the user did not name
+_MODEL_BITS = 8  # at 4 bits, a small model is right less often
 
 
 def listed(choice: DraftChoice) -> list[str | Drafter]:
@@ -51,22 +52,22 @@ def _load(name: str, target: Model, bits: int | None, progress: Report) -> list[
     if name == "auto":
         return [NgramDrafter(), *_best_known(target, bits, progress)]
     if name == "mtp":
-        head = own_head(target, bits=_head_bits(target, bits))
+        head = own_head(target, bits=bits or _bits_beside(target, _TRAINED_BITS))
         if head is None:
             raise ModelError(f"{target.name} has no MTP head; most conversions drop it. Use auto, or name a drafter.")
         return [head]
-    return [_load_network(name, target, bits, progress)]
+    return [_load_weights(name, target, bits, progress)]
 
 
 def _best_known(target: Model, bits: int | None, progress: Report) -> list[Drafter]:
     try:
         if (preset := preset_for(target.name)) and preset.drafter:
-            return [_load_network(preset.drafter, target, bits or preset.draft_bits, progress)]
-        if head := own_head(target, bits=_head_bits(target, bits)):
+            return [_load_weights(preset.drafter, target, bits or preset.draft_bits, progress)]
+        if head := own_head(target, bits=bits or _bits_beside(target, _TRAINED_BITS)):
             return [head]
         if name := published_drafter(target.name, target.folder):
-            is_network = is_trained(read_config(fetch(name, progress, weights=False)))
-            return [_load_network(name, target, bits or (_NETWORK_BITS if is_network else None), progress)]
+            trained = is_trained(read_config(fetch(name, progress, weights=False)))
+            return [_load_weights(name, target, bits or (_TRAINED_BITS if trained else None), progress)]
     except ModelError as error:
         notice(f"Drafting with n-grams alone: {error}")
         return []
@@ -74,41 +75,32 @@ def _best_known(target: Model, bits: int | None, progress: Report) -> list[Draft
 
 
 def _best_on_disk(target: Model, bits: int | None, progress: Report) -> list[Drafter]:
-    for name in small_models(target, _model_bits(target, bits)):
+    for name in small_models(target, bits or _bits_beside(target, _MODEL_BITS)):
         try:
-            drafter = _load_network(name, target, bits, progress)
+            drafter = _load_weights(name, target, bits, progress)
         except ModelError as error:
             notice(f"A small model on disk cannot draft: {error}")
         else:
             if not isinstance(drafter, TranslatedDrafter):  # which has been announced
                 notice(f"Drafting with {name}, which is on disk.")
             return [drafter]
-    if suits_suggested(target, _model_bits(target, bits)):
+    if suits_suggested(target, bits or _bits_beside(target, _MODEL_BITS)):
         notice(f"Drafting with n-grams alone. For more speed, get a small model: edgespec models pull {SUGGESTED}")
     return []
 
 
-def _model_bits(target: Model, asked: int | None) -> int | None:
-    """A 16-bit draft model is too slow beside a quantized target. At 4 bits a small one is right less often."""
-    return asked or (8 if _is_quantized(target) else None)
+def _bits_beside(target: Model, bits: int) -> int | None:
+    """A 16-bit drafter is too slow beside a quantized target. Quantized checkpoints mostly keep 16-bit MTP heads."""
+    return bits if target.bits or "quantization" in target.config else None
 
 
-def _head_bits(target: Model, asked: int | None) -> int | None:
-    """An MTP head is mostly kept in 16 bits, even in a quantized checkpoint."""
-    return asked or (_NETWORK_BITS if _is_quantized(target) else None)
-
-
-def _is_quantized(target: Model) -> bool:
-    return bool(target.bits) or "quantization" in target.config
-
-
-def _load_network(name: str, target: Model, bits: int | None, progress: Report) -> Drafter:
+def _load_weights(name: str, target: Model, bits: int | None, progress: Report) -> Drafter:
     folder = fetch(name, progress, weights=False)
     config = read_config(folder)
     if is_trained(config):
-        bits = _head_bits(target, bits) if is_mtp(Config(config)) else bits
+        bits = bits or (_bits_beside(target, _TRAINED_BITS) if is_mtp(Config(config)) else None)
         return load_trained(name, config, target, bits=bits, progress=progress)
-    bits = bits if "quantization" in config else _model_bits(target, bits)
+    bits = bits or (None if "quantization" in config else _bits_beside(target, _MODEL_BITS))
     model = load_model(name, bits=bits, target=target, progress=progress)
     drafter: Drafter
     if model.tokenizer is target.tokenizer or same_vocabulary(model.tokenizer, target.tokenizer):

@@ -6,10 +6,10 @@ from typing import Any
 import mlx.core as mx
 
 from edgespec import limits
+from edgespec.drafters.cache import MOST_BACKLOG, DraftCache
 from edgespec.drafters.hints import hint_after, takes_hints
-from edgespec.drafters.protocol import Context, DraftState, DraftWriter, RuledWriter
-from edgespec.drafters.reader import MOST_BEHIND, Reader
-from edgespec.drafters.view import Swap, View, length_in_view
+from edgespec.drafters.pictures import DraftPrompt, PictureRows, draft_length
+from edgespec.drafters.protocol import Context, DraftState, DraftWriter, NativeWriter
 from edgespec.mlx_kernels.calls import DraftRules
 from edgespec.models.loading.quantizing import leaves
 from edgespec.models.model import Model
@@ -47,25 +47,25 @@ class ModelDrafter:
         self.size = weight_bytes(model, experts=False) / weight_bytes(target, experts=True)  # it errs low
 
     def begin(self) -> DraftState:
-        return ModelState(Reader(self.model))
+        return ModelState(DraftCache(self.model))
 
     def propose_all(self, states: Sequence[Any], contexts: Sequence[Context], drafts: Sequence[DraftWriter]) -> None:
         states[0].propose_together(states, contexts, drafts)
 
 
 class ModelState(DraftState):
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self._view: View | None = None
-        self._swaps: list[Swap] = []  # of the view that the cache was filled from
+    def __init__(self, cache: DraftCache) -> None:
+        self._cache = cache
+        self._draft_prompt: DraftPrompt | None = None
+        self._swaps: list[PictureRows] = []  # of the prompt that the cache was filled from
 
     def backlog(self, context: Context) -> int:
-        context, read = self._in_view(context), self._reader.end
+        context, read = self._own_context(context), self._cache.end
         unseen = sum(rows.start >= read for rows, _ in context.prompt.embedded)
-        return min(len(context.tokens) - read, MOST_BEHIND) + _PICTURE_ROWS * unseen
+        return min(len(context.tokens) - read, MOST_BACKLOG) + _PICTURE_ROWS * unseen
 
     def bytes_for(self, tokens: int) -> int:
-        return self._reader.bytes_for(length_in_view(tokens, self._swaps))
+        return self._cache.bytes_for(draft_length(tokens, self._swaps))
 
     def propose(self, context: Context, draft: DraftWriter) -> None:
         self.propose_together([self], [context], [draft])
@@ -74,89 +74,89 @@ class ModelState(DraftState):
     def propose_together(
         states: Sequence["ModelState"], contexts: Sequence[Context], drafts: Sequence[DraftWriter]
     ) -> None:
-        readers = [state._reader for state in states]
-        contexts = [state._in_view(context) for state, context in zip(states, contexts, strict=True)]
-        for index, (reader, context) in enumerate(zip(readers, contexts, strict=True)):
-            if reader.lags(len(context.tokens)):
-                for other, theirs in zip(readers[:index], contexts, strict=False):
-                    reader.borrow(other, _shared_rows(context, theirs))
-            reader.catch_up(context.tokens, context.prompt)
-        if not takes_hints(readers[0].model, len(readers)):
-            _draft_in_step(readers, contexts, drafts)
-        elif rules := _native_rules(readers[0], contexts[0], drafts[0]):
-            drafts[0].copy(*readers[0].draft(contexts[0].tokens, rules))
+        caches = [state._cache for state in states]
+        contexts = [state._own_context(context) for state, context in zip(states, contexts, strict=True)]
+        for index, (cache, context) in enumerate(zip(caches, contexts, strict=True)):
+            if cache.lags(len(context.tokens)):
+                for other, theirs in zip(caches[:index], contexts, strict=False):
+                    cache.borrow(other, _shared_rows(context, theirs))
+            cache.catch_up(context.tokens, context.prompt)
+        if not takes_hints(caches[0].model, len(caches)):
+            _draft_batched(caches, contexts, drafts)
+        elif rules := _native_rules(caches[0], contexts[0], drafts[0]):
+            drafts[0].copy(*caches[0].draft(contexts[0].tokens, rules))
         else:
-            _draft_with_hints(readers[0], contexts[0], drafts[0])
+            _draft_with_hints(caches[0], contexts[0], drafts[0])
 
     def accept(self, count: int) -> None:
-        self._reader.accept(count)
+        self._cache.accept(count)
 
     def rewind(self, length: int) -> None:
-        self._reader.keep(length_in_view(length, self._swaps))
+        self._cache.keep(draft_length(length, self._swaps))
 
     def fork(self) -> "ModelState":
-        fork = ModelState(self._reader.fork())
-        fork._view, fork._swaps = self._view, self._swaps
+        fork = ModelState(self._cache.fork())
+        fork._draft_prompt, fork._swaps = self._draft_prompt, self._swaps
         return fork
 
     def export(self) -> Arrays:
-        arrays = self._reader.export()
+        arrays = self._cache.export()
         return {**arrays, "swaps": mx.array(self._swaps)} if arrays and self._swaps else arrays
 
     def load(self, arrays: Arrays) -> None:
         self._swaps = [(int(start), int(end), int(rows)) for start, end, rows in arrays.get("swaps", ())]
-        self._reader.load({name: array for name, array in arrays.items() if name != "swaps"})
+        self._cache.load({name: array for name, array in arrays.items() if name != "swaps"})
 
-    def _in_view(self, context: Context) -> Context:
+    def _own_context(self, context: Context) -> Context:
         """The context in this model's own rows. The cache has been rewound to what it shares with the last one."""
         if not context.prompt.embedded:
             self._swaps = []
             return context
-        if self._view is None or self._view.source is not context.prompt:
-            self._view = View(context.prompt, self._reader.model.vision)
-        self._swaps = self._view.swaps
-        return self._view.of(context)
+        if self._draft_prompt is None or self._draft_prompt.source is not context.prompt:
+            self._draft_prompt = DraftPrompt(context.prompt, self._cache.model.vision)
+        self._swaps = self._draft_prompt.swaps
+        return self._draft_prompt.of(context)
 
 
-def _draft_in_step(readers: Sequence[Reader], contexts: Sequence[Context], drafts: Sequence[DraftWriter]) -> None:
+def _draft_batched(caches: Sequence[DraftCache], contexts: Sequence[Context], drafts: Sequence[DraftWriter]) -> None:
     """Each pass serves all the sequences that still want a token. The tokens stay on the device."""
-    unread = {index: mx.array(list(contexts[index].tokens[reader.end :])) for index, reader in enumerate(readers)}
+    unread = {index: mx.array(list(contexts[index].tokens[cache.end :])) for index, cache in enumerate(caches)}
     is_first = True
     while unread:
-        batch = [readers[index].rows(tokens, contexts[index].prompt, 1) for index, tokens in unread.items()]
-        logits = readers[0].model.runner.run(batch).logits
+        batch = [caches[index].rows(tokens, contexts[index].prompt, 1) for index, tokens in unread.items()]
+        logits = caches[0].model.runner.run(batch).logits
         assert logits is not None
         if is_first:
-            for reader in readers:
-                reader.settle()
+            for cache in caches:
+                cache.commit()
         rows = logits.split(len(batch)) if len(batch) > 1 else [logits]
         drawn = {index: drafts[index].draw(row) for index, row in zip(unread, rows, strict=True)}
         unread, is_first = {index: token for index, token in drawn.items() if drafts[index].room}, False
 
 
-def _native_rules(reader: Reader, context: Context, draft: DraftWriter) -> DraftRules | None:
+def _native_rules(cache: DraftCache, context: Context, draft: DraftWriter) -> DraftRules | None:
     """None unless the whole draft can be left to the native loop."""
-    is_plain = context.prompt.positions(reader.end, reader.end + 1) is None
-    if is_plain and draft.room and isinstance(reader.model.runner, FusedRunner) and isinstance(draft, RuledWriter):
+    is_plain = context.prompt.positions(cache.end, cache.end + 1) is None
+    if is_plain and draft.room and isinstance(cache.model.runner, FusedRunner) and isinstance(draft, NativeWriter):
         return draft.rules()
     return None
 
 
-def _draft_with_hints(reader: Reader, context: Context, draft: DraftWriter) -> None:
-    """The native loop does the same."""
+def _draft_with_hints(cache: DraftCache, context: Context, draft: DraftWriter) -> None:
+    """The Python form of `FusedRunner.draft`, for rules that the native loop cannot apply."""
     tokens = list(context.tokens)
     while draft.room:
         hint = hint_after(tokens, draft.room - 1)
-        rows = reader.rows(mx.array(tokens[reader.end :] + hint), context.prompt, 1 + len(hint))
-        logits = reader.model.runner.run([rows]).logits
+        rows = cache.rows(mx.array(tokens[cache.end :] + hint), context.prompt, 1 + len(hint))
+        logits = cache.model.runner.run([rows]).logits
         assert logits is not None
         if len(tokens) == len(context.tokens):
-            reader.settle(less=len(hint))
+            cache.commit(less=len(hint))
         for row, hinted in enumerate([*hint, None]):
             tokens.append(int(draft.draw(logits[row : row + 1])))
             if tokens[-1] != hinted or not draft.room:
                 break
-        reader.trim(len(tokens) - 1)
+        cache.trim(len(tokens) - 1)
 
 
 def _shared_rows(own: Context, other: Context) -> int:

@@ -61,7 +61,7 @@ class DraftWriter(Protocol):
 
 
 @runtime_checkable
-class RuledWriter(Protocol):
+class NativeWriter(Protocol):
     """A `DraftWriter` that can state its rules, so that a native loop draws for it."""
 
     def rules(self) -> DraftRules | None:
@@ -104,33 +104,13 @@ class DraftState:
 class Drafter(Protocol):
     """A loaded drafter, shared by all the sequences of a session."""
 
-    @property
-    def name(self) -> str:
-        """Its kind, as statistics and the app show it: "ngram", "model", "dflash" and so on."""
-
-    @property
-    def identity(self) -> str:
-        """Changes whenever its weights or numerics do, so that saved state and measured costs are not reused."""
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        """The target's hidden states that it reads."""
-
-    @property
-    def longest(self) -> int:
-        """The most tokens that it can propose in a round."""
-
-    @property
-    def size(self) -> float:
-        """The weights that it reads for a token, over the target's, or 0. It is priced by this until it is timed."""
-
-    @property
-    def nbytes(self) -> int:
-        """Of its own weights, without those that it shares with the target."""
-
-    @property
-    def free(self) -> bool:
-        """Whether it runs no model, and so can be asked every round."""
+    name: str  # its kind, as statistics and the app show it: "ngram", "model", "dflash" and so on
+    identity: str  # changes whenever its weights or numerics do, so that saved state and measured costs are not reused
+    taps: tuple[int, ...]  # the target's hidden states that it reads
+    longest: int  # the most tokens that it can propose in a round
+    size: float  # the weights that it reads for a token, over the target's, or 0; its price until it has been timed
+    nbytes: int  # of its own weights, without those that it shares with the target
+    free: bool  # whether it runs no model, and so can be asked every round
 
     def begin(self) -> DraftState: ...
 

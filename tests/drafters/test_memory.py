@@ -10,7 +10,7 @@ import edgespec
 from edgespec.drafters.choosing import load_drafters
 from edgespec.drafters.ngram import NgramDrafter
 from edgespec.drafters.protocol import Context
-from edgespec.drafters.trained import network
+from edgespec.drafters.trained import drafter as trained
 from edgespec.models import memory
 from edgespec.models.caches.features import Features
 from edgespec.models.loading.progress import ignore
@@ -166,9 +166,9 @@ def test_a_trained_drafter_makes_room_for_its_weights_or_is_refused(tmp_path, mo
     monkeypatch.setattr(memory, "_tenants", [])
     memory.add_tenant(hoard := Hoard())
     limit = used()
-    monkeypatch.setattr(network, "usable_memory", lambda: limit)
+    monkeypatch.setattr(trained, "usable_memory", lambda: limit)
     assert load_drafters(FIXTURES / "dflash", target, None, ignore)
     assert len(hoard.held) == 1
-    monkeypatch.setattr(network, "usable_memory", lambda: 0)
+    monkeypatch.setattr(trained, "usable_memory", lambda: 0)
     with pytest.raises(edgespec.ModelError, match="more than is free"):
         load_drafters(FIXTURES / "dflash", target, None, ignore)

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import edgespec
-from edgespec.drafters.trained.network import Network
+from edgespec.drafters.trained.drafter import TrainedDrafter
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PROMPT = 6  # each text is this many random tokens, then the target's greedy continuation
@@ -71,13 +71,13 @@ def target_folder(name, scratch, head=None, dtype=mx.float32):
 
 def after_loading(monkeypatch, change):
     """Call `change(network)` on each trained drafter that is loaded."""
-    load = Network.load
+    load = TrainedDrafter.load
 
     def load_and_change(network, *arguments):
         load(network, *arguments)
         change(network)
 
-    monkeypatch.setattr(Network, "load", load_and_change)
+    monkeypatch.setattr(TrainedDrafter, "load", load_and_change)
 
 
 def swap_arguments(monkeypatch, network, swap):

@@ -1,6 +1,5 @@
 """Drafters trained to read the target's hidden states."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,18 +9,20 @@ from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.deepseek_dspark import DeepseekDSpark, has_dspark_head
 from edgespec.drafters.trained.dflash import DFlash, block_kind
 from edgespec.drafters.trained.dflash2 import DFlash2
+from edgespec.drafters.trained.drafter import TrainedDrafter
 from edgespec.drafters.trained.dspark import DSpark
 from edgespec.drafters.trained.eagle import Eagle3, is_eagle3
 from edgespec.drafters.trained.lilicorr import LiLiCorr
 from edgespec.drafters.trained.mtp import MTP, head_files, is_mtp
-from edgespec.drafters.trained.network import Network
 from edgespec.errors import loading
 from edgespec.models.loading.hub import fetch
 from edgespec.models.loading.progress import Report
 from edgespec.models.loading.recognising import is_drafter
 from edgespec.models.model import Model
 
-Kind = Callable[[Config, Model], Network]
+_REMEDY = "Choose another drafter."
+
+Kind = Callable[[Config, Model], TrainedDrafter]
 
 # The first kind that recognises a config takes it.
 KINDS: list[tuple[Callable[[Config], bool], Kind]] = [
@@ -46,12 +47,12 @@ def load_trained(name: str, raw: Mapping[str, Any], target: Model, *, bits: int 
     kind = _kind_of(config)
     if kind is None:
         config.unsupported(f"the architecture {block_kind(config) or config.architecture or raw.get('model_type')!r}")
-    with _explained(name):
-        network = kind(config, target)
+    with loading(name, _REMEDY):
+        drafter = kind(config, target)
     folder = fetch(name, progress)
-    with _explained(name):
-        network.load(folder, bits)
-    return network
+    with loading(name, _REMEDY):
+        drafter.load(folder, bits)
+    return drafter
 
 
 def own_head(target: Model, *, bits: int | None) -> Drafter | None:
@@ -59,15 +60,11 @@ def own_head(target: Model, *, bits: int | None) -> Drafter | None:
     config = Config(target.config, target.name)
     if not head_files(target.folder, config):
         return None
-    with _explained(f"The MTP head of {target.name}"):
-        network = (DeepseekDSpark if has_dspark_head(config) else MTP)(config, target)
-        network.load(target.folder, bits)
-    return network
+    with loading(f"The MTP head of {target.name}", _REMEDY):
+        drafter = (DeepseekDSpark if has_dspark_head(config) else MTP)(config, target)
+        drafter.load(target.folder, bits)
+    return drafter
 
 
 def _kind_of(config: Config) -> Kind | None:
     return next((kind for recognises, kind in KINDS if recognises(config)), None)
-
-
-def _explained(name: str) -> contextlib.AbstractContextManager[None]:
-    return loading(name, "Choose another drafter.")

@@ -4,10 +4,9 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import gemma4_text
 
-from edgespec import limits
 from edgespec.drafters.protocol import Context, DraftState, DraftWriter
 from edgespec.drafters.trained.config import Config
-from edgespec.drafters.trained.network import Network
+from edgespec.drafters.trained.drafter import TrainedDrafter
 from edgespec.drafters.trained.weights import Tensors
 from edgespec.models.model import Model
 from edgespec.models.protocols import FINAL, Cache
@@ -37,9 +36,8 @@ class OrderedHead(nn.Module):
         return self.token_ordering.reshape(self.clusters, -1)[best].reshape(-1).astype(mx.int32)
 
 
-class Assistant(Network):
+class Assistant(TrainedDrafter):
     name = "assistant"
-    longest = limits.DRAFT_TOKENS
 
     def __init__(self, config: Config, target: Model) -> None:
         super().__init__(config, target)
@@ -98,20 +96,20 @@ class Assistant(Network):
 class AssistantState(DraftState):
     """There is nothing to keep from one round to the next."""
 
-    def __init__(self, network: Assistant) -> None:
-        self.network = network
+    def __init__(self, drafter: Assistant) -> None:
+        self.drafter = drafter
 
     def propose(self, context: Context, draft: DraftWriter) -> None:
         anchor = len(context.tokens) - 1
         if not context.features.start < context.features.end == context.cache.length == anchor:
             return
-        shared = self.network.shared(context.cache)
+        shared = self.drafter.shared(context.cache)
         hidden, token = context.features.since(anchor - 1), mx.array([context.tokens[anchor]])
-        with self.network.target.backend.ops():
+        with self.drafter.target.backend.ops():
             while draft.room:
-                output = self.network.step(hidden, token, shared, anchor)  # every step has the anchor's position
-                token = draft.draw(*self.network.logits(output))
-                hidden = self.network.post_projection(output)
+                output = self.drafter.step(hidden, token, shared, anchor)  # every step has the anchor's position
+                token = draft.draw(*self.drafter.logits(output))
+                hidden = self.drafter.post_projection(output)
 
 
 def _attention(args: gemma4_text.ModelArgs) -> tuple[int | None, ...]:

@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from edgespec.drafters.trained.config import Config, Sizes
-from edgespec.drafters.trained.layers import MLP, Attention, Sight, split_heads
+from edgespec.drafters.trained.layers import MLP, Attention, AttentionPattern, split_heads
 from edgespec.drafters.trained.state import Past
 
 Sublayer = Callable[[mx.array], mx.array]
@@ -16,14 +16,14 @@ Sublayer = Callable[[mx.array], mx.array]
 class BlockAttention(Attention):
     def __init__(self, config: Config, sizes: Sizes, rope: nn.Module, layer: int) -> None:
         super().__init__(sizes, rope, qk_norm=True, bias=bool(config.get("attention_bias")))
-        self.sight = _sight(config, layer)
+        self.pattern = _attention_pattern(config, layer)
         if config.get("attention_sink_bias"):
             self.attention_sink_bias = mx.zeros(sizes.heads)
 
     def block(self, x: mx.array, past: Past, skipped: Sequence[range]) -> mx.array:
         """Attend from a block that begins where `past` ends, and leave `past` as it was."""
         anchor = past.offset
-        mixed = self(x, past, self.sight, skipped)
+        mixed = self(x, past, self.pattern, skipped)
         past.rewind(anchor)
         return mixed
 
@@ -107,7 +107,7 @@ class GemmaLayer(nn.Module):
         return x * self.layer_scalar
 
 
-def _sight(config: Config, layer: int) -> Sight:
+def _attention_pattern(config: Config, layer: int) -> AttentionPattern:
     kinds = config.get("layer_types")
     kind = kinds[layer] if kinds else "full_attention"
     if kind not in ("full_attention", "sliding_attention"):
@@ -118,9 +118,11 @@ def _sight(config: Config, layer: int) -> Sight:
         window = config.count("swa_window_size", config.get("sliding_window"))
     if config.speculators:
         default = config.get("speculators_model_type") == "dflash2"
-        return Sight(sliding and not config.get("sliding_window_non_causal", default), window, from_anchor=True)
+        return AttentionPattern(
+            sliding and not config.get("sliding_window_non_causal", default), window, from_anchor=True
+        )
     causal = config.get("is_causal", config.get("causal", config.get("dflash_query_causal", sliding)))
-    return Sight(bool(causal), window)
+    return AttentionPattern(bool(causal), window)
 
 
 def _directly(sublayer: Sublayer, x: mx.array) -> mx.array:

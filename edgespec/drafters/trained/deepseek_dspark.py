@@ -10,13 +10,12 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import deepseek_v41
 
-from edgespec import limits
 from edgespec.drafters.protocol import Context, DraftWriter
 from edgespec.drafters.trained.config import Config
+from edgespec.drafters.trained.drafter import TrainedDrafter
 from edgespec.drafters.trained.dspark import MarkovHead
 from edgespec.drafters.trained.layers import split_heads
 from edgespec.drafters.trained.mtp import head_files
-from edgespec.drafters.trained.network import Network
 from edgespec.drafters.trained.state import CachedState, Past
 from edgespec.models.loading.strict import Tensors, read_safetensors
 from edgespec.models.model import Model
@@ -37,7 +36,7 @@ class StageAttention(deepseek_v41.Attention):
         super().__init__(args, 0)
         self.window = args.sliding_window
 
-    def remember(self, context: mx.array, past: Past) -> None:
+    def append_kv(self, context: mx.array, past: Past) -> None:
         latents = self._latents(context, past.offset)
         past.update_and_fetch(latents, latents)
 
@@ -45,28 +44,27 @@ class StageAttention(deepseek_v41.Attention):
         """x is [1, rows, hidden], and begins where the cache ends."""
         rows, anchor, held = x.shape[1], cache.offset, cache.rows(cache.offset - self.window)
         assert held
-        queries = self._turned(split_heads(self.q_b_proj(self.q_a_norm(self.q_a_proj(x[0]))), self.head_dim), anchor)
+        queries = self._rotated(split_heads(self.q_b_proj(self.q_a_norm(self.q_a_proj(x[0]))), self.head_dim), anchor)
         latents = self._latents(x[0], anchor)
         # The values equal the keys, but if nothing read them their unevaluated graph would grow every round.
         keys, values = (mx.concatenate([part, latents], axis=2) for part in held)
         mixed = mx.fast.scaled_dot_product_attention(
             queries, keys, values, scale=self.head_dim**-0.5, sinks=self.sinks.astype(x.dtype)
         )
-        groups = self._turned(mixed, anchor, inverse=True).swapaxes(1, 2).reshape(rows, self.o_groups, 1, -1)
+        groups = self._rotated(mixed, anchor, inverse=True).swapaxes(1, 2).reshape(rows, self.o_groups, 1, -1)
         return self.o_b_proj(self.o_a_proj(groups, mx.arange(self.o_groups)[None]).reshape(1, rows, -1))
 
     def _latents(self, x: mx.array, position: int) -> mx.array:
-        return self._turned(self.kv_norm(self.kv_proj(x))[None, None], position)
+        return self._rotated(self.kv_norm(self.kv_proj(x))[None, None], position)
 
-    def _turned(self, x: mx.array, position: int, *, inverse: bool = False) -> mx.array:
-        """RoPE turns the end of each head."""
-        turned = self.rope(x[..., -self.rope_dim :], offset=position, inverse=inverse)
-        return mx.concatenate([x[..., : -self.rope_dim], turned], axis=-1)
+    def _rotated(self, x: mx.array, position: int, *, inverse: bool = False) -> mx.array:
+        """RoPE rotates only the end of each head."""
+        rotated = self.rope(x[..., -self.rope_dim :], offset=position, inverse=inverse)
+        return mx.concatenate([x[..., : -self.rope_dim], rotated], axis=-1)
 
 
-class DeepseekDSpark(Network):
+class DeepseekDSpark(TrainedDrafter):
     name = "dspark"
-    longest = limits.DRAFT_TOKENS
 
     def __init__(self, config: Config, target: Model) -> None:
         super().__init__(config, target)
@@ -122,7 +120,7 @@ class DeepseekDSpark(Network):
             fused = self.main_norm(self.main_proj(features))
             for index, layer in enumerate(self.layers):
                 pasts[index] = pasts[index].within(layer.self_attn.window)
-                layer.self_attn.remember(fused, pasts[index])
+                layer.self_attn.append_kv(fused, pasts[index])
             token = self._write(self.block(anchor, self.block_size, pasts), mx.array([anchor]), draft)
             if draft.room:  # rows see each other, so a longer block would spoil those that it was trained to draft
                 longer = self.block(anchor, self.block_size + draft.room, pasts)

@@ -9,7 +9,7 @@ from edgespec import limits
 from edgespec.drafters.protocol import Context, DraftWriter
 from edgespec.drafters.trained.block_layers import BlockLayer, GemmaLayer
 from edgespec.drafters.trained.config import Config
-from edgespec.drafters.trained.network import Network
+from edgespec.drafters.trained.drafter import TrainedDrafter
 from edgespec.drafters.trained.state import CachedState
 from edgespec.models.model import Model
 from edgespec.models.protocols import FINAL
@@ -23,7 +23,7 @@ ARCHITECTURES = {
     "Lfm2DSparkDraftModel": "dspark",
     "LiLiCorrDraftModel": "lilicorr",
 }
-STRETCH = 64  # logits
+CHUNK = 64  # logits
 
 
 def block_kind(config: Config) -> str | None:
@@ -43,7 +43,7 @@ class Block:
     context: mx.array  # [1, hidden]: the fused features of the token before the anchor
 
 
-class DFlash(Network):
+class DFlash(TrainedDrafter):
     name = "dflash"
     anchor_drafts = False  # whether the anchor's row is the first to draft, if the config does not say
 
@@ -83,12 +83,12 @@ class DFlash(Network):
         # Its RoPE has only the time axis, so it could not tell apart the rows of a picture that share a time.
         skipped = [rows for rows, span in context.prompt.embedded if span.positions is not None]
         ids = mx.array([context.tokens[-1]] + [self.mask_token] * (self.block_size - 1))
-        with self.reading(context.prompt):
+        with self.positions_of(context.prompt):
             fused = self.hidden_norm(self.fc(features))
             hidden = self.embed(ids) * self.embedding_scale
             for index, layer in enumerate(self.layers):
-                past = state.pasts[index] = state.pasts[index].within(layer.self_attn.sight.window)
-                layer.self_attn.remember(fused, past)
+                past = state.pasts[index] = state.pasts[index].within(layer.self_attn.pattern.window)
+                layer.self_attn.append_kv(fused, past)
                 hidden = layer(hidden, past, skipped)
             self.write(Block(ids[:1], self.norm(hidden[self.first_row :]), fused[-1:]), draft)
 
@@ -114,12 +114,12 @@ class DFlash(Network):
 def best_tokens(logits: mx.array, count: int) -> mx.array:
     """The columns of the `count` highest logits of each row, best first.
 
-    They lie in the `count` stretches with the highest peaks, so only those are sorted, not the whole vocabulary.
+    They lie in the `count` chunks with the highest peaks, so only those are sorted, not the whole vocabulary.
     """
     rows, width = logits.shape
-    padded = mx.pad(logits, [(0, 0), (0, -width % STRETCH)], constant_values=-mx.inf)
-    stretches = mx.argsort(-padded.reshape(rows, -1, STRETCH).max(-1), axis=-1)[:, :count].astype(mx.int32)
-    columns = (stretches[..., None] * STRETCH + mx.arange(STRETCH)).reshape(rows, -1)
+    padded = mx.pad(logits, [(0, 0), (0, -width % CHUNK)], constant_values=-mx.inf)
+    chunks = mx.argsort(-padded.reshape(rows, -1, CHUNK).max(-1), axis=-1)[:, :count].astype(mx.int32)
+    columns = (chunks[..., None] * CHUNK + mx.arange(CHUNK)).reshape(rows, -1)
     order = mx.argsort(-mx.take_along_axis(padded, columns, axis=-1), axis=-1)[:, :count]
     return mx.minimum(mx.take_along_axis(columns, order, axis=-1), width - 1)  # padding outranks only NaN
 

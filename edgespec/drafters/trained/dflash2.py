@@ -1,6 +1,6 @@
 """DFlash2: a backbone with convolutions, and a selector that rescores each row's best tokens given the token before."""
 
-import re
+from typing import ClassVar
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -8,7 +8,6 @@ import mlx.nn as nn
 from edgespec.drafters.protocol import DraftWriter
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.dflash import Block, DFlash, best_tokens
-from edgespec.drafters.trained.weights import Tensors
 from edgespec.models.model import Model
 
 
@@ -22,16 +21,12 @@ class Selector(nn.Module):
 
 class DFlash2(DFlash):
     name = "dflash2"
+    renames: ClassVar = {"_codebook$": "_codebook.weight"}
 
     def __init__(self, config: Config, target: Model) -> None:
         super().__init__(config, target)
         self.candidates = self.candidate_count("selector_top_k")
         self.candidate_selector = Selector(target.hidden_size, self.vocabulary, config.count("selector_rank"))
-
-    def adopt(self, tensors: Tensors) -> Tensors:
-        return super().adopt(
-            {re.sub("_codebook$", "_codebook.weight", name): tensor for name, tensor in tensors.items()}
-        )
 
     def write(self, block: Block, draft: DraftWriter) -> None:
         selector, hidden = self.candidate_selector, block.hidden[: draft.room]

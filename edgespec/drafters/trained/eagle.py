@@ -1,16 +1,15 @@
 """EAGLE-3 (arXiv 2503.01840), as its authors, SpecForge, speculators and DeepSpec save it."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from edgespec import limits
 from edgespec.drafters.trained.config import Config
-from edgespec.drafters.trained.layers import MLP, Attention, Sight
+from edgespec.drafters.trained.layers import MLP, Attention, AttentionPattern
 from edgespec.drafters.trained.state import Past
-from edgespec.drafters.trained.stepwise import StepNetwork
-from edgespec.drafters.trained.weights import Tensors
+from edgespec.drafters.trained.stepwise import StepDrafter
 from edgespec.models.model import Model
 
 # Older checkpoints keep the architecture of the config that they were made from.
@@ -52,13 +51,15 @@ class EagleLayer(nn.Module):
             inputs = mx.concatenate([self.input_layernorm(embedded), normed], axis=-1)
             hidden = normed if self.norm_before_residual else hidden
         # In training, a window stays where it was for the round's first token.
-        hidden = hidden + self.self_attn(inputs, past, Sight(causal=True, window=self.window and self.window + drafted))
+        hidden = hidden + self.self_attn(
+            inputs, past, AttentionPattern(causal=True, window=self.window and self.window + drafted)
+        )
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 
-class Eagle3(StepNetwork):
+class Eagle3(StepDrafter):
     name = "eagle3"
-    longest = limits.DRAFT_TOKENS
+    renames: ClassVar = {r"midlayer\.": "layers.0."}
 
     def __init__(self, config: Config, target: Model) -> None:
         super().__init__(config, target)
@@ -73,9 +74,6 @@ class Eagle3(StepNetwork):
         self.fc = nn.Linear(features, sizes.hidden, bias=False)
         self.norm = nn.RMSNorm(sizes.hidden, sizes.eps)
         self.norm_output = config.get("norm_output", False)  # EAGLE 3.1: the next step reads the normed output
-
-    def adopt(self, tensors: Tensors) -> Tensors:
-        return super().adopt({name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()})
 
     def project(self, features: mx.array) -> mx.array:
         if self.fc_norm:

@@ -12,7 +12,7 @@ from edgespec.drafters.trained.state import Past
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionPattern:
     """What new rows can see in one layer."""
 
     causal: bool
@@ -60,20 +60,20 @@ class Attention(nn.Module):
         self.q_norm = nn.RMSNorm(sizes.head_dim, sizes.eps) if qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(sizes.head_dim, sizes.eps) if qk_norm else nn.Identity()
 
-    def __call__(self, x: mx.array, past: Past, sight: Sight, skipped: Sequence[range] = ()) -> mx.array:
-        """Append the rows to `past`, and attend to all that are in sight but those `skipped`."""
+    def __call__(self, x: mx.array, past: Past, pattern: AttentionPattern, skipped: Sequence[range] = ()) -> mx.array:
+        """Append the rows to `past`, and attend to all that the pattern allows but those `skipped`."""
         rows = len(x)
         queries = self.rope(self.q_norm(split_heads(self.q_proj(x), self.head_dim)), offset=past.offset)
-        keys, values = self.remember(x, past)
+        keys, values = self.append_kv(x, past)
         if skipped:
             keys, values = _without(keys, skipped, past.start), _without(values, skipped, past.start)
-        if sight.window:
-            keys, values = keys[:, :, -sight.window - rows :], values[:, :, -sight.window - rows :]
-        mask, sinks = sight.mask(rows, keys.shape[2] - rows), self.get("attention_sink_bias")
+        if pattern.window:
+            keys, values = keys[:, :, -pattern.window - rows :], values[:, :, -pattern.window - rows :]
+        mask, sinks = pattern.mask(rows, keys.shape[2] - rows), self.get("attention_sink_bias")
         mixed = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=self.scale, mask=mask, sinks=sinks)
         return self.o_proj(join_heads(mixed))
 
-    def remember(self, x: mx.array, past: Past) -> tuple[mx.array, mx.array]:
+    def append_kv(self, x: mx.array, past: Past) -> tuple[mx.array, mx.array]:
         """Append the rows to `past`, and return all of its keys and values."""
         return past.update_and_fetch(*self.keys_and_values(x, past.offset))
 

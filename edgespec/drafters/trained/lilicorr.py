@@ -7,17 +7,16 @@ from edgespec.drafters.protocol import DraftWriter
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.dflash import Block, DFlash, best_tokens
 from edgespec.drafters.trained.layers import join_heads, split_heads
-from edgespec.drafters.trained.weights import Tensors
 from edgespec.models.model import Model
 
 # The authors' class numbers the parts of its MLPs; published checkpoints name them.
 NAMES = {
-    ".feature_mlp.0.": ".feature_norm.",
-    ".feature_mlp.1.": ".feature_mlp.up_proj.",
-    ".feature_mlp.3.": ".feature_mlp.down_proj.",
-    ".mlp.0.": ".mlp.up_proj.",
-    ".mlp.2.": ".mlp.down_proj.",
-    ".in_proj_": ".in_proj.",
+    r"\.feature_mlp\.0\.": ".feature_norm.",
+    r"\.feature_mlp\.1\.": ".feature_mlp.up_proj.",
+    r"\.feature_mlp\.3\.": ".feature_mlp.down_proj.",
+    r"\.mlp\.0\.": ".mlp.up_proj.",
+    r"\.mlp\.2\.": ".mlp.down_proj.",
+    r"\.in_proj_": ".in_proj.",
 }
 STATISTICS = 5  # for each candidate
 
@@ -106,17 +105,13 @@ class Lattice(nn.Module):
 
 class LiLiCorr(DFlash):
     name = "lilicorr"
+    renames = NAMES
 
     def __init__(self, config: Config, target: Model) -> None:
         super().__init__(config, target)
         self.candidates = self.candidate_count("lilicorr_candidate_topk")
         self.sharpness = config.number("lilicorr_logit_scale")
         self.lilicorr = Lattice(config, self.longest, self.candidates)
-
-    def adopt(self, tensors: Tensors) -> Tensors:
-        for old, new in NAMES.items():
-            tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
-        return super().adopt(tensors)
 
     def write(self, block: Block, draft: DraftWriter) -> None:
         logits = self.logits(block.hidden).astype(mx.float32)

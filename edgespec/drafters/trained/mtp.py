@@ -11,10 +11,9 @@ import mlx.nn as nn
 from mlx_lm.models import deepseek_v3, glm4_moe, glm4_moe_lite, qwen3, qwen3_5, qwen3_next
 from mlx_lm.models.base import create_causal_mask
 
-from edgespec import limits
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.state import Past
-from edgespec.drafters.trained.stepwise import StepNetwork
+from edgespec.drafters.trained.stepwise import StepDrafter
 from edgespec.drafters.trained.weights import Tensors, weight_files
 from edgespec.models.loading.recognising import is_in_mtp_head
 from edgespec.models.loading.strict import read_safetensors
@@ -71,10 +70,10 @@ def head_files(folder: Path, config: Config) -> list[Path]:
     return [path for path, names in shards.items() if any(_in_head(name, depth) for name in names)]
 
 
-class MTP(StepNetwork):
+class MTP(StepDrafter):
     name = "mtp"
     ahead = 1
-    three_axes = True
+    mrope = True
     from_pytorch: bool  # so no converter for MLX has changed the norms; known once the files are
 
     def __init__(self, config: Config, target: Model) -> None:
@@ -89,7 +88,7 @@ class MTP(StepNetwork):
         config.check_width(config.count("hidden_size"), target)
         count = config.count("num_nextn_predict_layers", 1, least=0) or 1
         self.chained, self.lookahead = count > 1, count
-        self.longest = count if self.chained else limits.DRAFT_TOKENS
+        self.longest = count if self.chained else self.longest
 
         # A model as deep as there are heads lends its layers and its conversion of weights. The rest is never computed.
         model_class, args_class = FAMILIES[self.family]

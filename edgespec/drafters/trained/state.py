@@ -112,9 +112,9 @@ class CachedState(DraftState):
             past.rewind(max(length - self.lookahead, 0))
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin.pasts = [past.since() for past in self.pasts]
-        return twin
+        fork = copy.copy(self)
+        fork.pasts = [past.since() for past in self.pasts]
+        return fork
 
     def export(self) -> Arrays:
         arrays = {"starts": mx.array([past.start for past in self.pasts])}

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from edgespec.drafters.protocol import Context, DraftWriter
-from edgespec.drafters.trained.network import Network
+from edgespec.drafters.trained.drafter import TrainedDrafter
 from edgespec.drafters.trained.state import CachedState, Past
 
 
-class StepNetwork(Network):
+class StepDrafter(TrainedDrafter):
     """One head that reads its own output again, or a chain of heads that each read the one before."""
 
     lookahead = 1
@@ -33,9 +33,9 @@ class StepNetwork(Network):
 
     def propose(self, state: CachedState, features: mx.array, context: Context, draft: DraftWriter) -> None:
         embedded = self._embedded(context, state.position + 1)
-        write = self._chain if self.chained else self._recycle
+        write = self._draft_chained if self.chained else self._draft_recurrently
         try:
-            with self.reading(context.prompt, self.ahead):
+            with self.positions_of(context.prompt, self.ahead):
                 write(self.project(features), embedded, state.pasts, draft)
         finally:
             state.rewind(len(context.tokens))  # even an accepted row is made again, from the target's own state
@@ -49,7 +49,9 @@ class StepNetwork(Network):
                 embedded[first - start : rows.stop - start] = span.embed()[first - rows.start :]
         return embedded
 
-    def _recycle(self, hidden: mx.array, embedded: mx.array, pasts: Sequence[Past], draft: DraftWriter) -> None:
+    def _draft_recurrently(
+        self, hidden: mx.array, embedded: mx.array, pasts: Sequence[Past], draft: DraftWriter
+    ) -> None:
         if len(hidden) > 1:  # the result is dropped, so MLX computes little more than these rows' keys and values
             self.step(0, hidden[:-1], embedded[:-1], pasts)
         hidden, embedded = hidden[-1:], embedded[-1:]
@@ -60,7 +62,7 @@ class StepNetwork(Network):
                 return
             embedded = self.embed(token)
 
-    def _chain(self, hidden: mx.array, embedded: mx.array, pasts: Sequence[Past], draft: DraftWriter) -> None:
+    def _draft_chained(self, hidden: mx.array, embedded: mx.array, pasts: Sequence[Past], draft: DraftWriter) -> None:
         """Each head reads all the rows, with the tokens moved up by one. It must do so even if it drafts nothing."""
         for index in range(len(pasts)):
             hidden = self.step(index, hidden, embedded, pasts)

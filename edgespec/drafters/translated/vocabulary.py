@@ -12,10 +12,10 @@ import numpy as np
 from edgespec.errors import ModelError
 from edgespec.models.model import Model
 
-PART = "\ufffd"  # what some of the bytes of a character are decoded as
+REPLACEMENT = "\ufffd"  # what some of the bytes of a character are decoded as
 _LEAD = "\x01"  # merges with nothing. Text goes after it, since many tokenizers add or drop a space at the very start
 _LAST_CHARACTER = "\U0010ffff"
-_KEPT_JOINTS = 4096
+_KEPT_BOUNDARIES = 4096
 
 
 class Vocabulary:
@@ -37,11 +37,11 @@ class Vocabulary:
             if token < self._size:
                 self.texts[token] = ""
         # Of two tokens with one text, the earlier is a fallback for a single byte.
-        self.ids = {text: token for token, text in enumerate(self.texts) if text and PART not in text}
+        self.ids = {text: token for token, text in enumerate(self.texts) if text and REPLACEMENT not in text}
         self.others = {  # control tokens and parts of characters, by their names in the tokenizer
             name: token
             for name, token in tokenizer.table.items()
-            if token < self._size and (not self.texts[token] or PART in self.texts[token])
+            if token < self._size and (not self.texts[token] or REPLACEMENT in self.texts[token])
         }
         self._sorted = sorted(self.ids)
 
@@ -72,29 +72,29 @@ class Vocabulary:
 
 
 @dataclass(frozen=True, eq=False)
-class Joint:
+class TokenBoundary:
     """The place where the target's last token ends, which need not be where one of the draft model's would."""
 
     longer: np.ndarray  # own tokens that begin as the last own token does, and may stand in its place
     ruled_out: np.ndarray  # own tokens that cannot come next, or the target's last token would have taken them in
 
 
-class Bridge:
+class VocabularyMap:
     """From a draft model's own vocabulary to the target's."""
 
     def __init__(self, model: Model, target: Model) -> None:
         self.own, self.target = Vocabulary(model), Vocabulary(target)
         # Noise is keyed by the target's id. A token that the target lacks gets an id past all of the target's.
-        twins = {token: self.target.ids[text] for text, token in self.own.ids.items() if text in self.target.ids}
+        matches = {token: self.target.ids[text] for text, token in self.own.ids.items() if text in self.target.ids}
         for name, token in self.own.others.items():
             if name in self.target.others:
-                twins[token] = self.target.others[name]
-        ids = [twins.get(token, target.width + token) for token in range(model.vocabulary)]
+                matches[token] = self.target.others[name]
+        ids = [matches.get(token, target.width + token) for token in range(model.vocabulary)]
         self.ids = mx.array(ids, mx.int32)
         self.own_token = {theirs: token for token, theirs in enumerate(ids)}
-        self.joint = lru_cache(_KEPT_JOINTS)(self._joint)
+        self.boundary = lru_cache(_KEPT_BOUNDARIES)(self._boundary)
 
-    def _joint(self, own_last: int, anchor: int) -> Joint:
+    def _boundary(self, own_last: int, anchor: int) -> TokenBoundary:
         own, last = self.own, self.own.text_of(own_last)
         taken_in = set(self.target.endings(self.target.text_of(anchor)))
         possible = [
@@ -102,7 +102,7 @@ class Bridge:
             for ending in own.endings(last)
             if not any(ending[:length] in taken_in for length in range(len(ending), 0, -1))
         ]
-        return Joint(
+        return TokenBoundary(
             longer=np.array([own.ids[last + ending] for ending in possible], np.int32),
             ruled_out=np.array([own.ids[ending] for ending in taken_in if ending in own.ids], np.int32),
         )

@@ -13,17 +13,17 @@ from edgespec.models.prompt import Prompt
 from edgespec.models.protocols import Arrays, Cache, Mark, Rows
 from edgespec.models.runners.fused import FusedRunner
 
-MOST_BEHIND = 1536  # a drafter further behind than this reads only the latest tokens, so that catching up is bounded
+MOST_BACKLOG = 1536  # a drafter further behind than this reads only the latest tokens, so that catching up is bounded
 MOST_WITH_HEAD = 8  # rows; more than these are read without the output head, which is costly
 _WORTH_BORROWING = 32  # rows
 
 
-class Reader:
-    """Its cache holds the sequence's tokens from `_start` up to `end`. They are the draft model's own ids."""
+class DraftCache:
+    """The KV cache for the sequence's tokens from `_start` up to `end`, which are the draft model's own ids."""
 
     _start: int
     _cache: Cache
-    _settled: Mark  # rows past this one may yet be taken back
+    _committed: Mark  # rows past this one may yet be taken back
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -43,70 +43,70 @@ class Reader:
         return Rows(readable, self._cache, scored, prompt.embeddings(start, end), shifted, not scored)
 
     def draft(self, tokens: Sequence[int], rules: DraftRules) -> tuple[list[int], list[float]]:
-        """Read and settle the rest of the tokens, and have the native loop draw a draft, with its confidence."""
+        """Read and commit the rest of the tokens, and have the native loop draw a draft, with its confidence."""
         runner = cast(FusedRunner, self.model.runner)
         drawn, confidence = runner.draft(self._cache, tokens[-SEARCHED:], len(tokens) - self.end, rules)
-        self.settle(less=len(drawn) - 1)
+        self.commit(less=len(drawn) - 1)
         return drawn, confidence
 
-    def settle(self, *, less: int = 0) -> None:
+    def commit(self, *, less: int = 0) -> None:
         """Make the present end the one that `accept` and `keep` return to. Only a trimmable cache takes `less` rows."""
-        self._settled = Mark(self._cache.length - less) if less else self._cache.mark()
+        self._committed = Mark(self._cache.length - less) if less else self._cache.mark()
 
     def trim(self, length: int) -> None:
-        """Drop the rows, none of them settled, past the first `length` tokens. The cache must be trimmable."""
+        """Drop the rows, none of them committed, past the first `length` tokens. The cache must be trimmable."""
         self._cache.restore(Mark(length - self._start))
 
     def accept(self, count: int) -> None:
-        """Drop the rows that are not settled, but for the first `count` if the cache can keep those."""
+        """Drop the rows that are not committed, but for the first `count` if the cache can keep those."""
         if self._cache.trimmable:
-            self._settled = Mark(min(self._settled.length + count, self._cache.length))
-        self._cache.restore(self._settled)
+            self._committed = Mark(min(self._committed.length + count, self._cache.length))
+        self._cache.restore(self._committed)
 
     def keep(self, length: int) -> None:
-        """Keep only settled rows, of the first `length` tokens at most."""
+        """Keep only committed rows, of the first `length` tokens at most."""
         kept = length - self._start
-        if kept < self._settled.length:
+        if kept < self._committed.length:
             if kept <= 0 or not self._cache.trimmable:
                 self._restart(0)
                 return
-            self._settled = Mark(kept)
-        self._cache.restore(self._settled)
+            self._committed = Mark(kept)
+        self._cache.restore(self._committed)
 
     def bytes_for(self, length: int) -> int:
         """The most that catching up with a sequence of this length, and drafting from it, adds."""
-        behind = MOST_BEHIND if length - self._start > self._most_rows else max(0, length - self.end)
-        most = 2 * MOST_BEHIND  # half of them borrowed
+        behind = MOST_BACKLOG if length - self._start > self._most_rows else max(0, length - self.end)
+        most = 2 * MOST_BACKLOG  # half of them borrowed
         return self._cache.bytes_for(self._cache.length + min(behind, most) + limits.DRAFT_TOKENS)
 
     def lags(self, length: int) -> bool:
         """Whether it is worth borrowing the rows of a sequence of this length."""
         return self._cache.trimmable and length - self.end > _WORTH_BORROWING
 
-    def borrow(self, other: "Reader", shared: int) -> None:
-        """Sequences that arrive together often share their first tokens, which one of them has just read."""
-        shared = min(shared, other.end, other._start + MOST_BEHIND)
+    def borrow(self, other: "DraftCache", shared: int) -> None:
+        """Take another's rows for the first `shared` tokens. Sequences that arrive together often begin alike."""
+        shared = min(shared, other.end, other._start + MOST_BACKLOG)
         if self._start <= other._start and shared > max(self.end, other._start) + _WORTH_BORROWING:
             whole = other._cache.fork()
             whole.restore(Mark(shared - other._start))
             self._start, self._cache = other._start, whole.fork()  # or the first write would copy the dropped rows too
-            self.settle()
+            self.commit()
 
     def catch_up(self, tokens: Sequence[int], prompt: Prompt, *, leave: int = MOST_WITH_HEAD) -> None:
-        """Read and settle all the tokens, but for the last at least and `leave` at most."""
+        """Read and commit all the tokens, but for the last at least and `leave` at most."""
         self.keep(len(tokens) - 1)
-        if len(tokens) - self.end > MOST_BEHIND or len(tokens) - self._start > self._most_rows:
-            self._restart(max(0, len(tokens) - max(1, min(MOST_BEHIND, self._most_rows // 2))))
+        if len(tokens) - self.end > MOST_BACKLOG or len(tokens) - self._start > self._most_rows:
+            self._restart(max(0, len(tokens) - max(1, min(MOST_BACKLOG, self._most_rows // 2))))
         after_pictures = max((rows.stop for rows, _ in prompt.embedded), default=0)
         while (start := self.end) < max(len(tokens) - leave, after_pictures):
             end = prompt.chunk_end(start, min(start + self.model.prompt_step, len(tokens) - 1))
             self.model.runner.run([self.rows(mx.array(list(tokens[start:end])), prompt, 0)])
             mx.eval(self._cache.arrays())
-            self.settle()
+            self.commit()
 
-    def fork(self) -> "Reader":
-        fork = Reader(self.model)
-        fork._start, fork._cache, fork._settled = self._start, self._cache.fork(), self._settled
+    def fork(self) -> "DraftCache":
+        fork = DraftCache(self.model)
+        fork._start, fork._cache, fork._committed = self._start, self._cache.fork(), self._committed
         return fork
 
     def export(self) -> Arrays:
@@ -117,9 +117,9 @@ class Reader:
     def load(self, arrays: Arrays) -> None:
         self._start, length = map(int, arrays["span"])
         self._cache.load({name: array for name, array in arrays.items() if name != "span"}, length)
-        self.settle()
+        self.commit()
 
     def _restart(self, start: int) -> None:
         self._start = start
         self._cache = self.model.runner.new_cache()
-        self.settle()
+        self.commit()

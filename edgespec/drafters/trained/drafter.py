@@ -5,18 +5,20 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import ClassVar, cast
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_map_with_path
 
+from edgespec import limits
 from edgespec.drafters.protocol import Context, DraftState, DraftWriter
 from edgespec.drafters.trained.config import Config
-from edgespec.drafters.trained.rehearsal import rehearse
 from edgespec.drafters.trained.state import CachedState
 from edgespec.drafters.trained.weights import Tensors, read_tensors, weight_files
 from edgespec.errors import ModelError
+from edgespec.models.caches.features import Features
 from edgespec.models.caches.stores import flattened
 from edgespec.models.loading.hub import content_hash
 from edgespec.models.loading.quantizing import quantize
@@ -25,14 +27,17 @@ from edgespec.models.machine import usable_memory
 from edgespec.models.memory import make_room
 from edgespec.models.model import Model
 from edgespec.models.prompt import Prompt
+from edgespec.models.protocols import Rows
 from edgespec.models.runners.embedded import positioned, rope_sections
 
 PADDING = 512  # the most by which one copy of a vocabulary may be longer than another
-STEERING = re.compile(r"_conv\.|candidate_selector|confidence_head|centroids|gate$")  # small, and too exact to quantize
+UNQUANTIZED = re.compile(
+    r"_conv\.|candidate_selector|confidence_head|centroids|gate$"
+)  # small, and too exact to quantize
 FULL_PRECISION = re.compile(r"e_score_correction_bias$|_hc\.")  # they choose among experts, and mix streams
 
 
-class Network(nn.Module):
+class TrainedDrafter(nn.Module):
     """A `Drafter` whose parameters are named as its checkpoint names them.
 
     Making one checks the config against the target and reads no weight. `load` then fills it.
@@ -41,14 +46,15 @@ class Network(nn.Module):
     name: str
     identity: str
     taps: tuple[int, ...]
-    longest: int
+    longest = limits.DRAFT_TOKENS
     nbytes: int
     row_bytes = 0  # of the keys and values of one position, in all its layers
     layers: list[nn.Module]
     lookahead = 0  # row t rests on the tokens up to index t + lookahead
+    renames: ClassVar[dict[str, str]] = {}  # patterns in a checkpoint's names, and what we call those parts
     size = 0.0
     free = False
-    three_axes = False  # whether its layers turn rows as the target's do, by height and width too
+    mrope = False  # whether its RoPE has the target's axes of height and width, for pictures
 
     def __init__(self, config: Config, target: Model) -> None:
         super().__init__()
@@ -72,14 +78,14 @@ class Network(nn.Module):
         raise NotImplementedError
 
     @contextlib.contextmanager
-    def reading(self, prompt: Prompt, ahead: int = 0) -> Iterator[None]:
-        """The block in which to call the layers. Row t takes the target's position of row t + ahead, less `ahead`."""
+    def positions_of(self, prompt: Prompt, ahead: int = 0) -> Iterator[None]:
+        """Call the layers within this. Row t takes the target's position of row t + ahead, less `ahead`."""
 
         def locate(start: int, end: int) -> np.ndarray | None:
             positions = prompt.positions(start + ahead, end + ahead)
             return None if positions is None else positions - ahead
 
-        sections = rope_sections(self.target.module) if self.three_axes else None
+        sections = rope_sections(self.target.module) if self.mrope else None
         with self.target.backend.ops(), positioned(self.layers if prompt.embedded else (), locate, sections):
             yield
 
@@ -105,10 +111,13 @@ class Network(nn.Module):
         return not name.startswith(("t2d", "verifier_"))
 
     def read(self, files: Sequence[Path]) -> Tensors:
-        return read_tensors(files, self.owns)
+        tensors = read_tensors(files, self.owns)
+        for pattern, ours in self.renames.items():
+            tensors = {re.sub(pattern, ours, name): tensor for name, tensor in tensors.items()}
+        return tensors
 
     def adopt(self, tensors: Tensors) -> Tensors:
-        """Give the tensors our names, and add the optional parts that they fill. A kind renames first."""
+        """Add the optional parts that the tensors fill, and return those that are parameters."""
         hidden = self.config.count("hidden_size")
         if "embed_tokens.weight" in tensors or hidden != self.target.hidden_size:
             self.embed_tokens = nn.Embedding(self.vocabulary, hidden)
@@ -130,10 +139,18 @@ class Network(nn.Module):
         arrays = [leaf for leaf in flattened(self).values() if isinstance(leaf, mx.array)]  # RoPE's frequencies too
         mx.eval(arrays)
         self.nbytes = sum(array.nbytes for array in arrays)
-        rehearse(state := self.begin(), self.target, self.taps)
+        self._warm_up()
+        self.identity = f"{content_hash([folder / 'config.json', *files])}:{bits}:{self.target.identity}"
+
+    def _warm_up(self) -> None:
+        """Draft once, so that a drafter that cannot run fails now, and the pacer never times a slow first pass."""
+        tokens, state, cache, features = (0, 1, 2), self.begin(), self.target.runner.new_cache(), Features()
+        rows = self.target.runner.run([Rows(mx.array(tokens[:-1]), cache, 0)], self.taps).features
+        assert rows is not None
+        features.write(0, rows)
+        state.propose(Context(tokens, features, cache), cast(DraftWriter, _WarmUpWriter()))
         if isinstance(state, CachedState):
             self.row_bytes = sum(past.row_bytes for past in state.pasts)
-        self.identity = f"{content_hash([folder / 'config.json', *files])}:{bits}:{self.target.identity}"
 
     def _with_room(self, tensors: Tensors, bits: int | None) -> Tensors:
         """Free caches until the tensors fit. Scales and biases take about a bit for each weight."""
@@ -159,15 +176,27 @@ class Network(nn.Module):
 
 
 class TrainedState(CachedState):
-    def __init__(self, network: Network) -> None:
-        super().__init__(len(network.layers), network.row_bytes, network.lookahead)
-        self._network = network
+    def __init__(self, drafter: TrainedDrafter) -> None:
+        super().__init__(len(drafter.layers), drafter.row_bytes, drafter.lookahead)
+        self._drafter = drafter
 
     def propose(self, context: Context, draft: DraftWriter) -> None:
         if draft.room and (features := self.unread(context)) is not None:
-            self._network.propose(self, features.astype(self._network.dtype), context, draft)
+            self._drafter.propose(self, features.astype(self._drafter.dtype), context, draft)
+
+
+class _WarmUpWriter:
+    """As much of a `DraftWriter` as a trained drafter uses."""
+
+    room = 1
+
+    def draw(self, logits: mx.array, ids: mx.array | None = None, confidence: mx.array | None = None) -> mx.array:
+        if mx.isnan(logits).any():
+            raise ValueError("its logits are not numbers")
+        self.room = 0
+        return mx.zeros(len(logits), mx.int32)
 
 
 def _scheme(bits: int, path: str, layer: nn.Module) -> dict[str, int] | bool:
     """Unlike a target's, a drafter's head gets no more bits than the rest: reading it is much of a draft's time."""
-    return not STEERING.search(path) and {"bits": bits, "group_size": 32 if layer.weight.shape[-1] % 64 else 64}
+    return not UNQUANTIZED.search(path) and {"bits": bits, "group_size": 32 if layer.weight.shape[-1] % 64 else 64}
