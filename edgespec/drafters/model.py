@@ -30,11 +30,6 @@ def same_vocabulary(own: Tokenizer, target: Tokenizer) -> bool:
     )
 
 
-def weight_bytes(model: Model, *, experts: bool) -> int:
-    layers = [layer for layer in leaves(model.module).values() if experts or not hasattr(layer, "num_experts")]
-    return sum(array.nbytes for layer in layers for array in layer.values() if isinstance(array, mx.array))
-
-
 class ModelDrafter:
     name = "model"
     taps: tuple[int, ...] = ()
@@ -44,7 +39,9 @@ class ModelDrafter:
     def __init__(self, model: Model, target: Model) -> None:
         self.model = model
         self.identity, self.nbytes = model.identity, model.nbytes
-        self.size = weight_bytes(model, experts=False) / weight_bytes(target, experts=True)  # it errs low
+        dense = [layer for layer in leaves(model.module).values() if not hasattr(layer, "num_experts")]
+        arrays = [array for layer in dense for array in layer.values() if isinstance(array, mx.array)]
+        self.size = sum(array.nbytes for array in arrays) / target.nbytes  # it errs low, since experts are left out
 
     def begin(self) -> DraftState:
         return ModelState(DraftCache(self.model))

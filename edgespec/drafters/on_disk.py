@@ -4,7 +4,6 @@ import contextlib
 import re
 from pathlib import Path
 
-from edgespec.drafters.model import weight_bytes
 from edgespec.errors import ModelError
 from edgespec.models.catalogue.local import LocalModel, local_models
 from edgespec.models.loading.files import weight_files
@@ -22,21 +21,21 @@ _LEAST_BYTES, _MOST_BYTES = 30_000_000, 2_000_000_000  # anything smaller was ma
 
 def small_models(target: Model, bits: int | None) -> list[str]:
     """Those that suit, if loaded at `bits`; the likeliest to pay first."""
-    ranked, whole = [], weight_bytes(target, experts=True)
-    if whole * _MOST_IN_FAMILY < _LEAST_BYTES:
+    ranked = []
+    if target.nbytes * _MOST_IN_FAMILY < _LEAST_BYTES:
         return []
     for local in local_models():
         with contextlib.suppress(ModelError):  # a damaged one is reported when someone asks for it
-            if local.kind == "model" and (rank := _rank(local, target, bits, whole)):
+            if local.kind == "model" and (rank := _rank(local, target, bits)):
                 ranked.append((rank, local.name))
     return [name for _, name in sorted(ranked)]
 
 
 def suits_suggested(target: Model, bits: int | None) -> bool:
-    return _SUGGESTED_WEIGHTS * (bits or 16) / 8 <= _MOST_OTHERWISE * weight_bytes(target, experts=True)
+    return _SUGGESTED_WEIGHTS * (bits or 16) / 8 <= _MOST_OTHERWISE * target.nbytes
 
 
-def _rank(local: LocalModel, target: Model, bits: int | None, whole: int) -> tuple[float, ...] | None:
+def _rank(local: LocalModel, target: Model, bits: int | None) -> tuple[float, ...] | None:
     """Lower is better. It reads only the config and the weights' headers."""
     stored = read_config(local.folder)
     config = stored | (stored.get("text_config") or {})
@@ -44,7 +43,7 @@ def _rank(local: LocalModel, target: Model, bits: int | None, whole: int) -> tup
     is_namesake = _series(local.name) == _series(target.name)
     size = sum(loaded_bytes(file, bits) for file in weight_files(local.folder))
     share = _MOST_IN_FAMILY if is_alike or is_namesake else _MOST_OTHERWISE
-    if not _LEAST_BYTES <= size <= min(_MOST_BYTES, share * whole):
+    if not _LEAST_BYTES <= size <= min(_MOST_BYTES, share * target.nbytes):
         return None
     chats = _has_template(local.folder)
     sees = tower_bytes(local.folder, stored) > 0

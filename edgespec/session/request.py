@@ -70,6 +70,7 @@ class Request:
                 tokens=len(self.prompt),
                 context=model.context_length,
             )
+        self.settings.require_within_limits()
         check_ids(self.prompt.tokens, model)
         for token in (*self.settings.logit_bias, self.settings.top_p_reset or 0):
             if token >= model.width:

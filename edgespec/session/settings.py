@@ -26,10 +26,6 @@ def _number(kind: type, expected: str, holds: Callable[[Any], bool]) -> _Check:
     return check
 
 
-def _up_to(most: int) -> _Check:
-    return _number(int, f"a whole number from 0 to {most}", lambda value: 0 <= value <= most)
-
-
 _count = _number(int, "a whole number of at least 0", lambda value: value >= 0)
 _positive = _number(int, "a whole number of at least 1", lambda value: value >= 1)
 _fraction = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
@@ -37,7 +33,8 @@ _factor = _number(float, "a number above 0 and at most 1", lambda value: 0 < val
 _finite = _number(float, "a finite number", math.isfinite)
 _token = _number(int, "a token id", lambda value: 0 <= value < 2**31)
 _bias = _number(float, "a finite number or -inf", lambda value: value < math.inf)
-_draft = _up_to(limits.DRAFT_TOKENS)
+_draft = _number(int, f"a whole number from 0 to {limits.DRAFT_TOKENS}", lambda n: 0 <= n <= limits.DRAFT_TOKENS)
+_logprobs = _number(int, "a whole number from 0 to 100", lambda value: 0 <= value <= 100)
 _temperature = _number(float, "a finite number of at least 0", lambda value: 0 <= value < math.inf)
 _seed = _number(int, "a whole number from 0 to 2**64 - 1", lambda value: 0 <= value < 2**64)
 _divisor = _number(float, "a finite number above 0", lambda value: 0 < value < math.inf)
@@ -69,22 +66,13 @@ def _stop_strings(name: str, stop: object) -> tuple[str, ...]:
     strings = [] if stop is None else [stop] if isinstance(stop, str) else stop
     if not isinstance(strings, list | tuple) or not all(isinstance(text, str) and text for text in strings):
         raise InputError(f"{name} must be a string or a list of strings, none of them empty, not {stop!r}.")
-    _require_few(name, strings, "strings", "characters")
     return tuple(strings)
 
 
 def _stop_tokens(name: str, runs: object) -> tuple[tuple[int, ...], ...]:
     if not isinstance(runs, list | tuple) or not all(isinstance(run, list | tuple) and run for run in runs):
         raise InputError(f"{name} must be a list of lists of token ids, none of them empty, not {runs!r}.")
-    _require_few(name, runs, "lists", "tokens")
     return tuple(tuple(_token(f"Each of {name}", token) for token in run) for run in runs)
-
-
-def _require_few(name: str, stops: Sequence[Sequence[object]], kind: str, unit: str) -> None:
-    """Every stop is looked for after every token, on the thread that all requests share."""
-    for count, most, what in ((len(stops), limits.STOPS, kind), (sum(map(len, stops)), limits.STOP_LENGTH, unit)):
-        if count > most:
-            raise InputError(f"{name} has {count:,} {what}, over the limit of {most:,}. Give fewer.")
 
 
 def _json_object(name: str, value: object, most: int = limits.PROMPT_BYTES) -> dict[str, Any]:
@@ -168,10 +156,10 @@ class Settings:
     presence_penalty: Annotated[float, _finite] = 0.0
     frequency_penalty: Annotated[float, _finite] = 0.0
     penalty_window: Annotated[int | None, _positive] = None
-    no_repeat_ngram: Annotated[int, _up_to(limits.NO_REPEAT_NGRAM)] = 0
+    no_repeat_ngram: Annotated[int, _count] = 0
     logit_bias: Annotated[Mapping[int, float], _logit_bias] = field(default_factory=dict)
 
-    logprobs: Annotated[int | None, _up_to(100)] = None
+    logprobs: Annotated[int | None, _logprobs] = None
     filtered_logprobs: Annotated[bool, _flag] = False
 
     strategy: Annotated[str, _strategy] = "target_match"
@@ -203,6 +191,18 @@ class Settings:
             return True
         filters = (self.temperature, self.top_k, self.top_p, self.min_p)
         return self.strategy == "greedy" or (all(value is None for value in filters) and self.top_p_decay == 1)
+
+    def require_within_limits(self) -> None:
+        """Refuse what would slow other requests at every token. A stored chat may hold such settings, and must open."""
+        for count, most, what in (
+            (len(self.stop), limits.STOPS, "stop has {:,} strings"),
+            (sum(map(len, self.stop)), limits.STOP_LENGTH, "stop has {:,} characters"),
+            (len(self.stop_tokens), limits.STOPS, "stop_tokens has {:,} lists"),
+            (sum(map(len, self.stop_tokens)), limits.STOP_LENGTH, "stop_tokens has {:,} tokens"),
+            (self.no_repeat_ngram, limits.NO_REPEAT_NGRAM, "no_repeat_ngram is {:,}"),
+        ):
+            if count > most:
+                raise InputError(f"{what.format(count)}, over the limit of {most:,}.")
 
     def replace(self, **changes: Any) -> "Settings":
         """A copy with some settings changed."""

@@ -3,6 +3,7 @@ from typing import get_type_hints
 
 import pytest
 
+import edgespec
 from edgespec.errors import InputError
 from edgespec.session.settings import Settings, SettingsArguments
 
@@ -19,12 +20,15 @@ def test_the_keyword_arguments_are_the_fields_of_settings():
         ({"stop": ["a" * 65_536, "b"]}, "65,537 characters, over the limit of 65,536"),
         ({"stop_tokens": [[1]] * 1025}, "1,025 lists, over the limit of 1,024"),
         ({"stop_tokens": [[1] * 65_537]}, "65,537 tokens, over the limit of 65,536"),
-        ({"no_repeat_ngram": 129}, "from 0 to 128"),
+        ({"no_repeat_ngram": 129}, "129, over the limit of 128"),
     ],
 )
-def test_what_would_slow_other_requests_is_refused(settings, message):
-    with pytest.raises(InputError, match=message):
-        Settings(**settings)
+def test_what_would_slow_other_requests_is_refused_but_opens_in_a_stored_chat(tiny, tmp_path, settings, message):
+    with edgespec.load(tiny(), draft="none") as session:
+        with pytest.raises(InputError, match=message):
+            session.submit("a", **settings)
+        session.chat(edgespec.Conversation(settings=Settings(**settings))).save(tmp_path / "chat")
+        assert session.resume(tmp_path / "chat").settings == Settings(**settings)
 
 
 @pytest.mark.parametrize("name", [setting.name for setting in fields(Settings)])

@@ -9,7 +9,7 @@ from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.drafter import TrainedDrafter
 from edgespec.drafters.trained.weights import Tensors
 from edgespec.models.model import Model
-from edgespec.models.protocols import FINAL, Cache
+from edgespec.models.protocols import FINAL
 
 KeysAndValues = tuple[mx.array, mx.array]
 
@@ -74,10 +74,6 @@ class Assistant(TrainedDrafter):
     def begin(self) -> "AssistantState":
         return AssistantState(self)
 
-    def shared(self, cache: Cache) -> dict[str, KeysAndValues]:
-        """What each type of layer attends to: the rows that the target's last row saw."""
-        return {kind: cache.attended(index) for kind, index in self.sources}
-
     def step(self, hidden: mx.array, token: mx.array, shared: dict[str, KeysAndValues], position: int) -> mx.array:
         embedded = self.target.embed(token) * self.target.hidden_size**0.5
         x = self.pre_projection(mx.concatenate([embedded, hidden], axis=-1))[None]
@@ -103,7 +99,7 @@ class AssistantState(DraftState):
         anchor = len(context.tokens) - 1
         if not context.features.start < context.features.end == context.cache.length == anchor:
             return
-        shared = self.drafter.shared(context.cache)
+        shared = {kind: context.cache.attended(index) for kind, index in self.drafter.sources}
         hidden, token = context.features.since(anchor - 1), mx.array([context.tokens[anchor]])
         with self.drafter.target.backend.ops():
             while draft.room:

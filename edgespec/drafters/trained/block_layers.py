@@ -118,9 +118,8 @@ def _attention_pattern(config: Config, layer: int) -> AttentionPattern:
         window = config.count("swa_window_size", config.get("sliding_window"))
     if config.speculators:
         default = config.get("speculators_model_type") == "dflash2"
-        return AttentionPattern(
-            sliding and not config.get("sliding_window_non_causal", default), window, from_anchor=True
-        )
+        causal = sliding and not config.get("sliding_window_non_causal", default)
+        return AttentionPattern(causal, window, from_anchor=True)
     causal = config.get("is_causal", config.get("causal", config.get("dflash_query_causal", sliding)))
     return AttentionPattern(bool(causal), window)
 

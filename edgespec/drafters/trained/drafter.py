@@ -31,9 +31,7 @@ from edgespec.models.protocols import Rows
 from edgespec.models.runners.embedded import positioned, rope_sections
 
 PADDING = 512  # the most by which one copy of a vocabulary may be longer than another
-UNQUANTIZED = re.compile(
-    r"_conv\.|candidate_selector|confidence_head|centroids|gate$"
-)  # small, and too exact to quantize
+UNQUANTIZED = re.compile(r"_conv\.|candidate_selector|confidence_head|centroids|gate$")  # small, and sensitive
 FULL_PRECISION = re.compile(r"e_score_correction_bias$|_hc\.")  # they choose among experts, and mix streams
 
 

@@ -31,7 +31,8 @@ class Templates:
         *earlier, last = self._turns(prompt)
         if earlier and last["role"] == "assistant":
             begun = last["content"] if "<think>" in self._own.added else _NO_THOUGHT.sub("", last["content"])
-            for turns in (earlier, [_as_user(turn) for turn in earlier]):  # some templates refuse a system prompt
+            as_user = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in earlier]
+            for turns in (earlier, as_user):  # some templates refuse a system prompt
                 with contextlib.suppress(InputError):
                     return self._own.encode(self._own.render(_merged(turns), reply=True)), begun
         return self._own.encode("", start=True), self._vocabulary.without_controls(prompt)
@@ -66,10 +67,6 @@ def _after_end(gap: str, ends: list[str]) -> str:
     """What stands between two turns, less the end of the first."""
     gap = gap.lstrip()
     return next((gap.removeprefix(end).lstrip() for end in ends if gap.startswith(end)), gap)
-
-
-def _as_user(turn: Turn) -> Turn:
-    return turn | {"role": "user"} if turn["role"] == "system" else turn
 
 
 def _merged(turns: list[Turn]) -> list[Turn]:
