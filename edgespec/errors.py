@@ -28,13 +28,25 @@ class QueueFullError(EdgespecError):
     """Too many requests are waiting for another to be submitted."""
 
 
+class MemoryLimitError(EdgespecError):
+    """A sequence does not fit in memory, even by itself. `text` is its reply so far."""
+
+    text = ""
+
+
 class CancelledError(EdgespecError):
     """The caller cancelled a download or a load."""
 
 
+def is_device_error(error: BaseException) -> bool:
+    """MLX raises RuntimeError for a failed command buffer or allocation, and ValueError for a bad argument."""
+    return isinstance(error, RuntimeError | MemoryError) and not isinstance(error, EdgespecError)
+
+
 def is_out_of_memory(error: Exception) -> bool:
-    """MLX reports it as a RuntimeError, in words that differ by device."""
-    return isinstance(error, MemoryError) or any(word in str(error).lower() for word in ("alloc", "memory"))
+    """MLX's words for it differ by device."""
+    words = f"{type(error).__name__} {error}".lower()
+    return is_device_error(error) and ("alloc" in words or "memory" in words)
 
 
 def cause_of(error: BaseException) -> str:

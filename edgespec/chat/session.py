@@ -30,7 +30,7 @@ from edgespec.session.request import RawPrompt, Request, check_ids, raw_request
 from edgespec.session.results import Activity, Beam, Chunk, Reply
 from edgespec.session.saving.state_file import read_state
 from edgespec.session.scheduling.batches import in_order
-from edgespec.session.scheduling.jobs import Job, Ticket
+from edgespec.session.scheduling.jobs import Job, OutputQueue
 from edgespec.session.scheduling.worker import Owner
 from edgespec.session.settings import Settings
 
@@ -45,6 +45,7 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     control_vectors: Iterable[object] | None = None,
     progress: Report | None = None,
+    context: int | None = None,
     prefix_cache_bytes: int | None = None,
     wire_memory: bool = False,
     exact: bool | None = None,
@@ -53,26 +54,26 @@ def load(
     Owner.of_mlx()  # refuse what can be refused before the long wait
     listed(draft)
     check_bits("draft_bits", draft_bits)
-    if prefix_cache_bytes is not None and not (isinstance(prefix_cache_bytes, int) and prefix_cache_bytes >= 0):
-        raise InputError(f"prefix_cache_bytes must be a whole number of at least 0, not {prefix_cache_bytes!r}.")
+    if context is not None:
+        _check_count("context", context, least=2)
+    if prefix_cache_bytes is not None:
+        _check_count("prefix_cache_bytes", prefix_cache_bytes, least=0)
     vectors = listed_vectors(control_vectors)
     name = default_model() if model is None else lasting_name(os.fspath(model))
     if bits is None and (preset := preset_for(name)):
         bits = preset.bits
     tuned = None if adapter is None else lasting_name(os.fspath(adapter))
-    session = Session(
-        load_model(
-            name,
-            bits=bits,
-            kv_bits=kv_bits,
-            adapter=tuned,
-            control_vectors=vectors,
-            exact=exact,
-            progress=progress or ignore,
-        ),
-        prefix_cache_bytes=prefix_cache_bytes,
-        wire_memory=wire_memory,
+    target = load_model(
+        name,
+        bits=bits,
+        kv_bits=kv_bits,
+        adapter=tuned,
+        control_vectors=vectors,
+        exact=exact,
+        progress=progress or ignore,
     )
+    session = Session(Engine(target, context=context, prefix_cache_bytes=prefix_cache_bytes, wire_memory=wire_memory))
+    del target  # or a traceback would keep its weights
     try:
         session.set_draft(draft, draft_bits=draft_bits, progress=progress)
     except BaseException:
@@ -84,13 +85,13 @@ def load(
 class Session:
     """Made by `load`. docs/python.md describes its members."""
 
-    def __init__(self, model: Model, *, prefix_cache_bytes: int | None = None, wire_memory: bool = False) -> None:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, model = engine, engine.model
         self.model = model.name
         self.backend = model.backend.name
         self.exact = model.exact
         self.sees = model.vision is not None
         self.context_length = model.context_length
-        self._engine = Engine(model, prefix_cache_bytes=prefix_cache_bytes, wire_memory=wire_memory)
 
     # From any thread
 
@@ -129,10 +130,12 @@ class Session:
         check_ids((token,), self._model)
         return self._model.tokenizer.token_bytes(token)
 
-    def submit(self, request: Item, *, raw: bool = False, system: str | None = None, **settings: Any) -> Job:
+    def submit(
+        self, request: Item, *, raw: bool = False, system: str | None = None, scope: str = "", **settings: Any
+    ) -> Job:
         """Queue one request, as `generate` takes them. One that is refused raises here."""
         made = item_request(self._model, request, Settings().replace(**settings), raw=raw, system=system)
-        return self._engine.submit(Ticket(made))
+        return self._engine.submit(OutputQueue(replace(made, scope=scope)))
 
     def count_tokens(self, request: Item, *, raw: bool = False, system: str | None = None, **settings: Any) -> int:
         """The length of a request's prompt, even if it does not fit. One far too long is counted only in part."""
@@ -161,8 +164,7 @@ class Session:
             raise InputError("chat takes a Conversation. To set a system prompt, write chat(system=...).")
         begun = conversation or Conversation()
         system = begun.system if system is None else system
-        if not (isinstance(max_tool_rounds, int) and max_tool_rounds >= 0):
-            raise InputError(f"max_tool_rounds must be a whole number of at least 0, not {max_tool_rounds!r}.")
+        _check_count("max_tool_rounds", max_tool_rounds, least=0)
         chat = Chat(self._engine, replace(begun, system=system, settings=begun.settings.replace(**settings)))
         chat.max_tool_rounds = max_tool_rounds
         if tools is not None:
@@ -217,8 +219,8 @@ class Session:
         file = read_state(path)
         if file.record.get("kind") != "sequence":
             raise StateError(f"{path} holds a chat, not a bare sequence. Open it with Session.resume.")
-        if held := restore(self._engine, file):
-            return Sequence(held)
+        if handle := restore(self._engine, file):
+            return Sequence(handle)
         raise StateError(f"{path} holds no token ids.")
 
     def advance(self, sequences: Iterable[Sequence]) -> list[list[Chunk]]:
@@ -228,6 +230,7 @@ class Session:
     def set_draft(self, draft: DraftChoice, *, draft_bits: int | None = None, progress: Report | None = None) -> None:
         """Change drafters. The target's caches are kept, and if loading fails so are the old drafters."""
         self._engine.set_draft(draft, draft_bits, progress or ignore)
+        self.context_length = self._model.context_length
 
     def close(self) -> None:
         self._engine.close()
@@ -252,6 +255,11 @@ class Session:
                 yield error
 
 
+def _check_count(name: str, value: object, *, least: int) -> None:
+    if not (isinstance(value, int) and value >= least):
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
 def _numbered(
     results: Generator[Reply | Exception, None, None], return_errors: bool
 ) -> Generator[Reply | EdgespecError, None, None]:
@@ -262,7 +270,8 @@ def _numbered(
             elif return_errors:
                 yield EdgespecError(f"{type(result).__name__}: {result}")
             elif isinstance(result, EdgespecError) and number > 1:
-                raise type(result)(f"Request {number}: {result}") from result
+                result.args = (f"Request {number}: {result}",)
+                raise result
             else:
                 result.add_note(f"In request {number}.")
                 raise result

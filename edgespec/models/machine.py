@@ -4,13 +4,18 @@ import contextlib
 import os
 import platform
 import re
+import resource
 import sys
 import weakref
 from pathlib import Path
 from typing import Any, Literal
 
+import psutil
+
 Fit = Literal["fits", "tight", "too big"]
 
+_SPARE_SHARE = 0.1  # of memory, left to other programs and to the passing arrays of a round
+_LEAST_SPARE = 2**28
 _wired_before: list[int] = []  # the wired limit that each holder found
 
 
@@ -30,7 +35,7 @@ def apple_generation() -> int | None:
 
 def total_memory() -> int:
     """Bytes of RAM, or the container's limit if that is lower."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    sizes = [psutil.virtual_memory().total]
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             sizes.append(int(Path(limit).read_text()))
@@ -58,7 +63,21 @@ def usable_memory() -> int:
     import mlx.core as mx
 
     device = mx.device_info()
-    return int(device.get("max_recommended_working_set_size") or device.get("total_memory") or total_memory())
+    if size := device.get("max_recommended_working_set_size") or device.get("total_memory"):
+        return int(size)
+    taken = psutil.Process().memory_info()
+    room = total_memory() - taken.rss
+    if sys.platform == "linux":
+        for kind, counted in ((resource.RLIMIT_DATA, taken.data), (resource.RLIMIT_AS, taken.vms)):
+            if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                room = min(room, cap - counted)
+    return mx.get_active_memory() + max(0, room - max(_LEAST_SPARE, int(_SPARE_SHARE * room)))
+
+
+def memory_shortfall() -> int:
+    """How much should be given back now, because the machine as a whole is about to swap."""
+    machine = psutil.virtual_memory()
+    return max(0, int(_SPARE_SHARE * machine.total) - machine.available)
 
 
 class WiredMemory:

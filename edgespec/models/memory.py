@@ -6,14 +6,16 @@ share it. What is about to be made is priced beforehand, by each cache's `bytes_
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import ClassVar, Protocol
 
 import mlx.core as mx
 
+Eviction = Callable[[], bool]  # frees a little memory, and says whether it had any to free
+
 
 class Tenant(Protocol):
-    """A session's scheduler, as a holder of memory."""
+    """A session's engine, as a holder of memory."""
 
     @property
     def weight_bytes(self) -> int:
@@ -60,28 +62,34 @@ def weight_bytes() -> int:
     return sum(tenant.weight_bytes for tenant in _live_tenants())
 
 
-def make_room(limit: int, needed: Callable[[], int], *last_resorts: Callable[[], bool]) -> bool:
-    """Free caches until `needed()` more bytes fit within `limit`, and say whether they do.
+def make_room(limit: int, needed: Callable[[], int], *last_resorts: Eviction) -> bool:
+    """Evict until `needed()` more bytes fit within `limit`, and say whether they do.
 
-    Prefix caches go first, then idle sequences' caches, then whatever each of `last_resorts` frees.
     The need is asked again each time, since a cache that is no longer shared need not be copied.
     """
-    if used_bytes() + mx.get_cache_memory() + needed() <= limit:
-        return True
-    tenants = list(_live_tenants())
+    while used_bytes() + needed() > limit:
+        if not _evict_one(last_resorts):
+            return False
+    return True
+
+
+def evict_all(*last_resorts: Eviction) -> bool:
+    """Say whether there was anything to evict."""
+    evicted = False
+    while _evict_one(last_resorts):
+        evicted = True
+    return evicted
+
+
+def _evict_one(last_resorts: tuple[Eviction, ...]) -> bool:
+    """Prefix caches go first, then the caches of idle sequences."""
+    tenants = _live_tenants()
     evictions = [*(each.evict_prefix for each in tenants), *(each.evict_idle for each in tenants), *last_resorts]
-
-    def fits() -> bool:
-        if used_bytes() + needed() > limit:
-            mx.synchronize()  # a device holds the buffers of work that it has not finished
-        return used_bytes() + needed() <= limit
-
-    for evict in evictions:
-        while not fits() and evict():
-            pass
-    mx.clear_cache()
-    return fits()
+    if evicted := any(evict() for evict in evictions):
+        mx.synchronize()  # a device holds the buffers of work that it has not finished
+        mx.clear_cache()
+    return evicted
 
 
-def _live_tenants() -> Iterator[Tenant]:
-    return (tenant for reference in list(_tenants) if (tenant := reference()) is not None)
+def _live_tenants() -> list[Tenant]:
+    return [tenant for reference in _tenants.copy() if (tenant := reference()) is not None]

@@ -24,6 +24,7 @@ from edgespec.session.scheduling.jobs import Job
 
 Watch = Callable[[str, Job, Chunk | None], None]  # a route, its job, and each chunk; None when it is over
 
+_SCOPE = "server"  # or `cached_tokens` would tell a client what the session's chats say
 HEARTBEAT_SECONDS = 5.0
 # An answer that is not streamed holds back its status for this long, so that a failure can still set it.
 PATIENCE_SECONDS = 30.0
@@ -97,7 +98,7 @@ class Exchange:
     def _submit(self, session: Session) -> Spelling:
         """Templates and tokenizers take time, so this runs off the event loop. A cancel waits for it."""
         for request in self._service.requests(self._body, session):
-            self._jobs.append(session.submit(request, raw=self._body.RAW))
+            self._jobs.append(session.submit(request, raw=self._body.RAW, scope=_SCOPE))
         self._writer.request = request
         return Spelling(session)
 

@@ -42,6 +42,20 @@ class Caches:
         arrays += [array for draft in self.drafts.values() for array in draft.export().values()]
         return sum(array.nbytes for array in arrays) + sum(features.nbytes for features in self.features.values())
 
+    def bytes_for(self, rows: int) -> int:
+        """The most that it must still allocate to hold this many rows, with no new mark."""
+        needed = self.target.bytes_for(rows)
+        for name, drafter in self.drafters.items():
+            needed += self.drafts[name].bytes_for(rows)
+            if drafter.taps:
+                row_bytes = len(drafter.taps) * self._model.hidden_size * mx.float32.size
+                needed += self.features[name].rows_to_come(rows, self._model.prompt_step) * row_bytes
+        return needed
+
+    def whole_bytes(self, rows: int) -> int:
+        """The same, with the marks that are never given up and one that is being made."""
+        return self.bytes_for(rows) + (_LATEST_MARKS + 1) * self.target.mark_bytes
+
     def reachable(self, length: int) -> int:
         """The most rows, up to `length`, that `go_back` can keep."""
         if self.target.trimmable or self.length <= length:
@@ -89,6 +103,11 @@ class Caches:
             lengths = [0, *(mark.length for mark in self.marks)]
             rows_saved = [lengths[index + 1] - lengths[index] for index in range(len(self.marks) - _LATEST_MARKS)]
             del self.marks[rows_saved.index(min(rows_saved))]
+
+    def drop_old_marks(self) -> bool:
+        """Say whether it had any but those of the latest turn."""
+        had_any, self.marks = len(self.marks) > _LATEST_MARKS, self.marks[-_LATEST_MARKS:]
+        return had_any
 
     def store_features(self, position: int, rows: mx.array) -> None:
         """Give each drafter its columns of the tapped rows. They stay unevaluated until it reads them."""

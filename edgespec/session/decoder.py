@@ -1,4 +1,4 @@
-"""The one decoding loop, for every drafter, model and back end. `_launch` and `_land` are the two halves of a round."""
+"""The one decoding loop, for every drafter, model and back end. `_launch` and `_commit` are the two halves of a round."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,20 +6,22 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from edgespec.errors import EdgespecError
+from edgespec.errors import EdgespecError, cause_of, is_device_error
 from edgespec.mlx_kernels import Verdict
 from edgespec.models.model import Model
+from edgespec.notices import notice_once
 from edgespec.session.pacing.clock import Circumstances, Clock, Stopwatch
 from edgespec.session.pacing.pacer import Pacer
 from edgespec.session.results import Chunk
 from edgespec.session.round.choosing import Choice, batch_of, choose, drafts_of
 from edgespec.session.round.committing import Commit, chunks_of, commit
-from edgespec.session.round.drafting import EMPTY, Draft, accept
+from edgespec.session.round.drafting import EMPTY, Draft, accept, given_draft
 from edgespec.session.round.verifying import Judgement, PromptChunk, Scores, VerifyPass, judge, run_target, score, undo
 from edgespec.session.state import SequenceState
 
 Results = dict[SequenceState, list[Chunk] | Exception]
 
+_BY_HAND = "caller"  # the source of tokens that the caller proposed
 _TIDY_EVERY = 256  # rounds between returning MLX's spare buffers, which otherwise grow with the context
 
 
@@ -35,6 +37,11 @@ class PendingRound:
     watch: Stopwatch
     queued: bool = False  # it runs on anchors that the host did not have yet
 
+    def undo(self) -> None:
+        undo(self.verify_pass)
+        for state, draft in zip(self.states, self.verify_pass.drafts, strict=True):
+            accept(state, draft, 0)
+
 
 class Decoder:
     """Where a sync is not cheap, the next round is already in flight when `advance` returns."""
@@ -42,62 +49,59 @@ class Decoder:
     def __init__(self, model: Model) -> None:
         self.pacer = Pacer(model.identity, pads=model.runner.pads)
         self._clock = Clock(self.pacer, cheap_sync=model.backend.cheap_sync)
-        self._next: PendingRound | None = None
+        self._pending: PendingRound | None = None
         self._rounds = 0
 
     def advance(self, states: list[SequenceState], chunks: Sequence[PromptChunk] = ()) -> Results:
         """Give each of `states` at least one more token, and prefill the chunks in the same pass.
 
-        If it raises, every sequence is as it was before.
+        If it raises, every sequence has the tokens that it had before.
         """
-        if chunks or (self._next and self._next.states != states):
-            self.settle()
+        if chunks or (self._pending and self._pending.states != states):
+            self.undo_pending_round()
         if not states:
             return self._prefill(chunks)
-        flight, self._next = self._next, None
-        flight = self._resumed(flight) if flight else self._launch(states, chunks)
-        with self._undoing(flight.verify_pass):
-            if self._may_queue(flight):
-                self._next = self._queue_after(flight)
-            results = self._land(flight, flight.judgement.sync())
-        if not (self._next or self._clock.due or chunks or _any_ended(results)):
+        round_, self._pending = self._pending, None
+        round_ = self._resumed(round_) if round_ else self._launch(states, chunks)
+        with self._undoing(round_.verify_pass):
+            if self._may_queue(round_):
+                self._pending = self._queue_after(round_)
+            results = self._commit(round_, round_.judgement.sync())
+        if not (self._pending or self._clock.due or chunks or _any_ended(results)):
             with contextlib.suppress(Exception):  # it will fail again in its own turn, and be reported then
-                self._next = self._launch(states)
+                self._pending = self._launch(states)
         return results
 
-    def settle(self) -> None:
-        """Undo the round in flight, so that every cache agrees with its tokens."""
-        if self._next:
-            flight, self._next = self._next, None
-            undo(flight.verify_pass)
-            for state, draft in zip(flight.states, flight.verify_pass.drafts, strict=True):
-                accept(state, draft, 0)
+    def undo_pending_round(self) -> bool:
+        """Make every cache agree with its tokens, and say whether a round was in flight."""
+        round_, self._pending = self._pending, None
+        if round_:
+            round_.undo()
+        return round_ is not None
 
-    def draft_for(self, state: SequenceState) -> Draft:
-        """The draft that a round would try."""
-        self.settle()
-        with _cutting_back([state]):
-            return drafts_of(choose(self.pacer, [state]), [state])[0]
+    def verify_by_hand(self, state: SequenceState, tokens: Sequence[int] | None) -> tuple[PendingRound, Verdict]:
+        """The first half of a round, with these tokens as its draft, or else the drafter's."""
+        with _transaction([state]):
+            if tokens is None:
+                drafts = drafts_of(choose(self.pacer, [state]), [state])
+            else:
+                drafts = [given_draft(_BY_HAND, state, tokens, state.writer.budget - 1)]
+            round_ = self._run([state], Choice(batch_of([state])), drafts, (), Stopwatch())
+        with self._undoing(round_.verify_pass):
+            return round_, round_.judgement.sync()[0]
 
-    def try_draft(self, state: SequenceState, draft: Draft) -> tuple[PendingRound, Verdict]:
-        """The first half of a round that is taken by hand."""
-        self.settle()
-        flight = self._run([state], Choice(batch_of([state])), [draft], (), Stopwatch())
-        with self._undoing(flight.verify_pass):
-            return flight, flight.judgement.sync()[0]
-
-    def finish(self, flight: PendingRound, verdict: Verdict) -> Results:
-        """Its second half. The caller's time falls into such a round, so the pacer learns no cost from it."""
-        self.settle()
-        flight.watch.lap("away")
-        with self._undoing(flight.verify_pass):
-            return self._land(flight, [verdict], by_hand=True)
+    def commit_by_hand(self, round_: PendingRound, verdict: Verdict) -> Results:
+        """The second half. The caller's time falls into such a round, so the pacer learns no cost from it."""
+        self.undo_pending_round()
+        round_.watch.lap("away")
+        with self._undoing(round_.verify_pass):
+            return self._commit(round_, [verdict], by_hand=True)
 
     # A round
 
     def _launch(self, states: list[SequenceState], chunks: Sequence[PromptChunk] = ()) -> PendingRound:
         watch = Stopwatch()
-        with _cutting_back(states):
+        with _transaction([*states, *(chunk.state for chunk in chunks)]):
             choice = choose(self.pacer, states)
             self._clock.prepare(watch, choice)
             watch.lap("choose")
@@ -123,26 +127,26 @@ class Decoder:
             watch.launch(verify_pass.logits, judgement.array)
         return PendingRound(states, choice, verify_pass, scores, judgement, watch, queued=bool(ahead))
 
-    def _land(self, flight: PendingRound, verdicts: Sequence[Verdict], *, by_hand: bool = False) -> Results:
-        verify_pass, watch = flight.verify_pass, flight.watch
+    def _commit(self, round_: PendingRound, verdicts: Sequence[Verdict], *, by_hand: bool = False) -> Results:
+        verify_pass, watch = round_.verify_pass, round_.watch
         circumstances = Circumstances(
-            atypical=by_hand or bool(verify_pass.prefilling), queued=flight.queued, queued_next=bool(self._next)
+            atypical=by_hand or bool(verify_pass.prefilling), queued=round_.queued, queued_next=bool(self._pending)
         )
         results = self._commit_chunks(verify_pass, watch)
         if any(verdict.tokens[-1] < 0 for verdict in verdicts):
-            self.settle()
+            self.undo_pending_round()
         ends = [
-            commit(*each, flight.scores)
+            commit(*each, round_.scores)
             for each in zip(verify_pass.decoding, verify_pass.drafts, verdicts, strict=True)
         ]
         watch.lap("commit")
-        self._clock.record(watch, flight.choice, [end for end in ends if isinstance(end, Commit)], circumstances)
-        for state, end in zip(flight.states, ends, strict=True):
+        self._clock.record(watch, round_.choice, [end for end in ends if isinstance(end, Commit)], circumstances)
+        for state, end in zip(round_.states, ends, strict=True):
             results[state] = end if isinstance(end, EdgespecError) else chunks_of(end, watch.now)
         if _any_ended(results):
-            self.settle()
-        elif self._next:
-            self._next.watch.restart()  # the device turns to it only now
+            self.undo_pending_round()
+        elif self._pending:
+            self._pending.watch.restart()  # the device turns to it only now
         self._rounds += 1
         if self._rounds % _TIDY_EVERY == 0:
             mx.clear_cache()
@@ -150,7 +154,8 @@ class Decoder:
 
     def _prefill(self, chunks: Sequence[PromptChunk]) -> Results:
         watch = Stopwatch()
-        verify_pass = run_target([], [], chunks)
+        with _transaction([chunk.state for chunk in chunks]):
+            verify_pass = run_target([], [], chunks)
         with self._undoing(verify_pass):
             return self._commit_chunks(verify_pass, watch)
 
@@ -168,47 +173,51 @@ class Decoder:
 
     # Keeping a GPU busy
 
-    def _may_queue(self, flight: PendingRound) -> bool:
+    def _may_queue(self, round_: PendingRound) -> bool:
         """A plain step needs only the last token, which the device has, so it need not wait for the host."""
-        choice, verify_pass = flight.choice, flight.verify_pass
+        choice, verify_pass = round_.choice, round_.verify_pass
         if self._clock.due or not choice.plain or choice.measures_plain or verify_pass.prefilling:
             return False
-        return all(state.writer.budget > 1 and not state.sampler.needs_sync for state in flight.states)
+        return all(state.writer.budget > 1 and not state.sampler.needs_sync for state in round_.states)
 
-    def _queue_after(self, flight: PendingRound) -> PendingRound:
-        states, anchors = flight.states, mx.maximum(flight.judgement.array, 0)
-        return self._run(states, Choice(flight.choice.batch), [EMPTY] * len(states), (), Stopwatch(), anchors)
+    def _queue_after(self, round_: PendingRound) -> PendingRound:
+        states, anchors = round_.states, mx.maximum(round_.judgement.array, 0)
+        return self._run(states, Choice(round_.choice.batch), [EMPTY] * len(states), (), Stopwatch(), anchors)
 
-    def _resumed(self, flight: PendingRound) -> PendingRound:
-        flight.watch.lap("away")
-        if not flight.queued:
-            return flight
+    def _resumed(self, round_: PendingRound) -> PendingRound:
+        round_.watch.lap("away")
+        if not round_.queued:
+            return round_
         # This step is already plain. A draft that is wanted now only keeps the next one from being queued.
-        with self._undoing(flight.verify_pass):
-            choice = choose(self.pacer, flight.states)
+        with self._undoing(round_.verify_pass):
+            choice = choose(self.pacer, round_.states)
             for state, copy in choice.copies.items():
                 accept(state, copy, 0)
-        return replace(flight, choice=choice)
+        return replace(round_, choice=choice)
 
     @contextlib.contextmanager
     def _undoing(self, verify_pass: VerifyPass) -> Iterator[None]:
         """After an error in the block, the sequences are as they were before the verify_pass."""
-        with _cutting_back([part.state for part in (*verify_pass.decoding, *verify_pass.prefilling)]):
+        with _transaction([part.state for part in (*verify_pass.decoding, *verify_pass.prefilling)]):
             try:
                 yield
             except BaseException:
-                self._next = None
+                self._pending = None
                 undo(verify_pass)
                 raise
 
 
 @contextlib.contextmanager
-def _cutting_back(states: Sequence[SequenceState]) -> Iterator[None]:
+def _transaction(states: Sequence[SequenceState]) -> Iterator[None]:
+    """After an error, cut each sequence back to its tokens. A failed device may have left anything in its caches."""
     counts = [len(state.writer.tokens) for state in states]
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         for state, count in zip(states, counts, strict=True):
+            if is_device_error(error):
+                state.drop_caches()
+                notice_once(f"A pass failed ({cause_of(error)}), so the KV caches that it touched are rebuilt.")
             state.cut(count)
         raise
 

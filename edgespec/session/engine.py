@@ -1,67 +1,58 @@
-"""A loaded target with its drafters and its scheduler. It knows token ids, and no words."""
+"""A loaded target with its drafters, its scheduler and the thread that may use them. It knows only token ids."""
 
 import gc
 import threading
 import time
-import weakref
-from collections.abc import Sequence
-from typing import Protocol
+from bisect import bisect_right
 
 import mlx.core as mx
 
-from edgespec import limits
 from edgespec.drafters.choosing import DraftChoice, load_drafters
 from edgespec.errors import UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.mlx_kernels import prepare
+from edgespec.models import memory
 from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading.progress import Report
 from edgespec.models.machine import WiredMemory, usable_memory
 from edgespec.models.model import Model
-from edgespec.session.decoder import Results
-from edgespec.session.request import Request
-from edgespec.session.scheduling.jobs import Job, Ticket
+from edgespec.notices import notice
+from edgespec.session.caches import Caches
+from edgespec.session.scheduling.jobs import Job, OutputQueue
+from edgespec.session.scheduling.prefix_cache import PrefixCache
 from edgespec.session.scheduling.scheduler import Scheduler
 from edgespec.session.scheduling.worker import Owner
-from edgespec.session.state import SequenceState
 
 _SAVE_COSTS_EVERY = 2.0  # seconds
-_CACHE_SHARE = 0.6  # of the memory that the weights leave: the most for all caches
-_PREFIX_SHARE = 0.2  # of the same, for the prefix cache, unless the caller says
+_LEAST_CACHE_SHARE = 0.1  # of the usable memory: what caches may have even if the weights take it all
+_CONTEXT_SHARE = 0.95  # of what the weights leave, for one sequence; the rest is for pictures and small arrays
+_LEAST_CONTEXT = 256
 _HANDOVER = threading.Lock()
 
 
-class Holder(Protocol):
-    """A chat or a `Sequence`, which keeps a state from one reply to the next."""
-
-    def require_idle(self, action: str) -> SequenceState: ...
-
-    def close(self) -> None: ...
-
-
 class Engine:
-    def __init__(self, model: Model, *, prefix_cache_bytes: int | None = None, wire_memory: bool = False) -> None:
+    def __init__(self, model: Model, *, context: int | None, prefix_cache_bytes: int | None, wire_memory: bool) -> None:
         self._owner = Owner.of_mlx()
         self._owner.engines.add(self)
-        spare = max(0, usable_memory() - mx.get_active_memory())
-        prefix_bytes = int(spare * _PREFIX_SHARE) if prefix_cache_bytes is None else prefix_cache_bytes
-        cache_bytes = max(int(spare * _CACHE_SHARE), prefix_bytes)
-        scheduler = Scheduler(model, cache_bytes=cache_bytes, prefix_cache_bytes=prefix_bytes)
-        self._loaded: tuple[Model, Scheduler] | None = model, scheduler
-        self._holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self._loaded: tuple[Model, Scheduler] | None = model, Scheduler(model, PrefixCache(prefix_cache_bytes))
+        self._wanted_context = min(context or model.max_context, model.max_context)
+        if context and context > model.max_context:
+            notice(f"The context is {model.max_context:,} tokens, not {context:,}, since {model.name} holds no more.")
         self._wired = WiredMemory(enabled=wire_memory)
         self._costs_saved = time.monotonic()
+        self.weight_bytes = model.nbytes
+        memory.add_tenant(self)
         prepare(model.backend.name)
 
     # From any thread
 
     @property
     def model(self) -> Model:
-        return self._open()[0]
+        return self._require_loaded()[0]
 
     @property
     def scheduler(self) -> Scheduler:
-        return self._open()[1]
+        return self._require_loaded()[1]
 
     @property
     def closed(self) -> bool:
@@ -90,97 +81,91 @@ class Engine:
             self._owner.engines.add(self)
 
     def check_usable(self) -> None:
-        self._open()
+        self._require_loaded()
         self.check_thread()
 
-    def submit(self, ticket: Ticket) -> Job:
+    def submit(self, output: OutputQueue) -> Job:
         self._require_stepper()
-        self.scheduler.submit(ticket)
+        self.scheduler.submit(output)
         self._owner.wake.set()
-        return Job(ticket, self._step_if_owner)
+        return Job(output, self._step_if_owner)
+
+    def evict_prefix(self) -> bool:
+        return (loaded := self._loaded) is not None and loaded[1].prefixes.evict()
+
+    def evict_idle(self) -> bool:
+        return self.on_own_thread and not self.closed and self.scheduler.evict_idle()
 
     # From the owner's thread
 
     @uninterrupted()
-    def step(self, held: Sequence[SequenceState] = ()) -> Results:
-        """One round, for the submitted requests and for the sequences given."""
+    def step(self, *, more_to_come: bool = False) -> None:
         self.check_thread()
         self._wired.hold()
-        results = self.scheduler.step(held)
-        if all(state.finished for state in held):
-            self.rest()
-        return results
+        self.scheduler.step()
+        if not more_to_come:
+            self.release_idle_resources()
 
-    @uninterrupted()
-    def settle(self) -> None:
-        self.check_thread()
-        self.scheduler.decoder.settle()
-
-    def rest(self) -> None:
-        """A reply has ended. If no other is running, let go of what only work needs."""
+    def release_idle_resources(self) -> None:
+        """Call when a reply has ended. Unless a job is left, unwire the memory and save the pacer's costs."""
         if self.closed or self.busy:
             return
         self._wired.release()
         if time.monotonic() > self._costs_saved + _SAVE_COSTS_EVERY:
-            self.scheduler.decoder.pacer.save()
+            self.scheduler.pacer.save()
             self._costs_saved = time.monotonic()
-
-    def new_state(self, request: Request) -> SequenceState:
-        self.check_thread()
-        return SequenceState(self.model, self.scheduler.drafters, request)
-
-    def hold(self, holder: Holder, state: SequenceState) -> None:
-        if len(self._holders) >= limits.LIVE_SEQUENCES:
-            gc.collect()
-        if len(self._holders) >= limits.LIVE_SEQUENCES:
-            raise UsageError(f"A session holds at most {limits.LIVE_SEQUENCES} sequences and chats. Close one first.")
-        self._holders.add(holder)
-        self.scheduler.sources.add(state)
-
-    @uninterrupted()
-    def release(self, holder: Holder, state: SequenceState, *, keep: bool) -> None:
-        """With `keep`, what the sequence computed goes to the prefix cache."""
-        self.settle()
-        self._holders.discard(holder)
-        self.scheduler.sources.discard(state)
-        if keep:
-            self.scheduler.retire(state)
 
     def set_draft(self, draft: DraftChoice, bits: int | None, progress: Report) -> None:
         self.check_thread()
-        for holder in self._holders:
-            holder.require_idle("change drafters")
+        if any(sequence.proposal for sequence in self.scheduler.sequences):
+            raise UsageError("Cannot change drafters while a proposal is pending. Accept it first.")
         with mlx_random_kept():
             drafters = load_drafters(draft, self.model, bits, progress)
         if self.scheduler.drafters:
-            self.scheduler.decoder.pacer.save()
+            self.scheduler.pacer.save()
         self.scheduler.use(drafters)
+        self.weight_bytes = self.model.nbytes + sum(drafter.nbytes for drafter in drafters.values())
         _free_memory()
+        self._set_budget()
 
     def cancel_jobs(self) -> None:
         if not self.closed:
-            self.scheduler.cancel_all()
-            self.drop_cancelled_jobs()
+            self.scheduler.cancel_jobs()
+            self.release_idle_resources()
 
     @uninterrupted()
     def drop_cancelled_jobs(self) -> None:
         if not self.closed:
             self.scheduler.drop_cancelled()
-            self.rest()
+            self.release_idle_resources()
 
     def close(self) -> None:
         if self.closed:
             return
         self.check_thread()
         self.scheduler.close()
-        for holder in list(self._holders):
-            holder.close()
-        self.scheduler.decoder.pacer.save()
-        self._loaded = None
+        self.scheduler.pacer.save()
+        self._loaded, self.weight_bytes = None, 0
         _free_memory()
         self._wired.release()
 
-    def _open(self) -> tuple[Model, Scheduler]:
+    def _set_budget(self) -> None:
+        """Set the memory budget, and the longest context that fits in it beside all the weights."""
+        model, scheduler = self._require_loaded()
+        usable, weights = usable_memory(), memory.weight_bytes()
+        scheduler.budget_bytes = max(usable, weights + int(_LEAST_CACHE_SHARE * usable))
+        room, price = _CONTEXT_SHARE * (scheduler.budget_bytes - weights), Caches(model, scheduler.drafters).whole_bytes
+        fitting = bisect_right(range(1, self._wanted_context + 1), room, key=price)
+        longest_open = max((len(sequence.state.tokens) for sequence in scheduler.sequences), default=0)
+        before = model.context_length
+        model.context_length = min(self._wanted_context, max(fitting, _LEAST_CONTEXT, longest_open + 1))
+        if model.context_length < min(before, self._wanted_context):
+            notice(
+                f"The context is {model.context_length:,} tokens, not {self._wanted_context:,}, since no more fit in "
+                "memory. A quantized KV cache (kv_bits) holds more."
+            )
+
+    def _require_loaded(self) -> tuple[Model, Scheduler]:
         if (loaded := self._loaded) is None:
             raise UsageError("This session is closed. Load the model again.")
         return loaded

@@ -9,12 +9,21 @@ from edgespec.errors import InputError
 from edgespec.models.model import Model
 from edgespec.models.prompt import Prompt
 from edgespec.models.tokenizer import TooLongError
+from edgespec.notices import notice_once
 from edgespec.session.grammars import answer_grammar, compiled_for
 from edgespec.session.matching import CompiledGrammar
 from edgespec.session.output.parser import ReplyParser
 from edgespec.session.settings import Settings
 
 RawPrompt = str | Iterable[int]
+
+_CHARACTERS_PER_TOKEN = 8  # about twice the usual
+
+
+@dataclass(frozen=True)
+class Prediction:
+    text: str | None = None
+    tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,8 @@ class Request:
     id: str | int | None = None  # the caller's
     begun: int = 0  # how many tokens at the end of the prompt are the start of this same reply
     waypoints: tuple[int, ...] = ()  # lengths at which a later prompt is likely to part from this one
+    scope: str = ""  # requests share cached prefixes only within a scope
+    prediction: Prediction = Prediction()  # the settings' own, which `checked` tokenizes
 
     @property
     def tokens_before(self) -> tuple[int, ...]:
@@ -60,7 +71,7 @@ class Request:
         return compiled_for(model, grammar, marks_as_text=self.marks_as_text) if grammar else None
 
     def checked(self, model: Model) -> "Request":
-        """Refuse a request that the model cannot serve, and give it a seed if it has none."""
+        """Refuse a request that the model cannot serve, and do what can be done on the caller's thread."""
         if not self.prompt:
             raise InputError("The prompt is empty. Give some text to continue.")
         if len(self.prompt) >= model.context_length:
@@ -75,11 +86,21 @@ class Request:
         for token in (*self.settings.logit_bias, self.settings.top_p_reset or 0):
             if token >= model.width:
                 raise InputError(f"The settings name token {token}, but this model's ids end at {model.width - 1}.")
-        self.compiled_grammar(model)  # which is compiled now, on the caller's thread, and kept
-        if self.settings.seed is not None:
-            return self
-        # 32 bits, so that it is short to type and exact in any JSON reader.
-        return replace(self, settings=self.settings.replace(seed=secrets.randbits(32)))
+        self.compiled_grammar(model)  # which is kept
+        settings, prediction = self.settings, self.prediction
+        if settings.seed is None:  # 32 bits, so that it is short to type and exact in any JSON reader
+            settings = settings.replace(seed=secrets.randbits(32))
+        if prediction.text != settings.prediction:
+            prediction = Prediction(settings.prediction, _within_context(model, settings.prediction or ""))
+        return replace(self, settings=settings, prediction=prediction)
+
+
+def _within_context(model: Model, prediction: str) -> tuple[int, ...]:
+    most_characters = _CHARACTERS_PER_TOKEN * model.context_length
+    tokens = model.tokenizer.encode(prediction[:most_characters])
+    if len(prediction) > most_characters or len(tokens) > model.context_length:
+        notice_once("A prediction is longer than the context, so only its start is used.")
+    return tuple(tokens[: model.context_length])
 
 
 def raw_request(model: Model, prompt: RawPrompt, settings: Settings) -> Request:

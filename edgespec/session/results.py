@@ -157,11 +157,14 @@ class Comparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Activity:
-    """The submitted requests of a session, at one moment."""
+    """The submitted requests of a session and the memory of its process, at one moment."""
 
     running: int
     waiting: int
+    paused: int
     prefix_cache_bytes: int
+    used_bytes: int
+    budget_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)

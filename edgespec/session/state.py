@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from edgespec import limits
 from edgespec.drafters.protocol import Context, Drafter
 from edgespec.models.model import Model
 from edgespec.models.prompt import shared_length
@@ -20,6 +21,7 @@ from edgespec.session.results import Chunk, Logprobs, Reply, Stats
 from edgespec.session.sampler import Sampler
 from edgespec.session.settings import Settings
 
+_ROWS_AHEAD = 2 * (limits.DRAFT_TOKENS + 1)  # of this round, and of the next, which a GPU begins early
 _MARK_EVERY = 1024  # rows of a prompt, for those that part where nobody foresaw
 
 
@@ -33,6 +35,8 @@ class SequenceState:
         self.caches = Caches(model, drafters)
         self._round_start: Mark | None = None  # where the latest committed round began
         self._round_is_latest_pass = False
+        # With pinned chunks, prefill rounds otherwise than decoding. So these rows are rebuilt as they were decoded.
+        self._decoded: tuple[range, ...] = ()
         self._open(request, requested)
 
     @property
@@ -62,9 +66,26 @@ class SequenceState:
         """How many rows are still to be prefilled."""
         return max(0, len(self.tokens) - 1 - self.caches.length)  # a pass in flight puts the cache ahead
 
+    @property
+    def bytes_needed(self) -> int:
+        """The most that its caches must still allocate, for the whole prompt and the coming round."""
+        needed = self.caches.bytes_for(len(self.tokens) + min(self.writer.budget, _ROWS_AHEAD))
+        return needed + self.caches.target.mark_bytes if self.to_prefill else needed
+
+    @property
+    def may_adopt(self) -> bool:
+        """Whether prefilled rows of another sequence would be the very ones that it lacks."""
+        return not self._decoded or self._decoded[-1].stop <= self.caches.length
+
     def context(self, drafter: str) -> Context:
+        request, caches = self.request, self.caches
         return Context(
-            self.tokens, self.caches.features[drafter], self.caches.target, self.request.prompt, self._prediction
+            self.tokens,
+            caches.features[drafter],
+            caches.target,
+            request.prompt,
+            request.prediction.tokens,
+            request.scope,
         )
 
     def chunk(self, parsed: Parsed | None = None) -> Chunk:
@@ -93,10 +114,16 @@ class SequenceState:
 
     def adopt(self, caches: Caches) -> None:
         """Take caches that hold more of the prompt than its own do."""
-        gained, self.caches, self._round_start = caches.length - self.caches.length, caches, None
+        gained, self.caches = caches.length - self.caches.length, caches
+        self._round_start, self._decoded = None, ()
         if self.model.pinned_chunks:  # they end where one of its own chunks would, which may be at a picture
             caches.aligned = caches.length
         self._found_cached(gained)
+
+    def drop_caches(self) -> None:
+        """Free its memory. Prefill then rebuilds the caches from its tokens."""
+        self.caches, self._round_start = Caches(self.model, self.caches.drafters), None
+        self.recorder.add_cached(-self.recorder.stats.cached_tokens)
 
     def add_waypoint(self, length: int) -> None:
         """Ask for a mark at this length, if the cache needs one to return there."""
@@ -110,13 +137,17 @@ class SequenceState:
         """Where the next chunk of the prompt ends, given up to `most` rows."""
         start = self.caches.length
         end = self._pinned_end(start) if self.model.pinned_chunks else start + most
+        if rows := next((rows for rows in self._decoded if start < rows.stop), None):
+            end = min(end, rows.stop, start + limits.DRAFT_TOKENS) if start in rows else min(end, rows.start)
         end = min(end, len(self.tokens) - 1, *(length for length in self._waypoints if length > start))
         return self.request.prompt.chunk_end(start, end)
 
     def prompt_rows(self, end: int) -> Rows:
         start = self.caches.length
         rows = self.rows(mx.array(self.tokens[start:end]), scored=0)
-        return replace(rows, embeddings=self.request.prompt.embeddings(start, end), prefill=True)
+        return replace(
+            rows, embeddings=self.request.prompt.embeddings(start, end), prefill=not self._was_decoded(start)
+        )
 
     def rows(self, tokens: mx.array, *, scored: int) -> Rows:
         start = self.caches.length
@@ -131,6 +162,7 @@ class SequenceState:
     def commit_prompt_rows(self, mark: Mark, features: mx.array | None) -> None:
         self._round_start = None
         pinned = self.model.pinned_chunks and self.caches.length == self._pinned_end(mark.length)
+        pinned = pinned and not self._was_decoded(mark.length)
         self.caches.prefilled(mark.length, pinned=pinned, mark=self.caches.length in self._waypoints)
         if features is not None:
             self.caches.store_features(mark.length, features)
@@ -144,6 +176,9 @@ class SequenceState:
     def commit_rows(self, mark: Mark, passed: int, kept: int, features: mx.array | None) -> None:
         """End a round that began at `mark` and ran `passed` rows, of which one for each appended token is kept."""
         self._round_start, self._round_is_latest_pass = mark, True
+        if self.model.pinned_chunks:
+            *earlier, last = self._decoded if self._was_decoded(mark.length - 1) else (*self._decoded, None)
+            self._decoded = (*earlier, range(last.start if last else mark.length, mark.length + kept))
         if kept < passed:
             self._keep_rows(mark, kept)
         if features is not None:
@@ -163,7 +198,7 @@ class SequenceState:
         """Go on under other settings, which may end the reply sooner."""
         request = replace(self.request, settings=settings).checked(self.model)
         writer = self.writer.up_to(len(self.writer.tokens), request)
-        self.sampler, self._prediction = Sampler(self.model, request), self._predicted(request)
+        self.sampler = Sampler(self.model, request)
         self.sampler.advance(writer.tokens)
         self._shorten_to(writer)
         self._go_back(len(self.tokens) - 1, len(self.tokens))
@@ -186,8 +221,7 @@ class SequenceState:
     def _open(self, request: Request, requested: float | None = None) -> None:
         model = self.model
         request = request.checked(model)
-        parts = ReplyWriter(model, request), Sampler(model, request), self._predicted(request)
-        self.writer, self.sampler, self._prediction = parts
+        self.writer, self.sampler = ReplyWriter(model, request), Sampler(model, request)
         self.tokens = list(request.prompt.tokens)
         self.recorder = StatsRecorder(opening_stats(model, request), requested)
         self._waypoints: set[int] = set()
@@ -198,9 +232,8 @@ class SequenceState:
         step = self.model.prompt_step
         return self.request.prompt.chunk_end(start, start - start % step + step)
 
-    def _predicted(self, request: Request) -> tuple[int, ...]:
-        text = request.settings.prediction
-        return tuple(self.model.tokenizer.encode(text)) if text else ()
+    def _was_decoded(self, row: int) -> bool:
+        return any(row in rows for rows in self._decoded)
 
     def _found_cached(self, rows: int) -> None:
         self.recorder.add_cached(rows)
@@ -213,6 +246,7 @@ class SequenceState:
         del self.tokens[len(self.request.prompt) + len(writer.tokens) :]
 
     def _go_back(self, rows: int, tokens: int) -> None:
+        self._decoded = tuple(range(each.start, min(each.stop, rows)) for each in self._decoded if each.start < rows)
         if self.caches.length > rows:
             start, self._round_start = self._round_start, None
             if start and start.length <= rows and not self.model.trimmable:

@@ -19,6 +19,10 @@ class Features:
     def nbytes(self) -> int:
         return sum(block.nbytes for block in self._blocks)
 
+    def rows_to_come(self, end: int, block: int) -> int:
+        """The most rows that it gains up to the position `end`, from blocks of up to `block` rows."""
+        return max(0, min(end - self.start, self.window + block) - (self.end - self.start))
+
     def write(self, position: int, rows: mx.array) -> None:
         """Store [n, width] rows from `position` on, in place of any that were there or later."""
         self.rewind(position)

@@ -1,1 +1,1 @@
-"""Sequences that a caller keeps between replies and advances itself, and what is built on them."""
+"""Handles on the sequences that a caller keeps between replies, and what is built on them."""

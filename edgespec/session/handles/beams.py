@@ -11,7 +11,7 @@ from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.request import Request
 from edgespec.session.results import Beam
 
-_MOST_BEAMS = limits.LIVE_SEQUENCES // 2  # a step holds the old beams and the new
+_MOST_BEAMS = limits.LIVE_SEQUENCES // 2
 _UNFILTERED = {"temperature": 1.0, "top_k": None, "top_p": None, "min_p": None, "top_p_decay": 1.0}
 
 
@@ -29,13 +29,12 @@ def beam_search(engine: Engine, request: Request, width: int) -> list[Beam]:
     live = {root: 0.0}  # each with the sum of its log-probabilities
     done: list[Beam] = []
     try:
-        root.prefill()
         while live and len(done) < width:
             before = {parent: parent.state.writer.fork() for parent in live}
             candidates = [
-                (total + logprob, token, parent)
-                for (parent, total), (chunk,) in zip(live.items(), advance(list(live)), strict=True)
-                for token, logprob in (chunk.logprobs.top if chunk.logprobs else ())
+                (live[parent] + logprob, token, parent)
+                for parent, top in _next_tokens(list(live)).items()
+                for token, logprob in top
             ]
             ended: list[Beam] = []
             parents, live = live, _best(sorted(candidates, key=lambda each: -each[0]), before, width, ended)
@@ -52,6 +51,16 @@ def beam_search(engine: Engine, request: Request, width: int) -> list[Beam]:
     if mismatches and not done:
         raise mismatches[0]
     return sorted(done, key=lambda beam: -beam.score)[:width]
+
+
+def _next_tokens(beams: list[SequenceHandle]) -> dict[SequenceHandle, tuple[tuple[int, float], ...]]:
+    """Each beam's likeliest tokens. A beam may need several steps, to prefill or to wait for memory."""
+    tops: dict[SequenceHandle, tuple[tuple[int, float], ...]] = {}
+    while behind := [beam for beam in beams if beam not in tops]:
+        for beam, chunks in zip(behind, advance(behind), strict=True):
+            if chunks and chunks[0].logprobs:
+                tops[beam] = chunks[0].logprobs.top
+    return {beam: tops[beam] for beam in beams}
 
 
 def _best(

@@ -7,15 +7,13 @@ from threading import Event
 
 import mlx.core as mx
 
-from edgespec.interrupts import uninterrupted
 from edgespec.mlx_kernels import sample
+from edgespec.models.model import Model
 from edgespec.models.prompt import shared_length
 from edgespec.session.handles.handle import SequenceHandle
 from edgespec.session.request import Request
 from edgespec.session.results import Comparison, Reply
-from edgespec.session.round.drafting import EMPTY
-from edgespec.session.round.verifying import run_target, score, undo
-from edgespec.session.state import SequenceState
+from edgespec.session.round.verifying import Scores
 
 _WIDEST_GAP = 1024.0  # logits
 _HALVINGS = 26
@@ -30,26 +28,20 @@ def compare(sequence: SequenceHandle, request: Request, drafted: Reply, cancel: 
     if same == min(len(drafted.tokens), len(plain.tokens)):
         return Comparison(drafted=drafted, plain=plain)
     sequence.require_idle("compare").cut(same)
-    sequence.prefill()
-    gap = _gap(sequence.require_idle("compare"), plain.tokens[same], drafted.tokens[same])
+    gap = _gap(sequence.state.model, sequence.propose([]).scores, plain.tokens[same], drafted.tokens[same])
     return Comparison(drafted=drafted, plain=plain, first_difference=same, logit_gap=gap)
 
 
-@uninterrupted()
-def _gap(state: SequenceState, chosen: int, other: int) -> float:
+def _gap(model: Model, scores: Scores, chosen: int, other: int) -> float:
     """How far two logits must move towards each other for `other` to be drawn in place of `chosen`.
 
     The sampler itself is asked, since the noise counts, and so does a token that crosses the edge of a filter.
     """
-    verify_pass = run_target([state], [EMPTY])
-    scores = score(verify_pass)
-    mx.eval(scores.adjusted)
-    undo(verify_pass)
     columns = mx.arange(scores.adjusted.shape[1])
     towards = (columns == other) * 0.5 - (columns == chosen) * 0.5
 
     def draws_other(gap: float) -> bool:
-        logits, model = scores.adjusted.astype(mx.float32) + gap * towards, state.model
+        logits = scores.adjusted.astype(mx.float32) + gap * towards
         drawn = sample(
             logits, scores.settings, vocabulary=model.vocabulary, top_p=scores.top_p, backend=model.backend.name
         )

@@ -1,5 +1,6 @@
-"""A sequence that a caller keeps from one reply to the next, and whose rounds run when that caller asks."""
+"""A caller's hold on a sequence that the scheduler keeps, idle, from one reply to the next."""
 
+import time
 import weakref
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
@@ -9,11 +10,12 @@ from edgespec.errors import UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.pictures import Picture
 from edgespec.session.engine import Engine
-from edgespec.session.handles.proposal import Proposal
 from edgespec.session.request import Request
 from edgespec.session.results import Chunk
 from edgespec.session.saving.sequence_file import load_state
 from edgespec.session.saving.state_file import StateFile
+from edgespec.session.scheduling.proposal import Proposal
+from edgespec.session.scheduling.scheduler import ScheduledSequence
 from edgespec.session.state import SequenceState
 
 Stream = Generator[Chunk, None, None]
@@ -24,66 +26,59 @@ class SequenceHandle:
 
     def __init__(self, engine: Engine, state: SequenceState) -> None:
         self.engine = engine
-        self.proposal: Proposal | None = None
-        self._state: SequenceState | None = state
+        self._scheduled: ScheduledSequence | None = engine.scheduler.add(state, self)
         self._stream: weakref.ref[Stream] | None = None
-        engine.hold(self, state)
 
     @classmethod
     def start(cls, engine: Engine, request: Request) -> "SequenceHandle":
-        return cls(engine, engine.new_state(request))
+        engine.check_thread()
+        return cls(engine, SequenceState(engine.model, engine.scheduler.drafters, request))
 
     @property
     def closed(self) -> bool:
-        return self._state is None
+        return self._scheduled is None
+
+    @property
+    def scheduled(self) -> ScheduledSequence:
+        if self._scheduled is None:
+            raise UsageError("This sequence, or its session, is closed.")
+        return self._scheduled
 
     @property
     def state(self) -> SequenceState:
-        if self._state is None:
-            raise UsageError("This sequence, or its session, is closed.")
-        return self._state
+        """For reading its tokens and its reply. To touch its caches, use `require_idle`."""
+        return self.scheduled.state
 
-    def usable(self, action: str) -> SequenceState:
+    def require_no_proposal(self, action: str) -> ScheduledSequence:
         self.engine.check_thread()
-        if self.proposal:
+        if self.scheduled.proposal:
             raise UsageError(f"Cannot {action} while a proposal is pending. Accept it first.")
-        return self.state
+        return self.scheduled
 
+    @uninterrupted()
     def require_idle(self, action: str) -> SequenceState:
-        """The state, with no pass in flight."""
-        state = self.usable(action)
-        self.engine.settle()
-        return state
-
-    def taken(self, action: str) -> SequenceState:
-        """The state, with no stream open on it either."""
-        self.end_stream()
-        return self.require_idle(action)
+        scheduled = self.require_no_proposal(action)
+        return self.engine.scheduler.checkout(scheduled)
 
     @uninterrupted()
     def begin(self, request: Request) -> None:
-        self.taken("begin a new reply").begin(request)
+        self.end_stream()
+        self.require_idle("begin a new reply").begin(request)
+        self.scheduled.admitted, self.scheduled.preempted = time.perf_counter(), False
 
     def fork(self) -> "SequenceHandle":
         return SequenceHandle(self.engine, self.require_idle("fork").fork())
 
-    def prefill(self) -> None:
-        while self.state.to_prefill:
-            advance([self], prefill_only=True)
-
-    def open_proposal(self, tokens: Sequence[int] | None) -> Proposal:
-        state = self.require_idle("propose")
-        self.proposal = Proposal(self.engine.scheduler.decoder, state, tokens)
-        self.engine.scheduler.sources.discard(state)  # its caches hold rows that may not stand
-        return self.proposal
-
-    def close_proposal(self) -> None:
-        self.proposal = None
-        self.engine.scheduler.sources.add(self.state)
+    def propose(self, tokens: Sequence[int] | None) -> Proposal:
+        while not advance([self], prefill_only=True)[0] or self.state.to_prefill:
+            pass
+        with uninterrupted():
+            return self.engine.scheduler.propose(self.scheduled, tokens)
 
     def stream(self, cancel: Event | None = None) -> Stream:
         """Decode to the end. Closing the stream cancels the reply at the last token that it yielded."""
-        self.taken("stream")
+        self.end_stream()
+        self.require_no_proposal("stream")
         return self.open_stream(self._chunks(cancel or Event()))
 
     def open_stream(self, stream: Stream) -> Stream:
@@ -97,12 +92,13 @@ class SequenceHandle:
         if stream := self._stream and self._stream():
             stream.close()
 
+    @uninterrupted()
     def close(self, *, keep: bool = True) -> None:
         """With `keep`, what it computed goes to the prefix cache."""
-        if self._state is not None:
+        if self._scheduled is not None:
             self.end_stream()
-            self.engine.release(self, self._state, keep=keep and not self.proposal)
-            self._state = self.proposal = None
+            self.engine.scheduler.finish(self._scheduled, keep=keep)
+            self._scheduled = None
 
     def _chunks(self, cancel: Event) -> Stream:
         delivered, waiting = len(self.state.writer.tokens), deque[Chunk]()
@@ -113,7 +109,7 @@ class SequenceHandle:
                 if cancel.is_set():
                     waiting = deque([self._cancel(delivered)])
                 elif not waiting:
-                    waiting += advance([self])[0]
+                    waiting += advance([self])[0] or [self.state.chunk()]
                 chunk = waiting.popleft()
                 delivered += chunk.token is not None
                 yield chunk
@@ -124,37 +120,37 @@ class SequenceHandle:
             raise
         finally:
             if self.engine.on_own_thread:
-                self.engine.rest()
+                self.engine.release_idle_resources()
 
     @uninterrupted()
     def _cancel(self, delivered: int) -> Chunk:
-        self.engine.settle()
-        self.state.cut(delivered)
+        self.require_idle("cancel").cut(delivered)
         return self.state.cancel()
 
 
 def restore(engine: Engine, file: StateFile, pictures: Mapping[str, Picture] | None = None) -> SequenceHandle | None:
     """The sequence in a state file, or None if its ids are of no use to this model."""
     engine.check_thread()
-    state = load_state(file, engine.model, engine.scheduler.drafters, pictures or {})
+    scheduler = engine.scheduler
+    state = load_state(file, engine.model, scheduler.drafters, pictures or {}, scheduler.budget_bytes)
     if state is None:
         return None
-    engine.scheduler.prefixes.discard_covered(state)  # as when a chat that was closed is opened again
+    scheduler.prefixes.discard_covered(state)  # as when a chat that was closed is opened again
     return SequenceHandle(engine, state)
 
 
 @uninterrupted()
-def advance(sequences: Sequence[SequenceHandle], *, prefill_only: bool = False) -> list[list[Chunk]]:
-    """One round for sequences of one engine. If it fails for any of them, none has gained a token."""
-    engine, states = sequences[0].engine, [sequence.usable("advance") for sequence in sequences]
-    counts = [len(state.writer.tokens) for state in states]
-    results = engine.step(states)
-    errors = [result for result in results.values() if isinstance(result, Exception)]
-    if errors or prefill_only:  # a prompt that was found whole in the prefix cache goes on to decode
-        engine.settle()
-        for state, count in zip(states, counts, strict=True):
-            if len(state.writer.tokens) > count:
-                state.cut(count)
-    if errors:
+def advance(handles: Sequence[SequenceHandle], *, prefill_only: bool = False) -> list[list[Chunk]]:
+    """One step of their engine. A sequence that must wait gives no chunk. If any fails, none has gained a token."""
+    engine, sequences = handles[0].engine, [handle.require_no_proposal("advance") for handle in handles]
+    counts = [len(sequence.state.writer.tokens) for sequence in sequences]
+    for sequence in sequences:
+        engine.scheduler.wake(sequence, prefill_only=prefill_only)
+    engine.step(more_to_come=True)
+    if errors := [sequence.output.end for sequence in sequences if isinstance(sequence.output.end, Exception)]:
+        for sequence, count in zip(sequences, counts, strict=True):
+            engine.scheduler.checkout(sequence).cut(count)
         raise errors[0]
-    return [result for result in results.values() if not isinstance(result, Exception)]
+    if all(sequence.state.finished for sequence in sequences):
+        engine.release_idle_resources()
+    return [list(iter(sequence.output.take, None)) for sequence in sequences]

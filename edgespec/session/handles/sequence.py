@@ -13,10 +13,10 @@ from edgespec.interrupts import uninterrupted
 from edgespec.models.protocols import Mark
 from edgespec.session.engine import Engine
 from edgespec.session.handles.handle import SequenceHandle, Stream, advance
-from edgespec.session.handles.proposal import Proposal
 from edgespec.session.request import RawPrompt, Request, raw_request, token_ids
 from edgespec.session.results import Chunk, Reply
 from edgespec.session.saving.sequence_file import save_state
+from edgespec.session.scheduling.proposal import Proposal
 from edgespec.session.settings import Settings
 
 
@@ -30,31 +30,31 @@ class Checkpoint:
 class Sequence:
     """Made by `Session.sequence`. docs/python.md describes its members."""
 
-    def __init__(self, held: SequenceHandle) -> None:
+    def __init__(self, handle: SequenceHandle) -> None:
         self.paused = False
-        self._held = held
+        self._handle = handle
         self._checkpoints: weakref.WeakKeyDictionary[Checkpoint, Mark] = weakref.WeakKeyDictionary()
 
     @property
     def tokens(self) -> list[int]:
-        return list(self._held.state.tokens)
+        return list(self._handle.state.tokens)
 
     @property
     def settings(self) -> Settings:
-        return self._held.state.settings
+        return self._handle.state.settings
 
     @property
     def finished(self) -> bool:
-        return self._held.state.finished
+        return self._handle.state.finished
 
     @property
     def reply(self) -> Reply:
-        return self._held.state.reply
+        return self._handle.state.reply
 
     def stream(self, *, cancel: Event | None = None) -> Stream:
         """Decode to the end. Closing the stream cancels the reply at the last token that it yielded."""
         self._end_stream()
-        return self._held.stream(cancel)
+        return self._handle.stream(cancel)
 
     def run(self, *, cancel: Event | None = None) -> Reply:
         deque(self.stream(cancel=cancel), maxlen=0)
@@ -62,19 +62,19 @@ class Sequence:
 
     def restart(self, prompt: RawPrompt, **settings: Any) -> None:
         """Begin a new reply, reading only what differs from the ids in the cache."""
-        self._begin(raw_request(self._held.state.model, prompt, Settings().replace(**settings)))
+        self._begin(raw_request(self._handle.state.model, prompt, Settings().replace(**settings)))
 
     def continue_reply(self, *, cancel: Event | None = None, **settings: Any) -> Stream:
         """Stream more of a reply, as if it had never ended. Its chunks and `reply` hold only the new part."""
-        state = self._held.taken("continue")
-        request, tokens = state.request, state.writer.tokens
+        self._end_stream()
+        request, tokens = self._handle.state.request, self._handle.state.writer.tokens
         longer = replace(request, prompt=request.prompt.extended(tokens), begun=request.begun + len(tokens))
         self._begin(replace(longer, settings=self.settings.replace(**settings)))
         return self.stream(cancel=cancel)
 
     def checkpoint(self) -> Checkpoint:
         self._forget_lost_checkpoints()
-        state = self._held.require_idle("take a checkpoint")
+        state = self._handle.require_idle("take a checkpoint")
         checkpoint = Checkpoint(len(state.tokens))
         self._checkpoints[checkpoint] = state.caches.target.mark()
         return checkpoint
@@ -85,14 +85,14 @@ class Sequence:
         if checkpoint not in self._checkpoints:
             raise UsageError("This checkpoint is another sequence's, or the sequence has since gone back past it.")
         self._end_stream()
-        if self._held.proposal:
-            self._held.proposal.withdraw()
-            self._held.close_proposal()
+        if proposal := self._handle.scheduled.proposal:
+            self._handle.scheduled.proposal = None
+            proposal.withdraw()
         if checkpoint not in self._checkpoints:
             raise UsageError("This checkpoint lay past the last token of a stream that was left unfinished.")
         mark, state = (
             self._checkpoints.pop(checkpoint),
-            self._held.require_idle("restore"),
+            self._handle.require_idle("restore"),
         )  # for good, if the rest fails
         state.cut(checkpoint.length - len(state.request.prompt), mark)
         self._forget_lost_checkpoints()
@@ -100,38 +100,36 @@ class Sequence:
 
     def fork(self, **settings: Any) -> "Sequence":
         """An independent copy. It keeps the seed, and so gives the same tokens, unless a setting is changed."""
-        state = self._held.require_idle("fork").fork()
+        state = self._handle.require_idle("fork").fork()
         if settings or state.writer.finish_reason == "cancelled":
             state.change_settings(self.settings.replace(**settings))
-        return Sequence(SequenceHandle(self._held.engine, state))
+        return Sequence(SequenceHandle(self._handle.engine, state))
 
     def propose(self, tokens: Iterable[int] | None = None) -> list[int]:
         """Begin a round with the drafter's draft, or with `tokens`. Returns the draft, less what cannot be emitted."""
         self._end_stream()
-        if self._held.require_idle("propose").finished:
+        if self._handle.require_no_proposal("propose").state.finished:
             raise UsageError("This sequence has finished. Restore a checkpoint, or restart it.")
         given = None if tokens is None else token_ids(tokens, "A draft must be token ids")
-        self._held.prefill()
-        with uninterrupted():
-            return list(self._held.open_proposal(given).tokens)
+        return list(self._handle.propose(given).tokens)
 
-    @uninterrupted()
     def verify(self) -> int:
         """How many tokens of the pending proposal the target agrees with. Nothing is committed."""
-        return self._pending().verify()
+        return self._pending().verdict().accepted
 
     @uninterrupted()
     def accept(self, count: int | None = None) -> list[Chunk]:
         """Commit the agreed tokens, or the first `count` of them, and the target's next token."""
-        chunks = self._pending().accept(count)
-        self._held.close_proposal()
-        return chunks
+        proposal = self._pending()
+        verdict = proposal.verdict(count)
+        self._handle.scheduled.proposal = None
+        return proposal.accept(verdict)
 
     def save(self, path: str | os.PathLike[str], *, caches: bool = True) -> None:
-        save_state(path, {"kind": "sequence"}, self._held.require_idle("save"), caches=caches)
+        save_state(path, {"kind": "sequence"}, self._handle.require_idle("save"), caches=caches)
 
     def close(self) -> None:
-        self._held.close()
+        self._handle.close()
         self._checkpoints.clear()
 
     def __enter__(self) -> Self:
@@ -141,37 +139,35 @@ class Sequence:
         self.close()
 
     def _pending(self) -> Proposal:
-        self._held.engine.check_thread()
-        if self._held.proposal is None:
-            self._held.usable("go on")  # a closed sequence says so
+        self._handle.engine.check_thread()
+        if (proposal := self._handle.scheduled.proposal) is None:
             raise UsageError("No proposal is pending. Call propose first.")
-        return self._held.proposal
+        return proposal
 
     @uninterrupted()
     def _begin(self, request: Request) -> None:
-        self._held.begin(request)
+        self._handle.begin(request)
         self._checkpoints.clear()
 
     def _end_stream(self) -> None:
-        self._held.end_stream()
+        self._handle.end_stream()
         self._forget_lost_checkpoints()
 
     def _forget_lost_checkpoints(self) -> None:
         """A stream that is cancelled goes back to the last token that it yielded."""
-        for lost in [
-            checkpoint for checkpoint in self._checkpoints if checkpoint.length > len(self._held.state.tokens)
-        ]:
-            del self._checkpoints[lost]
+        for checkpoint in list(self._checkpoints):
+            if checkpoint.length > len(self._handle.state.tokens):
+                del self._checkpoints[checkpoint]
 
 
 def advance_sequences(engine: Engine, sequences: Iterable[Sequence]) -> list[list[Chunk]]:
     """`Session.advance`."""
     given = list(sequences)
-    if len(set(given)) < len(given) or any(sequence._held.engine is not engine for sequence in given):
+    if len(set(given)) < len(given) or any(sequence._handle.engine is not engine for sequence in given):
         raise UsageError("A round takes sequences of this session, each of them once.")
     for sequence in given:
         sequence._end_stream()
     active = [sequence for sequence in given if not sequence.finished and not sequence.paused]
-    rounds = advance([sequence._held for sequence in active]) if active else []
-    chunks = dict(zip(active, rounds, strict=True))
+    rounds = advance([sequence._handle for sequence in active]) if active else []
+    chunks = {each: own or [each._handle.state.chunk()] for each, own in zip(active, rounds, strict=True)}
     return [chunks.get(sequence, []) for sequence in given]

@@ -37,7 +37,10 @@ class StatsRecorder:
         self._priced, self._plain_seconds = 0, 0.0  # tokens whose time with no draft is known, and that time
 
     def add_cached(self, rows: int) -> None:
-        self.stats = replace(self.stats, cached_tokens=min(self.stats.cached_tokens + rows, self.stats.prompt_tokens))
+        """After the first round, the figure stands, however often the caches are dropped and rebuilt."""
+        if not self._rounds:
+            cached = min(self.stats.cached_tokens + rows, self.stats.prompt_tokens)
+            self.stats = replace(self.stats, cached_tokens=cached)
 
     def add_resumed(self, tokens: int) -> None:
         self.stats = replace(self.stats, generated_tokens=self.stats.generated_tokens + tokens)
@@ -74,7 +77,7 @@ class StatsRecorder:
         return fork
 
     def up_to(self, count: int) -> "StatsRecorder":
-        """A recorder of the reply's first `count` tokens."""
+        """The figures of the reply's first `count` tokens."""
         if count == self.stats.generated_tokens:
             return self.fork()
         recorder = copy.copy(self)

@@ -11,7 +11,7 @@ from itertools import accumulate
 import mlx.core as mx
 
 from edgespec.mlx_kernels import Claim, RowSettings, Verdict, Verdicts, logprobs, probes_for, sample, verify
-from edgespec.models.protocols import Mark, Rows
+from edgespec.models.protocols import Cache, Mark, Rows
 from edgespec.session.results import Logprobs
 from edgespec.session.round.drafting import Draft
 from edgespec.session.state import SequenceState
@@ -30,6 +30,7 @@ class Part:
     """One sequence's rows in a pass."""
 
     state: SequenceState
+    cache: Cache
     mark: Mark  # where they begin
     tokens: mx.array  # the anchor and the draft, or the chunk
     rows: slice  # their place in the pass
@@ -96,13 +97,13 @@ def run_target(
     ):
         place = slice(end - rows.tokens.size, end)
         features = None if output.features is None else _rows_of(output.features, place)
-        parts.append(Part(state, mark, rows.tokens, place, features))
+        parts.append(Part(state, rows.cache, mark, rows.tokens, place, features))
     return VerifyPass(drafts, parts[: len(states)], parts[len(states) :], output.logits)
 
 
 def undo(verify_pass: VerifyPass) -> None:
     for part in (*verify_pass.decoding, *verify_pass.prefilling):
-        part.state.caches.target.restore(part.mark)
+        part.cache.restore(part.mark)
 
 
 def score(verify_pass: VerifyPass, ahead: int = 0) -> Scores:

@@ -9,6 +9,7 @@ from typing import Any
 
 from edgespec.drafters.protocol import Drafter
 from edgespec.errors import StateError
+from edgespec.models.memory import make_room
 from edgespec.models.model import Model
 from edgespec.models.protocols import Mark
 from edgespec.notices import notice
@@ -52,7 +53,7 @@ def save_state(
 
 
 def load_state(
-    file: StateFile, model: Model, drafters: Mapping[str, Drafter], pictures: Mapping[str, Picture]
+    file: StateFile, model: Model, drafters: Mapping[str, Drafter], pictures: Mapping[str, Picture], budget_bytes: int
 ) -> SequenceState | None:
     """A new state with the file's ids and as much of its caches as is sound. None if the ids are of no use here."""
     if "sequence" not in file.record:
@@ -85,8 +86,11 @@ def load_state(
     for token, its_logprobs in zip_longest(reply, logprobs):
         if not state.finished:
             state.append(token, its_logprobs)
-    if saved["tokenizer"] == model.tokenizer.identity and _load_target(file, state):
-        _load_extras(file, state)
+    if saved["tokenizer"] == model.tokenizer.identity:
+        if file.sections and not make_room(budget_bytes, lambda: state.caches.whole_bytes(len(state.tokens))):
+            _notice_rebuild("does not fit in the memory that is free")
+        elif _load_target(file, state):
+            _load_extras(file, state)
     state.recorder.add_resumed(len(state.writer.tokens))
     state.recorder.add_cached(state.caches.length)
     return state

@@ -1,4 +1,4 @@
-"""A submitted request, as the scheduler and the caller each see it. Nothing here touches MLX."""
+"""A request's output queue, and the `Job` that reads a submitted one. Nothing here touches MLX."""
 
 import asyncio
 import contextlib
@@ -12,14 +12,14 @@ from edgespec.session.request import Request
 from edgespec.session.results import Chunk, Reply
 
 
-class Ticket:
+class OutputQueue:
     """The chunks on their way from the scheduler to the caller, which may be on another thread."""
 
     def __init__(self, request: Request, *, streams: bool = True) -> None:
         """Unless it `streams`, only the end is kept."""
         self.request = request
         self.submitted = time.perf_counter()
-        self.cancelled = threading.Event()
+        self.cancelled = False
         self.end: Reply | Exception | None = None
         self._streams = streams
         self._chunks: deque[Chunk] = deque()
@@ -53,28 +53,28 @@ class Ticket:
 class Job:
     """Made by `Session.submit`. docs/python.md describes its members."""
 
-    def __init__(self, ticket: Ticket, step_if_owner: Callable[[], bool]) -> None:
-        self._ticket, self._step_if_owner = ticket, step_if_owner
+    def __init__(self, output: OutputQueue, step_if_owner: Callable[[], bool]) -> None:
+        self._output, self._step_if_owner = output, step_if_owner
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self._ticket.request.prompt)
+        return len(self._output.request.prompt)
 
     def cancel(self) -> None:
-        self._ticket.cancelled.set()
+        self._output.cancelled = True
 
     def result(self) -> Reply:
         """Wait for the end, dropping any chunks that were not read."""
         deque(self, maxlen=0)
-        assert isinstance(self._ticket.end, Reply)
-        return self._ticket.end
+        assert isinstance(self._output.end, Reply)
+        return self._output.end
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
-        while not self._ticket.is_ready():
-            if not self._step_if_owner() and not self._ticket.is_ready((delivered := threading.Event()).set):
+        while not self._output.is_ready():
+            if not self._step_if_owner() and not self._output.is_ready((delivered := threading.Event()).set):
                 delivered.wait()
         return self._take(StopIteration)
 
@@ -83,7 +83,7 @@ class Job:
 
     async def __anext__(self) -> Chunk:
         """No chunk is lost if the wait is cancelled or times out."""
-        while not self._ticket.is_ready():
+        while not self._output.is_ready():
             if self._step_if_owner():
                 await asyncio.sleep(0)
             else:
@@ -103,10 +103,10 @@ class Job:
             with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody is waiting
                 loop.call_soon_threadsafe(delivered.set)
 
-        if not self._ticket.is_ready(wake):
+        if not self._output.is_ready(wake):
             await delivered.wait()
 
     def _take(self, stop: type[Exception]) -> Chunk:
-        if chunk := self._ticket.take():
+        if chunk := self._output.take():
             return chunk
-        raise self._ticket.end if isinstance(self._ticket.end, Exception) else stop
+        raise self._output.end if isinstance(self._output.end, Exception) else stop

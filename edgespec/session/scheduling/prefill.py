@@ -15,14 +15,15 @@ def share_prefixes(
     live: Collection[SequenceState],
     queued: Container[SequenceState],
 ) -> list[SequenceState]:
-    """Give each sequence the most that is cached of its prompt, and return those that should now prefill.
+    """Give each sequence the most that is cached of its prompt, and return those that should not prefill yet.
 
-    The others are done, or wait for an earlier one that is about to prefill what they have in common. Those
-    `queued` were matched before and wait for their turn: matching all in each round can cost more than the round.
+    They wait for an earlier sequence that is about to prefill what they have in common. The `queued` ones
+    were matched before and wait for their turn: matching all in each round can cost more than the round.
     """
     prefilling: list[SequenceState] = []
+    following: list[SequenceState] = []
     for state in states:
-        if prefixes.capacity and state.to_prefill >= LEAST_GAIN and state not in queued:
+        if prefixes.capacity and state.may_adopt and state.to_prefill >= LEAST_GAIN and state not in queued:
             least = state.caches.length + LEAST_GAIN
             leader, coming = _leader(state, prefilling, least)
             matches = prefixes.matches(state, live, max(least, coming))
@@ -31,12 +32,13 @@ def share_prefixes(
                 state.adopt(prefixes.take(best))
             elif leader:
                 leader.add_waypoint(coming)
+                following.append(state)
                 continue
             if matches:  # where two prompts part, a third is likely to
                 state.add_waypoint(shareable_rows(state, max(match.shared for match in matches)))
         if state.to_prefill:
             prefilling.append(state)
-    return prefilling
+    return following
 
 
 def encode_pictures(prefilling: Sequence[SequenceState]) -> Results:
@@ -77,6 +79,6 @@ def _leader(state: SequenceState, prefilling: Sequence[SequenceState], least: in
     for other in prefilling:
         shared = min(shared_at_least(content, other.content, least), len(other.tokens) - 1)
         rows = shareable_rows(state, shared)
-        if rows >= least and rows > max(most, other.caches.length):
+        if other.request.scope == state.request.scope and rows >= least and rows > max(most, other.caches.length):
             leader, most = other, rows
     return leader, most

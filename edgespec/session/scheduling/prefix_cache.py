@@ -1,11 +1,15 @@
 """What earlier sequences computed, kept for later ones that begin alike."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
 from edgespec.drafters.protocol import Drafter
+from edgespec.errors import cause_of, is_out_of_memory
+from edgespec.models.machine import memory_shortfall
 from edgespec.models.prompt import shared_length
 from edgespec.notices import notice_once
 from edgespec.session.caches import Caches
@@ -17,6 +21,7 @@ _MOST_SNAPSHOTS = 256  # each lookup goes through them all
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
+    scope: str
     content: Sequence[int]  # as `SequenceState.content`: one item for each row of the caches, and the anchor
     caches: Caches
     nbytes: int
@@ -34,8 +39,9 @@ class Match:
 class PrefixCache:
     """Snapshots of ended sequences, least recently used first. Live sequences are matched where they lie."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity  # bytes; with 0, sequences share nothing
+    def __init__(self, capacity: int | None) -> None:
+        """With a `capacity` of 0 bytes, sequences share nothing. With None, only the memory budget bounds it."""
+        self.capacity = math.inf if capacity is None else capacity
         self._snapshots: list[Snapshot] = []
 
     @property
@@ -43,9 +49,9 @@ class PrefixCache:
         return sum(snapshot.nbytes for snapshot in self._snapshots)
 
     def matches(self, state: SequenceState, live: Iterable[SequenceState], least: int) -> list[Match]:
-        """Every source that has at least `least` items in common with a sequence."""
-        content, found = state.content, []
-        sources: list[Snapshot | SequenceState] = [*self._snapshots, *live]
+        """Every source of its scope that has at least `least` items in common with a sequence."""
+        content, scope, found = state.content, state.request.scope, []
+        sources: list[Snapshot | SequenceState] = [*self._in(scope), *(s for s in live if s.request.scope == scope)]
         for source in sources:
             if source is not state and (shared := shared_at_least(content, source.content, least)):
                 found.append(Match(source, shared, _rows_for(state, source.caches, shared)))
@@ -64,43 +70,59 @@ class PrefixCache:
         if not self.capacity or state.caches.length < LEAST_GAIN:
             return
         content = tuple(state.content[: state.caches.length + 1])
-        if state.model.trimmable and (longer := self._covering(content, state.caches)):
+        scope = state.request.scope
+        covering = (each for each in self._in(scope) if _covers(each.content, each.caches, content, state.caches))
+        if state.model.trimmable and (longer := next(covering, None)):
             self._touch(longer)
             return
         caches = state.caches.fork()
-        for older in self._covered_by(content, caches):
+        for older in self._covered_by(state):
             caches.add_marks(older.caches.marks)
         mx.eval(caches.target.arrays())
         if (nbytes := caches.nbytes) > self.capacity:
             notice_once("A sequence is larger than the whole prefix cache, so later requests cannot reuse it.")
             return
         self.discard_covered(state)
-        self._snapshots.append(Snapshot(content, caches, nbytes))
-        self.shrink(self.capacity)
+        self._snapshots.append(Snapshot(scope, content, caches, nbytes))
+        most = min(self.capacity, max(nbytes, self.nbytes - memory_shortfall()))  # other programs need memory too
+        while self.nbytes > most or len(self._snapshots) > _MOST_SNAPSHOTS:
+            self.evict()
 
     def discard_covered(self, state: SequenceState) -> None:
         """Drop the snapshots that hold nothing beyond what a sequence does."""
-        for snapshot in self._covered_by(state.content, state.caches):
-            self._snapshots.remove(snapshot)
+        covered = self._covered_by(state)
+        self._snapshots = [each for each in self._snapshots if each not in covered]
 
-    def shrink(self, nbytes: int) -> None:
-        held = self.nbytes
-        while self._snapshots and (held > nbytes or len(self._snapshots) > _MOST_SNAPSHOTS):
-            held -= self._snapshots.pop(0).nbytes
+    def evict(self) -> bool:
+        """Drop the least recently used snapshot, and say whether there was one. Any thread may."""
+        had_any = bool(self._snapshots)
+        del self._snapshots[:1]
+        return had_any
 
     def use(self, drafters: Mapping[str, Drafter]) -> None:
-        for snapshot in self._snapshots:
+        for snapshot in self._snapshots.copy():
             snapshot.caches.use(drafters)
-        self._snapshots = [Snapshot(each.content, each.caches, each.caches.nbytes) for each in self._snapshots]
+        self._snapshots = [replace(each, nbytes=each.caches.nbytes) for each in self._snapshots]
+
+    @contextlib.contextmanager
+    def emptied_on_error(self) -> Iterator[None]:
+        """Prefix sharing is optional: on an error, empty the prefix cache and go on."""
+        try:
+            yield
+        except Exception as error:
+            self._snapshots = []
+            cause = "Memory ran out" if is_out_of_memory(error) else f"A cache could not be shared ({cause_of(error)})"
+            notice_once(f"{cause}, so the prefix cache was emptied.")
+
+    def _in(self, scope: str) -> list[Snapshot]:
+        return [each for each in self._snapshots if each.scope == scope]
 
     def _touch(self, snapshot: Snapshot) -> None:
         self._snapshots = [*(other for other in self._snapshots if other is not snapshot), snapshot]
 
-    def _covering(self, content: Sequence[int], caches: Caches) -> Snapshot | None:
-        return next((each for each in self._snapshots if _covers(each.content, each.caches, content, caches)), None)
-
-    def _covered_by(self, content: Sequence[int], caches: Caches) -> list[Snapshot]:
-        return [each for each in self._snapshots if _covers(content, caches, each.content, each.caches)]
+    def _covered_by(self, state: SequenceState) -> list[Snapshot]:
+        content, snapshots = state.content, self._in(state.request.scope)
+        return [each for each in snapshots if _covers(content, state.caches, each.content, each.caches)]
 
 
 def shared_at_least(first: Sequence[int], second: Sequence[int], least: int) -> int:

@@ -1,195 +1,309 @@
-"""Waiting and running sequences. Requests join and leave between rounds."""
+"""The owner of a session's sequences, which decides in each round which of them have memory and run.
 
-import contextlib
+waiting → running ⇄ paused
+             ↕
+            idle
+"""
+
 import threading
+import time
 import traceback
 import weakref
+from bisect import insort
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Protocol
 
 from edgespec import limits
 from edgespec.drafters.protocol import Drafter
-from edgespec.errors import QueueFullError, UsageError, cause_of, is_out_of_memory
+from edgespec.errors import MemoryLimitError, QueueFullError, UsageError, is_out_of_memory
+from edgespec.models import memory
 from edgespec.models.model import Model
 from edgespec.notices import notice_once
 from edgespec.session.decoder import Decoder, Results
 from edgespec.session.output.writer import ReplyWriter
-from edgespec.session.request import Request
 from edgespec.session.results import Activity, Chunk
 from edgespec.session.round.verifying import PromptChunk
-from edgespec.session.scheduling.jobs import Ticket
+from edgespec.session.scheduling.jobs import OutputQueue
 from edgespec.session.scheduling.prefill import encode_pictures, next_chunks, share_prefixes
 from edgespec.session.scheduling.prefix_cache import PrefixCache
+from edgespec.session.scheduling.proposal import Proposal
 from edgespec.session.state import SequenceState, opening_stats
 
-_USUAL_REPLY = 256  # tokens
-_LEAST_ROWS = 256  # caches grow in blocks of up to this many
 _STEP_BESIDE_REPLIES = 4  # while replies stream, a round prefills this many times fewer rows
+_ADMISSION = attrgetter("admitted")
+
+
+class Handle(Protocol):
+    def close(self) -> None: ...
+
+
+@dataclass(eq=False)
+class ScheduledSequence:
+    """A job's sequence runs to its end. A sequence with a handle runs one round each time that it is woken."""
+
+    state: SequenceState
+    output: OutputQueue
+    handle: weakref.ref[Handle] | None = None
+    admitted: float = field(default_factory=time.perf_counter)  # when its reply began: the earliest keeps its memory
+    prefill_only: bool = False  # it is given memory for a round, which its handle then takes by hand
+    proposal: Proposal | None = None  # while this is pending, its caches are neither shared nor evicted
+    preempted: bool = False
+    isolated: bool = False  # it was in a pass that failed, so it has passes of its own until its next token
 
 
 class Scheduler:
-    """Only `submit` and `activity` may be called from other threads than the one that owns MLX."""
+    """Other threads than the one that owns MLX may only `submit`, read `activity` and evict from the prefix cache."""
 
-    def __init__(self, model: Model, *, cache_bytes: int, prefix_cache_bytes: int) -> None:
-        """`cache_bytes` is for the running sequences and the prefix cache together."""
-        self.decoder = Decoder(model)
-        self.prefixes = PrefixCache(prefix_cache_bytes)
+    def __init__(self, model: Model, prefixes: PrefixCache) -> None:
+        self.prefixes = prefixes
+        self.budget_bytes = 0  # for the whole process; the engine sets it once the drafters are loaded
         self.drafters: Mapping[str, Drafter] = {}
-        self.sources: weakref.WeakSet[SequenceState] = weakref.WeakSet()  # live sequences that others may copy
-        self._model, self._cache_bytes = model, cache_bytes
-        self._waiting: deque[Ticket] = deque()
-        self._running: dict[SequenceState, Ticket] = {}
-        self._queued: weakref.WeakSet[SequenceState] = (
-            weakref.WeakSet()
-        )  # ready to prefill, but given no rows in the last round
-        self._row_bytes = 0.0  # of cache, as last seen; 0 until a sequence has some
+        self._model, self._decoder = model, Decoder(model)
+        self.pacer = self._decoder.pacer
+        self._waiting: deque[OutputQueue] = deque()
+        self._running: list[ScheduledSequence] = []  # these two in the order of admission
+        self._paused: list[ScheduledSequence] = []
+        self._idle: dict[ScheduledSequence, None] = {}  # least recently used first
+        self._most_running = limits.LIVE_SEQUENCES  # fewer for a while, after an allocation has failed
+        self._queued: set[SequenceState] = set()  # ready to prefill, but given no rows in the last round
         self._lock = threading.Lock()  # of `_waiting` and `_closed`
         self._closed = False
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self._waiting or self._running or self._paused)
 
     @property
     def activity(self) -> Activity:
-        return Activity(running=len(self._running), waiting=len(self._waiting), prefix_cache_bytes=self.prefixes.nbytes)
+        return Activity(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            paused=len(self._paused),
+            prefix_cache_bytes=self.prefixes.nbytes,
+            used_bytes=memory.used_bytes(),
+            budget_bytes=self.budget_bytes,
+        )
 
-    def submit(self, ticket: Ticket) -> None:
+    @property
+    def sequences(self) -> list[ScheduledSequence]:
+        return [*self._running, *self._paused, *self._idle]
+
+    def step(self) -> None:
+        """Run one round for every sequence that has work and memory."""
+        self.drop_cancelled()
+        self._admit()
+        batch = self._preempt_until_fit(self._share_prefixes())
+        results = self._run(batch) if batch else {}
+        for sequence in batch:
+            self._deliver(sequence, results.get(sequence.state) or [sequence.state.chunk()])
+        for sequence in [*self._running, *self._paused]:
+            if sequence.handle:
+                self._make_idle(sequence)
+
+    # Jobs
+
+    def submit(self, output: OutputQueue) -> None:
         with self._lock:
             if self._closed:
                 raise UsageError("This session is closed. Load the model again.")
             if len(self._waiting) >= limits.WAITING_REQUESTS:
                 raise QueueFullError(f"{limits.WAITING_REQUESTS:,} requests are waiting already. Try again later.")
-            self._waiting.append(ticket)
+            self._waiting.append(output)
 
-    def step(self, held: Sequence[SequenceState] = ()) -> Results:
-        """One round for the submitted requests and for `held`, whose results are returned."""
-        self.drop_cancelled()
-        self._admit()
-        states = sorted([*held, *self._running], key=lambda state: state.recorder.requested)
-        results = self._round(states)
-        for state, ticket in list(self._running.items()):
-            result = results.get(state, [])
-            if state.finished or isinstance(result, Exception):
-                self.retire(state)
-            ticket.deliver(result)
-        return {state: results.get(state) or [state.chunk()] for state in held}
-
-    def retire(self, state: SequenceState) -> None:
-        """A sequence has ended. What it computed goes to the prefix cache."""
-        self.decoder.settle()
-        self._running.pop(state, None)
-        self.sources.discard(state)
-        with self._sharing_caches():
-            self.prefixes.insert(state)
-
-    def use(self, drafters: Mapping[str, Drafter]) -> None:
-        self.decoder.settle()
-        self.drafters = drafters
-        self.decoder.pacer.use(drafters)
-        self.prefixes.use(drafters)
-        for state in self.sources:
-            state.caches.use(drafters)
-
-    def cancel_all(self) -> None:
+    def cancel_jobs(self) -> None:
         with self._lock:
-            tickets = [*self._waiting, *self._running.values()]
-        for ticket in tickets:
-            ticket.cancelled.set()
+            outputs = [*self._waiting, *(sequence.output for sequence in (*self._running, *self._paused))]
+        for output in outputs:
+            output.cancelled = True
+        self.drop_cancelled()
 
     def drop_cancelled(self) -> None:
         with self._lock:
-            dropped = [ticket for ticket in self._waiting if ticket.cancelled.is_set()]
-            for ticket in dropped:
-                self._waiting.remove(ticket)
-        for ticket in dropped:
-            ticket.deliver([_cancelled_while_waiting(ticket.request, self._model)])
-        for state, ticket in list(self._running.items()):
-            if ticket.cancelled.is_set():
-                self.retire(state)
-                ticket.deliver([state.cancel()])
+            dropped = [output for output in self._waiting if output.cancelled]
+            for output in dropped:
+                self._waiting.remove(output)
+        for output in dropped:
+            reply = ReplyWriter(self._model, output.request).reply(opening_stats(self._model, output.request))
+            output.deliver([Chunk(stats=reply.stats, reply=reply)])
+        for sequence in [*self._running, *self._paused]:
+            if sequence.output.cancelled:
+                self._deliver(sequence, [self.checkout(sequence).cancel()])
+
+    # Handles
+
+    def add(self, state: SequenceState, handle: Handle) -> ScheduledSequence:
+        sequence = ScheduledSequence(state, OutputQueue(state.request), weakref.ref(handle))
+        self._idle[sequence] = None
+        return sequence
+
+    def wake(self, sequence: ScheduledSequence, *, prefill_only: bool) -> None:
+        """Have an idle sequence take part in the next step, and deliver to a new queue."""
+        del self._idle[sequence]
+        sequence.output, sequence.prefill_only = OutputQueue(sequence.state.request), prefill_only
+        must_wait = sequence.preempted or any(other.admitted < sequence.admitted for other in self._paused)
+        insort(self._paused if must_wait else self._running, sequence, key=_ADMISSION)
+
+    def checkout(self, sequence: ScheduledSequence) -> SequenceState:
+        """A sequence's state, to be copied or changed. Its caches agree with its tokens until the next step."""
+        self._decoder.undo_pending_round()
+        return sequence.state
+
+    def propose(self, sequence: ScheduledSequence, tokens: Sequence[int] | None) -> Proposal:
+        sequence.proposal = Proposal(self._decoder, self.checkout(sequence), tokens)
+        return sequence.proposal
+
+    def finish(self, sequence: ScheduledSequence, *, keep: bool = True) -> None:
+        """Let go of a sequence. With `keep`, what it computed goes to the prefix cache."""
+        state = self.checkout(sequence)
+        self._remove(sequence)
+        self._queued.discard(state)
+        self._most_running = min(self._most_running + 1, limits.LIVE_SEQUENCES)
+        if keep and not sequence.proposal:
+            with self.prefixes.emptied_on_error():
+                self.prefixes.insert(state)
+        state.drop_caches()
+
+    # The whole session
+
+    def use(self, drafters: Mapping[str, Drafter]) -> None:
+        self._decoder.undo_pending_round()
+        self.drafters = drafters
+        self.pacer.use(drafters)
+        self.prefixes.use(drafters)
+        for sequence in self.sequences:
+            sequence.state.caches.use(drafters)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
         self.prefixes = PrefixCache(0)
-        self.cancel_all()
-        self.drop_cancelled()
+        self.cancel_jobs()
+        for sequence in self.sequences:
+            if handle := sequence.handle and sequence.handle():
+                handle.close()
 
-    def _round(self, states: list[SequenceState]) -> Results:
-        prefilling = [state for state in states if state.to_prefill]
-        if prefilling:
-            self.decoder.settle()
-            with self._sharing_caches():
-                prefilling = share_prefixes(prefilling, self.prefixes, list(self.sources), self._queued)
-            prefilling = [state for state in prefilling if state.to_prefill]
-        decoding = [state for state in states if not state.to_prefill]
-        budget = self._model.prompt_step // _STEP_BESIDE_REPLIES if decoding else self._model.prompt_step
-        encoding = encode_pictures(prefilling)
-        chunks = next_chunks([state for state in prefilling if state not in encoding], budget)
-        self._queued = weakref.WeakSet(set(prefilling) - {chunk.state for chunk in chunks})
-        if not (decoding or chunks):
-            return encoding
-        return encoding | self._advance(decoding, chunks)
+    def evict_idle(self) -> bool:
+        return self._evict_first([sequence for sequence in self._idle if not sequence.proposal])
 
-    def _advance(self, decoding: list[SequenceState], chunks: list[PromptChunk]) -> Results:
-        """If a round fails, each sequence tries alone, so that the failure ends only those that cause it."""
-        try:
-            return self.decoder.advance(decoding, chunks)
-        except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the arrays of the round
-            if is_out_of_memory(error) and self.prefixes.nbytes:
-                self._empty_prefix_cache(error)
-                return self._advance(decoding, chunks)
-            if len(decoding) + len(chunks) == 1:
-                return {decoding[0] if decoding else chunks[0].state: error}
-        results: Results = {}
-        for state in decoding:
-            results |= self._advance([state], [])
-        for chunk in chunks:
-            results |= self._advance([], [chunk])
-        return results
-
-    @contextlib.contextmanager
-    def _sharing_caches(self) -> Iterator[None]:
-        """That only saves time, so a failure in this block ends no request."""
-        try:
-            yield
-        except Exception as error:
-            self._empty_prefix_cache(error)
-
-    def _empty_prefix_cache(self, error: Exception) -> None:
-        self.prefixes.shrink(0)
-        cause = "Memory ran out" if is_out_of_memory(error) else f"A cache could not be shared ({cause_of(error)})"
-        notice_once(f"{cause}, so the prefix cache was emptied.")
+    # The parts of a step
 
     def _admit(self) -> None:
-        if not self._waiting:
-            return
-        if longest := max((state.caches for state in self._running), key=lambda caches: caches.length, default=None):
-            self._row_bytes = longest.nbytes / max(longest.length, _LEAST_ROWS) if longest.length else self._row_bytes
-        rows = sum(_expected_rows(len(state.tokens), state.writer.budget) for state in self._running)
-        while self._waiting and len(self._running) < limits.LIVE_SEQUENCES:
-            request = self._waiting[0].request
-            rows += _expected_rows(len(request.prompt), request.settings.max_tokens or _USUAL_REPLY)
-            if self._running and not 0 < rows * self._row_bytes <= self._cache_bytes:
-                break
-            self.prefixes.shrink(self._cache_bytes - int(rows * self._row_bytes))
+        """Paused sequences go on as soon as they fit, and no new one overtakes them."""
+        while self._paused and len(self._running) < self._most_running:
+            if self._running and not self._make_room([*self._running, self._paused[0]]):
+                return
+            self._paused[0].preempted = False
+            insort(self._running, self._paused.pop(0), key=_ADMISSION)
+        while self._waiting and len(self._running) < self._most_running:
             with self._lock:
-                ticket = self._waiting.popleft()
+                output = self._waiting.popleft()
             try:
-                state = SequenceState(self._model, self.drafters, request, ticket.submitted)
+                state = SequenceState(self._model, self.drafters, output.request, output.submitted)
             except Exception as error:
-                ticket.deliver(error)
-                continue
-            self._running[state] = ticket
-            self.sources.add(state)
+                output.deliver(error)
+            else:
+                self._running.append(ScheduledSequence(state, output))
 
+    def _share_prefixes(self) -> list[ScheduledSequence]:
+        """Return the running sequences, less those that wait for another to prefill what they have in common."""
+        prefilling = [sequence.state for sequence in self._running if sequence.state.to_prefill]
+        following: list[SequenceState] = []
+        if prefilling:
+            self._decoder.undo_pending_round()
+            for dropped in [sequence for sequence in self._idle if sequence.handle and sequence.handle() is None]:
+                self.finish(dropped)
+            sources = [sequence.state for sequence in self.sequences if not sequence.proposal]
+            with self.prefixes.emptied_on_error():
+                following = share_prefixes(prefilling, self.prefixes, sources, self._queued)
+        return [sequence for sequence in self._running if sequence.state not in following]
 
-def _expected_rows(tokens: int, budget: int) -> int:
-    return max(tokens + min(budget, _USUAL_REPLY), _LEAST_ROWS)
+    def _preempt_until_fit(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
+        """Pause the newest sequences until the rest fit. They keep their caches until that memory is needed too."""
+        resorts = self._decoder.undo_pending_round, lambda: self._evict_first(self._paused[::-1])
+        while len(self._running) > self._most_running or not self._make_room(batch, *resorts):
+            newest = self._running[-1]
+            if len(self._running) > 1:
+                newest.preempted = True
+                insort(self._paused, self._running.pop(), key=_ADMISSION)
+            elif self._make_room(batch, newest.state.caches.drop_old_marks):
+                break
+            else:
+                self._deliver(newest, self._too_large(newest.state))
+                return []
+            batch = [sequence for sequence in batch if sequence is not newest]
+        return batch
 
+    def _run(self, batch: list[ScheduledSequence]) -> Results:
+        prefilling = [sequence.state for sequence in batch if sequence.state.to_prefill]
+        decoding = [sequence.state for sequence in batch if not (sequence.state.to_prefill or sequence.prefill_only)]
+        results = encode_pictures(prefilling)
+        rows = self._model.prompt_step // _STEP_BESIDE_REPLIES if decoding else self._model.prompt_step
+        chunks = next_chunks([state for state in prefilling if state not in results], rows)
+        self._queued = set(prefilling) - {chunk.state for chunk in chunks}
+        together = {sequence.state for sequence in batch if not sequence.isolated}
+        for group in [together, *({sequence.state} for sequence in batch if sequence.isolated)]:
+            results |= self._decode([s for s in decoding if s in group], [c for c in chunks if c.state in group])
+        return results
 
-def _cancelled_while_waiting(request: Request, model: Model) -> Chunk:
-    reply = ReplyWriter(model, request).reply(opening_stats(model, request))
-    return Chunk(stats=reply.stats, reply=reply)
+    def _decode(self, decoding: list[SequenceState], chunks: list[PromptChunk]) -> Results:
+        """After a failure, the sequences try again in the next step. An error ends only one that fails by itself."""
+        if not (decoding or chunks):
+            return {}
+        try:
+            return self._decoder.advance(decoding, chunks)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the arrays of the round
+            states = [*decoding, *(chunk.state for chunk in chunks)]
+            if is_out_of_memory(error):
+                freed = memory.evict_all(lambda: self._evict_first(self._paused))
+                self._most_running = max(1, len(self._running) // 2)
+                if freed or len(self._running) > 1:
+                    notice_once("Memory ran out, so caches were emptied, and fewer replies run at once for a while.")
+                    return {}
+            if len(states) == 1:
+                return {states[0]: error}
+            for sequence in self._running:
+                sequence.isolated |= sequence.state in states
+            return {}
+
+    def _deliver(self, sequence: ScheduledSequence, result: list[Chunk] | Exception) -> None:
+        if isinstance(result, Exception) or result[-1].token is not None:
+            sequence.isolated = False
+        if not sequence.handle and (sequence.state.finished or isinstance(result, Exception)):
+            self.finish(sequence)
+        sequence.output.deliver(result)
+
+    def _make_idle(self, sequence: ScheduledSequence) -> None:
+        self._remove(sequence)
+        self._idle[sequence] = None
+
+    def _remove(self, sequence: ScheduledSequence) -> None:
+        if sequence in self._idle:
+            del self._idle[sequence]
+        else:
+            (self._running if sequence in self._running else self._paused).remove(sequence)
+
+    # Memory
+
+    def _make_room(self, batch: list[ScheduledSequence], *last_resorts: memory.Eviction) -> bool:
+        return memory.make_room(self.budget_bytes, lambda: sum(s.state.bytes_needed for s in batch), *last_resorts)
+
+    def _evict_first(self, sequences: list[ScheduledSequence]) -> bool:
+        victim = next((sequence for sequence in sequences if sequence.state.caches.length), None)
+        if victim:
+            self.checkout(victim).drop_caches()
+            notice_once("Memory is short, so a sequence's KV cache was dropped. Its text is read again when needed.")
+        return victim is not None
+
+    def _too_large(self, state: SequenceState) -> MemoryLimitError:
+        short = memory.used_bytes() + state.bytes_needed - self.budget_bytes
+        error = MemoryLimitError(
+            f"A sequence of {len(state.tokens):,} tokens needs {short / 1e6:,.1f} MB more than the "
+            f"{self.budget_bytes / 1e6:,.0f} MB that edgespec may use here. "
+            "Close other models, shorten the text, or load the model with kv_bits."
+        )
+        error.text = state.reply.text
+        return error
