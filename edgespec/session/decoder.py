@@ -1,4 +1,4 @@
-"""The one decoding loop, for every drafter, model and back end. `_launch` and `_commit` are the two halves of a round."""
+"""The one decoding loop, for every drafter, model and back end. A round is `_launch` and then `_commit`."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

@@ -177,8 +177,9 @@ class SequenceState:
         """End a round that began at `mark` and ran `passed` rows, of which one for each appended token is kept."""
         self._round_start, self._round_is_latest_pass = mark, True
         if self.model.pinned_chunks:
-            *earlier, last = self._decoded if self._was_decoded(mark.length - 1) else (*self._decoded, None)
-            self._decoded = (*earlier, range(last.start if last else mark.length, mark.length + kept))
+            earlier = [rows for rows in self._decoded if rows.stop != mark.length]
+            start = min((rows.start for rows in self._decoded if rows.stop == mark.length), default=mark.length)
+            self._decoded = (*earlier, range(start, mark.length + kept))
         if kept < passed:
             self._keep_rows(mark, kept)
         if features is not None:

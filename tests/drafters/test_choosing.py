@@ -98,4 +98,4 @@ def test_a_draft_model_with_a_shorter_context_reads_only_the_latest_tokens(tiny)
     settings = {"max_tokens": 40, "logit_bias": {END: -100}}
     sequence = session.sequence(list(range(200)), draft_tokens=2, **settings)
     assert sequence.run().tokens == session.sequence(list(range(200)), draft_tokens=0, **settings).run().tokens
-    assert 0 < sequence._held.state.caches.drafts["model"].export()["span"][1] <= 100
+    assert 0 < sequence._handle.state.caches.drafts["model"].export()["span"][1] <= 100

@@ -31,7 +31,7 @@ def test_the_host_reads_once_a_round_and_no_graph_grows(case, tmp_path, monkeypa
     target, draft = case.prepare(tmp_path, dtype)
     with edgespec.load(target, bits=8, draft=draft, draft_bits=4) as session:
         sequence = session.sequence(case.texts[0][:PROMPT], draft_tokens=2, min_tokens=99)
-        (state,) = sequence._held.state.caches.drafts.values()
+        (state,) = sequence._handle.state.caches.drafts.values()
         events, pending = watch(monkeypatch, session), []
         for _ in range(12):
             (chunks,) = session.advance([sequence])

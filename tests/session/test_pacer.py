@@ -125,7 +125,7 @@ def simulate(tiny, monkeypatch):
         session = edgespec.Session(replace(model, runner=runner, backend=device), prefix_cache_bytes=0)
         session.set_draft(drafters or world)
         if not drafters:
-            history = session._engine.scheduler.decoder.pacer.histories[world.name]
+            history = session._engine.scheduler.pacer.histories[world.name]
             history.catch_ups.extend([world.row_cost] * 2)  # as two prompts leave it
         with monkeypatch.context() as patch:
             patch.setattr(time, "perf_counter", lambda: world.now)
@@ -239,7 +239,7 @@ def gpu(tiny, monkeypatch):
         world.now = max(world.now, end)
 
     def timed_read(verdicts):
-        queued = session._engine.scheduler.decoder._next is not None
+        queued = session._engine.scheduler._decoder._pending is not None
         wait_until(ends[-2 if queued else -1])
         return read(verdicts)
 

@@ -1,5 +1,7 @@
 """Requests join and leave between rounds, share what they can, and fail alone."""
 
+import contextlib
+import itertools
 import math
 
 import pytest
@@ -45,9 +47,8 @@ def test_requests_that_share_a_system_prompt_read_it_once(tiny, either_backend, 
     first, *others = replies = [reply for batch in batches for reply in session.generate(batch, **options)]
     assert first.stats.cached_tokens == 0
     assert all(reply.stats.cached_tokens > len(SYSTEM) for reply in others)
-    assert all(
-        reply.stats.accepted == reply.stats.drafted > 0 for reply in replies if "ngram" not in reply.stats.drafters
-    )
+    shares = [reply.stats.drafters["model"] for reply in replies]
+    assert [share.accepted == share.drafted > 0 for share in shares] == [True] * len(QUESTIONS)
     assert [reply.tokens for reply in replies] == alone(tiny(kind), QUESTIONS, **options)
 
 
@@ -63,6 +64,31 @@ def test_a_second_chat_reuses_the_system_prompt_of_the_first(tiny, kind, closed)
     assert reply.stats.cached_tokens > len(SYSTEM)
     assert [reply.tokens] == alone(tiny(kind), ["Rain?"], system=SYSTEM, **SETTINGS)
     assert first.send("And now?").stats.cached_tokens > len(SYSTEM)
+
+
+def test_a_chat_that_is_dropped_unclosed_goes_to_the_prefix_cache(tiny):
+    session = edgespec.load(tiny("qwen3_5"))
+    session.chat(system=SYSTEM, **SETTINGS).send("Wind?")
+    next(session.generate(["?"], raw=True, max_tokens=1))
+    assert session.activity.prefix_cache_bytes
+    assert session.chat(system=SYSTEM, **SETTINGS).send("Rain?").stats.cached_tokens > len(SYSTEM)
+
+
+@pytest.mark.parametrize("source", ["open chat", "closed chat", "job beside it"])
+def test_a_request_takes_nothing_from_another_scope(tiny, source):
+    session = edgespec.load(tiny(), draft="none")
+    chat = session.chat(system=SYSTEM, **SETTINGS)
+    if source == "job beside it":
+        session.submit("Wind?", system=SYSTEM, **SETTINGS)
+    else:
+        chat.send("Wind?")
+    if source == "closed chat":
+        chat.close()
+
+    def cached(scope):
+        return session.submit("Wind?", system=SYSTEM, scope=scope, **SETTINGS).result().stats.cached_tokens > 0
+
+    assert [cached(scope) for scope in ("clients", "clients", "")] == [False, True, True]
 
 
 def test_a_recurrent_cache_learns_where_raw_prompts_part(tiny):
@@ -159,6 +185,48 @@ def test_running_out_of_memory_empties_the_prefix_cache_and_then_fails_one_reque
     assert next(session.generate([SYSTEM], **SETTINGS)).stats.cached_tokens == 0
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("company", [0, 2])
+@pytest.mark.parametrize("failing_pass", [1, 4, 5])
+def test_caches_that_a_failed_device_touched_are_rebuilt(tiny, either_backend, monkeypatch, kind, company, failing_pass):
+    session, settings = edgespec.load(tiny(kind), draft="none"), SETTINGS | {"max_tokens": 12}
+    run, passes, spoilt = session._model.runner.run, itertools.count(1), []
+
+    def fail_once(batch, taps=()):
+        assert not any(rows.cache is cache for rows in batch for cache in spoilt)
+        if next(passes) == failing_pass:
+            spoilt.extend(rows.cache for rows in batch)
+            raise RuntimeError("[METAL] Command buffer execution failed: Internal Error")
+        return run(batch, taps)
+
+    monkeypatch.setattr(session._model.runner, "run", fail_once)
+    jobs = [session.submit(letter * 5, raw=True, **settings) for letter in "bc"[:company]]
+    sequence = session.sequence("a" * 5, **settings)
+    with contextlib.suppress(*[] if company else [RuntimeError]):
+        sequence.run()
+    replies = [sequence.run(), *(job.result() for job in jobs)]
+    assert len(spoilt) == 1 + company
+    prompts = [letter * 5 for letter in "abc"[: 1 + company]]
+    assert [reply.tokens for reply in replies] == alone(tiny(kind), prompts, raw=True, **settings)
+
+
+@pytest.mark.parametrize("error", [RuntimeError, ZeroDivisionError])
+def test_a_fault_that_one_request_always_causes_ends_only_that_one(tiny, either_backend, monkeypatch, error):
+    session = edgespec.load(tiny(), draft="none")
+    run = session._model.runner.run
+
+    def fail_when_long(batch, taps=()):
+        if any(rows.cache.length > 41 for rows in batch):
+            raise error
+        return run(batch, taps)
+
+    monkeypatch.setattr(session._model.runner, "run", fail_when_long)
+    sound, failing = (session.submit(prompt, raw=True, **SETTINGS) for prompt in ("x", "y" * 40))
+    with pytest.raises(error):
+        failing.result()
+    assert [sound.result().tokens] == alone(tiny(), "x", raw=True, **SETTINGS)
+
+
 def test_running_out_of_memory_while_a_cache_is_copied_fails_nobody(tiny, monkeypatch, notices):
     def fork(caches):
         raise MemoryError
@@ -192,7 +260,7 @@ def test_a_chat_that_is_reopened_is_not_held_twice(tiny, tmp_path):
     assert not session.activity.prefix_cache_bytes
 
 
-def test_requests_wait_for_memory_and_for_a_place_and_too_many_are_refused(tiny, monkeypatch):
+def test_requests_wait_for_a_place_and_too_many_are_refused(tiny):
     session = edgespec.load(tiny(), draft="none")
     jobs = [session.submit("a", raw=True, **SETTINGS) for _ in range(limits.WAITING_REQUESTS)]
     with pytest.raises(edgespec.QueueFullError, match="1,024 requests are waiting"):
@@ -201,13 +269,6 @@ def test_requests_wait_for_memory_and_for_a_place_and_too_many_are_refused(tiny,
     assert (session.activity.running, session.activity.waiting) == (64, 960)
     session.close()
     assert {job.result().finish_reason for job in jobs} == {"cancelled"}
-
-    monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: 0)
-    session = edgespec.load(tiny(), draft="none")
-    first, second = (session.submit("a", raw=True, **SETTINGS) for _ in "12")
-    next(first), next(first)
-    assert (session.activity.running, session.activity.waiting) == (1, 1)
-    assert second.result().tokens == first.result().tokens
 
 
 def test_a_prediction_feeds_the_ngram_drafter(tiny):
@@ -219,3 +280,11 @@ def test_a_prediction_feeds_the_ngram_drafter(tiny):
     predicted = sequence.run()
     assert predicted.tokens == plain.tokens
     assert predicted.stats.accepted >= 12 > plain.stats.accepted
+
+
+def test_a_prediction_is_cut_to_the_context_on_the_thread_that_submits_it(tiny, monkeypatch, notices):
+    session = edgespec.load(tiny(), draft="ngram", context=100)
+    job = session.submit("?", raw=True, prediction="word " * 10**6, **SETTINGS)
+    monkeypatch.setattr(session._model.tokenizer, "encode", None)
+    assert [job.result().tokens] == alone(tiny(), "?", raw=True, **SETTINGS)
+    assert notices() == ["A prediction is longer than the context, so only its start is used."]

@@ -112,13 +112,12 @@ def test_restoring_withdraws_a_verified_proposal(session):
 def test_a_proposal_that_fails_leaves_no_trace_on_any_sequence(tiny, either_backend, monkeypatch):
     session = edgespec.load(tiny("qwen3_5"), draft="none")
     sequence, other = begun(session), begun(session)
-    sequence.propose([1, 2])
     for place in ("round.verifying.sample", "pacing.clock.Clock.record"):
         session.advance([other])  # which may queue a step
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(f"edgespec.session.{place}", lambda *args, **options: 1 / 0)
+            sequence.propose([1, 2])
             sequence.accept()
-    sequence.accept()
     assert sequence.run().tokens == other.run().tokens == begun(session).run().tokens
 
 
@@ -163,7 +162,8 @@ def test_a_draft_may_have_64_tokens_and_no_more(session):
 
 @pytest.mark.parametrize("place", ["round.verifying.sample", "pacing.clock.Clock.record", "sampler.Sampler.advance"])
 @pytest.mark.parametrize("draft_tokens", [0, 3])
-def test_a_round_that_fails_leaves_no_trace(tiny, either_backend, monkeypatch, place, draft_tokens):
+@pytest.mark.parametrize("error", [RuntimeError, ZeroDivisionError])
+def test_a_round_that_fails_leaves_no_trace(tiny, either_backend, monkeypatch, place, draft_tokens, error):
     session = edgespec.load(tiny("qwen3_5"), draft=tiny("qwen3_5"))
     settings = {"draft_tokens": draft_tokens, "logit_bias": {}}
     sequence = begun(session, **settings)
@@ -171,10 +171,10 @@ def test_a_round_that_fails_leaves_no_trace(tiny, either_backend, monkeypatch, p
 
     def fail_once(*args, **options):
         patch.undo()
-        raise MemoryError
+        raise error
 
     sequence.checkpoint()  # which undoes any round in flight
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+    with monkeypatch.context() as patch, pytest.raises(error):
         patch.setattr(f"edgespec.session.{place}", fail_once)
         session.advance([sequence])
     assert sequence.tokens == tokens
@@ -218,11 +218,11 @@ def test_full_attention_sequences_share_one_call_of_the_model(tiny, monkeypatch)
     assert shapes == [(3, 1)]
 
 
-def test_a_session_holds_64_sequences_and_generate_runs_beside_them(session):
-    held = [session.sequence("a") for _ in range(64)]
-    with pytest.raises(UsageError, match="at most 64"):
-        session.sequence("a")
-    assert len(held) == 64
+def test_64_sequences_run_in_a_round_and_generate_runs_beside_any_number(session):
+    sequences = [session.sequence("a", max_tokens=1) for _ in range(70)]
+    for finished in (64, 70):
+        session.advance(sequences)
+        assert [sequence.finished for sequence in sequences] == [True] * finished + [False] * (70 - finished)
     requests = [{"prompt": "abcde"[: 1 + n], "max_tokens": 5 - n, "logit_bias": {END: -100}} for n in range(5)]
     replies = list(session.generate(requests, raw=True))
     assert [(reply.stats.prompt_tokens, len(reply.tokens)) for reply in replies] == [(1 + n, 5 - n) for n in range(5)]

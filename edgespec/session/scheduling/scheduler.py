@@ -99,9 +99,7 @@ class Scheduler:
         results = self._run(batch) if batch else {}
         for sequence in batch:
             self._deliver(sequence, results.get(sequence.state) or [sequence.state.chunk()])
-        for sequence in [*self._running, *self._paused]:
-            if sequence.handle:
-                self._make_idle(sequence)
+        self._idle_handles()
 
     # Jobs
 
@@ -141,7 +139,7 @@ class Scheduler:
 
     def wake(self, sequence: ScheduledSequence, *, prefill_only: bool) -> None:
         """Have an idle sequence take part in the next step, and deliver to a new queue."""
-        del self._idle[sequence]
+        self._remove(sequence)
         sequence.output, sequence.prefill_only = OutputQueue(sequence.state.request), prefill_only
         must_wait = sequence.preempted or any(other.admitted < sequence.admitted for other in self._paused)
         insort(self._paused if must_wait else self._running, sequence, key=_ADMISSION)
@@ -160,11 +158,9 @@ class Scheduler:
         state = self.checkout(sequence)
         self._remove(sequence)
         self._queued.discard(state)
-        self._most_running = min(self._most_running + 1, limits.LIVE_SEQUENCES)
         if keep and not sequence.proposal:
             with self.prefixes.emptied_on_error():
                 self.prefixes.insert(state)
-        state.drop_caches()
 
     # The whole session
 
@@ -272,13 +268,17 @@ class Scheduler:
     def _deliver(self, sequence: ScheduledSequence, result: list[Chunk] | Exception) -> None:
         if isinstance(result, Exception) or result[-1].token is not None:
             sequence.isolated = False
+        if sequence.state.finished:
+            self._most_running = min(self._most_running + 1, limits.LIVE_SEQUENCES)
         if not sequence.handle and (sequence.state.finished or isinstance(result, Exception)):
             self.finish(sequence)
         sequence.output.deliver(result)
 
-    def _make_idle(self, sequence: ScheduledSequence) -> None:
-        self._remove(sequence)
-        self._idle[sequence] = None
+    def _idle_handles(self) -> None:
+        for sequence in [*self._running, *self._paused]:
+            if sequence.handle:
+                self._remove(sequence)
+                self._idle[sequence] = None
 
     def _remove(self, sequence: ScheduledSequence) -> None:
         if sequence in self._idle:

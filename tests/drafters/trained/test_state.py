@@ -58,7 +58,7 @@ def test_an_edit_to_a_resumed_sequence_keeps_the_rows_before_it(session, tmp_pat
     resumed = session.resume_sequence(tmp_path / "state")
     resumed.restart([*range(10), 30, 31, 32], draft_tokens=3)
     assert resumed.propose()
-    (past,) = resumed._held.state.caches.drafts["eagle3"].pasts
+    (past,) = resumed._handle.state.caches.drafts["eagle3"].pasts
     assert (past.start, past.offset) == (0, 12)
 
 
@@ -93,7 +93,7 @@ def test_sliding_layers_forget_old_rows_and_draft_the_same(session):
         fresh.close()
         sequence.verify()
         sequence.accept()
-    (state,) = sequence._held.state.caches.drafts.values()
+    (state,) = sequence._handle.state.caches.drafts.values()
     assert all(5 <= past.offset - past.start < 20 for past in state.pasts)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import edgespec
 from edgespec.mlx_kernels.backend import native_problem
+from edgespec.models import memory
 from edgespec.models.model import Model
 
 PROMPTS = ["12 + 345 - 6789 = -6432", "1?", "12 + 345 - 6789 = 0."]  # whose bytes are all below 64
@@ -32,6 +33,24 @@ def test_a_drafter_a_batch_and_a_shared_prefix_change_no_bit(small, uneven, monk
 
     fast = replies(False, PROMPTS[:1])
     assert logprobs(replies(False, PROMPTS[:1], draft=small(kind))) != logprobs(fast) and not fast[0].stats.exact
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+def test_a_cache_that_is_dropped_for_memory_is_rebuilt_with_the_same_bits(small, uneven, monkeypatch, kind):
+    monkeypatch.setattr(Model, "prompt_step", 8)
+
+    def logprobs(evict):
+        with edgespec.load(small(kind), exact=True, draft="none") as session:
+            sequence = session.sequence(PROMPTS[0], **SETTINGS)
+            sequence.run()
+            session.submit({"prompt": [*sequence.tokens, 1, 2]}, raw=True, max_tokens=1).result()
+            sequence.restart([*sequence.tokens, 1, 2, 3], **SETTINGS)
+            while not sequence.finished:
+                if session.advance([sequence])[0][0].token is not None and len(sequence.reply.tokens) == 3:
+                    assert evict()
+            return sequence.reply.logprobs
+
+    assert logprobs(memory.evict_all) == logprobs(lambda: True)
 
 
 def test_a_saved_sequence_goes_on_with_the_same_bits_and_other_methods_rebuild_it(small, uneven, tmp_path, notices):
