@@ -63,17 +63,20 @@ def load(
     if bits is None and (preset := preset_for(name)):
         bits = preset.bits
     tuned = None if adapter is None else lasting_name(os.fspath(adapter))
-    target = load_model(
-        name,
-        bits=bits,
-        kv_bits=kv_bits,
-        adapter=tuned,
-        control_vectors=vectors,
-        exact=exact,
-        progress=progress or ignore,
+    session = Session(
+        load_model(
+            name,
+            bits=bits,
+            kv_bits=kv_bits,
+            adapter=tuned,
+            control_vectors=vectors,
+            exact=exact,
+            progress=progress or ignore,
+        ),
+        context=context,
+        prefix_cache_bytes=prefix_cache_bytes,
+        wire_memory=wire_memory,
     )
-    session = Session(Engine(target, context=context, prefix_cache_bytes=prefix_cache_bytes, wire_memory=wire_memory))
-    del target  # or a traceback would keep its weights
     try:
         session.set_draft(draft, draft_bits=draft_bits, progress=progress)
     except BaseException:
@@ -85,8 +88,15 @@ def load(
 class Session:
     """Made by `load`. docs/python.md describes its members."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, model = engine, engine.model
+    def __init__(
+        self,
+        model: Model,
+        *,
+        context: int | None = None,
+        prefix_cache_bytes: int | None = None,
+        wire_memory: bool = False,
+    ) -> None:
+        self._engine = Engine(model, context=context, prefix_cache_bytes=prefix_cache_bytes, wire_memory=wire_memory)
         self.model = model.name
         self.backend = model.backend.name
         self.exact = model.exact

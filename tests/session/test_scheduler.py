@@ -188,7 +188,9 @@ def test_running_out_of_memory_empties_the_prefix_cache_and_then_fails_one_reque
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
 @pytest.mark.parametrize("company", [0, 2])
 @pytest.mark.parametrize("failing_pass", [1, 4, 5])
-def test_caches_that_a_failed_device_touched_are_rebuilt(tiny, either_backend, monkeypatch, kind, company, failing_pass):
+def test_caches_that_a_failed_device_touched_are_rebuilt(
+    tiny, either_backend, monkeypatch, kind, company, failing_pass
+):
     session, settings = edgespec.load(tiny(kind), draft="none"), SETTINGS | {"max_tokens": 12}
     run, passes, spoilt = session._model.runner.run, itertools.count(1), []
 
