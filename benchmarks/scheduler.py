@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import inspect
 import json
+import multiprocessing
 import random
 import resource
 import subprocess
@@ -23,6 +24,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import psutil
 from huggingface_hub import snapshot_download
 
 import edgespec
@@ -107,6 +109,37 @@ def memory(options: argparse.Namespace) -> None:
                 )
 
 
+def capped(options: argparse.Namespace) -> None:
+    """32 long replies, in a process whose data the kernel caps well below what they need together."""
+    child = multiprocessing.get_context("spawn").Process(target=_long_replies_under_a_cap)
+    child.start()
+    child.join()
+
+
+def _long_replies_under_a_cap(tokens: int = 800, allowance: int = 600 * 2**20) -> None:
+    process = psutil.Process()
+    requests = [{"prompt": f"Tell a long story about {number} sailors.", "seed": number} for number in range(32)]
+    settings = {"temperature": 0.8, "min_tokens": tokens, "max_tokens": tokens}
+    with edgespec.load(SMALL, bits=8, draft="ngram") as session:
+        alone = session.submit(requests[-1], **settings).result()  # which also starts every thread
+        cap = process.memory_info().data + allowance
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    with edgespec.load(SMALL, bits=8, draft="ngram") as session:
+        began, resident, before = time.perf_counter(), process.memory_info().rss, session.activity
+        jobs = [session.submit(request, **settings) for request in requests]
+        seen = [(session.activity, process.memory_info().rss) for job in jobs for _ in job]
+        replies = [job.result() for job in jobs]
+    counted = max(activity.used_bytes for activity, _ in seen) - before.used_bytes
+    gained = max(rss for _, rss in seen) - resident
+    print(
+        f"{sum(len(reply.tokens) == tokens for reply in replies)} replies of {tokens} tokens in "
+        f"{time.perf_counter() - began:.0f} s, with up to {max(activity.paused for activity, _ in seen)} paused. "
+        f"The last has {'the same' if replies[-1].tokens == alone.tokens else 'OTHER'} tokens as alone.\n"
+        f"Of {(before.budget_bytes - before.used_bytes) / 1e6:.0f} MB for caches, {counted / 1e6:.0f} MB were counted, "
+        f"and the process gained {gained / 1e6:.0f} MB: {counted / gained:.3f}"
+    )
+
+
 def _any_request(choice: random.Random, systems: list[str]) -> dict[str, Any]:
     extras = choice.choice([{}, {"temperature": 1}, {"repetition_penalty": 1.2}, {"logprobs": 2}, {"stop": "."}])
     question = f"Say something about {choice.randrange(10**6)}."
@@ -176,7 +209,7 @@ def _be_side(figure: str, model: str, draft: str) -> None:
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (shared, sooner, chat, gap, memory)}
+    measures = {measure.__name__: measure for measure in (shared, sooner, chat, gap, memory, capped)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"any of {', '.join(measures)}; default: all")
     parser.add_argument("--release", metavar="PYTHON")
