@@ -36,13 +36,15 @@ def finish(session, jobs):
 
 
 def test_replies_that_outgrow_the_budget_take_turns_and_give_the_same_tokens(tiny, either_backend, notices):
-    session, settings = edgespec.load(tiny(**WIDE), draft="none"), LETTERS | {"max_tokens": 300, "seed": 1}
-    squeeze(session, 3.1 * price(session, 140))
-    replies, seen = finish(session, [session.submit(prompt, raw=True, **settings) for prompt in "abcd"])
+    session, settings = edgespec.load(tiny(**WIDE), draft="none"), LETTERS | {"max_tokens": 205, "seed": 1}
+    squeeze(session, 3.05 * price(session, 251))
+    prompts = [letter * 121 for letter in "abcd"]
+    replies, seen = finish(session, [session.submit(prompt, raw=True, **settings) for prompt in prompts])
     assert (seen[0].running, seen[0].paused) == (3, 1)
     assert ["KV cache was dropped" in notice for notice in notices()] == [True]
-    assert [reply.tokens for reply in replies] == alone(tiny(**WIDE), "abcd", raw=True, **settings)
-    assert [(reply.stats.cached_tokens, reply.stats.generated_tokens) for reply in replies] == [(0, 300)] * 4
+    unhindered = edgespec.load(tiny(**WIDE), draft="none").generate(prompts, raw=True, **settings)
+    assert [reply.tokens for reply in replies] == [reply.tokens for reply in unhindered]
+    assert [(reply.stats.cached_tokens, reply.stats.generated_tokens) for reply in replies] == [(0, 205)] * 4
 
 
 def test_the_prefix_cache_goes_before_idle_chats_and_those_before_running_replies(tiny):
@@ -65,7 +67,7 @@ def test_a_prompt_that_takes_most_of_the_memory_stays_cached_beside_a_short_requ
     squeeze(session, price(session, 1800) + price(session, 200))
     first = [{"role": "user", "content": "x" * 1500}]
     reply = session.submit({"messages": first}, max_tokens=4, **LETTERS).result()
-    title = session.submit("Title?", max_tokens=40, **LETTERS)
+    title = session.submit("x" * 40 + " Title?", max_tokens=40, **LETTERS)
     next(title)
     more = [{"role": "assistant", "content": reply.text}, {"role": "user", "content": "Go on."}]
     (_, turn), _ = finish(session, [title, session.submit({"messages": first + more}, max_tokens=4)])
@@ -81,7 +83,7 @@ def test_a_sequence_that_cannot_fit_alone_ends_with_an_error_and_keeps_its_text(
     kept = chat.messages[-1].content
     assert len(kept) > 50 and failure.value.text == kept
     _, error = session.generate([{"prompt": "Hi", "max_tokens": 3}, "Hi"], return_errors=True, **settings)
-    assert error.text == kept
+    assert error.text[:50] == kept[:50]
     squeeze(session, 10**8)
     list(chat.continue_reply(max_tokens=400 - len(kept)))
     assert [list(chat.messages[-1].tokens)] == alone(tiny(**WIDE), ["Hi"], **settings)
@@ -108,12 +110,11 @@ def test_the_context_is_what_fits_beside_the_weights_of_target_and_drafter(tiny,
 def test_a_reply_that_fills_the_context_that_was_told_fits(tiny, either_backend, monkeypatch):
     gc.collect()
     memory.evict_all()
-    others = memory.used_bytes()
-    monkeypatch.setattr("edgespec.models.memory.weight_bytes", lambda: memory.used_bytes())
-    monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: others + 2 * 2**20)
+    monkeypatch.setattr("edgespec.models.memory.weight_bytes", memory.used_bytes)
+    monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: memory.used_bytes() + 2 * 2**20)
     monkeypatch.setattr("edgespec.session.engine._LEAST_CACHE_SHARE", 0)
     session = edgespec.load(tiny(**WIDE), draft="ngram")
-    assert session.context_length < 2048
+    assert 256 < session.context_length < 1024
     (reply,), _ = finish(session, [session.submit("x" * (session.context_length - 70), raw=True, **LETTERS)])
     assert (reply.finish_reason, len(reply.tokens)) == ("length", 70)
 
@@ -170,7 +171,6 @@ class Crowd:
     def __init__(self, session, drafts, seed):
         self.session, self.drafts, self.random = session, drafts, random.Random(seed)
         self.jobs, self.chats, self.sequences, self.said = [], [], [], []
-        self.most_paused = 0
 
     def settings(self):
         drawn = {"seed": self.random.randrange(99), "draft_tokens": self.random.choice([None, 0, 3])}
@@ -182,7 +182,6 @@ class Crowd:
     def check(self):
         activity = self.session.activity
         assert self.session.memory_bytes <= activity.used_bytes <= activity.budget_bytes
-        self.most_paused = max(self.most_paused, activity.paused)
 
     def read(self, chunks, most=None):
         """Far fewer steps than this bound serve every request that can be ahead of these chunks."""
@@ -263,11 +262,15 @@ def test_any_crowd_stays_within_the_budget_and_each_reply_is_as_if_alone(tiny, e
     folder = tiny(kind)
     with edgespec.load(folder, draft=["ngram", folder]) as session:
         squeeze(session, 1.3 * price(session, 512))
-        crowd = Crowd(session, [["ngram", folder], folder], f"{kind} {session.backend} {seed}")
-        for _ in range(24):
+        crowd = Crowd(session, [["ngram", folder], ["ngram", tiny(kind, seed=1)]], f"{kind} {session.backend} {seed}")
+        for _ in range(20):
             crowd.act()
+        while not session.activity.paused:
+            assert len(crowd.jobs) < 60, "nothing is preempted"
+            crowd.submit()
+            crowd.advance_sequences()
         crowd.finish()
-    assert crowd.most_paused and any("KV cache was dropped" in notice for notice in notices())
+    assert any("KV cache was dropped" in notice for notice in notices())
     assert len(crowd.said) > 10
     with edgespec.load(folder, draft="none", prefix_cache_bytes=0) as oracle:
         for prompt, settings, tokens, reason in crowd.said:

@@ -69,7 +69,7 @@ def test_a_second_chat_reuses_the_system_prompt_of_the_first(tiny, kind, closed)
 def test_a_chat_that_is_dropped_unclosed_goes_to_the_prefix_cache(tiny):
     session = edgespec.load(tiny("qwen3_5"))
     session.chat(system=SYSTEM, **SETTINGS).send("Wind?")
-    next(session.generate(["?"], raw=True, max_tokens=1))
+    next(session.generate(["Hi"], raw=True, max_tokens=1))
     assert session.activity.prefix_cache_bytes
     assert session.chat(system=SYSTEM, **SETTINGS).send("Rain?").stats.cached_tokens > len(SYSTEM)
 

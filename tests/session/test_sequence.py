@@ -189,7 +189,8 @@ def test_sequences_join_and_leave_a_round_without_changing_each_other(tiny, eith
         (PROMPT[:3], SETTINGS | {"top_k": 5, "draft_tokens": 0}),
         (PROMPT * 2, SETTINGS | {"max_tokens": 6, "repetition_penalty": 1.5, "draft_tokens": 1}),
     ]
-    alone = [session.sequence(prompt, **settings).run().tokens for prompt, settings in requests]
+    oracle = edgespec.load(tiny(kind), draft="none", prefix_cache_bytes=0)
+    alone = [oracle.sequence(prompt, **settings).run().tokens for prompt, settings in requests]
     calls = []
     for name in ("sample", "verify"):
         real = getattr(edgespec.session.round.verifying, name)

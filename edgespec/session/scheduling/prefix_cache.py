@@ -63,7 +63,7 @@ class PrefixCache:
             self._touch(match.source)
         caches = match.source.caches.fork()
         caches.go_back(match.rows, match.shared)
-        return caches
+        return caches.fork()  # which leaves out the rows that were cut, so that they are never copied
 
     def insert(self, state: SequenceState) -> None:
         """Keep what a sequence has computed, if it is worth keeping."""

@@ -224,12 +224,10 @@ class Scheduler:
             if len(self._running) > 1:
                 newest.preempted = True
                 insort(self._paused, self._running.pop(), key=_ADMISSION)
-            elif self._make_room(batch, newest.state.caches.drop_old_marks):
-                break
-            else:
+                batch = [sequence for sequence in batch if sequence is not newest]
+            elif not (newest.state.caches.drop_old_marks() or self._start_afresh(newest)):
                 self._deliver(newest, self._too_large(newest.state))
                 return []
-            batch = [sequence for sequence in batch if sequence is not newest]
         return batch
 
     def _run(self, batch: list[ScheduledSequence]) -> Results:
@@ -297,6 +295,13 @@ class Scheduler:
             self.checkout(victim).drop_caches()
             notice_once("Memory is short, so a sequence's KV cache was dropped. Its text is read again when needed.")
         return victim is not None
+
+    def _start_afresh(self, sequence: ScheduledSequence) -> bool:
+        """New caches can be smaller than copied ones, which keep their source's spare rows. Try them once."""
+        if sequence.isolated:
+            return False
+        sequence.isolated = True
+        return self._evict_first([sequence])
 
     def _too_large(self, state: SequenceState) -> MemoryLimitError:
         short = memory.used_bytes() + state.bytes_needed - self.budget_bytes
