@@ -34,7 +34,8 @@ class Engine:
     def __init__(self, model: Model, *, context: int | None, prefix_cache_bytes: int | None, wire_memory: bool) -> None:
         self._owner = Owner.of_mlx()
         self._owner.engines.add(self)
-        self._loaded: tuple[Model, Scheduler] | None = model, Scheduler(model, PrefixCache(prefix_cache_bytes))
+        scheduler = Scheduler(model, PrefixCache(prefix_cache_bytes), usable_memory())
+        self._loaded: tuple[Model, Scheduler] | None = model, scheduler
         self._wanted_context = min(context or model.max_context, model.max_context)
         if context and context > model.max_context:
             notice(f"The context is {model.max_context:,} tokens, not {context:,}, since {model.name} holds no more.")

@@ -161,10 +161,10 @@ class Activity:
 
     running: int
     waiting: int
-    paused: int
     prefix_cache_bytes: int
-    used_bytes: int
-    budget_bytes: int
+    paused: int = 0
+    used_bytes: int = 0
+    budget_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

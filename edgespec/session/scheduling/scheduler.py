@@ -57,9 +57,9 @@ class ScheduledSequence:
 class Scheduler:
     """Other threads than the one that owns MLX may only `submit`, read `activity` and evict from the prefix cache."""
 
-    def __init__(self, model: Model, prefixes: PrefixCache) -> None:
+    def __init__(self, model: Model, prefixes: PrefixCache, budget_bytes: int) -> None:
         self.prefixes = prefixes
-        self.budget_bytes = 0  # for the whole process; the engine sets it once the drafters are loaded
+        self.budget_bytes = budget_bytes  # for the whole process
         self.drafters: Mapping[str, Drafter] = {}
         self._model, self._decoder = model, Decoder(model)
         self.pacer = self._decoder.pacer
