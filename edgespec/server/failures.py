@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from edgespec.errors import EdgespecError, InputError, QueueFullError, UsageError, is_out_of_memory
+from edgespec.errors import EdgespecError, InputError, MemoryLimitError, QueueFullError, UsageError, is_out_of_memory
 from edgespec.models.tokenizer import TooLongError
 
 # The folders of an absolute path, whose names may be a few words long. A URL or a JSON pointer does not match.
@@ -30,15 +30,14 @@ class Failure(Exception):
 
 
 class Overflow(Failure):
-    """A prompt that is too long. Agents know it by its words as much as by its code, and then compact."""
+    """A sequence too long for the context or for memory. Agents know it by its words and code, and then compact."""
 
-    def __init__(self, error: TooLongError) -> None:
-        self.tokens, self.context = error.tokens, error.context
+    def __init__(self, cause: str, tokens: int = 0, context: int = 0) -> None:
+        self.cause, self.tokens, self.context = cause, tokens, context
         # LangChain looks for the first sentence in a refusal and the second in a stream, and LiteLLM for the third.
         words = "Input tokens exceed the configured limit. The input exceeds the context window. "
         limit = f"This model's maximum context length is {self.context} tokens. " if self.context else ""
-        self.cause = str(error)
-        super().__init__(400, "context_length_exceeded", f"{words}{limit}{error}")
+        super().__init__(400, "context_length_exceeded", f"{words}{limit}{cause}")
 
 
 def invalid(param: str, problem: str) -> Failure:
@@ -56,7 +55,9 @@ def failure_of(error: Exception, model_folders: Iterable[Path]) -> Failure:
         case Failure():
             return error
         case TooLongError():
-            return Overflow(error)
+            return Overflow(message, error.tokens, error.context)
+        case MemoryLimitError():  # which a retry would only meet again
+            return Overflow(message)
         case QueueFullError():
             return Failure(429, "rate_limit_exceeded", message)
         case InputError():

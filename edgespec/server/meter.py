@@ -20,6 +20,9 @@ _COUNTED = {
 _ACTIVITY = {
     "running": ("running_sequences", "Sequences that are being read or extended."),
     "waiting": ("waiting_sequences", "Sequences in the queue."),
+    "paused": ("paused_sequences", "Sequences that were preempted, and wait for memory."),
+    "used_bytes": ("memory_used_bytes", "What counts against the memory budget."),
+    "budget_bytes": ("memory_budget_bytes", "The most that weights and caches may take."),
     "prefix_cache_bytes": ("prefix_cache_bytes", "What the prefix cache holds."),
 }
 _WAITS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)  # seconds

@@ -11,6 +11,7 @@ import edgespec
 from app.ui.theme import theme
 from edgespec import Settings
 from edgespec.cli.main import run
+from edgespec.models import memory
 from tests.tiny import SMOL, make_model
 
 
@@ -215,3 +216,24 @@ def test_exact_rows_can_be_turned_on_and_the_window_says_which_holds(user, tiny,
     user.workspace.configure(None, Settings(max_tokens=2))
     user.send("Hello")
     user.until(lambda: user.window.speed.figures["Exact rows"].text() == "Yes")
+
+
+def test_a_pause_for_memory_leaves_the_reply_and_its_plots_whole(chatting, monkeypatch):
+    stream = edgespec.Chat.stream
+
+    def with_pauses(*arguments, **options):
+        for chunk in stream(*arguments, **options):
+            yield edgespec.Chunk(stats=chunk.stats, seconds=chunk.seconds, prompt_read=1)
+            yield chunk
+
+    monkeypatch.setattr(edgespec.Chat, "stream", with_pauses)
+    chatting.send("One")
+    points = chatting.workspace.chat.trace.points
+    assert len(chatting.replies()[0]) == 12 and points and all(point.rate > 0 for point in points)
+
+
+def test_the_meter_shows_the_context_that_fits_in_memory(user, model, monkeypatch):
+    monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: memory.used_bytes() + 4 * 2**20)
+    user.load(model)
+    length = user.workspace.loader.loaded.session.context_length
+    assert length < 65536 and user.sees(f" / {length:,}")

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import edgespec as library
-from edgespec import import_conversations
+from edgespec import Chat, Chunk, import_conversations
 from tests.cli.conftest import ENDLESS, assert_refused
 from tests.tiny import END, make_model
 
@@ -73,6 +73,7 @@ def test_a_standard_input_that_nohup_made_unreadable_is_empty(answer):
         (["Hi", "--logit-bias", "5"], "--logit-bias"),
         (["Hi", "--stop-tokens", "a"], "--stop-tokens"),
         (["Hi", "--bits", "3"], "4 or 8"),
+        (["Hi", "--context", "0"], "context must be"),
         (["Hi", "--beams", "0"], "beams"),
         (["Hi", "-m", "./no/such/model"], "no/such/model"),
         (["Hi", "-m", "."], "config.json"),
@@ -197,3 +198,22 @@ def test_an_interrupted_reply_is_saved(start, model, tmp_path, ending, status):
     assert process.wait() == status
     reply = import_conversations(tmp_path / "a")[0][0].messages[-1]
     assert reply.finish_reason == "cancelled" and reply.content.startswith(shown.decode().strip())
+
+
+def test_a_reply_ends_where_the_context_does(answer):
+    reply = answer("Hi", "--context", 30, "--max-tokens", 99)
+    assert reply["finish_reason"] == "length"
+    assert reply["stats"]["prompt_tokens"] + reply["stats"]["generated_tokens"] == 30
+
+
+def test_a_pause_for_memory_leaves_no_mark_in_the_answer(edgespec, model, monkeypatch):
+    command, stream = ("generate", "Hi", "-m", model, "--max-tokens", 8, *ENDLESS), Chat.stream
+    unbroken = edgespec(*command).out
+
+    def with_pauses(*arguments, **options):
+        for chunk in stream(*arguments, **options):
+            yield Chunk(stats=chunk.stats, prompt_read=1)
+            yield chunk
+
+    monkeypatch.setattr(Chat, "stream", with_pauses)
+    assert edgespec(*command).out == unbroken != "\n"
