@@ -15,9 +15,9 @@ import numpy as np
 from mlx import nn
 from mlx.utils import tree_map
 
+from edgespec.models.patches.native_ops import accelerate
 from edgespec.models.protocols import Cache, Rows, Runner
 from edgespec.models.runners.fused import fused_runner
-from edgespec.models.runners.native import accelerate
 
 TURNS, STEPS = 12, 3  # each side takes a few steps in turn, since the machine's speed drifts
 USUAL = {"rms_norm_eps": 1e-6, "rope_theta": 1e6, "max_position_embeddings": 32768, "tie_word_embeddings": True}

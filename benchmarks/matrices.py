@@ -16,9 +16,9 @@ from mlx_lm.models import llama
 
 from edgespec.cli.terminal import table
 from edgespec.models.loading.quantizing import leaves
+from edgespec.models.patches.native_ops import accelerate
 from edgespec.models.protocols import Rows, Runner
 from edgespec.models.runners.fused import fused_runner
-from edgespec.models.runners.native import accelerate
 
 SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "vocab_size": 49152}
 FORMATS = {str(bits): {"group_size": 64, "bits": bits} for bits in (8, 6, 5, 4, 3, 2)}

@@ -46,8 +46,16 @@ def on_cuda() -> bool:
 
 @cache
 def native() -> Any:
-    """The compiled extension."""
-    return import_module("_edgespec_cpu")
+    """The compiled extension. Its `isa` names the instruction set in use."""
+    extension: Any = import_module("_edgespec_cpu")
+    switch, extension.isa = extension.use_isa, extension.supported_isas()[-1]
+
+    def use_isa(name: str) -> None:
+        switch(name)
+        extension.isa = name
+
+    extension.use_isa = use_isa
+    return extension
 
 
 @cache

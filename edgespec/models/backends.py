@@ -1,13 +1,17 @@
 """What differs between the back ends. Other code asks one of these objects, and never compares names."""
 
+import os
+import platform
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
+import mlx.core as mx
+import mlx_lm
 from mlx import nn
 
 from edgespec.mlx_kernels.backend import MLX_VERSION, backend, on_cuda
-from edgespec.models.runners.native import NUMERICS, accelerate, native_ops
+from edgespec.models.patches.native_ops import NUMERICS, accelerate, native_ops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,26 +20,22 @@ class Backend:
     patch: Callable[[nn.Module], None] = lambda module: None  # swaps the layers of a module tree for its own, in place
     ops: Callable[[], AbstractContextManager[object]] = nullcontext  # the block in which patched modules are called
     native: bool = False  # has the native extension's quantizer and fused runner
-    exact_families: frozenset[str] = frozenset()  # model types whose rows are exact even when they cannot be fused
     cheap_sync: bool = False  # the host loses nothing by waiting for an array; a GPU would idle meanwhile
     weighs_exactness: bool = False  # checks and times exact rows unasked; on a CPU that would take minutes
     matrix_kernels: bool = False  # can run the Metal kernels for exact rows
-    numerics: tuple[object, ...] = (NUMERICS, MLX_VERSION)  # changes whenever the same weights give other bits
 
+    @property
+    def numerics(self) -> tuple[object, ...]:
+        """If any of these differs, the same weights may give other bits."""
+        options = sorted(each for each in os.environ.items() if each[0].startswith("MLX_"))  # TF32 is one
+        device = str(mx.default_device()), mx.device_info().get("device_name"), platform.mac_ver()[0]
+        return self.name, NUMERICS, MLX_VERSION, mlx_lm.__version__, device, options
 
-_NATIVE_FAMILIES = {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "gemma3_text", "lfm2", "smollm3"}
 
 BACKENDS = {
     "metal": Backend(name="metal", weighs_exactness=True, matrix_kernels=True),
     "mlx": Backend(name="mlx"),
-    "cpu": Backend(
-        name="cpu",
-        patch=accelerate,
-        ops=native_ops,
-        native=True,
-        exact_families=frozenset(_NATIVE_FAMILIES),
-        cheap_sync=True,
-    ),
+    "cpu": Backend(name="cpu", patch=accelerate, ops=native_ops, native=True, cheap_sync=True),
 }
 
 

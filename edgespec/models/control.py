@@ -4,16 +4,16 @@ import math
 import os
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 from mlx import nn
 
 from edgespec.errors import InputError, ModelError
-from edgespec.models.runners.taps import Trunk
+from edgespec.models.patches import mix_in
+from edgespec.models.patches.taps import Steered, Trunk
 from edgespec.notices import notice
 
 _DIRECTION = re.compile(r"direction\.(\d{1,6})")
@@ -70,7 +70,7 @@ def steer(module: nn.Module, name: str, files: Files) -> np.ndarray | None:
     directions = _combined(files, name, len(module.layers), Trunk(module).embedding(mx.array([0])).shape[-1])
     for layer, direction in zip(module.layers, directions, strict=True):
         if direction.any():
-            layer.__class__ = _steered(layer.__class__)
+            mix_in(layer, Steered)
             layer["_direction"] = mx.array(direction)
     return directions if directions.any() else None
 
@@ -94,17 +94,6 @@ def _combined(files: Files, name: str, depth: int, width: int) -> np.ndarray:
     if abs(total).max() > np.finfo(np.float16).max:
         raise ModelError("The control vectors are too large for the model's numbers. Lower their scales.")
     return total.astype(np.float32)
-
-
-@cache
-def _steered(kind: Any) -> type:
-    def call(self: nn.Module, *arguments: Any, **options: Any) -> Any:
-        result = kind.__call__(self, *arguments, **options)
-        hidden = result[0] if isinstance(result, tuple) else result
-        hidden = (hidden + self["_direction"]).astype(hidden.dtype)
-        return (hidden, *result[1:]) if isinstance(result, tuple) else hidden
-
-    return type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__})
 
 
 def _checked(choice: object) -> ControlVector:

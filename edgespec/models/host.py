@@ -1,5 +1,6 @@
 """Leaving the host process as it was, which mlx-lm's import and MLX's layers would not."""
 
+import logging
 import os
 import random
 import resource
@@ -7,10 +8,12 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 _MLX_LM_VARIABLE = "TRANSFORMERS_NO_ADVISORY_WARNINGS"
 
@@ -57,6 +60,28 @@ def mlx_random_kept() -> Iterator[None]:
         yield
     finally:
         mx.random.seed(high << 32 | low)  # a key is the two halves of its seed
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    """The variable has this value in the block, on this thread."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Transformers remarks on parts of a config that only its own models would use."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 @contextmanager

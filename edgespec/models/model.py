@@ -15,28 +15,30 @@ from safetensors import SafetensorError, safe_open
 
 from edgespec import limits
 from edgespec.errors import InputError, ModelError, cause_of, loading
+from edgespec.mlx_kernels.backend import native
 from edgespec.models import memory
 from edgespec.models.backends import Backend, current_backend
-from edgespec.models.caches.coded import CodedStore
 from edgespec.models.caches.layered import LayeredCache, Layout
-from edgespec.models.caches.recurrent import record_recurrences
-from edgespec.models.caches.rows import prompt_step
-from edgespec.models.caches.stores import UnpackingStore, flattened
+from edgespec.models.caches.stores import CodedStore, UnpackingStore, flattened
 from edgespec.models.control import ControlVector, read_directions, steer
 from edgespec.models.exactness import exact_runner
 from edgespec.models.exactness.finding import Finding
+from edgespec.models.families import family_of
 from edgespec.models.host import mlx_random_kept
+from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import content_hash, fetch, read_config
 from edgespec.models.loading.progress import Progress, Report
 from edgespec.models.loading.weights import ADAPTER_FILES, load_weights
 from edgespec.models.machine import gpu_working_set, total_memory, usable_memory
-from edgespec.models.protocols import Rows, Runner
-from edgespec.models.runners.embedded import reads_pictures_whole
+from edgespec.models.patches.embedded import reads_pictures_whole
+from edgespec.models.patches.exact_layers import uncovered_layer
+from edgespec.models.patches.native_ops import uncovered_formats
+from edgespec.models.patches.recurrence import record_recurrences
+from edgespec.models.patches.taps import Trunk
+from edgespec.models.protocols import Rows, Runner, prompt_step
 from edgespec.models.runners.fused import FusedRunner, fused_runner
-from edgespec.models.runners.native import uncovered_formats
 from edgespec.models.runners.stock import StockRunner
-from edgespec.models.runners.taps import Trunk
 from edgespec.models.tokenizer import Tokenizer, same_tokenizer
 from edgespec.models.vision.vision import Vision, tower_bytes
 from edgespec.notices import notice
@@ -63,11 +65,16 @@ class Model:
     exact: bool  # a row's logits are the same whatever other rows share its pass
     finding: Finding | None  # the methods that make it so, unless the native kernels do
     trimmable: bool  # its cache can go back to any length
-    identity: str  # equal for two models exactly when they fill their caches with the same numbers
+    numerics: tuple[object, ...]  # all that is fixed at loading and changes the numbers in its caches
     width: int  # of the logits, which may be padded past the tokenizer's ids
     nbytes: int  # of its weights, with a vision tower's whether that is loaded yet or not
     max_context: int  # the most tokens in a sequence, as its config says
     context_length: int  # the most that are allowed here, which the engine lowers to what fits
+
+    @property
+    def identity(self) -> str:
+        """Two models with the same one fill their caches with the same numbers."""
+        return hashlib.sha256(repr((self.numerics, self.backend.native and native().isa)).encode()).hexdigest()
 
     @property
     def vocabulary(self) -> int:
@@ -151,13 +158,11 @@ def load_model(
             folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, report=report, packed=backend.native
         )
         tuned = adapter_folder and content_hash(adapter_folder.glob("adapter*"))
-        weights = (fingerprint, bits, kv_bits, tuned)
+        weights = (fingerprint, bits, bits and quantizing.VERSION, kv_bits, tuned)
         directions = steer(module, name, vectors)
         layout = _prepared(name, module, backend, kv_bits)
         runner, width = _runner(name, layout, directions)
-        always_exact = isinstance(runner, FusedRunner) or (
-            config["model_type"] in backend.exact_families and not uncovered_formats(module)
-        )
+        always_exact = isinstance(runner, FusedRunner) or (backend.native and _has_native_exact_rows(module))
         finding, config = None, config | (config.get("text_config") or {})
         context = _context_length(config)
         if not always_exact:
@@ -166,16 +171,9 @@ def load_model(
             runner, finding = found or (runner, None)
         runner.new_cache().bytes_for(1)  # the first price measures the stores
     mx.clear_cache()
-    numerics = (
-        *weights,
-        backend.name,
-        type(runner).__name__,
-        *backend.numerics,
-        *([CodedStore.__name__] if kv_bits and backend.native else ()),
-        *(finding.numerics if finding else ()),
-        *(() if directions is None else [hashlib.sha256(directions.tobytes()).hexdigest()]),
-    )
     tower = tower_bytes(folder, stored)
+    steering = directions is not None and hashlib.sha256(directions.tobytes()).hexdigest()
+    pixels = tower and content_hash(folder.glob("*processor_config.json"))
     vision = Vision(name, folder, tokenizer, backend, whole=reads_pictures_whole(module))
     return Model(
         name=name,
@@ -193,7 +191,7 @@ def load_model(
         exact=always_exact or finding is not None,
         finding=finding,
         trimmable=runner.new_cache().trimmable,
-        identity=hashlib.sha256(repr(numerics).encode()).hexdigest(),
+        numerics=(weights, steering, pixels, backend.numerics, type(runner).__name__, finding and finding.numerics),
         width=width,
         nbytes=tower + sum(array.nbytes for array in _arrays(module)),
         max_context=context,
@@ -251,20 +249,25 @@ def _arrays(module: nn.Module) -> list[mx.array]:
 
 def _runner(name: str, layout: Layout, directions: np.ndarray | None) -> tuple[Runner, int]:
     """The fastest runner that works for this model, and the width of its logits."""
-    fused = fused_runner(layout.module, directions) if layout.backend.native else None
-    runner = fused or StockRunner(replace(layout, kv_bits=None))
-    width = _first_pass(runner)
-    if layout.kv_bits is None:
-        return runner, width
-    if not any(isinstance(store, UnpackingStore | CodedStore) for store in LayeredCache(layout).stores):
+    unquantized, stores = replace(layout, kv_bits=None), LayeredCache(layout).stores
+    if layout.kv_bits and not any(isinstance(store, UnpackingStore | CodedStore) for store in stores):
         notice(f"{name} has no full-attention layers, so its cache is not quantized.")
-        return runner, width
+        layout = unquantized
     try:
-        runner = (fused and fused_runner(layout.module, directions, layout.kv_bits)) or StockRunner(layout)
-        _first_pass(runner)
+        fused = fused_runner(layout.module, directions, layout.kv_bits) if layout.backend.native else None
+        width = _first_pass(runner := fused or StockRunner(layout))
     except _MISFIT as error:
+        if not layout.kv_bits:
+            raise
+        _first_pass(StockRunner(unquantized))  # which raises if the cache is not to blame
         raise ModelError(f"The cache of {name} cannot be quantized ({cause_of(error)}). Leave out kv_bits.") from error
-    return runner if layout.backend.native else _without_unpacking(name, layout) or runner, width
+    if layout.kv_bits and not layout.backend.native:
+        return _without_unpacking(name, layout) or runner, width
+    return runner, width
+
+
+def _has_native_exact_rows(module: nn.Module) -> bool:
+    return family_of(module).native_exact and not uncovered_formats(module) and not uncovered_layer(module)
 
 
 def _without_unpacking(name: str, layout: Layout) -> Runner | None:

@@ -7,10 +7,22 @@ from typing import Protocol, Self
 import mlx.core as mx
 import numpy as np
 
+from edgespec import limits
+
 Arrays = Mapping[str, mx.array]
 
 # Tap i reads the residual stream after i layers, so 0 is the embedding. FINAL reads the output of the last norm.
 FINAL = -1
+ROUND_ROWS = limits.DRAFT_TOKENS + 1  # the most in a pass that can be kept in part
+UNDOABLE_ROWS = ROUND_ROWS + 1  # kept beyond a window, so that the pass before the latest can be undone too
+LIVE_STATES = 3  # of a state that each pass replaces: the newest, and those of the two brief marks that still serve
+
+
+def prompt_step(*, pinned: bool = False) -> int:
+    """How many tokens of a prompt to read in one pass. A cancel waits for at most that many."""
+    if mx.default_device() != mx.gpu:
+        return 128
+    return 256 if pinned else 1024  # a shared prefix is read again from the last pinned end
 
 
 @dataclass(frozen=True)

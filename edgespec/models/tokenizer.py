@@ -19,8 +19,9 @@ from edgespec import limits
 from edgespec.errors import InputError, ModelError
 from edgespec.models.end_tokens import declared_end_tokens, turn_endings
 from edgespec.models.escaping import is_escaped
+from edgespec.models.host import quietly
 from edgespec.models.loading.files import tidied
-from edgespec.models.loading.hub import quietly, read_config
+from edgespec.models.loading.hub import read_config
 
 _SLICE = 2**19  # characters
 _FILES = ("*token*", "*vocab*", "*merges*", "*.model", "*template*", "*template*/*", "tekken*")

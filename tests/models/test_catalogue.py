@@ -7,10 +7,9 @@ import pytest
 
 import edgespec
 from edgespec import ModelError
-from edgespec.models.catalogue.facts import SEEING_TYPES, abilities_of
+from edgespec.models.catalogue.facts import abilities_of
 from edgespec.models.loading.hub import fetch
 from edgespec.models.machine import total_memory
-from edgespec.models.vision.vision import FAMILIES
 
 ABLE = "{% if tools %}{{ tools }}{% endif %}{% if enable_thinking %}<think>{% endif %}"
 
@@ -38,7 +37,6 @@ def test_a_listed_model_says_what_it_can_do(hub, tiny):
 
 
 def test_sight_needs_a_known_family_and_its_tower():
-    assert set(SEEING_TYPES) == set(FAMILIES)
     assert abilities_of({"model_type": "gemma3"}, "", has_tower=True) == ("sees",)
     assert abilities_of({"model_type": "gemma3"}, "Use no tools, and think.", has_tower=False) == ()
     assert abilities_of({"model_type": "llava"}, "", has_tower=True) == ()

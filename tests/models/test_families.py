@@ -1,5 +1,8 @@
 """Families whose layers or caches are unlike those of `KINDS`."""
 
+import importlib
+import pkgutil
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -7,7 +10,9 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 import edgespec
+from edgespec.models import families
 from edgespec.models.loading.hub import fetch
+from edgespec.models.runners.fused import stacks
 from tests.doubles import Knowing, scripted
 from tests.models.kernels import needs_kernels
 from tests.tiny import END, SPECIAL, WIDTH, make_model, write_tokenizer
@@ -83,6 +88,19 @@ def test_a_family_says_what_mlx_lm_does_when_drafted_for_resumed_or_in_company(t
     assert_alike(drafted.run(), plain)
     assert 0 < drafted.reply.stats.acceptance < 1
     assert session.resume_sequence(tmp_path / "half.edgespec").run().tokens == plain.tokens
+
+
+@pytest.mark.parametrize(("name", "row"), families.FAMILIES.items())
+def test_a_row_of_the_family_table_names_only_what_exists(name, row):
+    definition = importlib.import_module(f"mlx_lm.models.{'llama' if row.nested_llama else name}")
+    assert not row.recurrent or getattr(definition, row.recurrent).__module__ == definition.__name__
+    assert not row.fused or callable(getattr(stacks, row.fused))
+    assert not row.vision or pkgutil.resolve_name(f"edgespec.models.vision.{row.vision}").tower
+
+
+@needs_kernels
+def test_a_llama_whose_rope_follows_the_pass_does_not_claim_exact_rows(tmp_path):
+    assert not edgespec.load(make_model(tmp_path, rope_scaling={"type": "dynamic", "factor": 2.0}), draft="none").exact
 
 
 def test_a_draft_sees_no_further_back_than_a_plain_step_whatever_mask_the_model_asks_for(tmp_path):

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from edgespec.models.loading.hub import fetch
+from edgespec.models.patches.native_ops import accelerate, native_ops
 from edgespec.models.protocols import FINAL, Mark, Rows
 from edgespec.models.runners.fused import fused_runner
-from edgespec.models.runners.native import accelerate, native_ops
 from edgespec.models.tokenizer import Tokenizer
 from tests.models.kernels import error, ids, isa, load, mean_kl, needs_kernels  # noqa: F401
 from tests.tiny import KINDS, SMOL, WIDTH, make_model

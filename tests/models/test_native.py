@@ -7,8 +7,8 @@ from mlx_lm.models.base import create_causal_mask
 
 from edgespec.models.loading.progress import ignore
 from edgespec.models.model import load_model
+from edgespec.models.patches.native_ops import accelerate, native_ops
 from edgespec.models.protocols import Rows
-from edgespec.models.runners.native import accelerate, native_ops
 from tests.models.kernels import error, ids, isa, load, needs_kernels, normal  # noqa: F401
 from tests.tiny import KINDS, make_model
 

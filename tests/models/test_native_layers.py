@@ -4,8 +4,8 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from edgespec.models.runners.native import accelerate, uncovered_formats
-from edgespec.models.vision.layers import TowerAttention, TowerGelu, TowerLinear, TowerNorm
+from edgespec.models.patches.native_ops import accelerate, uncovered_formats
+from edgespec.models.vision.layers import TowerAttention, TowerGelu, TowerLinear, TowerNorm, accelerate_tower
 from tests.models.kernels import error, isa, needs_kernels, normal  # noqa: F401
 
 pytestmark = [needs_kernels, pytest.mark.usefixtures("isa")]
@@ -135,7 +135,7 @@ def test_strided_and_empty_inputs_work_and_a_wrong_width_is_refused():
 def test_a_towers_norm_and_activation_give_what_mlx_does(width, dtype):
     layers, x = nn.Sequential(filled(TowerNorm(width), dtype), TowerGelu()), 30 + 9 * normal(3, width)
     expected = [layer(each) for layer in layers.layers for each in (x, x - 30)]
-    accelerate(layers)
+    accelerate_tower(layers)
     for result, right in zip([layer(each) for layer in layers.layers for each in (x, x - 30)], expected, strict=True):
         assert error(result, right) < 1e-5
 
@@ -145,7 +145,7 @@ def test_a_towers_norm_and_activation_give_what_mlx_does(width, dtype):
 def test_a_towers_product_gives_what_mlx_does(rows, inputs, outputs, dtype, bias):
     layer, x = filled(TowerLinear(inputs, outputs, bias), dtype), normal(rows, inputs)
     expected = layer(x)
-    accelerate(layer)
+    accelerate_tower(layer)
     assert error(layer(x), expected) < min(ROUNDING[dtype], 1e-3)
 
 
@@ -153,7 +153,7 @@ def test_a_towers_product_of_rows_that_match_or_have_one_large_number_does_not_o
     layer = TowerLinear(3072, 3, bias=False)
     layer.weight = mx.stack([mx.ones(3072), 1e6 * (mx.arange(3072) == 5), mx.zeros(3072)]).astype(mx.bfloat16)
     expected = layer(layer.weight.astype(mx.float32))
-    accelerate(layer)
+    accelerate_tower(layer)
     assert mx.allclose(layer(layer.weight), expected, rtol=2e-3)
 
 
@@ -162,5 +162,5 @@ def test_a_towers_attention_gives_what_mlx_does(rows, heads, key_heads, width):
     layer, queries = TowerAttention(), normal(rows, heads, width)
     keys, values = normal(2, rows, key_heads, width)
     expected = layer(queries, keys, values, 0.3)
-    accelerate(layer)
+    accelerate_tower(layer)
     assert error(layer(queries, keys, values, 0.3), expected) < 1e-5

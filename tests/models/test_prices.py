@@ -6,9 +6,8 @@ from collections import deque
 import mlx.core as mx
 import pytest
 
-from edgespec.models.caches.rows import ROUND_ROWS
 from edgespec.models.model import load_model
-from edgespec.models.protocols import Rows
+from edgespec.models.protocols import ROUND_ROWS, Rows
 from edgespec.pictures import Picture
 from tests.models.kernels import ids
 from tests.models.test_families import FAMILIES

@@ -17,9 +17,9 @@ from edgespec.models.loading.progress import ignore
 from edgespec.models.loading.quantizing import leaves, quantize
 from edgespec.models.loading.weights import load_weights
 from edgespec.models.model import load_model
+from edgespec.models.patches.native_ops import accelerate
 from edgespec.models.protocols import Rows
 from edgespec.models.runners.fused import FusedRunner, fused_runner
-from edgespec.models.runners.native import accelerate
 from tests.models.kernels import error, ids, isa, load, needs_kernels, normal  # noqa: F401
 from tests.tiny import make_model
 

@@ -26,9 +26,9 @@ from edgespec.models.loading.strict import load_strictly
 from edgespec.models.machine import usable_memory
 from edgespec.models.memory import make_room
 from edgespec.models.model import Model
+from edgespec.models.patches.embedded import positioned, rope_sections
 from edgespec.models.prompt import Prompt
 from edgespec.models.protocols import Rows
-from edgespec.models.runners.embedded import positioned, rope_sections
 
 PADDING = 512  # the most by which one copy of a vocabulary may be longer than another
 UNQUANTIZED = re.compile(r"_conv\.|candidate_selector|confidence_head|centroids|gate$")  # small, and sensitive

@@ -1,7 +1,7 @@
 """The cache of an mlx-lm model: one store for each of the caches that the model asks for."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,10 +11,9 @@ import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache, make_prompt_cache
 
 from edgespec.models.backends import Backend
-from edgespec.models.caches.coded import CodedStore
 from edgespec.models.caches.recurrent import RecurrentStore
-from edgespec.models.caches.rows import ROUND_ROWS
 from edgespec.models.caches.stores import (
+    CodedStore,
     FullStore,
     QuantizedStore,
     Size,
@@ -23,7 +22,7 @@ from edgespec.models.caches.stores import (
     UnpackingStore,
     WindowStore,
 )
-from edgespec.models.protocols import Arrays, Mark
+from edgespec.models.protocols import ROUND_ROWS, Arrays, Mark
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,22 +49,16 @@ class Layout:
         return {places[0]: Size(*(len(places) * part for part in size)) for (_, size), places in alike.items()}
 
     def store_for(self, original: Any) -> Store:
-        make = _STORES.get(type(original))
-        return (make and make(self, original)) or SnapshotStore(original)
-
-    def _full_attention(self, original: KVCache) -> Store:
-        if self.kv_bits is None:
+        kind = type(original)  # a subclass may do anything
+        if kind is KVCache and self.kv_bits is None:
             return FullStore()
-        if self.backend.native:
+        if kind is KVCache and self.kv_bits and self.backend.native:
             return CodedStore(self.kv_bits)
-        return UnpackingStore(self.kv_bits) if self.unpacks else QuantizedStore(bits=self.kv_bits)
-
-
-_STORES: dict[type, Callable[[Layout, Any], Store | None]] = {
-    KVCache: Layout._full_attention,
-    RotatingKVCache: lambda layout, original: None if original.keep else WindowStore(original.max_size),
-    ArraysCache: lambda layout, original: RecurrentStore(len(original.cache)) if layout.recorded else None,
-}
+        if kind is KVCache and self.kv_bits:
+            return UnpackingStore(self.kv_bits) if self.unpacks else QuantizedStore(bits=self.kv_bits)
+        if kind is RotatingKVCache and not original.keep:
+            return WindowStore(original.max_size)
+        return RecurrentStore(len(original.cache)) if kind is ArraysCache and self.recorded else SnapshotStore(original)
 
 
 class LayeredCache:

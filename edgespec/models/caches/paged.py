@@ -10,8 +10,7 @@ from typing import Any, Self, cast
 
 import mlx.core as mx
 
-from edgespec.models.caches.rows import LIVE_STATES, ROUND_ROWS, UNDOABLE_ROWS, prompt_step
-from edgespec.models.protocols import Arrays, Mark
+from edgespec.models.protocols import LIVE_STATES, ROUND_ROWS, UNDOABLE_ROWS, Arrays, Mark, prompt_step
 
 PAGE = 64  # positions, as in the native extension
 _PADDING = 64  # bytes that the extension adds to each array, to align it
@@ -38,7 +37,8 @@ class Pages:
         if number < self._shared:
             self.held[-1] = self._pool.new_page(_when(written, self.held[-1]), filled)
             self._shared = number
-        self._drop_before(self._first_needed(length - UNDOABLE_ROWS))
+        if (first := self._first_needed(length - UNDOABLE_ROWS)) > self._first:
+            self.held, self._first = self.held[first - self._first :], first
         missing = _pages_in(length + count) - self._first - len(self.held)
         return self.held + [self._pool.new_page() for _ in range(missing)]
 
@@ -84,10 +84,6 @@ class Pages:
 
     def _first_needed(self, length: int) -> int:
         return max(0, length - self.window) // PAGE if self.window else 0
-
-    def _drop_before(self, number: int) -> None:
-        if number > self._first:
-            self.held, self._first = self.held[number - self._first :], number
 
 
 class PagedCache:

@@ -8,8 +8,9 @@ from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import ArraysCache, KVCache, QuantizedKVCache
 
-from edgespec.models.caches.rows import LIVE_STATES, ROUND_ROWS, UNDOABLE_ROWS, prompt_step
-from edgespec.models.protocols import Arrays
+from edgespec.mlx_kernels.backend import native
+from edgespec.models.patches.native_ops import decoded
+from edgespec.models.protocols import LIVE_STATES, ROUND_ROWS, UNDOABLE_ROWS, Arrays, prompt_step
 
 _UNCOPIED = 2**14  # bytes around a slice, up to which `mx.contiguous` makes no copy
 
@@ -159,6 +160,24 @@ class UnpackingStore(_Attention):
         return self._packed.attended()
 
 
+class CodedStore(FullStore):
+    """Full attention in native codes. It hands out floats that native attention never needs to work out."""
+
+    def __init__(self, bits: int) -> None:
+        super().__init__()
+        self._code_bits = bits  # mlx-lm takes a cache with `bits` for one of its own
+        self._dtype = mx.float32
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
+        check_quantizable(keys, values)
+        self._dtype = keys.dtype
+        super().update_and_fetch(*(native().encode(rows, self._code_bits) for rows in (keys, values)))
+        return self.keys_and_values()
+
+    def keys_and_values(self) -> tuple[mx.array, ...]:
+        return tuple(decoded(codes, self._code_bits, self._dtype) for codes in super().keys_and_values())
+
+
 class WindowStore(_Attention):
     """Sliding-window attention. Rows stay in time order, so a row's sums never depend on where a ring has got to."""
 
@@ -200,10 +219,9 @@ class WindowStore(_Attention):
         count = keys.shape[2]
         if self.offset - self._start + count > self.capacity:
             kept = self._kept(UNDOABLE_ROWS)
-            self.keys, self.values = (
-                mx.concatenate([*([kept[name]] if kept else []), self._room(new, count + self._GROWTH)], axis=2)
-                for name, new in (("keys", keys), ("values", values))
-            )
+            room = [mx.zeros((*new.shape[:2], count + self._GROWTH, new.shape[3]), new.dtype) for new in (keys, values)]
+            grown = [mx.concatenate(list(parts), axis=2) for parts in zip(kept.values(), room, strict=False)]
+            self.keys, self.values = grown or room
             self._start = self.offset - (kept["keys"].shape[2] if kept else 0)
         at = self.offset - self._start
         self.keys[:, :, at : at + count] = keys
@@ -246,10 +264,6 @@ class WindowStore(_Attention):
         end = self.offset - self._start
         span = slice(max(0, end - rows), end)
         return self.keys[:, :, span], self.values[:, :, span]
-
-    @staticmethod
-    def _room(like: mx.array, rows: int) -> mx.array:
-        return mx.zeros((*like.shape[:2], rows, like.shape[3]), like.dtype)
 
 
 class SnapshotStore:

@@ -4,10 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from edgespec.models.families import family_named
 from edgespec.models.loading.presets import preset_for
 from edgespec.models.machine import Fit, fit_of
-
-SEEING_TYPES = ("idefics3", "smolvlm", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4")
 
 _THINKS = re.compile(r"enable_thinking|reasoning_effort|[<\[◁][|\w:]*think|<\|channel\|>analysis", re.IGNORECASE)
 _READS_TOOLS = re.compile(r"\{[{%][^}]*?\b(xml_)?tools\b")
@@ -32,7 +31,7 @@ def abilities_of(config: dict[str, Any], template: str, *, has_tower: bool) -> t
     able = {
         "thinks": _THINKS.search(template),
         "calls tools": _READS_TOOLS.search(template),
-        "sees": has_tower and config.get("model_type") in SEEING_TYPES,
+        "sees": has_tower and family_named(config.get("model_type")).vision,
     }
     return tuple(ability for ability, found in able.items() if found)
 

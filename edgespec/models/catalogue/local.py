@@ -1,7 +1,6 @@
 """The models on disk: listing them, adding one and removing one."""
 
 import contextlib
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -152,11 +151,9 @@ def _tensor_names(files: list[Path]) -> list[str]:
 
 def _json(file: Path) -> dict[str, Any]:
     """Empty if it cannot be read: one damaged model must not hide the rest."""
-    try:
-        value = json.loads(file.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return value if isinstance(value, dict) else {}
+    with contextlib.suppress(ModelError):
+        return read_config(file.parent, file.name)
+    return {}
 
 
 def _size(folder: Path) -> int:

@@ -7,10 +7,10 @@ from huggingface_hub import constants, get_session, hf_raise_for_status
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import build_hf_headers
 
-from edgespec.errors import InputError, ModelError
+from edgespec.errors import InputError, ModelError, cause_of
 from edgespec.models.catalogue.facts import ModelFacts, abilities_of, memory_of
 from edgespec.models.loading.pairs import published_drafter
-from edgespec.models.loading.remote import PATIENCE_SECONDS, cause_of, listing, rate_limited
+from edgespec.models.loading.remote import PATIENCE_SECONDS, listing, rate_limited
 
 _ASKED, _SHOWN = 50, 12  # each that is shown costs a request for its sizes
 _LANGUAGE_TASKS = (None, "text-generation", "image-text-to-text", "any-to-any")
@@ -40,7 +40,8 @@ def _facts(name: str) -> ModelFacts | None:
         listed = listing(name, pickled=False)
     except ModelError as error:
         cause = error.__cause__
-        if not isinstance(cause, Exception) or _status(cause) in (401, 403, 404):
+        is_refused = isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404)
+        if is_refused or not isinstance(cause, Exception):
             return None
         raise _explained(cause) from cause
     config, weight_bytes = listed.config, sum(listed.weights.values())
@@ -56,11 +57,7 @@ def _facts(name: str) -> ModelFacts | None:
     )
 
 
-def _status(error: Exception) -> int | None:
-    return error.response.status_code if isinstance(error, HfHubHTTPError) else None
-
-
 def _explained(error: Exception) -> ModelError:
-    if isinstance(error, HfHubHTTPError) and _status(error) == 429:
+    if isinstance(error, HfHubHTTPError) and error.response.status_code == 429:
         return rate_limited(error.response.headers)
     return ModelError(f"The Hub could not be searched ({cause_of(error)}). Check the network.")

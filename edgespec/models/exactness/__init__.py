@@ -8,10 +8,10 @@ from edgespec.models.caches.layered import Layout
 from edgespec.models.caches.stores import SnapshotStore, Store, UnpackingStore
 from edgespec.models.exactness.checks import Step
 from edgespec.models.exactness.finding import Finding, remembered_finding
+from edgespec.models.patches.attention import attend_by_plan
+from edgespec.models.patches.exact_layers import follow_plans, uncovered_layer
 from edgespec.models.protocols import Runner
-from edgespec.models.runners.exact import ExactRunner, attend_by_plan
-from edgespec.models.runners.exact_layers import follow_plans, uncovered_layer
-from edgespec.models.runners.stock import StockRunner
+from edgespec.models.runners.stock import ExactRunner, StockRunner
 from edgespec.notices import notice
 
 _RISK = "a drafter or a batch can change a token"

@@ -12,7 +12,7 @@ from edgespec.mlx_kernels.exact.stock import MOST_ROWS, Band
 from edgespec.models.caches.layered import LayeredCache
 from edgespec.models.caches.recurrent import RecurrentStore
 from edgespec.models.protocols import Cache, Rows, Runner
-from edgespec.models.runners.exact import ExactRunner
+from edgespec.models.runners.stock import ExactRunner, StockRunner
 from edgespec.notices import notice
 
 Step = Callable[[int, int], None]  # is told how many of how many steps are done
@@ -26,7 +26,7 @@ class InexactError(Exception):
     """The model does something that no method makes exact."""
 
 
-def exact_methods(stock: Runner, step: Step, *, kernels: bool) -> dict[str, str]:
+def exact_methods(stock: StockRunner, step: Step, *, kernels: bool) -> dict[str, str]:
     """The fastest methods with which the whole model is exact. With none, everything goes row by row."""
     methods = _choose_methods(stock, step, kernels=kernels)
     if is_exact(ExactRunner(stock, Plan(methods))):
@@ -56,10 +56,8 @@ def time_ratios(exact: Runner, fast: Runner, context: int) -> list[float]:
     `context` is the most tokens that the model can hold.
     """
     lengths = (_PROMPT, max(_PROMPT, min(LONG_CONTEXT, context - max(probes.TIMED_ROWS))))
-    ratios = []
-    for length in lengths:
-        ratios.append([slow / quick for slow, quick in pass_seconds([exact, fast], probes.TIMED_ROWS, length)])
-    return [max(pair) for pair in zip(*ratios, strict=True)]
+    seconds = [pass_seconds([exact, fast], probes.TIMED_ROWS, length) for length in lengths]
+    return [max(slow / quick for slow, quick in timings) for timings in zip(*seconds, strict=True)]
 
 
 def pass_seconds(runners: Sequence[Runner], counts: Sequence[int], length: int = 0) -> list[list[float]]:
@@ -74,10 +72,9 @@ def pass_seconds(runners: Sequence[Runner], counts: Sequence[int], length: int =
     return [guard.race(*(partial(run, runner, count) for runner in runners)) for count in counts]
 
 
-def _choose_methods(stock: Runner, step: Step, *, kernels: bool) -> dict[str, str]:
+def _choose_methods(stock: StockRunner, step: Step, *, kernels: bool) -> dict[str, str]:
     survey, cache = Survey(), stock.new_cache()
     ExactRunner(stock, survey).run([Rows(_tokens(1), cache, 1)])
-    assert isinstance(cache, LayeredCache)
     if len(survey.attentions) < sum(not isinstance(store, RecurrentStore) for store in cache.stores):
         raise InexactError("its attention is not covered")
 

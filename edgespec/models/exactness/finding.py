@@ -17,8 +17,7 @@ from edgespec.models.backends import Backend
 from edgespec.models.exactness import checks
 from edgespec.models.exactness.checks import Step
 from edgespec.models.machine import apple_generation
-from edgespec.models.protocols import Runner
-from edgespec.models.runners.exact import ExactRunner
+from edgespec.models.runners.stock import ExactRunner, StockRunner
 from edgespec.notices import notice
 from edgespec.storage import recall, recall_all, remember
 
@@ -51,7 +50,7 @@ class Finding:
 
 
 def remembered_finding(
-    name: str, stock: Runner, backend: Backend, *, weights: object, context: int, insist: bool, step: Step
+    name: str, stock: StockRunner, backend: Backend, *, weights: object, context: int, insist: bool, step: Step
 ) -> Finding:
     """With `insist`, a check of MLX's own operations that once failed is run again."""
     allowed = kernels_allowed(backend)
@@ -122,7 +121,7 @@ def _attempted(key: str, find: Callable[..., Finding], step: Step, *, kernels: b
         return find(noted, kernels=kernels)
 
 
-def _find(name: str, stock: Runner, backend: Backend, context: int, step: Step, *, kernels: bool) -> Finding:
+def _find(name: str, stock: StockRunner, backend: Backend, context: int, step: Step, *, kernels: bool) -> Finding:
     try:
         methods = checks.exact_methods(stock, step, kernels=kernels)
         step(1, 1)  # so that the timing counts as a step of its own against the limit on a stall

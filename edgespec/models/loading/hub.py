@@ -3,14 +3,14 @@
 import contextlib
 import hashlib
 import json
-import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from edgespec.errors import ModelError
+from edgespec.models.host import setting
 from edgespec.models.loading.names import gguf_refusal, holds_only_gguf, is_gguf, is_hub_id
 from edgespec.models.loading.presets import lasting_name
 from edgespec.models.loading.progress import Report, ignore
@@ -52,14 +52,9 @@ def fetch(name: str, progress: Report = ignore, *, weights: bool = True, pickled
     return cached
 
 
-@contextlib.contextmanager
-def without_downloads() -> Iterator[None]:
+def without_downloads() -> contextlib.AbstractContextManager[None]:
     """In this block, on this thread, `fetch` refuses what is not on disk."""
-    token = _may_download.set(False)
-    try:
-        yield
-    finally:
-        _may_download.reset(token)
+    return setting(_may_download, False)
 
 
 def outside_cache(name: str) -> Path | None:
@@ -92,18 +87,6 @@ def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ModelError(f"{folder / name} does not hold a JSON object. Download the model again.")
     return config
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Transformers remarks on parts of a config that only its own models would use."""
-    logger = logging.getLogger("transformers")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def content_hash(files: Iterable[Path], report: Callable[[int, int], None] = lambda done, total: None) -> str:

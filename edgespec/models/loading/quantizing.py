@@ -10,16 +10,14 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from edgespec.mlx_kernels.backend import native
 from edgespec.models.backends import current_backend
-from edgespec.models.runners.native_layers import GROUPS
+from edgespec.models.families import family_of
+from edgespec.models.patches.native_layers import GROUPS
 
 # Raised whenever the same weights would be quantized differently.
 VERSION = 1
 
 # At 4 bits the embedding and the head lose more than the other layers, and keep 8.
 _SENSITIVE = ("embed_tokens", "lm_head")
-
-# With tied weights, mlx-lm's definitions of these multiply by the embedding's array, so it must stay in float.
-_FLOAT_EMBEDDING = {f"mlx_lm.models.{name}" for name in ("llama4_text", "minicpm", "seed_oss")}
 
 
 def quantize(module: nn.Module, bits: int) -> None:
@@ -54,7 +52,7 @@ def _plan(module: nn.Module, bits: int) -> deque[tuple[str, nn.Module, dict[str,
     for path, layer in leaves(module).items():
         if not hasattr(layer, "to_quantized") or layer.weight.shape[-1] % 32:
             continue
-        if path.endswith("embed_tokens") and type(module).__module__ in _FLOAT_EMBEDDING:
+        if path.endswith("embed_tokens") and family_of(module).float_embedding:
             continue
         width = layer.weight.shape[-1]
         kept_bits = 8 if path.endswith(_SENSITIVE) else bits

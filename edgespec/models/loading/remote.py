@@ -8,7 +8,7 @@ from huggingface_hub import HfApi, RepoFile, constants
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from huggingface_hub.utils import parse_ratelimit_headers
 
-from edgespec.errors import ModelError
+from edgespec.errors import ModelError, cause_of
 from edgespec.models.loading.names import gguf_refusal, suggestion
 
 PATIENCE_SECONDS = 20
@@ -72,10 +72,6 @@ def rate_limited(headers: Any) -> ModelError:
     return ModelError(
         f"The Hub has had too many requests from here. Wait {wait}, or log in with `hf auth login` for a higher limit."
     )
-
-
-def cause_of(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def _matching(sizes: Sizes, *patterns: str) -> Sizes:

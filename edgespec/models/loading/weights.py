@@ -17,12 +17,12 @@ from edgespec.errors import ModelError
 from edgespec.models.backends import current_backend
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import tidied
-from edgespec.models.loading.hub import read_config
-from edgespec.models.loading.nested import loading_options
+from edgespec.models.loading.hub import content_hash, read_config
 from edgespec.models.loading.packed_cache import PackedWeights, release_freed_memory
 from edgespec.models.loading.weights_cache import KeptWeights
-from edgespec.models.runners.native import accelerate
-from edgespec.models.runners.native_layers import convert
+from edgespec.models.patches.native_layers import convert
+from edgespec.models.patches.native_ops import accelerate
+from edgespec.models.patches.nested import loading_options
 from edgespec.notices import notice
 
 Report = Callable[[str, int, int], None]
@@ -56,7 +56,8 @@ def load_weights(
             "Leave out the bits, or use its unquantized release."
         )
     if bits and not stored:
-        recipe = [fingerprint, bits, quantizing.VERSION, current_backend().native, adapter and _hash(adapter)]
+        tuned = adapter and content_hash(adapter / name for name in ADAPTER_FILES)
+        recipe = [fingerprint, bits, quantizing.VERSION, current_backend().native, tuned]
         key = hashlib.sha256(repr(recipe).encode()).hexdigest()
         kept = PackedWeights(key) if packed else KeptWeights(key)
         if not kept.exists():
@@ -110,10 +111,6 @@ def _adapt(module: nn.Module, adapter: Path, *, merge: bool) -> None:
                 base = layer.linear if "linear" in layer else layer.embedding
                 merged.set_dtype(base.weight.dtype)
                 module.update_modules(tree_unflatten([(path, merged)]))
-
-
-def _hash(adapter: Path) -> list[str]:
-    return [hashlib.sha256((adapter / name).read_bytes()).hexdigest() for name in ADAPTER_FILES]
 
 
 def _planned(module: nn.Module, bits: int, packed: bool) -> Layers:

@@ -7,12 +7,15 @@ from typing import Any, cast
 
 import mlx.core as mx
 
+from edgespec.mlx_kernels.exact.plan import Plan
 from edgespec.models.caches.layered import LayeredCache, Layout
 from edgespec.models.caches.stores import FullStore
+from edgespec.models.host import setting
+from edgespec.models.patches.attention import SharedLayer, attend_separately
+from edgespec.models.patches.embedded import at_positions, call_with_embeddings
+from edgespec.models.patches.exact_layers import active_plan
+from edgespec.models.patches.taps import Trunk
 from edgespec.models.protocols import Output, Rows
-from edgespec.models.runners.batching import SharedLayer, attend_separately
-from edgespec.models.runners.embedded import at_positions, call_with_embeddings
-from edgespec.models.runners.taps import Trunk
 from edgespec.notices import notice
 
 
@@ -35,15 +38,19 @@ class StockRunner:
     def new_cache(self) -> LayeredCache:
         return LayeredCache(self._layout)
 
-    def run(self, batch: Sequence[Rows], taps: Sequence[int] = ()) -> Output:
+    def run(self, batch: Sequence[Rows], taps: Sequence[int] = (), plan: Plan | None = None) -> Output:
+        """Decoding rows follow the plan for exact rows, if there is one. A prompt's take MLX's wide kernels."""
         decoding = [rows for rows in batch if _is_plain(rows)]
-        shared = self._together(decoding, taps) if self._shares and len(decoding) > 1 else None
+        with setting(active_plan, plan):
+            shared = self._together(decoding, taps) if self._shares and len(decoding) > 1 else None
         logits, features = [], []
         for rows in batch:
             if shared and _is_plain(rows):
                 scores, hidden = shared.pop(0)
             else:
-                scores, hidden = self._alone(rows, taps)
+                own_plan = None if rows.prefill else plan
+                with setting(active_plan, own_plan), at_positions(self._layout.module, rows.positions):
+                    scores, hidden = self._call(rows.tokens[None], _layers(rows), taps, rows.embeddings)[0]
             count = rows.tokens.size
             cast(LayeredCache, rows.cache).advance(count)
             if rows.scored:
@@ -51,10 +58,6 @@ class StockRunner:
             if hidden is not None:
                 features.append(hidden[:count])
         return Output(mx.concatenate(logits) if logits else None, mx.concatenate(features) if features else None)
-
-    def _alone(self, rows: Rows, taps: Sequence[int]) -> tuple[mx.array, mx.array | None]:
-        with at_positions(self._layout.module, rows.positions):
-            return self._call(rows.tokens[None], _layers(rows), taps, rows.embeddings)[0]
 
     def _together(self, batch: Sequence[Rows], taps: Sequence[int]) -> list[tuple[mx.array, mx.array | None]] | None:
         counts = [rows.tokens.size for rows in batch]
@@ -90,6 +93,20 @@ class StockRunner:
     @cached_property
     def _trunk(self) -> Trunk:
         return Trunk(self._layout.module)
+
+
+class ExactRunner:
+    """A decoding row's logits do not depend on the rows beside it."""
+
+    def __init__(self, stock: StockRunner, plan: Plan) -> None:
+        self._stock, self._plan, self.new_cache = stock, plan, stock.new_cache
+
+    @property
+    def pads(self) -> bool:
+        return self._stock.pads
+
+    def run(self, batch: Sequence[Rows], taps: Sequence[int] = ()) -> Output:
+        return self._stock.run(batch, taps, self._plan)
 
 
 def _is_plain(rows: Rows) -> bool:

@@ -15,7 +15,8 @@ from edgespec.models.backends import Backend
 from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.strict import load_strictly, read_safetensors
-from edgespec.models.vision.family import Family, Plan, Tower
+from edgespec.models.vision.family import Plan, Tower, VisionFamily
+from edgespec.models.vision.layers import accelerate_tower
 from edgespec.pictures import Picture
 
 _KEPT_BYTES = 256 * 2**20  # of embeddings; the ones used longest ago go first
@@ -24,7 +25,7 @@ _KEPT_BYTES = 256 * 2**20  # of embeddings; the ones used longest ago go first
 class Encoder:
     """For the engine's thread only. The tower loads when it is first needed."""
 
-    def __init__(self, name: str, folder: Path, family: Family, backend: Backend) -> None:
+    def __init__(self, name: str, folder: Path, family: VisionFamily, backend: Backend) -> None:
         self.family = family
         self._name, self._folder, self._backend = name, folder, backend
         self._kept: OrderedDict[int, mx.array] = OrderedDict()
@@ -53,7 +54,7 @@ class Encoder:
     def _tower(self) -> tuple[Tower, mx.Dtype]:
         """With the type to compute in: the native kernels work in float32 anyway, and towers overflow float16."""
         with explained(self._name), mlx_random_kept():
-            tower = self.family.tower()
+            tower = self.family.tower(self.family.config)
             tensors = {
                 name: tensor
                 for file in weight_files(self._folder)
@@ -63,6 +64,8 @@ class Encoder:
             load_strictly(tower, tower.adopt(tensors), f"the vision tower of {self._name}")
         is_bfloat16 = any(tensor.dtype == mx.bfloat16 for tensor in tensors.values())
         self._backend.patch(tower)
+        if self._backend.native:
+            accelerate_tower(tower)
         mx.eval(tower.parameters())
         return tower, mx.bfloat16 if is_bfloat16 and not self._backend.native else mx.float32
 

@@ -40,10 +40,11 @@ class Tower(nn.Module):
         raise NotImplementedError
 
 
-class Family:
+class VisionFamily:
     """`config` and `processor` are transformers' objects for the model, which know the defaults that files omit."""
 
     processor_class: ClassVar[str]  # a name in transformers
+    tower: ClassVar[Any]  # its kind of `Tower`, which is made from the config
     padding = ""  # text on both sides of a picture, which may share a token with its neighbours
     three_axes = False  # whether a picture's rows have positions in height and width
 
@@ -67,6 +68,3 @@ class Family:
     def parts(self, pixel_values: np.ndarray) -> Sequence[np.ndarray]:
         """What the tower is given for each part, from what the image processor made of one picture."""
         return list(pixel_values)
-
-    def tower(self) -> Tower:
-        raise NotImplementedError

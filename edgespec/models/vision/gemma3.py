@@ -7,26 +7,9 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from edgespec.models.vision.family import Family, Plan, Tower
+from edgespec.models.vision.family import Plan, Tower, VisionFamily
 from edgespec.models.vision.layers import TowerLinear, in_squares
 from edgespec.models.vision.siglip import Siglip, with_linear_patches
-
-
-class Gemma3(Family):
-    processor_class = "Gemma3ImageProcessorPil"
-    padding = "\n\n"
-
-    @property
-    def marker(self) -> int:
-        return self.config.boi_token_id
-
-    def plan(self, width: int, height: int, tiles: int) -> Plan:
-        side = math.isqrt(self.config.mm_tokens_per_image)
-        marks = self.config.boi_token_id, self.config.eoi_token_id
-        return Plan(marks=marks, grid=(side, side), options={"do_pan_and_scan": False})
-
-    def tower(self) -> Tower:
-        return _Tower(self.config)
 
 
 class _Tower(Tower):
@@ -54,3 +37,18 @@ class _Tower(Tower):
         patches = yield from self.vision(pixels)
         pooled = in_squares(patches, *grid, self.vision.side // grid[0]).astype(mx.float32).mean(axis=1)
         yield self.proj(self.mm_soft_emb_norm(pooled)) / self.embedding_scale
+
+
+class Gemma3(VisionFamily):
+    processor_class = "Gemma3ImageProcessorPil"
+    tower = _Tower
+    padding = "\n\n"
+
+    @property
+    def marker(self) -> int:
+        return self.config.boi_token_id
+
+    def plan(self, width: int, height: int, tiles: int) -> Plan:
+        side = math.isqrt(self.config.mm_tokens_per_image)
+        marks = self.config.boi_token_id, self.config.eoi_token_id
+        return Plan(marks=marks, grid=(side, side), options={"do_pan_and_scan": False})

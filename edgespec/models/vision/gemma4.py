@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from edgespec.models.vision.family import TILE_PIXELS, Family, Plan, Tower
+from edgespec.models.vision.family import TILE_PIXELS, Plan, Tower, VisionFamily
 from edgespec.models.vision.layers import (
     Rotation,
     TowerAttention,
@@ -19,26 +19,6 @@ from edgespec.models.vision.layers import (
 )
 
 _BUDGETS = (70, 140, 280, 560, 1120)  # the numbers of rows that it was trained with
-
-
-class Gemma4(Family):
-    processor_class = "Gemma4ImageProcessorPil"
-
-    def plan(self, width: int, height: int, tiles: int) -> Plan:
-        from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
-
-        patch, pool = self.processor.patch_size, self.processor.pooling_kernel_size
-        most = min(self.processor.max_soft_tokens, tiles * TILE_PIXELS // (patch * pool) ** 2)
-        budget = max((rows for rows in _BUDGETS if rows <= most), default=_BUDGETS[0])
-        height, width = get_aspect_ratio_preserving_size(height, width, patch, budget * pool**2, pool)
-        return Plan(
-            marks=(self.config.boi_token_id, self.config.eoi_token_id),
-            grid=(height // (patch * pool), width // (patch * pool)),
-            options={"max_soft_tokens": budget},
-        )
-
-    def tower(self) -> Tower:
-        return _Tower(self.config)
 
 
 class _ClippedLinear(nn.Module):
@@ -132,3 +112,21 @@ class _Tower(Tower):
         if config.standardize:
             pooled = (pooled - self.std_bias) * self.std_scale
         yield self.embedding_projection(mx.fast.rms_norm(pooled, None, config.rms_norm_eps)) / self.embedding_scale
+
+
+class Gemma4(VisionFamily):
+    processor_class = "Gemma4ImageProcessorPil"
+    tower = _Tower
+
+    def plan(self, width: int, height: int, tiles: int) -> Plan:
+        from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+
+        patch, pool = self.processor.patch_size, self.processor.pooling_kernel_size
+        most = min(self.processor.max_soft_tokens, tiles * TILE_PIXELS // (patch * pool) ** 2)
+        budget = max((rows for rows in _BUDGETS if rows <= most), default=_BUDGETS[0])
+        height, width = get_aspect_ratio_preserving_size(height, width, patch, budget * pool**2, pool)
+        return Plan(
+            marks=(self.config.boi_token_id, self.config.eoi_token_id),
+            grid=(height // (patch * pool), width // (patch * pool)),
+            options={"max_soft_tokens": budget},
+        )

@@ -7,34 +7,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from edgespec.models.vision.family import Family, Plan, Tower
+from edgespec.models.vision.family import Plan, Tower, VisionFamily
 from edgespec.models.vision.layers import TowerLinear, in_squares
 from edgespec.models.vision.siglip import Siglip, with_linear_patches
 
 _EDGE = "<fake_token_around_image>"
 _WHOLE = f"{_EDGE}<global-img>"
-
-
-class Idefics3(Family):
-    processor_class = "Idefics3ImageProcessorPil"
-
-    def plan(self, width: int, height: int, tiles: int) -> Plan:
-        vision, tile = self.config.vision_config, self.processor.max_image_size["longest_edge"]
-        side = vision.image_size // vision.patch_size // self.config.scale_factor
-        edge = self.processor.size["longest_edge"] if self.processor.do_image_splitting else 0
-        while edge > tile:
-            options = {"size": {"longest_edge": edge}}
-            count, rows, columns = self.processor.get_number_of_image_patches(height, width, options)
-            if 0 < count <= tiles:
-                return Plan(marks=_marks(rows, columns), grid=(side, side), options=options)
-            edge = (math.ceil(edge / tile) - 1) * tile
-        return Plan(marks=(_WHOLE, _EDGE), grid=(side, side), options={"do_image_splitting": False})
-
-    def parts(self, pixel_values: np.ndarray) -> Sequence[np.ndarray]:
-        return list(pixel_values[0])
-
-    def tower(self) -> Tower:
-        return _Tower(self.config)
 
 
 def _marks(rows: int, columns: int) -> list[str]:
@@ -65,3 +43,23 @@ class _Tower(Tower):
     def encode(self, pixels: mx.array, grid: tuple[int, int]) -> Iterator[mx.array]:
         patches = yield from self.vision(pixels)
         yield self.proj(in_squares(patches, *grid, self.scale).flatten(1))
+
+
+class Idefics3(VisionFamily):
+    processor_class = "Idefics3ImageProcessorPil"
+    tower = _Tower
+
+    def plan(self, width: int, height: int, tiles: int) -> Plan:
+        vision, tile = self.config.vision_config, self.processor.max_image_size["longest_edge"]
+        side = vision.image_size // vision.patch_size // self.config.scale_factor
+        edge = self.processor.size["longest_edge"] if self.processor.do_image_splitting else 0
+        while edge > tile:
+            options = {"size": {"longest_edge": edge}}
+            count, rows, columns = self.processor.get_number_of_image_patches(height, width, options)
+            if 0 < count <= tiles:
+                return Plan(marks=_marks(rows, columns), grid=(side, side), options=options)
+            edge = (math.ceil(edge / tile) - 1) * tile
+        return Plan(marks=(_WHOLE, _EDGE), grid=(side, side), options={"do_image_splitting": False})
+
+    def parts(self, pixel_values: np.ndarray) -> Sequence[np.ndarray]:
+        return list(pixel_values[0])

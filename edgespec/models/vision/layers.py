@@ -8,6 +8,7 @@ import numpy as np
 from mlx import nn
 
 from edgespec.errors import ModelError
+from edgespec.mlx_kernels.backend import native
 
 
 class TowerNorm(nn.LayerNorm): ...
@@ -29,6 +30,37 @@ class TowerAttention(nn.Module):
     def __call__(self, queries: mx.array, keys: mx.array, values: mx.array, scale: float) -> mx.array:
         heads = [each.swapaxes(0, 1)[None] for each in (queries, keys, values)]
         return mx.fast.scaled_dot_product_attention(*heads, scale=scale)[0].swapaxes(0, 1).flatten(1)
+
+
+class _NativeNorm(TowerNorm):
+    def __call__(self, x: mx.array) -> mx.array:
+        return native().layer_norm(x, self.weight, self.bias, self.eps)
+
+
+class _NativeLinear(TowerLinear):
+    def __call__(self, x: mx.array) -> mx.array:
+        return native().dense_product(x, self.weight, self.get("bias"))
+
+
+class _NativeGelu(TowerGelu):
+    def __call__(self, x: mx.array) -> mx.array:
+        return native().gelu(x)
+
+
+class _NativeAttention(TowerAttention):
+    def __call__(self, queries: mx.array, keys: mx.array, values: mx.array, scale: float) -> mx.array:
+        return native().dense_attention(queries, keys, values, scale).flatten(1)
+
+
+def accelerate_tower(tower: nn.Module) -> None:
+    kinds: dict[type, type] = {
+        TowerNorm: _NativeNorm,
+        TowerLinear: _NativeLinear,
+        TowerGelu: _NativeGelu,
+        TowerAttention: _NativeAttention,
+    }
+    for layer in tower.modules():
+        layer.__class__ = kinds.get(type(layer), type(layer))
 
 
 def check_activation(name: str) -> None:

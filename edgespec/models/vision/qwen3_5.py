@@ -9,7 +9,7 @@ import numpy as np
 from mlx import nn
 
 from edgespec.errors import InputError
-from edgespec.models.vision.family import TILE_PIXELS, Family, Plan, Tower
+from edgespec.models.vision.family import TILE_PIXELS, Plan, Tower, VisionFamily
 from edgespec.models.vision.layers import (
     Rotation,
     TowerAttention,
@@ -22,29 +22,6 @@ from edgespec.models.vision.layers import (
 
 _EPSILON = 1e-6
 _LONGEST_RATIO = 200  # of a picture's sides
-
-
-class Qwen35(Family):
-    processor_class = "Qwen2VLImageProcessorPil"
-    three_axes = True
-
-    def plan(self, width: int, height: int, tiles: int) -> Plan:
-        if max(width, height) > _LONGEST_RATIO * min(width, height):
-            raise InputError(f"This model takes no picture over {_LONGEST_RATIO} times as long as it is wide. Crop it.")
-        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
-
-        side = self.processor.patch_size * self.processor.merge_size
-        most = min(self.processor.size["longest_edge"], tiles * TILE_PIXELS)
-        least = min(self.processor.size["shortest_edge"], most)
-        height, width = smart_resize(height, width, side, least, most)
-        options = {"size": {"shortest_edge": least, "longest_edge": most}}
-        return Plan(marks=("", ""), grid=(height // side, width // side), options=options)  # the template has marks
-
-    def parts(self, pixel_values: np.ndarray) -> Sequence[np.ndarray]:
-        return [pixel_values]
-
-    def tower(self) -> Tower:
-        return _Tower(self.config.vision_config)
 
 
 class _Layer(nn.Module):
@@ -66,8 +43,8 @@ class _Layer(nn.Module):
 class _Tower(Tower):
     def __init__(self, config: Any) -> None:
         super().__init__()
+        self.config = config = config.vision_config
         check_activation(config.hidden_act)
-        self.config = config
         width, merged = config.hidden_size, config.hidden_size * config.spatial_merge_size**2
         self.patch_embed = {"proj": TowerLinear(3 * config.temporal_patch_size * config.patch_size**2, width)}
         self.pos_embed = nn.Embedding(config.num_position_embeddings, width)
@@ -114,3 +91,24 @@ class _Tower(Tower):
             rows, columns = np.minimum(corners, side - 1).T
             total = total + mx.array(weights, mx.float32) * self.pos_embed(mx.array(rows * side + columns))
         return total
+
+
+class Qwen35(VisionFamily):
+    processor_class = "Qwen2VLImageProcessorPil"
+    tower = _Tower
+    three_axes = True
+
+    def plan(self, width: int, height: int, tiles: int) -> Plan:
+        if max(width, height) > _LONGEST_RATIO * min(width, height):
+            raise InputError(f"This model takes no picture over {_LONGEST_RATIO} times as long as it is wide. Crop it.")
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        side = self.processor.patch_size * self.processor.merge_size
+        most = min(self.processor.size["longest_edge"], tiles * TILE_PIXELS)
+        least = min(self.processor.size["shortest_edge"], most)
+        height, width = smart_resize(height, width, side, least, most)
+        options = {"size": {"shortest_edge": least, "longest_edge": most}}
+        return Plan(marks=("", ""), grid=(height // side, width // side), options=options)  # the template has marks
+
+    def parts(self, pixel_values: np.ndarray) -> Sequence[np.ndarray]:
+        return [pixel_values]

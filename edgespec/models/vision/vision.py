@@ -1,5 +1,6 @@
 """A model's sight: where pictures go in its prompts."""
 
+import pkgutil
 import threading
 from collections.abc import Sequence
 from functools import partial
@@ -10,28 +11,18 @@ import numpy as np
 
 from edgespec.errors import InputError, ModelError
 from edgespec.models.backends import Backend
+from edgespec.models.families import family_named
+from edgespec.models.host import quietly
 from edgespec.models.loading.files import weight_files
-from edgespec.models.loading.hub import quietly, read_config
+from edgespec.models.loading.hub import read_config
 from edgespec.models.loading.recognising import is_in_tower
 from edgespec.models.loading.strict import read_safetensors
 from edgespec.models.prompt import EmbeddingSpan, Prompt, Span, TextSpan
 from edgespec.models.tokenizer import Tokenizer
 from edgespec.models.vision.encoder import Encoder, Encoding, explained
-from edgespec.models.vision.family import Family
-from edgespec.models.vision.gemma3 import Gemma3
-from edgespec.models.vision.gemma4 import Gemma4
-from edgespec.models.vision.idefics3 import Idefics3
-from edgespec.models.vision.qwen3_5 import Qwen35
+from edgespec.models.vision.family import VisionFamily
 from edgespec.pictures import Picture
 
-FAMILIES: dict[str, type[Family]] = {
-    "idefics3": Idefics3,
-    "smolvlm": Idefics3,
-    "qwen3_5": Qwen35,
-    "qwen3_5_moe": Qwen35,
-    "gemma3": Gemma3,
-    "gemma4": Gemma4,
-}
 USUAL_TILES = 17  # as many as SmolVLM ever makes
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _IMPORTING = threading.Lock()  # transformers' lazy imports are not safe beside each other
@@ -39,7 +30,7 @@ _IMPORTING = threading.Lock()  # transformers' lazy imports are not safe beside 
 
 def tower_bytes(folder: Path, config: dict[str, Any]) -> int:
     """0 unless edgespec can show this model pictures. Conversions for text alone drop the tower."""
-    if config.get("model_type") not in FAMILIES or not config.get("vision_config"):
+    if not family_named(config.get("model_type")).vision or not config.get("vision_config"):
         return 0
     tensors = (each for file in weight_files(folder) for each in read_safetensors(file)[0].items())
     return sum(tensor.nbytes for name, tensor in tensors if is_in_tower(name))
@@ -110,12 +101,13 @@ class Vision:
                 self._made = Encoder(self._name, self._folder, self._family(), self._backend)
             return self._made
 
-    def _family(self) -> Family:
+    def _family(self) -> VisionFamily:
         if not any((self._folder / name).is_file() for name in _PROCESSOR_FILES):
             raise ModelError(f"{self._name} has no {_PROCESSOR_FILES[0]}, which pictures need. Download it again.")
         with explained(self._name), quietly():
             import transformers
 
-            kind = FAMILIES[read_config(self._folder)["model_type"]]
+            family = family_named(read_config(self._folder)["model_type"])
+            kind: type[VisionFamily] = pkgutil.resolve_name(f"edgespec.models.vision.{family.vision}")
             config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
             return kind(config, getattr(transformers, kind.processor_class).from_pretrained(self._folder))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import edgespec.mlx_kernels
+from tests.mlx_kernels.conftest import skip_outside_ci
 from tests.models.kernels import needs_kernels
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the native kernels are for Linux only")
@@ -27,7 +28,7 @@ SETS = {
 
 def need(*programs):
     if missing := [program for program in programs if not shutil.which(program)]:
-        pytest.skip(f"needs {' and '.join(missing)}")
+        skip_outside_ci(f"needs {' and '.join(missing)}")
 
 
 def build(folder, machine, *command):

@@ -8,9 +8,10 @@ from edgespec.mlx_kernels.exact.plan import METAL, METAL_WITH_TWIN, Plan, Survey
 from edgespec.mlx_kernels.metal import rows
 from edgespec.models.loading.progress import ignore
 from edgespec.models.model import load_model
+from edgespec.models.patches.attention import attend_by_plan
+from edgespec.models.patches.exact_layers import follow_plans
 from edgespec.models.protocols import Rows
-from edgespec.models.runners.exact import ExactRunner, attend_by_plan
-from edgespec.models.runners.exact_layers import follow_plans
+from edgespec.models.runners.stock import ExactRunner
 from tests.tiny import make_model
 
 PROMPT, TOKENS = mx.arange(12) * 5, mx.arange(20) * 3

@@ -7,12 +7,12 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
+import edgespec.models.runners.fused.stacks as stacks
 from edgespec.mlx_kernels.backend import native
 from edgespec.mlx_kernels.calls import DraftRules
 from edgespec.models.caches.paged import PagedCache
-from edgespec.models.caches.rows import ROUND_ROWS
-from edgespec.models.protocols import Cache, Mark, Output, Rows
-from edgespec.models.runners.fused.families import describe
+from edgespec.models.families import family_of
+from edgespec.models.protocols import ROUND_ROWS, Cache, Mark, Output, Rows
 
 
 class Part(NamedTuple):
@@ -72,8 +72,11 @@ def fused_runner(
 
     `directions`, [layers, hidden], are added to the layers' outputs.
     """
-    stack = describe(module)
-    if stack is None:
+    if not (describer := family_of(module).fused):
+        return None
+    try:
+        stack = getattr(stacks, describer)(module)
+    except stacks.NotFusedError:
         return None
     return FusedRunner(native().FusedModel(stack, None if directions is None else mx.array(directions), kv_bits or 0))
 

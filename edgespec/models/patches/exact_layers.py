@@ -1,6 +1,6 @@
 """Layers that follow a plan for exact rows while one is active, and are MLX's own at all other times.
 
-A layer changes class in place, as a native one does. So a prompt, and a drafter that borrows the head, lose nothing.
+So a prompt, and a drafter that borrows the head, lose nothing.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,8 @@ from mlx_lm.tuner.lora import LoRALinear
 
 from edgespec.mlx_kernels.exact.plan import Plan
 from edgespec.mlx_kernels.exact.stock import Band, Matrix, Product
-from edgespec.models.runners.native_layers import Native
+from edgespec.models.patches import mix_in
+from edgespec.models.patches.native_layers import Native
 
 active_plan: ContextVar[Plan | None] = ContextVar("active_plan", default=None)
 
@@ -93,14 +94,12 @@ def uncovered_layer(module: nn.Module) -> str | None:
 
 def follow_plans(module: nn.Module) -> Callable[[], None]:
     """Make the layers follow the active plan, until the result is called."""
-    originals: list[tuple[nn.Module, type]] = []
-    for layer in module.modules():
-        if not isinstance(layer, _RowByRow) and (mixin := _mixin_for(layer)):  # a shared layer comes twice
-            originals.append((layer, type(layer)))
-            layer.__class__ = _mixed(mixin, originals[-1][1])
+    originals = [(layer, type(layer), mixin) for layer in module.modules() if (mixin := _mixin_for(layer))]
+    for layer, _, mixin in originals:
+        mix_in(layer, mixin)
 
     def undo() -> None:
-        for layer, kind in originals:
+        for layer, kind, _ in originals:
             layer.__class__ = kind
 
     return undo
@@ -122,11 +121,6 @@ def _is_covered(layer: nn.Module) -> bool:
 
 def _has_matrix(layer: nn.Module) -> bool:
     return any(isinstance(value, mx.array) and value.ndim > 1 for value in layer.values())
-
-
-@cache
-def _mixed(mixin: type, kind: type) -> type:
-    return type(kind.__name__, (mixin, kind), {})
 
 
 def _as_rows(x: mx.array) -> mx.array:

@@ -1,6 +1,5 @@
 """Putting the native CPU kernels into a loaded model. What they do not cover stays on MLX."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,27 +12,24 @@ from mlx import nn
 from mlx_lm.models import activations
 
 from edgespec.mlx_kernels.backend import native
-from edgespec.models.runners.native_layers import Native, convert
-from edgespec.models.vision.native import NATIVE_TOWER_LAYERS
+from edgespec.models.host import setting
+from edgespec.models.patches import replace_function
+from edgespec.models.patches.native_layers import Native, convert
 
 # Raised whenever a kernel's results change, since caches saved before then no longer continue exactly.
 NUMERICS = 2
 
-_active = ContextVar("native_ops", default=False)
-# Inside `native_ops`, by the id of each array from `decoded`: that array, its codes and their bits.
+# Set only inside `native_ops`. By the id of each array from `decoded`: that array, its codes and their bits.
 _codes: ContextVar[dict[int, tuple[mx.array, mx.array, int]]] = ContextVar("codes")
+_lock = threading.Lock()
+_blocks: list[dict[str, Any]] = []  # for each open `native_ops`, the functions that `mx.fast` had before the first
 
 
 def accelerate(module: nn.Module) -> None:
     """Swap the layers of any module tree for native ones, in place. Only the `cpu` back end may call this."""
+    replace_function(module, activations, "swiglu", _switched_swiglu)
     for layer in module.modules():
-        source = vars(sys.modules[type(layer).__module__])
-        if source.get("swiglu") is activations.swiglu and source is not vars(activations):
-            source["swiglu"] = _switched_swiglu
-        if type(layer) in _WRAPPED:
-            layer.__class__ = _WRAPPED[type(layer)]
-        else:
-            convert(layer)
+        convert(layer)
         if isinstance(layer, Native):
             mx.eval(layer.parameters())  # now, so that only one layer at a time is held twice
 
@@ -49,14 +45,22 @@ def uncovered_formats(module: nn.Module) -> set[str]:
 
 @contextmanager
 def native_ops() -> Iterator[None]:
-    """Attention, RMS norm, RoPE and SwiGLU are native inside this block, in this thread only."""
-    active, codes = _active.set(True), _codes.set({})
+    """Attention, RMS norm, RoPE and SwiGLU are native inside this block, in this thread only.
+
+    Models look in `mx.fast` at each call, so switches are there for as long as any thread is in such a block.
+    """
+    with _lock:
+        _blocks.append(_blocks[0] if _blocks else {name: getattr(mx.fast, name) for name in _FAST})
+        if len(_blocks) == 1:
+            vars(mx.fast).update({name: _switch(stock, _FAST[name]) for name, stock in _blocks[0].items()})
     try:
-        with _switches:
+        with setting(_codes, {}):
             yield
     finally:
-        _active.reset(active)
-        _codes.reset(codes)
+        with _lock:
+            originals = _blocks.pop()
+            if not _blocks:
+                vars(mx.fast).update(originals)
 
 
 def decoded(codes: mx.array, bits: int, dtype: mx.Dtype) -> mx.array:
@@ -77,34 +81,10 @@ def _switch(stock: Callable[..., mx.array], fast: Callable[..., mx.array | None]
 
     @wraps(stock)
     def switched(*args: Any, **options: Any) -> mx.array:
-        result = fast(*args, **options) if _active.get() else None
+        result = fast(*args, **options) if _codes.get(None) is not None else None
         return stock(*args, **options) if result is None else result
 
     return switched
-
-
-class _Switches:
-    """Puts switches into `mx.fast` while any thread needs them. Models look there at each call, and nowhere else."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._stock: dict[str, Callable[..., mx.array]] = {}
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._stock = {name: getattr(mx.fast, name) for name in _FAST}
-                for name, fast in _FAST.items():
-                    setattr(mx.fast, name, _switch(self._stock[name], fast))
-            self._users += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                for name, stock in self._stock.items():
-                    setattr(mx.fast, name, stock)
 
 
 def _covered(*arrays: mx.array) -> bool:
@@ -157,20 +137,4 @@ _FAST: dict[str, Callable[..., mx.array | None]] = {
     "rope": _rope,
     "scaled_dot_product_attention": _attention,
 }
-_switches = _Switches()
 _switched_swiglu = _switch(activations.swiglu, _swiglu)
-
-
-class NativeRMSNorm(nn.RMSNorm):
-    def __call__(self, x: mx.array) -> mx.array:
-        result = _rms_norm(x, self.weight, self.eps)
-        return super().__call__(x) if result is None else result
-
-
-class NativeRoPE(nn.RoPE):
-    def __call__(self, x: mx.array, offset: Any = 0) -> mx.array:
-        result = _rope(x, self.dims, traditional=self.traditional, base=self.base, scale=self.scale, offset=offset)
-        return super().__call__(x, offset) if result is None else result
-
-
-_WRAPPED: dict[type, type] = {nn.RMSNorm: NativeRMSNorm, nn.RoPE: NativeRoPE, **NATIVE_TOWER_LAYERS}

@@ -1,7 +1,4 @@
-"""Layers whose matrix products run on the native kernels.
-
-A layer changes class in place, so whatever refers to it still does, and it is still an instance of its old class.
-"""
+"""Layers whose matrix products run on the native kernels."""
 
 from typing import Any
 
@@ -12,25 +9,14 @@ from mlx_lm.tuner.dora import DoRALinear
 from mlx_lm.tuner.lora import LoRALinear
 
 from edgespec.mlx_kernels.backend import native
+from edgespec.models.patches import mix_in
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUPS = (32, 64, 128)
 
 
 class Native(nn.Module):
-    """A layer around one matrix, or a stack of them."""
-
-    @property
-    def matrix(self) -> Any:
-        raise NotImplementedError
-
-    def adopt(self) -> None:
-        """Finish the change of class. The new arrays are left unevaluated."""
-        raise NotImplementedError
-
-    @staticmethod
-    def covers(layer: nn.Module) -> bool:
-        raise NotImplementedError
+    """A layer around one `matrix`, or a stack of them. Its `adopt` takes over the weights, and evaluates nothing."""
 
 
 class _Float(Native):
@@ -62,7 +48,6 @@ class _Packed(Native):
         return (affine or layer.mode == "mxfp4") and _whole_panels(layer)
 
     def adopt(self) -> None:
-        self._experts = self["weight"].shape[0] if self["weight"].ndim == 3 else None
         codes, scales = (self.pop(name).flatten(0, -2) for name in ("weight", "scales"))
         biases = self.pop("biases").flatten(0, -2).astype(scales.dtype) if self.mode == "affine" else None
         self._outputs = codes.shape[0]
@@ -99,34 +84,15 @@ class _Experts(Native):
         """x is [..., rows, inputs], and its leading axes are broadcast against the indices."""
         shape = (*mx.broadcast_shapes(x.shape[:-2], indices.shape), x.shape[-2])
         experts = mx.broadcast_to(indices[..., None], shape)
-        return self.matrix.matmul(mx.broadcast_to(x, (*shape, x.shape[-1])), experts, self.num_experts)
+        return self.matrix.matmul(mx.broadcast_to(x, (*shape, x.shape[-1])), experts, self._experts)
 
 
-class NativeLinear(_Float, _Linear, nn.Linear): ...
-
-
-class NativeEmbedding(_Float, _Embedding, nn.Embedding): ...
-
-
-class NativeExperts(_Float, _Experts, SwitchLinear): ...
-
-
-class PackedLinear(_Packed, _Linear, nn.QuantizedLinear): ...
-
-
-class PackedEmbedding(_Packed, _Embedding, nn.QuantizedEmbedding): ...
-
-
-class PackedExperts(_Packed, _Experts, QuantizedSwitchLinear):
-    num_experts = property(lambda self: self._experts)
-
-
-class NativeLoRA(LoRALinear):
+class _LoRA(nn.Module):
     def __call__(self, x: mx.array) -> mx.array:
         return self.linear(x) + _low_rank(self, x)
 
 
-class NativeDoRA(DoRALinear):
+class _DoRA(nn.Module):
     def __call__(self, x: mx.array) -> mx.array:
         bias = self.linear.get("bias", 0)
         return self._gain.astype(x.dtype) * (self.linear(x) - bias + _low_rank(self, x)) + bias
@@ -137,27 +103,29 @@ def _low_rank(layer: nn.Module, x: mx.array) -> mx.array:
     return (layer.scale * native().Weights(layer.lora_b.T).matmul(narrow)).astype(x.dtype)
 
 
-_CLASSES: dict[type, type[Native]] = {
-    nn.Linear: NativeLinear,
-    nn.Embedding: NativeEmbedding,
-    SwitchLinear: NativeExperts,
-    nn.QuantizedLinear: PackedLinear,
-    nn.QuantizedEmbedding: PackedEmbedding,
-    QuantizedSwitchLinear: PackedExperts,
+# How each kind of layer holds its weights, and what it does with them
+_MIXINS: dict[type, tuple[Any, type]] = {
+    nn.Linear: (_Float, _Linear),
+    nn.Embedding: (_Float, _Embedding),
+    SwitchLinear: (_Float, _Experts),
+    nn.QuantizedLinear: (_Packed, _Linear),
+    nn.QuantizedEmbedding: (_Packed, _Embedding),
+    QuantizedSwitchLinear: (_Packed, _Experts),
 }
 
 
 def convert(layer: nn.Module) -> None:
     """Make this one layer native if the kernels cover it. A subclass may do anything, and is left alone."""
-    kind = _CLASSES.get(type(layer))
-    if kind and kind.covers(layer):
-        layer.__class__ = kind
+    weights, operation = _MIXINS.get(type(layer), (None, Native))
+    if weights and weights.covers(layer):
+        layer._experts = layer.weight.shape[0] if layer.weight.ndim == 3 else None
+        mix_in(layer, weights, operation)
         layer.adopt()
     elif type(layer) is LoRALinear:
-        layer.__class__ = NativeLoRA
+        mix_in(layer, _LoRA)
     elif type(layer) is DoRALinear:
         # mlx-lm works this out again at every call.
         adapted = layer._dequantized_weight() + native().Weights(layer.lora_a).matmul(layer.scale * layer.lora_b.T)
         layer._gain = layer.m / mx.linalg.norm(adapted, axis=1)
         mx.eval(layer._gain)
-        layer.__class__ = NativeDoRA
+        mix_in(layer, _DoRA)

@@ -6,7 +6,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import llama
 
-from edgespec.models.loading.hub import quietly
+from edgespec.models.families import family_named
+from edgespec.models.host import quietly
 
 _HEAD = re.compile(r"^(language_model\.)?(?=lm_head\.)")
 _BODY = re.compile(r"^(model\.text_model|language_model(\.model)?)\.")  # as transformers, and as mlx-vlm, saves it
@@ -14,7 +15,7 @@ _BODY = re.compile(r"^(model\.text_model|language_model(\.model)?)\.")  # as tra
 
 def loading_options(config: dict[str, Any]) -> dict[str, Any]:
     """What mlx-lm's `load_model` needs to be told about a model with this config.json."""
-    if config.get("model_type") not in ("idefics3", "smolvlm"):
+    if not family_named(config.get("model_type")).nested_llama:
         return {}
     with quietly():
         from transformers import LlamaConfig

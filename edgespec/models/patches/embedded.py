@@ -7,20 +7,19 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx import nn
-from mlx_lm.models import gemma3, gemma4, qwen3_5
 
-from edgespec.models.caches.stores import WindowStore
-from edgespec.models.runners.taps import Trunk
+from edgespec.models.families import family_of
+from edgespec.models.patches.taps import Trunk
 
 # From the index of a first row and the one after a last, to [3, rows] positions, or None if they are the indices.
 Locate = Callable[[int, int], np.ndarray | None]
 
-_USUAL_SECTIONS = (11, 11, 10)
-
 
 def call_with_embeddings(module: nn.Module, embeddings: mx.array, stores: list[Any]) -> mx.array:
     """The logits of one sequence's [rows, hidden] embeddings, which are all of one picture."""
-    stores = [_SeeingAhead(store) if _sees_ahead(module, store) else store for store in stores]
+    if reads_pictures_whole(module):
+        everywhere = family_of(module).sees_ahead == "everywhere"
+        stores = [_SeeingAhead(store) if everywhere or hasattr(store, "max_size") else store for store in stores]
     padding = mx.zeros((1, len(embeddings)), mx.int32)  # Gemma 4 looks up each layer's own inputs by these
     dtype = Trunk(module).embedding(padding).dtype  # or the cache would take the type of the tower's rows
     return module(padding, cache=stores, input_embeddings=embeddings[None].astype(dtype))
@@ -35,17 +34,17 @@ def at_positions(module: nn.Module, positions: np.ndarray | None) -> contextlib.
 
 def reads_pictures_whole(module: nn.Module) -> bool:
     """Whether the rows of a picture see each other in any of the model's layers."""
-    if isinstance(module, gemma4.Model):
+    if family_of(module).sees_ahead == "in windows":  # only some models of such a family do
         return module.args.text_config.get("use_bidirectional_attention") == "vision"
-    return isinstance(module, gemma3.Model)
+    return family_of(module).sees_ahead == "everywhere"
 
 
 def rope_sections(module: nn.Module) -> Sequence[int] | None:
     """How many of RoPE's frequencies follow time, height and width, for a model whose positions have these axes."""
-    if not isinstance(module, qwen3_5.Model):
+    if not (usual := family_of(module).rope_sections):
         return None
     rope: dict[str, Any] = module.language_model.args.rope_parameters or {}
-    return rope.get("mrope_section", _USUAL_SECTIONS)
+    return rope.get("mrope_section", usual)
 
 
 def rope_axes(frequencies: np.ndarray, sections: Sequence[int]) -> np.ndarray:
@@ -92,11 +91,6 @@ class _PositionedRope:
         """Which numbers of a head an axis turns."""
         assert self._sections
         return mx.array(rope_axes(np.arange(width) % (self._rope.dims // 2), self._sections) == axis)
-
-
-def _sees_ahead(module: nn.Module, store: Any) -> bool:
-    """Gemma 4 keeps its full-attention layers causal."""
-    return reads_pictures_whole(module) and (isinstance(store, WindowStore) or isinstance(module, gemma3.Model))
 
 
 class _SeeingAhead:

@@ -1,65 +1,46 @@
-"""The families that the fused step runs, each described from mlx-lm's definition of it."""
+"""Describing mlx-lm's models to the fused step. The family table names the function for each."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx import nn
-from mlx_lm.models import (
-    gemma3,
-    gemma3_text,
-    gemma4,
-    gemma4_text,
-    lfm2,
-    llama,
-    qwen2,
-    qwen3,
-    qwen3_5,
-    qwen3_5_moe,
-    qwen3_moe,
-    smollm3,
-)
+from mlx_lm.models import gemma3_text, smollm3
+from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
 
-from edgespec.models.runners.embedded import reads_pictures_whole, rope_sections
+from edgespec.models.patches.embedded import reads_pictures_whole, rope_axes, rope_sections
+from edgespec.models.patches.native_layers import Native
+from edgespec.models.patches.native_ops import rope_frequencies
 from edgespec.models.runners.fused.layers import (
+    Activation,
+    Attention,
     Branch,
+    Convolution,
+    Experts,
     GatedDelta,
     Layer,
     LayerEmbedding,
     LayerInput,
+    Matrix,
     Mlp,
+    Norm,
+    Rope,
     ShortConv,
     Stack,
     Sublayer,
 )
-from edgespec.models.runners.fused.parts import (
-    NotFusedError,
-    attention,
-    convolution,
-    experts,
-    gain,
-    matrix,
-    mlp,
-    rope,
-    stack,
-    sublayer,
-)
 
 
-def describe(module: nn.Module) -> Stack | None:
-    """None if the model is of another family, or has a part that the fused step lacks."""
-    if type(module) not in _FAMILIES:
-        return None
-    try:
-        return _FAMILIES[type(module)](module)
-    except NotFusedError:
-        return None
+class NotFusedError(Exception):
+    """The model has a part that the fused step lacks."""
 
 
 def _text_model(module: nn.Module) -> nn.Module:
     return module.get("language_model") or module
 
 
-def _llama(model: nn.Module) -> Stack:
+def llama(model: nn.Module) -> Stack:
     def layer(own: nn.Module) -> Layer:
         window = model.args.sliding_window if getattr(own, "use_sliding", False) else 0
         mixer = attention(own.self_attn, model.args.num_attention_heads, window=window)
@@ -79,7 +60,7 @@ def _feed_forward(layer: nn.Module) -> Sublayer:
     return sublayer(norm, routed, mlp(block.shared_expert, share=block.shared_expert_gate))
 
 
-def _qwen3_5(module: nn.Module) -> Stack:
+def qwen3_5(module: nn.Module) -> Stack:
     model = _text_model(module)
 
     def layer(own: nn.Module) -> Layer:
@@ -110,7 +91,7 @@ def _gated_delta(net: nn.Module) -> GatedDelta:
     )
 
 
-def _lfm2(model: nn.Module) -> Stack:
+def lfm2(model: nn.Module) -> Stack:
     def mixer(own: nn.Module) -> object:
         if own.is_attention_layer:
             norms = {"query_norm": gain(own.self_attn.q_layernorm), "key_norm": gain(own.self_attn.k_layernorm)}
@@ -126,7 +107,7 @@ def _lfm2(model: nn.Module) -> Stack:
     return stack(model, [layer(own) for own in model.layers])
 
 
-def _gemma3(module: nn.Module) -> Stack:
+def gemma3(module: nn.Module) -> Stack:
     model = _text_model(module)
     args, sees_ahead = model.args, reads_pictures_whole(module)
 
@@ -143,7 +124,7 @@ def _gemma_mlp(layer: nn.Module) -> Sublayer:
     return sublayer(layer.pre_feedforward_layernorm, mlp(layer.mlp, "gelu"), after=layer.post_feedforward_layernorm)
 
 
-def _gemma4(module: nn.Module) -> Stack:
+def gemma4(module: nn.Module) -> Stack:
     model = _text_model(module)
     args, body = model.args, model.model
 
@@ -197,17 +178,79 @@ def _gemma4_experts(layer: nn.Module) -> Sublayer:
     return Sublayer(branches, gain(layer.post_feedforward_layernorm))
 
 
-_FAMILIES: dict[type, Callable[[nn.Module], Stack]] = {
-    llama.Model: _llama,
-    smollm3.Model: _llama,
-    qwen2.Model: _llama,
-    qwen3.Model: _llama,
-    qwen3_moe.Model: _llama,
-    qwen3_5.Model: _qwen3_5,
-    qwen3_5_moe.Model: _qwen3_5,
-    lfm2.Model: _lfm2,
-    gemma3.Model: _gemma3,
-    gemma3_text.Model: _gemma3,
-    gemma4.Model: _gemma4,
-    gemma4_text.Model: _gemma4,
-}
+# The parts that the families have in common
+
+
+def matrix(layer: nn.Module | None) -> Matrix:
+    if layer is None:
+        return None
+    if not isinstance(layer, Native):
+        raise NotFusedError
+    return layer.matrix
+
+
+def gain(norm: nn.Module | None) -> Norm:
+    if norm is None:
+        return None
+    return 1 + norm.weight.astype(mx.float32) if isinstance(norm, gemma3_text.RMSNorm) else norm.weight
+
+
+def rope(module: nn.Module, sections: Sequence[int] | None = None) -> Rope | None:
+    if isinstance(module, smollm3.NoPE):
+        return None
+    if isinstance(module, nn.RoPE):
+        frequencies = rope_frequencies(module.dims, module.base, module.scale)
+    elif isinstance(module, Llama3RoPE | YarnRoPE | ProportionalRoPE):
+        frequencies = 1 / module._freqs
+    else:
+        raise NotFusedError
+    axes = mx.array(rope_axes(np.arange(frequencies.size), sections)) if sections else None
+    return Rope(frequencies, module.traditional, module.mscale if isinstance(module, YarnRoPE) else 1.0, axes)
+
+
+def attention(module: nn.Module, heads: int, **differences: Any) -> Attention:
+    """Attention whose parts have Llama's and Qwen's names, but for the `differences`."""
+    output = module.get("o_proj") or module.out_proj
+    usual: dict[str, Any] = {
+        "query": matrix(module.q_proj),
+        "key": matrix(module.get("k_proj")),
+        "value": matrix(module.get("v_proj")),
+        "output": matrix(output),
+        "width": matrix(output).inputs // heads,
+        "scale": module.scale,
+        "rope": rope(module.rope),
+        "query_norm": gain(module.get("q_norm")),
+        "key_norm": gain(module.get("k_norm")),
+    }
+    return Attention(**usual | differences)
+
+
+def convolution(module: nn.Conv1d) -> Convolution:
+    return Convolution(module.weight.squeeze(-1).T, module.get("bias"))
+
+
+def mlp(module: nn.Module, activation: Activation = "silu", share: nn.Module | None = None) -> Mlp:
+    return Mlp(matrix(module.gate_proj), matrix(module.up_proj), matrix(module.down_proj), activation, matrix(share))
+
+
+def experts(module: nn.Module, router: nn.Module, activation: Activation, **routing: Any) -> Experts:
+    each = mlp(module)
+    return Experts(router=matrix(router), gate=each.gate, up=each.up, down=each.down, activation=activation, **routing)
+
+
+def sublayer(before: nn.Module | None, *operations: Any, after: nn.Module | None = None) -> Sublayer:
+    """Operations between the same two norms."""
+    return Sublayer([Branch(gain(before), operation) for operation in operations], gain(after))
+
+
+def stack(model: nn.Module, layers: list[Layer], **differences: Any) -> Stack:
+    body = model.model
+    norm = body.get("norm") or body.embedding_norm
+    return Stack(
+        embedding=matrix(body.embed_tokens),
+        layers=layers,
+        norm=gain(norm),
+        head=matrix(model.get("lm_head") or body.embed_tokens),
+        epsilon=norm.eps,
+        **differences,
+    )

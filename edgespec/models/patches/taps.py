@@ -1,4 +1,4 @@
-"""Reading hidden states out of an mlx-lm model, which has no way to ask for them."""
+"""Reading and steering the hidden states of an mlx-lm model, which has no way to ask for them."""
 
 import contextlib
 import copy
@@ -30,6 +30,16 @@ class _Recorder:
         result = self.layer(x, *args, **options)
         self.returned = copy.copy(result[0] if isinstance(result, tuple) else result)
         return result
+
+
+class Steered(nn.Module):
+    """Adds a control vector, the layer's `_direction`, to its output."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        result = super().__call__(*arguments, **options)
+        hidden = result[0] if isinstance(result, tuple) else result
+        hidden = (hidden + self["_direction"]).astype(hidden.dtype)
+        return (hidden, *result[1:]) if isinstance(result, tuple) else hidden
 
 
 class Trunk:

@@ -1,0 +1,61 @@
+"""What each family needs beyond mlx-lm's definition of it. One that has no row runs as it is.
+
+Code is named here and not imported, so that listing models needs no MLX.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    fused: str = ""  # the function in runners/fused/stacks.py that describes it to the fused step
+    native_exact: bool = False  # has exact rows on the native layers too, where a model of it cannot be fused
+    recurrent: str = ""  # the class of its recurrent layer, which rolls back by replay; any other goes back whole
+    float_embedding: bool = False  # its tied head multiplies by the embedding's array, which so cannot be quantized
+    vision: str = ""  # the file and class in vision/ that read its pictures
+    sees_ahead: Literal["", "everywhere", "in windows"] = ""  # the layers in which a picture's rows see each other
+    rope_sections: tuple[int, ...] = ()  # the frequencies that follow time, height and width, unless its config says
+    nested_llama: bool = False  # mlx-lm has no definition of it, so the Llama inside it is loaded
+
+
+# By the name of mlx-lm's file, which is the `model_type` unless mlx-lm maps that to another: Mistral is a `llama`.
+FAMILIES = {
+    "falcon_h1": Family(recurrent="FalconH1Mixer"),
+    "gemma3": Family(fused="gemma3", vision="gemma3:Gemma3", sees_ahead="everywhere"),
+    "gemma3_text": Family(fused="gemma3", native_exact=True),
+    "gemma4": Family(fused="gemma4", vision="gemma4:Gemma4", sees_ahead="in windows"),
+    "gemma4_text": Family(fused="gemma4"),
+    "granitemoehybrid": Family(recurrent="GraniteMoeHybridMamba2Mixer"),
+    "idefics3": Family(vision="idefics3:Idefics3", nested_llama=True),
+    "lfm2": Family(fused="lfm2", native_exact=True, recurrent="ShortConv"),
+    "lfm2_moe": Family(recurrent="ShortConv"),
+    "llama": Family(fused="llama", native_exact=True),
+    "llama4_text": Family(float_embedding=True),
+    "minicpm": Family(float_embedding=True),
+    "nemotron_h": Family(recurrent="NemotronHMamba2Mixer"),
+    "qwen2": Family(fused="llama", native_exact=True),
+    "qwen3": Family(fused="llama", native_exact=True),
+    "qwen3_5": Family(
+        fused="qwen3_5",
+        native_exact=True,
+        recurrent="GatedDeltaNet",
+        vision="qwen3_5:Qwen35",
+        rope_sections=(11, 11, 10),
+    ),
+    "qwen3_5_moe": Family(fused="qwen3_5", vision="qwen3_5:Qwen35", rope_sections=(11, 11, 10)),
+    "qwen3_moe": Family(fused="llama", native_exact=True),
+    "qwen3_next": Family(recurrent="Qwen3NextGatedDeltaNet"),
+    "seed_oss": Family(float_embedding=True),
+    "smollm3": Family(fused="llama", native_exact=True),
+    "smolvlm": Family(vision="idefics3:Idefics3", nested_llama=True),
+}
+
+
+def family_named(model_type: object) -> Family:
+    return FAMILIES.get(str(model_type), Family())
+
+
+def family_of(layer: object) -> Family:
+    """Of a model or one of its layers, by the file that defines it."""
+    return family_named(type(layer).__module__.removeprefix("mlx_lm.models."))
