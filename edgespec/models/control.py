@@ -19,7 +19,6 @@ from edgespec.notices import notice
 _DIRECTION = re.compile(r"direction\.(\d{1,6})")
 _FORMS = "A control vector must be a path, (path, scale) or (path, scale, (first layer, last layer))"
 
-
 Files = Sequence[tuple[str, dict[int, np.ndarray]]]  # paths, each with its directions by layer
 
 

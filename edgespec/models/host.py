@@ -15,8 +15,6 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-_MLX_LM_VARIABLE = "TRANSFORMERS_NO_ADVISORY_WARNINGS"
-
 
 class MlxLmImport:
     """A finder that runs the first import of mlx-lm without its side effects, and then leaves `sys.meta_path`.
@@ -41,7 +39,7 @@ class MlxLmImport:
             run = spec.loader.exec_module
 
             def run_guarded(module: ModuleType) -> None:
-                with _limits_kept(), _variable_kept(_MLX_LM_VARIABLE), _python_random_kept():
+                with _limits_kept(), _variable_kept("TRANSFORMERS_NO_ADVISORY_WARNINGS"), _python_random_kept():
                     run(module)
                     import_module("mlx_lm.tuner")  # for adapters; it is the part that imports rich
                 sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]

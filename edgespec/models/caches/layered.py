@@ -109,8 +109,7 @@ class LayeredCache:
         return fork
 
     def attended(self, layer: int) -> tuple[mx.array, mx.array]:
-        keys, values = self.layers[layer].attended()
-        return keys, values
+        return self.layers[layer].attended()
 
     def arrays(self) -> list[mx.array]:
         return [array for store in self.stores for array in store.arrays()]

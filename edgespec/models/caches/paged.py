@@ -6,7 +6,7 @@ it, and a page that a fork or an export also holds is copied before it is writte
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import mlx.core as mx
 
@@ -35,7 +35,7 @@ class Pages:
         """The pages of a pass that appends `count` rows. Those that it writes are ours alone."""
         number, filled = divmod(length, PAGE)
         if number < self._shared:
-            self.held[-1] = self._pool.new_page(_when(written, self.held[-1]), filled)
+            self.held[-1] = self._pool.new_page(mx.depends(self.held[-1], written), filled)
             self._shared = number
         if (first := self._first_needed(length - UNDOABLE_ROWS)) > self._first:
             self.held, self._first = self.held[first - self._first :], first
@@ -69,7 +69,7 @@ class Pages:
         self._shared = _pages_in(length)
         arrays = {}
         for number in range(self._first_needed(length), _pages_in(length)):
-            page, filled = _when(written, self.held[number - self._first]), length - number * PAGE
+            page, filled = mx.depends(self.held[number - self._first], written), length - number * PAGE
             arrays[f"{self._name}.{number}"] = page if filled >= PAGE else page[:, :, :, :filled]
         return arrays
 
@@ -144,8 +144,7 @@ class PagedCache:
 
     def attended(self, layer: int) -> tuple[mx.array, mx.array]:
         held = self._pages[self._model.pool_of(layer)].held
-        keys, values = self._model.attended(layer, held, self.written, self.length)
-        return keys, values
+        return tuple(self._model.attended(layer, held, self.written, self.length))
 
     def arrays(self) -> list[mx.array]:
         recurrent = [array for array in (self.state, self.tape) if array is not None]
@@ -172,7 +171,3 @@ class PagedCache:
 
 def _pages_in(length: int) -> int:
     return -(-length // PAGE)
-
-
-def _when(written: mx.array, page: mx.array) -> mx.array:
-    return cast(mx.array, mx.depends(page, written))

@@ -106,7 +106,7 @@ def _latest(name: str, progress: Report) -> Path:
 
 def _described(name: str, folder: Path, source: str) -> LocalModel | None:
     """None for anything but a language model or a drafter."""
-    config, weights = _json(folder / "config.json"), [f for f in folder.glob("model*.safetensors") if f.is_file()]
+    config, weights = _json(folder, "config.json"), [f for f in folder.glob("model*.safetensors") if f.is_file()]
     is_whole = stores.has_weights(folder)
     if not (is_drafter(config) or (_generates(config) and (weights or not is_whole))):
         return None
@@ -135,7 +135,7 @@ def _generates(config: dict[str, Any]) -> bool:
 def _template(folder: Path) -> str:
     with contextlib.suppress(OSError):
         return (folder / "chat_template.jinja").read_text(encoding="utf-8", errors="replace")
-    kept = (_json(folder / name).get("chat_template") for name in ("tokenizer_config.json", "chat_template.json"))
+    kept = (_json(folder, name).get("chat_template") for name in ("tokenizer_config.json", "chat_template.json"))
     return str(next(filter(None, kept), ""))
 
 
@@ -149,10 +149,10 @@ def _tensor_names(files: list[Path]) -> list[str]:
     return names
 
 
-def _json(file: Path) -> dict[str, Any]:
+def _json(folder: Path, name: str) -> dict[str, Any]:
     """Empty if it cannot be read: one damaged model must not hide the rest."""
     with contextlib.suppress(ModelError):
-        return read_config(file.parent, file.name)
+        return read_config(folder, name)
     return {}
 
 
