@@ -63,13 +63,13 @@ class ModelPool:
                 session.set_draft(options["draft"], draft_bits=options["draft_bits"], progress=progress)
                 self._options[name] = options
             return session
-        if replaced := list(self._sessions):
+        if replaced := set(self._sessions):
             _check(name, options, progress or ignore)
-            self.close()  # first, since the two may not fit in memory together
         try:
+            self.close()  # first, since the two may not fit in memory together
             return self._open(name, options, progress)
         except BaseException as error:
-            for old in replaced:
+            for old in replaced - self._sessions.keys():
                 self._restore(old, error)
             raise
 
