@@ -110,13 +110,13 @@ class Rig:
         session.submit = self._submit
         return session
 
-    def _submit(self, request, **options):
+    def _submit(self, request, scope="", **options):
         self.submitted.append(request)
         if self._next is not None:
             script = Script(self.puppet.runner)
             script.tokens, script.start = self._next, self.session.count_tokens(request, **options)
             self.puppet.script = script
-        return self.submit(request, **options)
+        return self.submit(request, scope=scope, **options)
 
     def say(self, text):
         """Make the model give this reply from now on; with None, its own."""
