@@ -82,7 +82,7 @@ def picture(route, url):
 
 @pytest.mark.parametrize("route", CONVERSATIONS)
 def test_every_dialect_gives_the_model_the_library_s_prompt(rig, route):
-    expected = rig.submit(CONVERSATIONS[CHAT], max_tokens=1).result().stats.prompt_tokens
+    expected = rig.submit(CONVERSATIONS[CHAT], max_tokens=1, scope="server").result().stats.prompt_tokens
     figures = rig.answer(route, CONVERSATIONS[route] | {"max_tokens": 1, "unheard_of": {"x": 1}})["edgespec"]
     assert (figures["prompt_tokens"], figures["cached_tokens"]) == (expected, expected - 1)
 
