@@ -7,6 +7,7 @@ then run in turn, each in a process of its own.
 """
 
 import argparse
+import asyncio
 import contextlib
 import inspect
 import json
@@ -116,19 +117,27 @@ def capped(options: argparse.Namespace) -> None:
     child.join()
 
 
-def _long_replies_under_a_cap(tokens: int = 800, allowance: int = 600 * 2**20) -> None:
-    process = psutil.Process()
+def _long_replies_under_a_cap(tokens: int = 2000, allowance: int = 1300 * 2**20) -> None:
+    process, seen = psutil.Process(), []
     requests = [{"prompt": f"Tell a long story about {number} sailors.", "seed": number} for number in range(32)]
     settings = {"temperature": 0.8, "min_tokens": tokens, "max_tokens": tokens}
     with edgespec.load(SMALL, bits=8, draft="ngram") as session:
         alone = session.submit(requests[-1], **settings).result()  # which also starts every thread
         cap = process.memory_info().data + allowance
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+
+    async def read(job: edgespec.Job) -> edgespec.Reply:
+        async for chunk in job:
+            if chunk.stats.generated_tokens % 16 == 0:
+                seen.append((session.activity, process.memory_info().rss))
+        return job.result()
+
+    async def read_all() -> list[edgespec.Reply]:
+        return await asyncio.gather(*(read(session.submit(request, **settings)) for request in requests))
+
     with edgespec.load(SMALL, bits=8, draft="ngram") as session:
         began, resident, before = time.perf_counter(), process.memory_info().rss, session.activity
-        jobs = [session.submit(request, **settings) for request in requests]
-        seen = [(session.activity, process.memory_info().rss) for job in jobs for _ in job]
-        replies = [job.result() for job in jobs]
+        replies = asyncio.run(read_all())
     counted = max(activity.used_bytes for activity, _ in seen) - before.used_bytes
     gained = max(rss for _, rss in seen) - resident
     print(

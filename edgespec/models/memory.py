@@ -11,6 +11,8 @@ from typing import ClassVar, Protocol
 
 import mlx.core as mx
 
+from edgespec.mlx_kernels.backend import native, native_problem
+
 Eviction = Callable[[], bool]  # frees a little memory, and says whether it had any to free
 
 
@@ -81,13 +83,20 @@ def evict_all(*last_resorts: Eviction) -> bool:
     return evicted
 
 
+def release_freed_memory() -> None:
+    """A device holds the buffers of unfinished work, and MLX and the C library both keep what is freed."""
+    mx.synchronize()
+    mx.clear_cache()
+    if native_problem() is None:
+        native().trim_heap()
+
+
 def _evict_one(last_resorts: tuple[Eviction, ...]) -> bool:
     """Prefix caches go first, then the caches of idle sequences."""
     tenants = _live_tenants()
     evictions = [*(each.evict_prefix for each in tenants), *(each.evict_idle for each in tenants), *last_resorts]
     if evicted := any(evict() for evict in evictions):
-        mx.synchronize()  # a device holds the buffers of work that it has not finished
-        mx.clear_cache()
+        release_freed_memory()
     return evicted
 
 

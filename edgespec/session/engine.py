@@ -5,8 +5,6 @@ import threading
 import time
 from bisect import bisect_right
 
-import mlx.core as mx
-
 from edgespec.drafters.choosing import DraftChoice, load_drafters
 from edgespec.errors import UsageError
 from edgespec.interrupts import uninterrupted
@@ -185,6 +183,5 @@ class Engine:
 
 
 def _free_memory() -> None:
-    mx.synchronize()
     gc.collect()  # a model's modules refer to each other
-    mx.clear_cache()
+    memory.release_freed_memory()
