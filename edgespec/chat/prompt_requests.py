@@ -102,13 +102,11 @@ def _request(
     may_call, is_free_text = config.tools and choice.mode != "none", settings.schema is None and settings.regex is None
     calls = CallReader(traits.tools.format, config.tools, several=choice.several) if may_call else None
     syntax = replace(traits.syntax, thinking=config.marks, calls=calls, thought_may_answer=is_free_text)
-    parser = ReplyParser(syntax, opened=opened, salt=salt)
-    parser.repeats_held = repeats_held
     grammar = compiling_call_grammar(model, traits, config.tools, choice, settings)
     request = Request(
         prompt=prompt,
         settings=settings,
-        parser=parser,
+        parser=ReplyParser(syntax, opened=opened, salt=salt, repeats_held=repeats_held),
         grammar=grammar,
         marks_as_text=grammar is not None,
         thinking=thinking_marks(config, tail, into_answer=grammar is None),

@@ -51,9 +51,11 @@ class _State(Enum):
 class ReplyParser:
     """Its fields are all immutable, so `copy.copy` forks it."""
 
-    def __init__(self, syntax: Syntax | None = None, *, opened: bool = False, salt: str = "") -> None:
+    def __init__(
+        self, syntax: Syntax | None = None, *, opened: bool = False, salt: str = "", repeats_held: bool = True
+    ) -> None:
         """With `opened`, the prompt ends inside a block of thinking. The ids of calls are drawn from `salt`."""
-        self.repeats_held = True  # text that `resume` holds back comes out later, as if it were new
+        self._repeats_held = repeats_held  # text that `resume` holds back comes out later, as if it were new
         self._given = 0  # how much of what is held has been given out all the same
         self._syntax, self._salt = syntax or Syntax(), salt
         self._state = _State.THINKING if opened else _State.START
@@ -87,7 +89,7 @@ class ReplyParser:
         parsed = self.add(text)
         if not self.calls:
             parsed.text, self._blank = parsed.text + self._blank, ""
-            if not self.repeats_held and self._state in (_State.TEXT, _State.CALL) and not self._is_addressed:
+            if not self._repeats_held and self._state in (_State.TEXT, _State.CALL) and not self._is_addressed:
                 parsed.text, self._given = parsed.text + self._held, len(self._held)
         return parsed
 

@@ -114,7 +114,9 @@ class Grammar:
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens:
             if (place := self._place.leave(token)).is_lost:
-                raise InputError("The reply so far does not match the schema or regex, so it cannot go on under it.")
+                raise InputError(
+                    "The reply so far does not match the schema, regex or tool_choice, so it cannot go on."
+                )
             self._place = place
             self._tokens.append(token)
 
