@@ -117,10 +117,10 @@ def capped(options: argparse.Namespace) -> None:
     child.join()
 
 
-def _long_replies_under_a_cap(tokens: int = 2000, allowance: int = 1300 * 2**20) -> None:
+def _long_replies_under_a_cap(tokens: int = 2000, allowance: int = 1100 * 2**20) -> None:
     process, seen = psutil.Process(), []
     requests = [{"prompt": f"Tell a long story about {number} sailors.", "seed": number} for number in range(32)]
-    settings = {"temperature": 0.8, "min_tokens": tokens, "max_tokens": tokens}
+    settings = {"temperature": 1.0, "min_tokens": tokens, "max_tokens": tokens}
     with edgespec.load(SMALL, bits=8, draft="ngram") as session:
         alone = session.submit(requests[-1], **settings).result()  # which also starts every thread
         cap = process.memory_info().data + allowance

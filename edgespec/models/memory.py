@@ -55,8 +55,13 @@ def add_tenant(tenant: Tenant) -> None:
     _tenants.append(weakref.ref(tenant, _tenants.remove))
 
 
-def used_bytes() -> int:
+def held_bytes() -> int:
     return mx.get_active_memory() + HostBytes.total
+
+
+def used_bytes() -> int:
+    """With the freed buffers that MLX keeps for reuse, which give way to anything else."""
+    return held_bytes() + mx.get_cache_memory()
 
 
 def weight_bytes() -> int:
@@ -69,7 +74,7 @@ def make_room(limit: int, needed: Callable[[], int], *last_resorts: Eviction) ->
 
     The need is asked again each time, since a cache that is no longer shared need not be copied.
     """
-    while used_bytes() + needed() > limit:
+    while held_bytes() + needed() > limit:
         if not _evict_one(last_resorts):
             return False
     return True

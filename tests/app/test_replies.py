@@ -233,7 +233,7 @@ def test_a_pause_for_memory_leaves_the_reply_and_its_plots_whole(chatting, monke
 
 
 def test_the_meter_shows_the_context_that_fits_in_memory(user, model, monkeypatch):
-    monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: memory.used_bytes() + 4 * 2**20)
+    monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: memory.held_bytes() + 4 * 2**20)
     user.load(model)
     length = user.workspace.loader.loaded.session.context_length
     assert length < 65536 and user.sees(f" / {length:,}")

@@ -66,7 +66,7 @@ class Writer:
 def used():
     gc.collect(1)
     mx.synchronize()
-    return memory.used_bytes()
+    return memory.held_bytes()
 
 
 def loaded(folder, name):

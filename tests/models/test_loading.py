@@ -84,7 +84,7 @@ def test_caches_give_way_to_a_model_that_loads(tiny, monkeypatch):
     monkeypatch.setattr(memory, "_tenants", [])
     memory.add_tenant(tenant)
     gc.collect()
-    full = memory.used_bytes()
+    full = memory.held_bytes()
     for name in ("total_memory", "usable_memory"):
         monkeypatch.setattr(f"edgespec.models.model.{name}", lambda: full)
     assert edgespec.load(folder, draft="none").model

@@ -20,7 +20,7 @@ def squeeze(session, spare):
     """Leave a session `spare` bytes beyond what the process holds now, without any cache."""
     gc.collect()
     memory.evict_all()
-    session._engine.scheduler.budget_bytes = memory.used_bytes() + int(spare)
+    session._engine.scheduler.budget_bytes = memory.held_bytes() + int(spare)
 
 
 def price(session, rows):
@@ -110,8 +110,8 @@ def test_the_context_is_what_fits_beside_the_weights_of_target_and_drafter(tiny,
 def test_a_reply_that_fills_the_context_that_was_told_fits(tiny, either_backend, monkeypatch):
     gc.collect()
     memory.evict_all()
-    monkeypatch.setattr("edgespec.models.memory.weight_bytes", memory.used_bytes)
-    monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: memory.used_bytes() + 2 * 2**20)
+    monkeypatch.setattr("edgespec.models.memory.weight_bytes", memory.held_bytes)
+    monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: memory.held_bytes() + 2 * 2**20)
     monkeypatch.setattr("edgespec.session.engine._LEAST_CACHE_SHARE", 0)
     session = edgespec.load(tiny(**WIDE), draft="ngram")
     assert 256 < session.context_length < 1024
@@ -145,7 +145,7 @@ def test_a_saved_cache_that_does_not_fit_is_not_read(tiny, tmp_path, notices):
         chat.save(tmp_path / "long.edgespec")
     squeeze(session, price(session, 256))
     assert session.resume(tmp_path / "long.edgespec").messages == chat.messages
-    assert session.activity.used_bytes <= session.activity.budget_bytes
+    assert memory.held_bytes() <= session.activity.budget_bytes
     assert ["does not fit in the memory" in notice for notice in notices()] == [True]
 
 
@@ -180,8 +180,7 @@ class Crowd:
         return "shared " * self.random.choice([0, 10]) + self.random.choice("xyz") * self.random.choice([1, 50, 170])
 
     def check(self):
-        activity = self.session.activity
-        assert self.session.memory_bytes <= activity.used_bytes <= activity.budget_bytes
+        assert self.session.memory_bytes <= memory.held_bytes() <= self.session.activity.budget_bytes
 
     def read(self, chunks, most=None):
         """Far fewer steps than this bound serve every request that can be ahead of these chunks."""

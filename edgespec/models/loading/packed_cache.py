@@ -66,12 +66,6 @@ class PackedWeights(KeptWeights):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def release_freed_memory() -> None:
-    """MLX and the C library both keep what is freed for later use, and a mapped file takes none of that."""
-    mx.clear_cache()
-    native().trim_heap()
-
-
 def _seals(layer: str, arrays: Arrays) -> dict[str, bytes]:
     """For each array, a line that depends on its place in the model, its form and its content. It evaluates them."""
     sums = {name: native().checksum(array) for name, array in arrays.items()}

@@ -18,8 +18,9 @@ from edgespec.models.backends import current_backend
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import tidied
 from edgespec.models.loading.hub import content_hash, read_config
-from edgespec.models.loading.packed_cache import PackedWeights, release_freed_memory
+from edgespec.models.loading.packed_cache import PackedWeights
 from edgespec.models.loading.weights_cache import KeptWeights
+from edgespec.models.memory import release_freed_memory
 from edgespec.models.patches.native_layers import convert
 from edgespec.models.patches.native_ops import accelerate
 from edgespec.models.patches.nested import loading_options

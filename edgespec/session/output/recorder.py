@@ -8,7 +8,7 @@ from itertools import zip_longest
 from edgespec.session.results import DrafterStats, Stats
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Round:
     """One sequence's share of a round."""
 

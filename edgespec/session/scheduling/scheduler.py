@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Protocol
 
+import mlx.core as mx
+
 from edgespec import limits
 from edgespec.drafters.protocol import Drafter
 from edgespec.errors import MemoryLimitError, QueueFullError, UsageError, is_out_of_memory
@@ -100,6 +102,8 @@ class Scheduler:
         for sequence in batch:
             self._deliver(sequence, results.get(sequence.state) or [sequence.state.chunk()])
         self._idle_handles()
+        if memory.used_bytes() > self.budget_bytes:
+            mx.clear_cache()
 
     # Jobs
 
@@ -304,7 +308,7 @@ class Scheduler:
         return self._evict_first([sequence])
 
     def _too_large(self, state: SequenceState) -> MemoryLimitError:
-        short = memory.used_bytes() + state.bytes_needed - self.budget_bytes
+        short = memory.held_bytes() + state.bytes_needed - self.budget_bytes
         error = MemoryLimitError(
             f"A sequence of {len(state.tokens):,} tokens needs {short / 1e6:,.1f} MB more than the "
             f"{self.budget_bytes / 1e6:,.0f} MB that edgespec may use here. "
