@@ -48,3 +48,12 @@ def test_a_cache_from_another_instruction_set_is_rebuilt(tiny, tmp_path, monkeyp
     messages = save_chat(session, file)
     native().use_isa("portable")
     assert_resumed(session, file, messages, notices, rebuilt=isa != "portable")
+
+
+@needs_kernels
+def test_weights_that_another_instruction_set_quantized_are_not_taken(tiny, home, monkeypatch, isa):  # noqa: F811
+    monkeypatch.setenv("EDGESPEC_BACKEND", "cpu")
+    for name in (isa, "portable"):
+        native().use_isa(name)
+        edgespec.load(tiny(), bits=8, draft="none")
+    assert len(list((home / "cache" / "weights").iterdir())) == len({isa, "portable"})

@@ -31,13 +31,17 @@ CHUNKED = {  # Llama 4, whose cache is of a kind that edgespec does not know, an
     "attention_bias": False,
     "use_qk_norm": False,
 }
+JAMBA = {"model_type": "jamba", "mamba_d_conv": 4, "mamba_d_state": 16, "mamba_expand": 2} | {
+    **dict.fromkeys(("attn_layer_period", "expert_layer_period", "num_experts"), 2),
+    **dict.fromkeys(("attn_layer_offset", "expert_layer_offset", "num_experts_per_tok"), 1),
+}
 KINDS = {
     "full": {"kind": "llama"},
     "window": {"kind": "gemma3", "sliding_window": 200},
     "delta": {"kind": "qwen3_5"},
     "convolution": {"kind": "lfm2"},
     "state space": {"model_type": "falcon_h1", **FAMILIES["falcon_h1"]},
-    "snapshot": {"kind": "mamba2"},
+    "snapshot": {"kind": "mamba2", "state_size": 128},
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
 pytestmark = pytest.mark.usefixtures("either_backend")
@@ -156,6 +160,15 @@ def test_a_tower_is_counted_before_it_is_loaded(tmp_path, family):
     without_tower = used() - before
     rows = model.vision.spans(Picture.read(saved(drawing())), 1)[1].embed()
     assert without_tower < model.nbytes == pytest.approx(used() - before - rows.nbytes, rel=0.05)
+
+
+def test_a_state_that_is_a_slice_of_every_row_s_state_does_not_keep_them(tmp_path):
+    model = load_model(str(make_model(tmp_path, **JAMBA)), progress=lambda _: None)
+    cache, before = model.runner.new_cache(), used()
+    price = cache.bytes_for(ROUND_ROWS)
+    model.runner.run([Rows(mx.ones(ROUND_ROWS, mx.int32), cache, 0)])
+    mx.eval(cache.arrays())
+    assert 0 < used() - before <= price
 
 
 def test_a_cache_of_an_unknown_kind_is_priced_as_it_grows(tmp_path):

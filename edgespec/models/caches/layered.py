@@ -89,8 +89,9 @@ class LayeredCache:
         if len(self._sharers) > 1:
             self._sharers.remove(self)
             self._sharers = weakref.WeakSet([self])
-        for store in self.snapshots if count > ROUND_ROWS else ():
-            store.compact()
+        for store in self.snapshots if count > 1 else ():
+            if count > ROUND_ROWS or not store.keeps_rows:  # or its tape holds those rows anyway
+                store.compact()
 
     def mark(self, *, brief: bool = False) -> Mark:
         return Mark(self.length, {} if self.trimmable else _joined([store.save(brief) for store in self.stores]))

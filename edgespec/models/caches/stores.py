@@ -281,15 +281,17 @@ class SnapshotStore:
         state = sum(array.nbytes for array in self.arrays())
         # A convolution's [1, rows, channels] state may be a slice, which keeps the whole pass's rows alive.
         tails = sum(array.nbytes // max(1, array.shape[1]) for array in self.arrays() if array.ndim == 3)
-        mark = state + min(ROUND_ROWS * tails, _UNCOPIED)
-        return Size(state=state, growth=state // length if self.grows else 0, pass_row=LIVE_STATES * tails, mark=mark)
+        compacted = state + min(ROUND_ROWS * tails, _UNCOPIED)
+        if self.keeps_rows:
+            return Size(state=state, pass_row=LIVE_STATES * tails, mark=compacted)
+        return Size(state=compacted, growth=state // length if self.grows else 0, mark=compacted)
 
     def bytes_for(self, size: Size, length: int, rows: int, shared: bool) -> int:
         freed = 0 if shared or not length else size.growth * length if self.grows else size.state
         return LIVE_STATES * (size.state + size.growth * rows) + size.pass_row * min(rows - length, ROUND_ROWS) - freed
 
     def compact(self) -> None:
-        """Copy the arrays that are slices, so that the rest of a long pass is freed."""
+        """Copy the arrays that are slices, so that the rest of the pass is freed."""
         fields = vars(self.handle)
         fields |= tree_map(lambda leaf: mx.contiguous(leaf) if isinstance(leaf, mx.array) else leaf, fields)
 

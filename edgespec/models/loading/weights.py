@@ -14,6 +14,7 @@ from mlx_lm.tuner.utils import load_adapters
 from mlx_lm.utils import load_model
 
 from edgespec.errors import ModelError
+from edgespec.mlx_kernels.backend import native
 from edgespec.models.backends import current_backend
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import tidied
@@ -58,7 +59,7 @@ def load_weights(
         )
     if bits and not stored:
         tuned = adapter and content_hash(adapter / name for name in ADAPTER_FILES)
-        recipe = [fingerprint, bits, quantizing.VERSION, current_backend().native, tuned]
+        recipe = [fingerprint, bits, quantizing.VERSION, current_backend().native and native().isa, tuned]
         key = hashlib.sha256(repr(recipe).encode()).hexdigest()
         kept = PackedWeights(key) if packed else KeptWeights(key)
         if not kept.exists():
