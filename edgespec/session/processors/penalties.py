@@ -29,17 +29,19 @@ class Penalties:
         self._settings = settings
         self._width = width
         self._end_tokens = [token for token in end_tokens if token < width]
-        self._tokens = array("i")
+        self._tokens = array("i", prompt)
         self._prompt_length = len(prompt)
-        self._ngrams = Counter[bytes]()
+        size = settings.no_repeat_ngram
+        ends = range(size, len(prompt) + 1) if size else ()
+        self._ngrams = Counter(self._tokens[end - size : end].tobytes() for end in ends)
         # Tables by token have one more slot, which stands for every id past the width.
-        self._seen = np.zeros(width + 1, np.float32)  # occurrences in the window
+        window = np.minimum(self._tokens[-(settings.penalty_window or 0) :], width)
+        self._seen = np.bincount(window, minlength=width + 1).astype(np.float32)  # occurrences in the window
         self._replied = np.zeros(width + 1, np.float32)  # those of them that are in the reply
         bias = np.zeros(width + 1, np.float32)
         for token, value in settings.logit_bias.items():
             bias[token] = value if value == -math.inf else _bounded(value)
         self._bias = mx.array(bias)
-        self.advance(prompt)
 
     def advance(self, tokens: Sequence[int]) -> None:
         for token in tokens:
