@@ -174,7 +174,7 @@ def load_model(
     tower = tower_bytes(folder, stored)
     steering = directions is not None and hashlib.sha256(directions.tobytes()).hexdigest()
     pixels = tower and content_hash(folder.glob("*processor_config.json"))
-    vision = Vision(name, folder, tokenizer, backend, whole=reads_pictures_whole(module))
+    vision = Vision(name, folder, tokenizer, backend, whole=reads_pictures_whole(module), nbytes=tower)
     return Model(
         name=name,
         bits=bits,

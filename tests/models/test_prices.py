@@ -6,6 +6,7 @@ from collections import deque
 import mlx.core as mx
 import pytest
 
+from edgespec.models.memory import HostBytes
 from edgespec.models.model import load_model
 from edgespec.models.protocols import ROUND_ROWS, Rows
 from edgespec.pictures import Picture
@@ -158,7 +159,11 @@ def test_a_tower_is_counted_before_it_is_loaded(tmp_path, family):
     folder, before = make_seeing_model(tmp_path, family), used()
     model = load_model(str(folder), progress=lambda _: None)
     without_tower = used() - before
-    rows = model.vision.spans(Picture.read(saved(drawing())), 1)[1].embed()
+    unreserved = HostBytes.total
+    span = model.vision.spans(Picture.read(saved(drawing())), 1)[1]
+    assert HostBytes.total - unreserved == pytest.approx(model.nbytes - without_tower, rel=0.05)
+    rows = span.embed()
+    assert HostBytes.total == unreserved
     assert without_tower < model.nbytes == pytest.approx(used() - before - rows.nbytes, rel=0.05)
 
 

@@ -15,6 +15,7 @@ from edgespec.models.backends import Backend
 from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.strict import load_strictly, read_safetensors
+from edgespec.models.memory import HostBytes
 from edgespec.models.vision.family import Plan, Tower, VisionFamily
 from edgespec.models.vision.layers import accelerate_tower
 from edgespec.pictures import Picture
@@ -23,12 +24,14 @@ _KEPT_BYTES = 256 * 2**20  # of embeddings; the ones used longest ago go first
 
 
 class Encoder:
-    """For the engine's thread only. The tower loads when it is first needed."""
+    """For the engine's thread only. The tower loads when it is first needed, into `nbytes` that are reserved now."""
 
-    def __init__(self, name: str, folder: Path, family: VisionFamily, backend: Backend) -> None:
+    def __init__(self, name: str, folder: Path, family: VisionFamily, backend: Backend, nbytes: int) -> None:
         self.family = family
         self._name, self._folder, self._backend = name, folder, backend
         self._kept: OrderedDict[int, mx.array] = OrderedDict()
+        self._reserved = HostBytes()
+        self._reserved.set(nbytes)
 
     def recall(self, digest: int) -> mx.array | None:
         if digest in self._kept:
@@ -67,6 +70,7 @@ class Encoder:
         if self._backend.native:
             accelerate_tower(tower)
         mx.eval(tower.parameters())
+        self._reserved.set(0)
         return tower, mx.bfloat16 if is_bfloat16 and not self._backend.native else mx.float32
 
 

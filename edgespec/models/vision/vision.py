@@ -39,9 +39,11 @@ def tower_bytes(folder: Path, config: dict[str, Any]) -> int:
 class Vision:
     """Prompts are made on any thread, without MLX. Their pictures are encoded when the engine reads them."""
 
-    def __init__(self, name: str, folder: Path, tokenizer: Tokenizer, backend: Backend, *, whole: bool) -> None:
+    def __init__(
+        self, name: str, folder: Path, tokenizer: Tokenizer, backend: Backend, *, whole: bool, nbytes: int
+    ) -> None:
         self._name, self._folder, self._tokenizer = name, folder, tokenizer
-        self._backend, self._whole = backend, whole
+        self._backend, self._whole, self._nbytes = backend, whole, nbytes
         self._made: Encoder | None = None
 
     @property
@@ -98,7 +100,7 @@ class Vision:
     def _encoder(self) -> Encoder:
         with _IMPORTING:
             if self._made is None:
-                self._made = Encoder(self._name, self._folder, self._family(), self._backend)
+                self._made = Encoder(self._name, self._folder, self._family(), self._backend, self._nbytes)
             return self._made
 
     def _family(self) -> VisionFamily:
