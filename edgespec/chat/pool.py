@@ -1,29 +1,19 @@
 """The loaded models of the server, the app or the terminal chat, and changing one for another."""
 
-import contextlib
 import gc
 import os
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from edgespec.chat.session import Session, load
-from edgespec.drafters.choosing import listed
-from edgespec.drafters.trained import is_trained
-from edgespec.drafters.trained.config import Config
-from edgespec.drafters.trained.mtp import head_files
-from edgespec.errors import EdgespecError, ModelError
+from edgespec.drafters.choosing import check_drafters, listed
+from edgespec.errors import EdgespecError
 from edgespec.models.control import listed_vectors, read_directions
-from edgespec.models.host import mlx_random_kept
-from edgespec.models.loading.files import weight_files
-from edgespec.models.loading.hub import fetch, read_config, without_downloads
-from edgespec.models.loading.pairs import published_drafter
-from edgespec.models.loading.presets import default_model, lasting_name, preset_for
+from edgespec.models.loading.hub import without_downloads
+from edgespec.models.loading.presets import lasting_name, target_and_bits
 from edgespec.models.loading.progress import Report, ignore
-from edgespec.models.loading.weights import _open as open_lazily
-from edgespec.models.model import check_bits, check_model, loaded_bytes
-from edgespec.models.tokenizer import Tokenizer
+from edgespec.models.model import check_bits, check_target
 from edgespec.notices import notice
 
 Options = dict[str, Any]  # arguments of `load`
@@ -46,7 +36,7 @@ class ModelPool:
         self._load, self._on_unload = load, on_unload
         self._sessions = {self.model: session} if session else {}
         # Of every model that has been loaded, the earliest first. Of a given session's, only the bits bear on a fit.
-        self._options: dict[str, Options] = {self.model: {"bits": session._model.bits}} if session else {}
+        self._options: dict[str, Options] = {self.model: {"bits": session.bits}} if session else {}
 
     @property
     def session(self) -> Session | None:
@@ -57,14 +47,15 @@ class ModelPool:
         self, model: str | os.PathLike[str] | None = None, *, progress: Report | None = None, **options: Any
     ) -> Session:
         """The session of a model with these options of `edgespec.load`. After an error the pool has its old model."""
-        name, options = default_model() if model is None else lasting_name(os.fspath(model)), _DEFAULT_DRAFT | options
+        name, bits = target_and_bits(model, options.get("bits"))
+        options = _DEFAULT_DRAFT | options
         if (session := self._sessions.get(name)) and self._options[name] | _DEFAULT_DRAFT == options | _DEFAULT_DRAFT:
             if options != _DEFAULT_DRAFT | self._options[name]:
                 session.set_draft(options["draft"], draft_bits=options["draft_bits"], progress=progress)
                 self._options[name] = options
             return session
         if replaced := set(self._sessions):
-            _check(name, options, progress or ignore)
+            _check(name, bits, options, progress or ignore)
         try:
             self.close()  # first, since the two may not fit in memory together
             return self._open(name, options, progress)
@@ -106,33 +97,11 @@ class ModelPool:
             notice(f"{name} could not be loaded again: {error}")
 
 
-@mlx_random_kept()
-def _check(name: str, options: Options, progress: Report) -> None:
+def _check(name: str, bits: int | None, options: Options, progress: Report) -> None:
     """Download what a load needs, and refuse whatever can be known to fail it. No weights are read."""
-    for label in ("bits", "kv_bits", "draft_bits"):
+    for label in ("kv_bits", "draft_bits"):
         check_bits(label, options.get(label))
     for vector in listed_vectors(options.get("control_vectors")):
         read_directions(vector)
-    preset, adapter = preset_for(name), options.get("adapter")
-    bits = options.get("bits") or (preset.bits if preset else None)
-    folder = check_model(name, bits=bits, beside=0, progress=progress)
-    _, config = open_lazily(folder, Path(adapter).expanduser() if adapter else None)  # its family, tensors and adapter
-    Tokenizer(folder)
-    stored_bits = (config.get("quantization") or {}).get("bits")
-    if bits and stored_bits and bits != stored_bits:
-        raise ModelError(f"{name} is stored at {stored_bits} bits. Leave out the bits, or use its unquantized release.")
-    target_bytes = int(sum(loaded_bytes(file, bits) for file in weight_files(folder)))
-    draft_bits = options["draft_bits"] or (8 if bits or stored_bits else None)
-    has_head = bool(head_files(folder, Config(config | (config.get("text_config") or {}))))
-    paired = (preset and preset.drafter) or (not has_head and published_drafter(name, folder))
-    for drafter in listed(options["draft"]):
-        if drafter == "auto" and paired:
-            with contextlib.suppress(ModelError):  # the load does without it, and says so
-                fetch(paired, progress)
-        elif drafter == "mtp" and not has_head:
-            raise ModelError(f"{name} has no MTP head; most conversions drop it. Use auto, or name a drafter.")
-        elif isinstance(drafter, str) and drafter not in (*_FOR_ANY_MODEL, "mtp"):
-            if is_trained(read_config(fetch(drafter, progress, weights=False))):
-                fetch(drafter, progress)
-            else:
-                check_model(drafter, bits=draft_bits, beside=target_bytes, progress=progress)
+    target = check_target(name, bits=bits, adapter=options.get("adapter"), progress=progress)
+    check_drafters(options["draft"], target, options["draft_bits"], progress)

@@ -17,7 +17,7 @@ from edgespec.chat.tools.functions import MAX_TOOL_ROUNDS, Tools
 from edgespec.drafters.choosing import DraftChoice, listed
 from edgespec.errors import EdgespecError, InputError, StateError
 from edgespec.models.control import listed_vectors
-from edgespec.models.loading.presets import default_model, lasting_name, preset_for
+from edgespec.models.loading.presets import lasting_name, target_and_bits
 from edgespec.models.loading.progress import Report, ignore
 from edgespec.models.model import Model, check_bits, load_model
 from edgespec.models.tokenizer import TooLongError
@@ -59,9 +59,7 @@ def load(
     if prefix_cache_bytes is not None:
         _check_count("prefix_cache_bytes", prefix_cache_bytes, least=0)
     vectors = listed_vectors(control_vectors)
-    name = default_model() if model is None else lasting_name(os.fspath(model))
-    if bits is None and (preset := preset_for(name)):
-        bits = preset.bits
+    name, bits = target_and_bits(model, bits)
     tuned = None if adapter is None else lasting_name(os.fspath(adapter))
     session = Session(
         load_model(
@@ -98,6 +96,7 @@ class Session:
     ) -> None:
         self._engine = Engine(model, context=context, prefix_cache_bytes=prefix_cache_bytes, wire_memory=wire_memory)
         self.model = model.name
+        self.bits = model.bits
         self.backend = model.backend.name
         self.exact = model.exact
         self.sees = model.vision is not None

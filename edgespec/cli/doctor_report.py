@@ -16,7 +16,7 @@ from edgespec.models.exactness.checks import pass_seconds
 from edgespec.models.exactness.finding import findings
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import content_hash
-from edgespec.models.loading.presets import default_model, lasting_name, preset_for
+from edgespec.models.loading.presets import target_and_bits
 from edgespec.models.loading.progress import Report
 from edgespec.models.loading.weights import load_weights
 from edgespec.models.model import load_model
@@ -27,9 +27,7 @@ _PATH = re.compile(r"(?<![\w/])/[^\s/]+/[^,;:)\n]*")
 
 
 def measure(given: str | None, bits: int | None, exact: bool | None, progress: Report) -> dict[str, Any]:
-    name = default_model() if given is None else lasting_name(given)
-    if bits is None and (preset := preset_for(name)):
-        bits = preset.bits
+    name, bits = target_and_bits(given, bits)
     tokens = _GPU_TOKENS if mx.default_device() == mx.gpu else _CPU_TOKENS
     model = load_model(name, bits=bits, exact=exact, progress=progress)
     folder, finding = model.folder, model.finding or next((each for each in findings() if each.model == name), None)

@@ -1,13 +1,15 @@
 """From the names that a user gives to loaded drafters."""
 
+import contextlib
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from edgespec.drafters.model import ModelDrafter, same_vocabulary
 from edgespec.drafters.ngram import NgramDrafter
 from edgespec.drafters.on_disk import SUGGESTED, small_models, suits_suggested
 from edgespec.drafters.protocol import Drafter
-from edgespec.drafters.trained import is_trained, load_trained, own_head
+from edgespec.drafters.trained import has_head, is_trained, load_trained, own_head, require_head
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.mtp import is_mtp
 from edgespec.drafters.translated.drafter import TranslatedDrafter
@@ -16,7 +18,7 @@ from edgespec.models.loading.hub import fetch, read_config
 from edgespec.models.loading.pairs import published_drafter
 from edgespec.models.loading.presets import preset_for
 from edgespec.models.loading.progress import Report
-from edgespec.models.model import Model, check_bits, load_model
+from edgespec.models.model import Model, ModelFiles, check_bits, check_model, load_model
 from edgespec.notices import notice
 
 DraftChoice = str | os.PathLike[str] | Drafter | Sequence[str | os.PathLike[str] | Drafter] | None
@@ -46,32 +48,52 @@ def load_drafters(choice: DraftChoice, target: Model, bits: int | None, progress
     return drafters
 
 
+def check_drafters(choice: DraftChoice, target: ModelFiles, bits: int | None, progress: Report) -> None:
+    """Download what `load_drafters` needs, and refuse whatever can be known to fail it. No weights are read."""
+    for item in listed(choice):
+        if item == "auto":
+            with contextlib.suppress(ModelError):  # the load does without it, and says so
+                if (paired := _paired(target, progress)) and paired[0] != "mtp":
+                    fetch(paired[0], progress)
+        elif item == "mtp":
+            require_head(target)
+        elif isinstance(item, str) and item != "ngram":
+            if is_trained(config := _config_of(item, progress)):
+                fetch(item, progress)
+            else:
+                check_model(item, bits=bits or _default_bits(config, target), beside=target.nbytes, progress=progress)
+
+
 def _load(name: str, target: Model, bits: int | None, progress: Report) -> list[Drafter]:
     if name == "ngram":
         return [NgramDrafter()]
     if name == "auto":
         return [NgramDrafter(), *_best_known(target, bits, progress)]
     if name == "mtp":
-        head = own_head(target, bits=bits or _bits_beside(target, _TRAINED_BITS))
-        if head is None:
-            raise ModelError(f"{target.name} has no MTP head; most conversions drop it. Use auto, or name a drafter.")
-        return [head]
+        return [own_head(target, bits=bits or _bits_beside(target, _TRAINED_BITS))]
     return [_load_weights(name, target, bits, progress)]
 
 
 def _best_known(target: Model, bits: int | None, progress: Report) -> list[Drafter]:
     try:
-        if (preset := preset_for(target.name)) and preset.drafter:
-            return [_load_weights(preset.drafter, target, bits or preset.draft_bits, progress)]
-        if head := own_head(target, bits=bits or _bits_beside(target, _TRAINED_BITS)):
-            return [head]
-        if name := published_drafter(target.name, target.folder):
-            trained = is_trained(read_config(fetch(name, progress, weights=False)))
-            return [_load_weights(name, target, bits or (_TRAINED_BITS if trained else None), progress)]
+        if paired := _paired(target, progress):
+            name, its_bits = paired
+            return _load(name, target, bits or its_bits, progress)
     except ModelError as error:
         notice(f"Drafting with n-grams alone: {error}")
         return []
     return _best_on_disk(target, bits, progress)
+
+
+def _paired(target: ModelFiles, progress: Report) -> tuple[str, int | None] | None:
+    """The drafter that is known to suit a target, and any bits that it has in place of the default."""
+    if (preset := preset_for(target.name)) and preset.drafter:
+        return preset.drafter, preset.draft_bits
+    if has_head(target):
+        return "mtp", None
+    if name := published_drafter(target.name, target.folder):
+        return name, _TRAINED_BITS if is_trained(_config_of(name, progress)) else None
+    return None
 
 
 def _best_on_disk(target: Model, bits: int | None, progress: Report) -> list[Drafter]:
@@ -89,18 +111,26 @@ def _best_on_disk(target: Model, bits: int | None, progress: Report) -> list[Dra
     return []
 
 
-def _bits_beside(target: Model, bits: int) -> int | None:
+def _config_of(name: str, progress: Report) -> dict[str, Any]:
+    return read_config(fetch(name, progress, weights=False))
+
+
+def _default_bits(config: dict[str, Any], target: ModelFiles) -> int | None:
+    if is_trained(config):
+        return _bits_beside(target, _TRAINED_BITS) if is_mtp(Config(config)) else None
+    return None if "quantization" in config else _bits_beside(target, _MODEL_BITS)
+
+
+def _bits_beside(target: ModelFiles, bits: int) -> int | None:
     """A 16-bit drafter is too slow beside a quantized target. Quantized checkpoints mostly keep 16-bit MTP heads."""
     return bits if target.bits or "quantization" in target.config else None
 
 
 def _load_weights(name: str, target: Model, bits: int | None, progress: Report) -> Drafter:
-    folder = fetch(name, progress, weights=False)
-    config = read_config(folder)
+    config = _config_of(name, progress)
+    bits = bits or _default_bits(config, target)
     if is_trained(config):
-        bits = bits or (_bits_beside(target, _TRAINED_BITS) if is_mtp(Config(config)) else None)
         return load_trained(name, config, target, bits=bits, progress=progress)
-    bits = bits or (None if "quantization" in config else _bits_beside(target, _MODEL_BITS))
     model = load_model(name, bits=bits, target=target, progress=progress)
     drafter: Drafter
     if model.tokenizer is target.tokenizer or same_vocabulary(model.tokenizer, target.tokenizer):

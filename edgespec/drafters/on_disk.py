@@ -6,8 +6,7 @@ from pathlib import Path
 
 from edgespec.errors import ModelError
 from edgespec.models.catalogue.local import LocalModel, local_models
-from edgespec.models.loading.files import weight_files
-from edgespec.models.loading.hub import read_config
+from edgespec.models.loading.hub import read_config, with_text_config
 from edgespec.models.model import Model, loaded_bytes
 from edgespec.models.vision.vision import tower_bytes
 
@@ -38,10 +37,10 @@ def suits_suggested(target: Model, bits: int | None) -> bool:
 def _rank(local: LocalModel, target: Model, bits: int | None) -> tuple[float, ...] | None:
     """Lower is better. It reads only the config and the weights' headers."""
     stored = read_config(local.folder)
-    config = stored | (stored.get("text_config") or {})
+    config = with_text_config(stored)
     is_alike = all(config.get(key) == target.config.get(key) for key in ("model_type", "vocab_size"))
     is_namesake = _series(local.name) == _series(target.name)
-    size = sum(loaded_bytes(file, bits) for file in weight_files(local.folder))
+    size = loaded_bytes(local.folder, bits)
     share = _MOST_IN_FAMILY if is_alike or is_namesake else _MOST_OTHERWISE
     if not _LEAST_BYTES <= size <= min(_MOST_BYTES, share * target.nbytes):
         return None

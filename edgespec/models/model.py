@@ -27,9 +27,9 @@ from edgespec.models.families import family_of
 from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import weight_files
-from edgespec.models.loading.hub import content_hash, fetch, read_config
+from edgespec.models.loading.hub import content_hash, fetch, read_config, with_text_config
 from edgespec.models.loading.progress import Progress, Report
-from edgespec.models.loading.weights import ADAPTER_FILES, load_weights
+from edgespec.models.loading.weights import ADAPTER_FILES, load_weights, open_weights
 from edgespec.models.machine import gpu_working_set, total_memory, usable_memory
 from edgespec.models.patches.embedded import reads_pictures_whole
 from edgespec.models.patches.exact_layers import uncovered_layer
@@ -49,14 +49,21 @@ _MISFIT = (TypeError, ValueError, AttributeError)  # what a model raises when gi
 
 
 @dataclass(kw_only=True, eq=False)
-class Model:
+class ModelFiles:
+    """What is known of a model before its weights are read."""
+
     name: str
-    bits: int | None  # these three as they were asked for
-    kv_bits: int | None
-    adapter: str | None
-    control_vectors: tuple[ControlVector, ...] = ()
+    bits: int | None  # as asked for
     folder: Path
     config: dict[str, Any]  # with any text_config merged in
+    nbytes: int  # of its weights, with a vision tower's whether that is loaded yet or not
+
+
+@dataclass(kw_only=True, eq=False)
+class Model(ModelFiles):
+    kv_bits: int | None  # these three as they were asked for
+    adapter: str | None
+    control_vectors: tuple[ControlVector, ...] = ()
     module: nn.Module
     tokenizer: Tokenizer
     vision: Vision | None = None  # None if it cannot see
@@ -67,7 +74,6 @@ class Model:
     trimmable: bool  # its cache can go back to any length
     numerics: tuple[object, ...]  # all that is fixed at loading and changes the numbers in its caches
     width: int  # of the logits, which may be padded past the tokenizer's ids
-    nbytes: int  # of its weights, with a vision tower's whether that is loaded yet or not
     max_context: int  # the most tokens in a sequence, as its config says
     context_length: int  # the most that are allowed here, which the engine lowers to what fits
 
@@ -133,15 +139,13 @@ def load_model(
     """
     if not isinstance(exact, bool | None):
         raise InputError(f"exact must be True, False or None, not {exact!r}.")
-    for label, value in (("bits", bits), ("kv_bits", kv_bits)):
-        check_bits(label, value)
+    check_bits("kv_bits", kv_bits)
     backend = current_backend()
-    adapter_folder = None if adapter is None else _adapter_folder(adapter)
+    adapter_folder = _adapter_folder(adapter)
     vectors = [(vector.path, read_directions(vector)) for vector in control_vectors]
     beside = memory.weight_bytes()  # a draft model's target is among them, since its session is open by now
     folder = check_model(name, bits=bits, beside=beside, progress=progress)
-    stored, files = read_config(folder), weight_files(folder)
-    needed = int(sum(loaded_bytes(file, bits) for file in files))
+    needed = loaded_bytes(folder, bits)
     if beside + needed > 0.9 * (gpu_working_set() or math.inf):
         notice(
             f"{name} needs more memory than the GPU can keep resident with room to spare, so it may be slow or fail."
@@ -153,7 +157,7 @@ def load_model(
         progress(Progress(stage=stage, model=name, done=done, total=total))
 
     with loading(name, "Check that mlx-lm supports it as given."):
-        fingerprint = content_hash([folder / "config.json", *files], partial(report, "hash"))
+        fingerprint = content_hash([folder / "config.json", *weight_files(folder)], partial(report, "hash"))
         module, config = load_weights(
             folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, report=report, packed=backend.native
         )
@@ -163,7 +167,7 @@ def load_model(
         layout = _prepared(name, module, backend, kv_bits)
         runner, width = _runner(name, layout, directions)
         always_exact = isinstance(runner, FusedRunner) or (backend.native and _has_native_exact_rows(module))
-        finding, config = None, config | (config.get("text_config") or {})
+        finding, config = None, with_text_config(config)
         context = _context_length(config)
         if not always_exact:
             step = partial(report, "check")
@@ -171,7 +175,7 @@ def load_model(
             runner, finding = found or (runner, None)
         runner.new_cache().bytes_for(1)  # the first price measures the stores
     mx.clear_cache()
-    tower = tower_bytes(folder, stored)
+    tower = tower_bytes(folder, read_config(folder))
     steering = directions is not None and hashlib.sha256(directions.tobytes()).hexdigest()
     pixels = tower and content_hash(folder.glob("*processor_config.json"))
     vision = Vision(name, folder, tokenizer, backend, whole=reads_pictures_whole(module), nbytes=tower)
@@ -199,16 +203,26 @@ def load_model(
     )
 
 
+@mlx_random_kept()
+def check_target(name: str, *, bits: int | None, adapter: str | None, progress: Report) -> ModelFiles:
+    """Take the steps of `load_model` that read no weights, as if no other model were loaded."""
+    folder = check_model(name, bits=bits, beside=0, progress=progress)
+    config = with_text_config(open_weights(folder, bits, _adapter_folder(adapter))[1])
+    Tokenizer(folder)
+    return ModelFiles(name=name, bits=bits, folder=folder, config=config, nbytes=loaded_bytes(folder, bits))
+
+
 def check_model(name: str, *, bits: int | None, beside: int, progress: Report) -> Path:
     """The folder of a model whose weights fit in memory beside `beside` bytes of others. It is not loaded.
 
     Caches are not counted, since they give way.
     """
+    check_bits("bits", bits)
     folder = fetch(name, progress, pickled=False)
     read_config(folder)  # which refuses a folder that holds no model
-    if not (files := weight_files(folder)):
+    if not weight_files(folder):
         raise ModelError(f"{folder} has no model*.safetensors. Convert the model with mlx_lm.convert.")
-    needed = sum(loaded_bytes(file, bits) for file in files)
+    needed = loaded_bytes(folder, bits)
     if beside + needed > 0.9 * total_memory():
         others = f" beside the {beside / 1e9:.1f} GB already loaded" if beside >= 1e8 else ""
         raise ModelError(
@@ -287,7 +301,9 @@ def _first_pass(runner: Runner) -> int:
     return logits.shape[-1]
 
 
-def _adapter_folder(adapter: str) -> Path:
+def _adapter_folder(adapter: str | None) -> Path | None:
+    if adapter is None:
+        return None
     folder = Path(adapter).expanduser()
     for name in ADAPTER_FILES:
         if not (folder / name).is_file():
@@ -295,15 +311,17 @@ def _adapter_folder(adapter: str) -> Path:
     return folder
 
 
-def loaded_bytes(file: Path, bits: int | None) -> float:
-    """What the tensors of a safetensors file will take in memory, from its header alone."""
-    try:
-        total: float = file.stat().st_size
-        with safe_open(file, "numpy") as opened:  # which refuses a file that is cut off
-            for tensor in map(opened.get_slice, opened.keys()):
-                shape, stored_bits = tensor.get_shape(), _FLOAT_BITS.get(tensor.get_dtype())
-                if bits and stored_bits and len(shape) > 1:
-                    total -= math.prod(shape) * (stored_bits - bits - 1) / 8  # scales and biases take about a bit
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"{file} is damaged or incomplete. Download the model again.") from error
-    return total
+def loaded_bytes(folder: Path, bits: int | None) -> int:
+    """What a model's weights will take in memory, from their files' headers alone."""
+    total = 0.0
+    for file in weight_files(folder):
+        try:
+            total += file.stat().st_size
+            with safe_open(file, "numpy") as opened:  # which refuses a file that is cut off
+                for tensor in map(opened.get_slice, opened.keys()):
+                    shape, stored_bits = tensor.get_shape(), _FLOAT_BITS.get(tensor.get_dtype())
+                    if bits and stored_bits and len(shape) > 1:
+                        total -= math.prod(shape) * (stored_bits - bits - 1) / 8  # scales and biases take about a bit
+        except (OSError, SafetensorError) as error:
+            raise ModelError(f"{file} is damaged or incomplete. Download the model again.") from error
+    return int(total)

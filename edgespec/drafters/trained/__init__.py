@@ -14,11 +14,11 @@ from edgespec.drafters.trained.dspark import DSpark
 from edgespec.drafters.trained.eagle import Eagle3, is_eagle3
 from edgespec.drafters.trained.lilicorr import LiLiCorr
 from edgespec.drafters.trained.mtp import MTP, head_files, is_mtp
-from edgespec.errors import loading
+from edgespec.errors import ModelError, loading
 from edgespec.models.loading.hub import fetch
 from edgespec.models.loading.progress import Report
 from edgespec.models.loading.recognising import is_drafter
-from edgespec.models.model import Model
+from edgespec.models.model import Model, ModelFiles
 
 _REMEDY = "Choose another drafter."
 
@@ -55,11 +55,19 @@ def load_trained(name: str, raw: Mapping[str, Any], target: Model, *, bits: int 
     return drafter
 
 
-def own_head(target: Model, *, bits: int | None) -> Drafter | None:
-    """The MTP or DSpark head in the target's checkpoint or beside it, if there is one."""
+def has_head(target: ModelFiles) -> bool:
+    """Whether there is an MTP or DSpark head in the target's checkpoint, or beside it."""
+    return bool(head_files(target.folder, Config(target.config, target.name)))
+
+
+def require_head(target: ModelFiles) -> None:
+    if not has_head(target):
+        raise ModelError(f"{target.name} has no MTP head; most conversions drop it. Use auto, or name a drafter.")
+
+
+def own_head(target: Model, *, bits: int | None) -> Drafter:
+    require_head(target)
     config = Config(target.config, target.name)
-    if not head_files(target.folder, config):
-        return None
     with loading(f"The MTP head of {target.name}", _REMEDY):
         drafter = (DeepseekDSpark if has_dspark_head(config) else MTP)(config, target)
         drafter.load(target.folder, bits)

@@ -89,6 +89,11 @@ def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
     return config
 
 
+def with_text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A model that sees keeps the sizes of its language model in a section of their own."""
+    return config | (config.get("text_config") or {})
+
+
 def content_hash(files: Iterable[Path], report: Callable[[int, int], None] = lambda done, total: None) -> str:
     """A hash of what the files hold, wherever they lie. Each is read once for as long as it stays unchanged.
 

@@ -1,6 +1,7 @@
 """Targets paired with drafters that are known to suit them, and the choice of a default model."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -132,6 +133,12 @@ def default_model() -> str:
     last = recall("defaults", "model")
     gone = isinstance(last, str) and Path(last).is_absolute() and not Path(last).is_dir()
     return last if isinstance(last, str) and not gone else recommended_preset().model
+
+
+def target_and_bits(model: str | os.PathLike[str] | None, bits: int | None) -> tuple[str, int | None]:
+    """What to load when a user asks for these. None stands for the default model, and for a preset's own bits."""
+    name = default_model() if model is None else lasting_name(os.fspath(model))
+    return name, preset.bits if bits is None and (preset := preset_for(name)) else bits
 
 
 def set_default_model(model: str) -> None:

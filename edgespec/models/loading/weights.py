@@ -50,14 +50,8 @@ def load_weights(
     If `packed`, each layer is made native as soon as it is read. The next is then read into the memory that its arrays
     leave, which is much faster than into new memory.
     """
-    module, config = _open(folder, adapter)
-    stored = config.get("quantization")
-    if bits and stored and stored["bits"] != bits:
-        raise ModelError(
-            f"The model is stored at {stored['bits']} bits, and quantizing it again to {bits} would only lose quality. "
-            "Leave out the bits, or use its unquantized release."
-        )
-    if bits and not stored:
+    module, config = open_weights(folder, bits, adapter)
+    if bits and not config.get("quantization"):
         tuned = adapter and content_hash(adapter / name for name in ADAPTER_FILES)
         recipe = [fingerprint, bits, quantizing.VERSION, current_backend().native and native().isa, tuned]
         key = hashlib.sha256(repr(recipe).encode()).hexdigest()
@@ -66,7 +60,7 @@ def load_weights(
             _quantize(_planned(module, bits, packed), kept, report)
         elif not _restore(_planned(module, bits, packed), kept, report):
             notice("The quantized weights kept on disk were damaged, so they are being made again.")
-            module, config = _open(folder, adapter)
+            module, config = open_weights(folder, bits, adapter)
             kept = type(kept)(key)  # which lets go of the damaged file
             _quantize(_planned(module, bits, packed), kept, report)
     else:
@@ -79,7 +73,8 @@ def load_weights(
     return module, config
 
 
-def _open(folder: Path, adapter: Path | None) -> tuple[nn.Module, dict[str, Any]]:
+def open_weights(folder: Path, bits: int | None, adapter: Path | None) -> tuple[nn.Module, dict[str, Any]]:
+    """The module, with no weight read yet, and its config. One that cannot be had at `bits` is refused."""
     try:
         with tidied(folder) as view:
             module, config = load_model(
@@ -91,8 +86,14 @@ def _open(folder: Path, adapter: Path | None) -> tuple[nn.Module, dict[str, Any]
         if "trust_remote_code" in str(error):
             raise ModelError(f"The model in {folder} needs code of its own, which edgespec never runs.") from error
         raise ModelError(f"The model in {folder} cannot be loaded: {_brief(error)}") from error
+    stored = config.get("quantization")
+    if bits and stored and stored["bits"] != bits:
+        raise ModelError(
+            f"The model is stored at {stored['bits']} bits, and quantizing it again to {bits} would only lose quality. "
+            "Leave out the bits, or use its unquantized release."
+        )
     if adapter:
-        _adapt(module, adapter, merge=not config.get("quantization"))
+        _adapt(module, adapter, merge=not stored)
     return module, config
 
 
