@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from threading import Event
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 from edgespec.chat.formats.json_form import conversation_to_dict
 from edgespec.chat.items import user_message
@@ -17,6 +17,7 @@ from edgespec.chat.replaying import replay
 from edgespec.chat.streams import cut_short, extended, last_reply, opening_message
 from edgespec.chat.tools.definitions import take_choice
 from edgespec.chat.tools.functions import MAX_TOOL_ROUNDS, Function, Tools, described, result_text, run
+from edgespec.closing import Closing
 from edgespec.errors import InputError, UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.notices import notice
@@ -36,7 +37,7 @@ class ReplyArguments(SettingsArguments, total=False):
     parallel_tool_calls: bool | None
 
 
-class Chat:
+class Chat(Closing):
     """Made by `Session.chat` and `Session.resume`. docs/python.md describes its members."""
 
     def __init__(self, engine: Engine, conversation: Conversation) -> None:
@@ -181,7 +182,9 @@ class Chat:
 
     def save(self, path: str | os.PathLike[str], *, caches: bool = True) -> None:
         sequence = self._live()
-        named = self._conversation if self._conversation.model else replace(self._conversation, **self._origin)
+        named = self._conversation
+        if not named.model:
+            named = replace(named, **self._engine.model.origin)
         record = {"kind": "chat", "conversation": conversation_to_dict(named)}
         save_state(path, record, sequence.require_idle("save") if sequence else None, caches=caches)
 
@@ -196,22 +199,6 @@ class Chat:
     def close(self) -> None:
         if self._sequence:
             self._sequence.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    @property
-    def _origin(self) -> dict[str, Any]:
-        model = self._engine.model
-        return {
-            "model": model.name,
-            "bits": model.bits,
-            "adapter": model.adapter,
-            "control_vectors": model.control_vectors,
-        }
 
     def _live(self) -> SequenceHandle | None:
         return self._sequence if self._sequence and not self._sequence.closed else None
@@ -297,7 +284,7 @@ class Chat:
         reply = opening_message(model, request, choice, begun)
         view = {"first_in_view": viewed.first_in_view, "kept_files": viewed.kept_files}
         with uninterrupted():
-            self._change(messages=(*messages, reply), date=viewed.date, **view, **self._origin)
+            self._change(messages=(*messages, reply), date=viewed.date, **view, **model.origin)
             return sequence.open_stream(self._follow(sequence, cancel, begun.stats if begun else None))
 
     def _follow(self, sequence: SequenceHandle, cancel: Event | None, earlier: Stats | None) -> Stream:

@@ -70,7 +70,7 @@ def as_json(value: object) -> str:
 
 def _part(part: Mapping[str, Any], place: str, on_unreadable: OnUnreadable) -> Iterator[Part]:
     kind = text_in(part, "type") or ("image_url" if part.get("image_url") else "")
-    source = _nested(part, "source", "file", "image_url")
+    source = nested(part, "source", "file", "image_url")
     if kind in _FILE_TYPES and (context := text_in(part, "context")):
         yield context
     if kind in _FILE_TYPES and "content" in source:
@@ -97,7 +97,7 @@ def _part(part: Mapping[str, Any], place: str, on_unreadable: OnUnreadable) -> I
         yield on_unreadable(UnreadableError(OTHER_PART, cause, place))
 
 
-def _nested(part: Mapping[str, Any], *keys: str) -> Mapping[str, Any]:
+def nested(part: Mapping[str, Any], *keys: str) -> Mapping[str, Any]:
     """Some APIs keep a part's fields in an object of their own."""
     return next((part[key] for key in keys if isinstance(part.get(key), Mapping)), part)
 

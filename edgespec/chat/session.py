@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Literal, Self, overload
+from typing import Literal, Unpack, overload
 
 import mlx.core as mx
 
@@ -14,6 +14,7 @@ from edgespec.chat.items import Item
 from edgespec.chat.messages import Conversation
 from edgespec.chat.prompt_requests import item_request, thinks_unasked
 from edgespec.chat.tools.functions import MAX_TOOL_ROUNDS, Tools
+from edgespec.closing import Closing
 from edgespec.drafters.choosing import DraftChoice, listed
 from edgespec.errors import EdgespecError, InputError, StateError
 from edgespec.models.control import listed_vectors
@@ -32,7 +33,14 @@ from edgespec.session.saving.state_file import read_state
 from edgespec.session.scheduling.batches import in_order
 from edgespec.session.scheduling.jobs import Job, OutputQueue
 from edgespec.session.scheduling.worker import Owner
-from edgespec.session.settings import Settings
+from edgespec.session.settings import Settings, SettingsArguments
+
+
+class RequestArguments(SettingsArguments, total=False):
+    """What can be set for all the requests of `Session.generate`."""
+
+    raw: bool
+    system: str | None
 
 
 def load(
@@ -83,7 +91,7 @@ def load(
     return session
 
 
-class Session:
+class Session(Closing):
     """Made by `load`. docs/python.md describes its members."""
 
     def __init__(
@@ -140,13 +148,21 @@ class Session:
         return self._model.tokenizer.token_bytes(token)
 
     def submit(
-        self, request: Item, *, raw: bool = False, system: str | None = None, scope: str = "", **settings: Any
+        self,
+        request: Item,
+        *,
+        raw: bool = False,
+        system: str | None = None,
+        scope: str = "",
+        **settings: Unpack[SettingsArguments],
     ) -> Job:
         """Queue one request, as `generate` takes them. One that is refused raises here."""
         made = item_request(self._model, request, Settings().replace(**settings), raw=raw, system=system)
         return self._engine.submit(OutputQueue(replace(made, scope=scope)))
 
-    def count_tokens(self, request: Item, *, raw: bool = False, system: str | None = None, **settings: Any) -> int:
+    def count_tokens(
+        self, request: Item, *, raw: bool = False, system: str | None = None, **settings: Unpack[SettingsArguments]
+    ) -> int:
         """The length of a request's prompt, even if it does not fit. One far too long is counted only in part."""
         try:
             made = item_request(self._model, request, Settings().replace(**settings), raw=raw, system=system)
@@ -165,7 +181,7 @@ class Session:
         system: str | None = None,
         tools: Tools | None = None,
         max_tool_rounds: int = MAX_TOOL_ROUNDS,
-        **settings: Any,
+        **settings: Unpack[SettingsArguments],
     ) -> Chat:
         """A new chat, or one that carries on a conversation."""
         self._engine.check_usable()
@@ -191,11 +207,13 @@ class Session:
 
     @overload
     def generate(
-        self, requests: Iterable[Item], *, return_errors: Literal[True], **options: Any
-    ) -> Generator[Reply | EdgespecError, None, None]: ...
+        self, requests: Iterable[Item], *, return_errors: Literal[False] = False, **options: Unpack[RequestArguments]
+    ) -> Generator[Reply, None, None]: ...
 
     @overload
-    def generate(self, requests: Iterable[Item], **options: Any) -> Generator[Reply, None, None]: ...
+    def generate(
+        self, requests: Iterable[Item], *, return_errors: bool, **options: Unpack[RequestArguments]
+    ) -> Generator[Reply | EdgespecError, None, None]: ...
 
     def generate(
         self,
@@ -204,7 +222,7 @@ class Session:
         raw: bool = False,
         system: str | None = None,
         return_errors: bool = False,
-        **settings: Any,
+        **settings: Unpack[SettingsArguments],
     ) -> Generator[Reply | EdgespecError, None, None]:
         """Yield a reply to each request, in order. One that fails raises in its turn, or is yielded as its error."""
         self._engine.check_usable()
@@ -214,12 +232,18 @@ class Session:
         return _numbered(in_order(self._engine, made), return_errors)
 
     def beam_search(
-        self, prompt: Item, *, beams: int, raw: bool = False, system: str | None = None, **settings: Any
+        self,
+        prompt: Item,
+        *,
+        beams: int,
+        raw: bool = False,
+        system: str | None = None,
+        **settings: Unpack[SettingsArguments],
     ) -> list[Beam]:
         request = item_request(self._model, prompt, Settings().replace(**settings), raw=raw, system=system)
         return beam_search(self._engine, request, beams)
 
-    def sequence(self, prompt: RawPrompt, **settings: Any) -> Sequence:
+    def sequence(self, prompt: RawPrompt, **settings: Unpack[SettingsArguments]) -> Sequence:
         """A sequence that continues text or token ids, with no chat template."""
         request = raw_request(self._model, prompt, Settings().replace(**settings))
         return Sequence(SequenceHandle.start(self._engine, request))
@@ -243,12 +267,6 @@ class Session:
 
     def close(self) -> None:
         self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     @property
     def _model(self) -> Model:

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from statistics import geometric_mean, median
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
+import edgespec
 from edgespec.cli import terminal
 from edgespec.cli.bench_prompts import PROMPTS
 from edgespec.cli.options import Json, ModelOptions, SettingOptions, flag, grouped
 from edgespec.errors import EdgespecError, InputError
-
-if TYPE_CHECKING:
-    from edgespec.chat.session import Session
 
 _ROUNDING = 0.3  # two steps of bfloat16 at a logit of 16 to 32: the most that rounding can put between two tokens
 _LOOPING = 0.5  # text is flagged if fewer of its runs of 8 tokens than this are new
@@ -63,7 +61,7 @@ def _is_fault(row: dict[str, Any]) -> bool:
     return not row["identical"] and (row["exact"] or row["logit_gap"] > _ROUNDING)
 
 
-def _measure(session: "Session", kind: str, repeats: int, settings: dict[str, Any]) -> dict[str, Any]:
+def _measure(session: "edgespec.Session", kind: str, repeats: int, settings: dict[str, Any]) -> dict[str, Any]:
     runs = []
     for repeat in range(repeats):
         terminal.status(f"Timing {kind}, run {repeat + 1} of {repeats}")

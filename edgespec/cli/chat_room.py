@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
 
-from edgespec.chat.formats.exporting import SUFFIXES, export_conversation
+from edgespec import Chat, Conversation, Session
+from edgespec.chat.formats.exporting import SUFFIXES, check_destination, export_conversation
 from edgespec.chat.library.library import Library
 from edgespec.chat.pool import ModelPool
 from edgespec.cli import terminal
@@ -15,19 +15,17 @@ from edgespec.cli.attached import Attached, shown
 from edgespec.cli.destination import Destination
 from edgespec.cli.options import ModelOptions
 from edgespec.cli.saved import save_state
+from edgespec.closing import Closing
 from edgespec.errors import EdgespecError
 from edgespec.models.loading.presets import set_default_model
 from edgespec.session.output.tool_calls import call_text
-
-if TYPE_CHECKING:
-    from edgespec import Chat, Conversation, Session
 
 Commands = dict[str, tuple[str, Callable[["Room", str], None]]]  # name: (how its argument is written, its function)
 
 _RECAP_MESSAGES = 4
 
 
-class Room:
+class Room(Closing):
     """Holds one model and one chat at a time. With `store` off, only a command that needs it opens the library."""
 
     def __init__(self, options: ModelOptions, *, store: bool) -> None:
@@ -45,7 +43,7 @@ class Room:
             self.store, self._needs_rescue = False, True
 
     @property
-    def session(self) -> "Session":
+    def session(self) -> Session:
         assert self.pool.session
         return self.pool.session
 
@@ -88,7 +86,7 @@ class Room:
         """Write the chat in the format that the suffix names, or else as a state file. Returns where it went."""
         format = SUFFIXES.get(path.suffix.lower(), "edgespec")
         destination = self._destinations.get(path.resolve()) or Destination(path)
-        destination.check(format)
+        check_destination(destination.path, format)
         if format == "edgespec":
             destination.write(partial(save_state, self.chat))
         else:
@@ -96,7 +94,7 @@ class Room:
         self._destinations[path.resolve()] = destination
         return destination.path
 
-    def enter(self, chat: "Chat") -> None:
+    def enter(self, chat: Chat) -> None:
         """Leave the current chat for this one, and show where it stands."""
         self._leave()
         self.chat = chat
@@ -118,14 +116,11 @@ class Room:
         if sentence := self.chat.conversation.view_notice:
             terminal.remark(sentence + "\n", dim=True)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         with self._closing:
             self.pool.close()
 
-    def _reopen(self, conversation: "Conversation", id: int | None) -> None:
+    def _reopen(self, conversation: Conversation, id: int | None) -> None:
         """The chat that was left, in the new session. Its stored copy may be behind, if the disk is full."""
         if id is not None and self.library.load(id).messages == conversation.messages:
             self.chat = self.library.open(id, self.session)

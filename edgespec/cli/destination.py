@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from edgespec.chat.formats.exporting import check_destination
 from edgespec.cli import terminal
 
 
@@ -17,10 +16,6 @@ class Destination:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._seen = _stamp(path)
-
-    def check(self, format: str) -> None:
-        """Refuse now, before the work, what writing this format of an export would refuse."""
-        check_destination(self.path, format)
 
     def write(self, save: Callable[[Path], None]) -> None:
         """If the file has changed since it was last seen, it stays, and `path` becomes a new name beside it."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import edgespec
 from edgespec.cli import terminal
 from edgespec.cli.options import (
     Files,
@@ -65,15 +66,13 @@ def generate(
     settings: JsonSettingOptions,
 ) -> None:
     """Answer one prompt, or a file of them."""
-    from edgespec.chat.messages import Message
     from edgespec.chat.tools.definitions import read_definitions, take_choice
     from edgespec.cli.attached import Attached
     from edgespec.cli.destination import Destination
     from edgespec.cli.prompts import Prompt
     from edgespec.cli.requests import answer_all, read_requests
     from edgespec.cli.saved import is_chat, origin_of, save_state
-    from edgespec.session.saving.state_file import read_state
-    from edgespec.session.settings import Settings
+    from edgespec.session.saving.state_file import check_state_path, read_state
 
     command_line.with_resource(terminal.quietened(quiet))
     arguments = [text for text in (prompt, argument) if text is not None]
@@ -88,12 +87,12 @@ def generate(
         with model.load(remember=True) as session:
             for _, request in requests:
                 if not raw or "messages" in request:
-                    request |= default_budget(session, settings_of(request, Settings(**given)))
+                    request |= default_budget(session, settings_of(request, edgespec.Settings(**given)))
             return answer_all(session, requests, raw=raw, system=system, **given)
 
     destination = Destination(save) if save else None
     if destination:
-        destination.check("edgespec")
+        check_state_path(destination.path)
     state = read_state(resume) if resume else None
     if state:
         model, was_raw = model.following(**origin_of(state)), not is_chat(state)
@@ -112,9 +111,9 @@ def generate(
     with model.load(remember=True) as session:
         text = attached.message("" if source.is_empty else source.text())
         if beams is not None:
-            asked = {"messages": [Message("user", text, images=pictures)]} if pictures else text
+            asked = {"messages": [edgespec.Message("user", text, images=pictures)]} if pictures else text
             if not raw:  # a search samples nothing, whatever the settings say
-                given |= default_budget(session, Settings(**given).replace(temperature=0))
+                given |= default_budget(session, edgespec.Settings(**given).replace(temperature=0))
             return _search(session, asked, as_json, beams=beams, raw=raw, system=system, **given)
         with cancelling() as cancel:
             holder, chunks = (

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -11,9 +11,6 @@ from edgespec.cli import terminal
 from edgespec.cli.options import Json, flag
 from edgespec.cli.terminal import size, table, write
 from edgespec.errors import InputError
-
-if TYPE_CHECKING:
-    from edgespec import LocalModel, Preset
 
 
 def models(
@@ -39,7 +36,7 @@ def models(
         _remove(names, yes=yes)
 
 
-def on_disk_table(local: list["LocalModel"]) -> str:
+def on_disk_table(local: list["edgespec.LocalModel"]) -> str:
     rows = [
         (
             model.name,
@@ -107,7 +104,7 @@ def _remove(names: list[str], *, yes: bool) -> None:
             terminal.say(f"Kept {model.name}.")
 
 
-def _memory(model: "LocalModel | Preset") -> str:
+def _memory(model: "edgespec.LocalModel | edgespec.Preset") -> str:
     return f"{size(model.memory_bytes)}, {model.fit}"
 
 

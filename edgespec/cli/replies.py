@@ -2,16 +2,13 @@
 
 from collections.abc import Generator
 from contextlib import closing
-from typing import TYPE_CHECKING
 
+import edgespec
 from edgespec.cli import terminal
 from edgespec.session.output.tool_calls import call_text
 
-if TYPE_CHECKING:
-    from edgespec.session.results import Chunk, Reply
 
-
-def show_reply(chunks: Generator["Chunk", None, None], *, streamed: bool = True) -> "Reply":
+def show_reply(chunks: Generator["edgespec.Chunk", None, None], *, streamed: bool = True) -> "edgespec.Reply":
     """Run a stream to its end. If the output fails, the stream is closed, which keeps what it has said."""
     has_text = False
     with closing(chunks):

@@ -4,8 +4,9 @@ import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import edgespec
 from edgespec import limits
 from edgespec.chat.documents.text_files import check_unicode, read_text
 from edgespec.chat.formats.importing import after_gap
@@ -24,9 +25,6 @@ from edgespec.server.dialects.responses_store import ResponseStore
 from edgespec.server.failures import Failure
 from edgespec.session.grammars import check_answer_grammar, whole_if_possible
 from edgespec.session.settings import Settings
-
-if TYPE_CHECKING:
-    from edgespec import Session
 
 Json = dict[str, Any]
 Requests = list[tuple[int, Json]]  # each with the line on which it begins. A line has one for each choice
@@ -67,7 +65,7 @@ def read_requests(path: Path, settings: Json, shared: Json, *, raw: bool) -> Req
     return requests
 
 
-def answer_all(session: "Session", requests: Requests, **options: Any) -> None:
+def answer_all(session: "edgespec.Session", requests: Requests, **options: Any) -> None:
     """Print one result for each request, in order. One that fails gets an object with its line and the error."""
     start, tokens, drafted, accepted = time.perf_counter(), 0, 0, 0
     failures: list[tuple[int, EdgespecError]] = []
@@ -190,7 +188,7 @@ def _checked(request: Json, flags: Json, raw: bool) -> Json:
     return request
 
 
-def _for_model(request: Json, session: "Session") -> Json | InputError:
+def _for_model(request: Json, session: "edgespec.Session") -> Json | InputError:
     try:
         return for_model(request, session)
     except Failure as error:

@@ -1,16 +1,13 @@
 """State files as the commands use them."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import edgespec
 from edgespec.chat.formats.importing import conversation_in
 from edgespec.errors import EdgespecError
 from edgespec.notices import notice
 from edgespec.session.saving.state_file import StateFile
-
-if TYPE_CHECKING:
-    from edgespec import Chat, Sequence
-
 
 _ORIGIN = {"model": str, "bits": int, "kv_bits": int, "adapter": str}
 
@@ -33,7 +30,7 @@ def sequence_in(state: StateFile) -> dict[str, Any]:
     return sequence if isinstance(sequence, dict) else {}
 
 
-def save_state(holder: "Chat | Sequence", path: Path) -> None:
+def save_state(holder: "edgespec.Chat | edgespec.Sequence", path: Path) -> None:
     """Where the caches do not fit, the text still may."""
     try:
         holder.save(path)

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+import edgespec
 from edgespec.cli import terminal
 from edgespec.cli.options import flag
 from edgespec.errors import InputError, StateError
 
 if TYPE_CHECKING:
-    from edgespec import Conversation
     from edgespec.session.saving.state_file import StateFile
 
 
@@ -31,7 +31,6 @@ def state(
 ) -> None:
     """Describe or convert a saved chat, without loading a model."""
     from edgespec.chat.documents.text_files import starts_with
-    from edgespec.chat.formats.importing import import_conversations
     from edgespec.session.saving.state_file import MAGIC, read_state
 
     converting = to is not None or output is not None
@@ -40,7 +39,7 @@ def state(
         return terminal.write(json.dumps(description) + "\n" if as_json else _state_table(description))
     if output and output.exists() and file.exists() and output.samefile(file):
         raise InputError(f"{output} is the file being converted. Give the output another name.")
-    conversations, skipped = import_conversations(file)
+    conversations, skipped = edgespec.import_conversations(file)
     for sentence in skipped:
         terminal.say(sentence)
     chats = dict(enumerate(conversations, 1))
@@ -55,14 +54,13 @@ def state(
     return terminal.write(json.dumps({"chats": listing}) + "\n" if as_json else terminal.table(rows))
 
 
-def _convert(conversations: list["Conversation"], format: str | None, output: Path | None) -> None:
-    from edgespec.chat.formats.exporting import SUFFIXES, export_conversation, to_json, to_markdown, write_text
-    from edgespec.cli.destination import Destination
+def _convert(conversations: list["edgespec.Conversation"], format: str | None, output: Path | None) -> None:
+    from edgespec.chat.formats.exporting import SUFFIXES, check_destination, to_json, to_markdown, write_text
 
     suffix = output.suffix.lower() if output else ""
     format = format or (SUFFIXES | {".jsonl": "json"}).get(suffix)
     if output and format:
-        Destination(output).check(format)
+        check_destination(output, format)
     if format == "markdown":
         text = "\n---\n\n".join(map(to_markdown, conversations))
     elif format == "json" and suffix == ".jsonl":
@@ -71,7 +69,7 @@ def _convert(conversations: list["Conversation"], format: str | None, output: Pa
         texts = [to_json(conversation) for conversation in conversations]
         text = texts[0] if len(texts) == 1 else f"[\n{','.join(texts)}]\n"
     elif output and len(conversations) == 1:
-        return export_conversation(conversations[0], output, format=format)
+        return edgespec.export_conversation(conversations[0], output, format=format)
     else:
         raise InputError("Give --output a name that ends in .md, .json or .jsonl, or in .edgespec for one --chat.")
     return write_text(output, text) if output else terminal.write(text)

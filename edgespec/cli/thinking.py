@@ -2,17 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import edgespec
 from edgespec.notices import notice_once
-
-if TYPE_CHECKING:
-    from edgespec import Session, Settings
 
 THINK_BUDGET = 2048  # tokens, or half of the context if that is less
 
 
-def default_budget(session: "Session", settings: "Settings") -> dict[str, Any]:
+def default_budget(session: "edgespec.Session", settings: "edgespec.Settings") -> dict[str, Any]:
     """The setting to add for one reply: a budget if it would think greedily with none, and otherwise nothing."""
     choices = (settings.think, settings.template_args.get("enable_thinking"), session.thinks)
     thinks = next((choice for choice in choices if isinstance(choice, bool)), False)
@@ -24,6 +22,6 @@ def default_budget(session: "Session", settings: "Settings") -> dict[str, Any]:
     return {"think_budget": budget}
 
 
-def settings_of(request: Mapping[str, Any], defaults: "Settings") -> "Settings":
+def settings_of(request: Mapping[str, Any], defaults: "edgespec.Settings") -> "edgespec.Settings":
     """The settings of a request of `--input`, whose own go over those of the flags."""
     return defaults.replace(**{field.name: request[field.name] for field in fields(defaults) if field.name in request})

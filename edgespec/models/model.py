@@ -83,6 +83,11 @@ class Model(ModelFiles):
         return hashlib.sha256(repr((self.numerics, self.backend.native and native().isa)).encode()).hexdigest()
 
     @property
+    def origin(self) -> dict[str, Any]:
+        """What a saved chat records, so that it can be carried on with the same model."""
+        return {"model": self.name, "bits": self.bits, "adapter": self.adapter, "control_vectors": self.control_vectors}
+
+    @property
     def vocabulary(self) -> int:
         """Ids from this one on are never drawn."""
         return min(self.width, self.tokenizer.size)

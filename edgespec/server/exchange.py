@@ -14,7 +14,7 @@ from edgespec.chat.session import Session
 from edgespec.server.dialects.for_model import for_model
 from edgespec.server.dialects.reading import Body
 from edgespec.server.dialects.responses_store import ResponseStore
-from edgespec.server.dialects.writing import Frames, Json, Spelling
+from edgespec.server.dialects.writing import Frames, Json, Spelling, encoded
 from edgespec.server.failures import Failure, failure_of
 from edgespec.server.meter import Meter
 from edgespec.server.models import ServedModels, public_name
@@ -25,6 +25,7 @@ from edgespec.session.scheduling.jobs import Job
 Watch = Callable[[str, Job, Chunk | None], None]  # a route, its job, and each chunk; None when it is over
 
 _SCOPE = "server"  # or `cached_tokens` would tell a client what the session's chats say
+_EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 HEARTBEAT_SECONDS = 5.0
 # An answer that is not streamed holds back its status for this long, so that a failure can still set it.
 PATIENCE_SECONDS = 30.0
@@ -119,7 +120,7 @@ class Exchange:
         """Show a client that its request lives, through a wait, a long prompt or a long tool call."""
         if not self._body.stream:
             await anyio.sleep(PATIENCE_SECONDS)
-            self._outbox.open_json()
+            self._outbox.open()
         while True:
             while (left := self._outbox.last_written + HEARTBEAT_SECONDS - time.monotonic()) > 0:
                 await anyio.sleep(left)
@@ -133,7 +134,7 @@ class Exchange:
 
     def _begin_stream(self) -> None:
         if not self._outbox.opened:
-            self._outbox.open_events()
+            self._outbox.open(headers=_EVENT_HEADERS)
             self._outbox.write(self._writer.begin(self._jobs[0].prompt_tokens if self._jobs else 0))
 
     def _emit(self, frames: Frames) -> None:
@@ -147,8 +148,8 @@ class Exchange:
         if not self._body.stream:
             whole = self._writer.whole()
             if not self._outbox.opened:
-                self._outbox.open_json()
-            self._outbox.write_json(whole)
+                self._outbox.open()
+            self._outbox.write([encoded(whole)])
         self._outcome = "ok"
         self._outbox.end()
 
@@ -161,8 +162,8 @@ class Exchange:
             self._outbox.end()
             return
         if not opened:
-            self._outbox.open_json(failure.status, failure.headers)
-        self._outbox.write_json(self._spell(failure))
+            self._outbox.open(failure.status, failure.headers)
+        self._outbox.write([encoded(self._spell(failure))])
         self._outbox.end(broken=opened)
 
 

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 import anyio
 from starlette.types import Send
 
-from edgespec.server.dialects.writing import Json, encoded
+from edgespec.server.dialects.writing import Json
 
 STALL_SECONDS = 60.0  # a client that takes nothing for this long is dropped
-_EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 class Outbox:
@@ -26,20 +25,18 @@ class Outbox:
         """Whether the status is settled."""
         return self._start is not None
 
-    def open_events(self) -> None:
-        self._open(200, _EVENT_HEADERS)
-
-    def open_json(self, status: int = 200, headers: dict[str, str] | None = None) -> None:
-        self._open(status, {"content-type": "application/json", **(headers or {})})
+    def open(self, status: int = 200, headers: dict[str, str] | None = None) -> None:
+        """The answer is JSON, unless the headers name another type."""
+        given = {"content-type": "application/json", **(headers or {})}
+        listed = [(name.encode(), value.encode()) for name, value in given.items()]
+        self._start = {"type": "http.response.start", "status": status, "headers": listed}
+        self._changed.set()
 
     def write(self, pieces: Iterable[str]) -> None:
         for piece in pieces:
             self._pieces.append(piece)
             self.last_written = time.monotonic()
             self._changed.set()
-
-    def write_json(self, data: Json) -> None:
-        self.write([encoded(data)])
 
     def end(self, *, broken: bool = False) -> None:
         """A `broken` answer is cut off, which is the only way left to fail once its status has gone out."""
@@ -59,8 +56,3 @@ class Outbox:
             if ended or stall.cancelled_caught:
                 return
             await self._changed.wait()
-
-    def _open(self, status: int, headers: dict[str, str]) -> None:
-        listed = [(name.encode(), value.encode()) for name, value in headers.items()]
-        self._start = {"type": "http.response.start", "status": status, "headers": listed}
-        self._changed.set()

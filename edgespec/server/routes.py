@@ -13,7 +13,6 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from edgespec import __version__, limits
-from edgespec.chat.session import Session
 from edgespec.server.dialects.chat import ChatBody
 from edgespec.server.dialects.completions import CompletionsBody
 from edgespec.server.dialects.messages import CountBody, MessagesBody
@@ -115,12 +114,9 @@ class Routes:
     async def _count_tokens(self, request: Request) -> ASGIApp:
         body, models = await _read(CountBody, request, self._service.responses), self._service.models
         async with models.using(await models.find(body.model)) as session:
-            count = await run_in_threadpool(self._count, body, session)
+            count = await run_in_threadpool(lambda: session.count_tokens(self._service.requests(body, session)[0]))
         self._service.meter.record(_route(request), "ok")
         return _json({"input_tokens": count})
-
-    def _count(self, body: Body, session: Session) -> int:
-        return session.count_tokens(self._service.requests(body, session)[0])
 
     async def _stored_response(self, request: Request) -> ASGIApp:
         return _json(self._service.responses.response(_id(request)))

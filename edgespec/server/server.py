@@ -6,12 +6,13 @@ import logging
 import socket
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Self, Unpack
 
 import uvicorn
 
 from edgespec.chat.pool import ModelPool
 from edgespec.chat.session import Session
+from edgespec.closing import Closing
 from edgespec.errors import UsageError
 from edgespec.server.connections import accept
 from edgespec.server.exchange import Service, Watch
@@ -21,14 +22,14 @@ from edgespec.server.meter import Meter
 from edgespec.server.models import ServedModels
 from edgespec.server.routes import Routes
 from edgespec.session.scheduling.worker import Dispatcher, Worker
-from edgespec.session.settings import Settings
+from edgespec.session.settings import Settings, SettingsArguments
 
 _logger = logging.getLogger("edgespec.server")
 _GRACE_SECONDS = 2  # for the last bytes to reach slow clients
 _KEEP_ALIVE_SECONDS = 120  # longer than clients keep a connection, so that none is closed as they reuse it
 
 
-class Server:
+class Server(Closing):
     """Serves a session or a pool over HTTP. It holds its port from the start. docs/server.md describes it."""
 
     def __init__(
@@ -43,7 +44,7 @@ class Server:
         load: Callable[[str], Session] | None = None,
         log: Callable[[str], None] = _logger.info,
         watch: Watch | None = None,
-        **settings: Any,
+        **settings: Unpack[SettingsArguments],
     ) -> None:
         Settings().replace(**settings)
         self._access = checked_access(host, api_key, allow_origins, allow_hosts)
@@ -52,7 +53,7 @@ class Server:
         self._given = session
         self._pool = session if isinstance(session, ModelPool) else ModelPool(session, load=load)
         self._switches = self._pool is session or load is not None
-        self._log, self._watch, self._settings = log, watch, settings
+        self._log, self._watch, self._settings = log, watch, dict(settings)
         self._socket: socket.socket = listen(host, port)
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
@@ -86,12 +87,6 @@ class Server:
         if self._thread:
             self._thread.join()
         self._socket.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _require_unstarted(self) -> None:
         if self._thread or self._closing.is_set():

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from sqlite3 import Connection, Row
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from edgespec import storage
@@ -18,6 +18,7 @@ from edgespec.chat.library.damage import is_sound, refusing
 from edgespec.chat.library.database import Database
 from edgespec.chat.library.listing import Listing, SavedChat, chat_row, saved_chat
 from edgespec.chat.messages import Conversation
+from edgespec.closing import Closing
 from edgespec.errors import EdgespecError, UsageError
 from edgespec.session.settings import Settings
 
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 TRASH_DAYS = 30
 
 
-class Library:
+class Library(Closing):
     """Saved chats. One object belongs to one thread; any number of them may share a folder."""
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, *, cache_bytes: int = 4 * 2**30) -> None:
@@ -155,12 +156,6 @@ class Library:
                 self.leave(chat)
         finally:
             self._database.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
     def _record(self, chat: "Chat", stored: Stored | None) -> Autosave:
         autosave = self._autosaves[chat] = Autosave(self._database, stored)

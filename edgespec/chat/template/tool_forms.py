@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from edgespec import limits
+from edgespec.chat.content import as_json
 from edgespec.chat.messages import Tool
 from edgespec.chat.template.traits import render_tool, traits_of
 from edgespec.chat.tools.schemas import Schema, branches, resolved
@@ -68,7 +69,7 @@ def _forms(function: dict[str, Any], prints_json: bool) -> Iterator[dict[str, An
     description = " ".join(filter(None, [function["description"], simple.pop("description")]))
     yield {"description": description, "parameters": simple | {"type": "object"}}
 
-    whole = "\n".join(filter(None, [function["description"], f"The JSON Schema of its parameters: {_json(schema)}"]))
+    whole = "\n".join(filter(None, [function["description"], f"The JSON Schema of its parameters: {as_json(schema)}"]))
     flat = {key: _stub(part["type"]) for key, part in simple.get("properties", {}).items()}
     yield {
         "description": whole,
@@ -95,7 +96,7 @@ def _simplified(schema: Schema) -> Schema:
             simple["enum"] = rest.pop("enum")
     description = rest.pop("description", "")
     others = {key: value for key, value in rest.items() if key not in _UNSAID}
-    return simple | {"description": " ".join(filter(None, [description, others and _json(others)]))}
+    return simple | {"description": " ".join(filter(None, [description, others and as_json(others)]))}
 
 
 def _stub(kind: str) -> Schema:
@@ -115,7 +116,3 @@ def _words(schema: Schema) -> set[str]:
         said += [value for key, value in part.items() if key not in (*_UNSAID, "type")]
     texts = (str(each) for each in said if isinstance(each, str | int) and not isinstance(each, bool))
     return {word.lower() for text in texts for word in _WORD.findall(text)}
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -3,10 +3,10 @@
 The reader and the grammar are both made from these descriptions, through `layout.py`.
 """
 
-import json
 from dataclasses import dataclass, replace
 from string import Template
 
+from edgespec.chat.content import as_json
 from edgespec.session.output.tool_calls import Calls
 
 
@@ -53,7 +53,7 @@ class CallFormat:
         written = []
         for name, arguments in calls:
             pairs = [
-                Template(self.argument).substitute(key=_dumped(key)[1:-1], value=_dumped(value))
+                Template(self.argument).substitute(key=as_json(key)[1:-1], value=as_json(value))
                 for key, value in arguments.items()
             ]
             written.append(Template(self.call).substitute(name=name, arguments=", ".join(pairs)))
@@ -64,11 +64,7 @@ class CallFormat:
 
 def python_escaped(text: str) -> str:
     """Text as it stands inside either kind of Python's quotes."""
-    return _dumped(text)[1:-1].replace("'", "\\'")
-
-
-def _dumped(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return as_json(text)[1:-1].replace("'", "\\'")
 
 
 def _xml(opening: str, closing: str, call: str, argument: str) -> CallFormat:

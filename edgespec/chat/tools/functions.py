@@ -1,10 +1,10 @@
 """Typed Python functions as tools. This is the only place where a tool is run."""
 
 import inspect
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_type_hints
 
+from edgespec.chat.content import as_json
 from edgespec.chat.messages import Tool
 from edgespec.chat.tools.definitions import definitions
 from edgespec.errors import InputError
@@ -80,6 +80,4 @@ def result_text(result: object) -> str:
     """Text as it is, and anything else as JSON."""
     from pydantic_core import to_jsonable_python
 
-    return (
-        result if isinstance(result, str) else json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
-    )
+    return result if isinstance(result, str) else as_json(to_jsonable_python(result, fallback=str))

@@ -6,8 +6,8 @@ import re
 import signal
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import TYPE_CHECKING
 
+from edgespec import Chunk
 from edgespec.chat.attachments import Attachment
 from edgespec.cli.attached import Attached
 from edgespec.cli.chat_commands import arguments
@@ -21,9 +21,6 @@ from edgespec.models.catalogue.local import local_models
 from edgespec.session.output.tool_calls import call_text
 from edgespec.session.settings import Settings
 
-if TYPE_CHECKING:
-    from edgespec import Chunk
-
 
 def send(room: Room, text: str) -> None:
     count = len(room.chat.messages)
@@ -34,7 +31,7 @@ def send(room: Room, text: str) -> None:
             room.attached = Attached()
 
 
-def _reply(room: Room, start: Callable[..., Generator["Chunk", None, None]]) -> None:
+def _reply(room: Room, start: Callable[..., Generator[Chunk, None, None]]) -> None:
     with cancelling() as cancel:
         reply = show_reply(start(cancel=cancel))
     ending = "\nStopped. /continue goes on." if reply.finish_reason in ("cancelled", "length") else ""

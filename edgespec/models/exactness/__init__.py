@@ -11,7 +11,7 @@ from edgespec.models.exactness.finding import Finding, remembered_finding
 from edgespec.models.patches.attention import attend_by_plan
 from edgespec.models.patches.exact_layers import follow_plans, uncovered_layer
 from edgespec.models.protocols import Runner
-from edgespec.models.runners.stock import ExactRunner, StockRunner
+from edgespec.models.runners.stock import StockRunner
 from edgespec.notices import notice
 
 _RISK = "a drafter or a batch can change a token"
@@ -46,7 +46,7 @@ def exact_runner(
     if finding.problem:
         _give_up(name, finding.problem, wanted)
     elif wanted or finding.is_affordable:
-        return ExactRunner(stock, Plan(finding.methods)), finding
+        return stock.following(Plan(finding.methods)), finding
     else:
         notice(f"Exact rows take {finding.cost}, so they are off and {_RISK}; --exact turns them on.")
     undo()

@@ -12,7 +12,7 @@ from edgespec.mlx_kernels.exact.stock import MOST_ROWS, Band
 from edgespec.models.caches.layered import LayeredCache
 from edgespec.models.caches.recurrent import RecurrentStore
 from edgespec.models.protocols import Cache, Rows, Runner
-from edgespec.models.runners.stock import ExactRunner, StockRunner
+from edgespec.models.runners.stock import StockRunner
 from edgespec.notices import notice
 
 Step = Callable[[int, int], None]  # is told how many of how many steps are done
@@ -29,12 +29,12 @@ class InexactError(Exception):
 def exact_methods(stock: StockRunner, step: Step, *, kernels: bool) -> dict[str, str]:
     """The fastest methods with which the whole model is exact. With none, everything goes row by row."""
     methods = _choose_methods(stock, step, kernels=kernels)
-    if is_exact(ExactRunner(stock, Plan(methods))):
+    if is_exact(stock.following(Plan(methods))):
         return methods
     if {METAL, METAL_WITH_TWIN} & set(methods.values()):
         notice("The model's rows are not exact with the Metal kernels, so MLX's own operations are used instead.")
         return exact_methods(stock, step, kernels=False)
-    if is_exact(ExactRunner(stock, Plan({}))):
+    if is_exact(stock.following(Plan({}))):
         return {}
     raise InexactError("its logits depend on the number of rows")
 
@@ -74,7 +74,7 @@ def pass_seconds(runners: Sequence[Runner], counts: Sequence[int], length: int =
 
 def _choose_methods(stock: StockRunner, step: Step, *, kernels: bool) -> dict[str, str]:
     survey, cache = Survey(), stock.new_cache()
-    ExactRunner(stock, survey).run([Rows(_tokens(1), cache, 1)])
+    stock.following(survey).run([Rows(_tokens(1), cache, 1)])
     if len(survey.attentions) < sum(not isinstance(store, RecurrentStore) for store in cache.stores):
         raise InexactError("its attention is not covered")
 

@@ -17,7 +17,7 @@ from edgespec.models.backends import Backend
 from edgespec.models.exactness import checks
 from edgespec.models.exactness.checks import Step
 from edgespec.models.machine import apple_generation
-from edgespec.models.runners.stock import ExactRunner, StockRunner
+from edgespec.models.runners.stock import StockRunner
 from edgespec.notices import notice
 from edgespec.storage import recall, recall_all, remember
 
@@ -125,7 +125,7 @@ def _find(name: str, stock: StockRunner, backend: Backend, context: int, step: S
     try:
         methods = checks.exact_methods(stock, step, kernels=kernels)
         step(1, 1)  # so that the timing counts as a step of its own against the limit on a stall
-        exact = ExactRunner(stock, Plan(methods))
+        exact = stock.following(Plan(methods))
         ratios = checks.time_ratios(exact, stock, context) if backend.weighs_exactness else []
     except checks.InexactError as error:
         return Finding(model=name, problem=str(error))

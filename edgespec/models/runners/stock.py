@@ -25,8 +25,8 @@ class StockRunner:
     A chunk of a prompt always has a call of its own, since the others would be padded to its length.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, plan: Plan | None = None) -> None:
+        self._layout, self._plan = layout, plan
         self._shares = all(isinstance(layer, FullStore) for layer in self.new_cache().layers)
         if self._shares:
             attend_separately(layout.module)
@@ -38,17 +38,21 @@ class StockRunner:
     def new_cache(self) -> LayeredCache:
         return LayeredCache(self._layout)
 
-    def run(self, batch: Sequence[Rows], taps: Sequence[int] = (), plan: Plan | None = None) -> Output:
+    def following(self, plan: Plan) -> "StockRunner":
+        """A runner in which a decoding row's logits do not depend on the rows beside it."""
+        return StockRunner(self._layout, plan)
+
+    def run(self, batch: Sequence[Rows], taps: Sequence[int] = ()) -> Output:
         """Decoding rows follow the plan for exact rows, if there is one. A prompt's take MLX's wide kernels."""
         decoding = [rows for rows in batch if _is_plain(rows)]
-        with setting(active_plan, plan):
+        with setting(active_plan, self._plan):
             shared = self._together(decoding, taps) if self._shares and len(decoding) > 1 else None
         logits, features = [], []
         for rows in batch:
             if shared and _is_plain(rows):
                 scores, hidden = shared.pop(0)
             else:
-                own_plan = None if rows.prefill else plan
+                own_plan = None if rows.prefill else self._plan
                 with setting(active_plan, own_plan), at_positions(self._layout.module, rows.positions):
                     scores, hidden = self._call(rows.tokens[None], _layers(rows), taps, rows.embeddings)[0]
             count = rows.tokens.size
@@ -93,20 +97,6 @@ class StockRunner:
     @cached_property
     def _trunk(self) -> Trunk:
         return Trunk(self._layout.module)
-
-
-class ExactRunner:
-    """A decoding row's logits do not depend on the rows beside it."""
-
-    def __init__(self, stock: StockRunner, plan: Plan) -> None:
-        self._stock, self._plan, self.new_cache = stock, plan, stock.new_cache
-
-    @property
-    def pads(self) -> bool:
-        return self._stock.pads
-
-    def run(self, batch: Sequence[Rows], taps: Sequence[int] = ()) -> Output:
-        return self._stock.run(batch, taps, self._plan)
 
 
 def _is_plain(rows: Rows) -> bool:

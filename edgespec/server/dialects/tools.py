@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgespec import limits
-from edgespec.chat.content import text_in
+from edgespec.chat.content import nested, text_in
 from edgespec.chat.tools.definitions import definitions
 from edgespec.errors import InputError
 from edgespec.notices import notice_once
@@ -15,6 +15,7 @@ from edgespec.server.failures import invalid
 
 _ONE_STRING = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+_WRAPPERS = ("function", "custom")  # in which Chat Completions keeps a tool's fields
 _FAULTY = "A request's history brings in a tool that cannot be read, which is left out."
 _MODES = ("auto", "none", "required")
 _PLAIN_TYPE = re.compile("[a-z0-9_]{1,48}")  # which is safe to log
@@ -134,7 +135,7 @@ class Toolbox:
     def _named_by(self, reference: object) -> list[str]:
         if not isinstance(reference, dict):
             return []
-        name = text_in(_fields(reference), "name", "tool_name") or text_in(reference, "type")
+        name = text_in(nested(reference, *_WRAPPERS), "name", "tool_name") or text_in(reference, "type")
         if (flat := flat_name(text_in(reference, "namespace"), name)) in self._known:
             return [flat]
         callees = self.callees.items()
@@ -148,7 +149,7 @@ def flat_name(namespace: str, name: str) -> str:
 
 def _tool(given: Json, kind: str, namespace: str) -> _Tool | None:
     """None for a tool that runs on its makers' servers, or whose schema is built into their models."""
-    fields = _fields(given)
+    fields = nested(given, *_WRAPPERS)
     name, description = text_in(fields, "name"), fields.get("description")
     schema = next((fields[key] for key in _SCHEMA_KEYS if fields.get(key) is not None), None)
     if kind == "tool_search" and given.get("execution") == "client":
@@ -171,11 +172,6 @@ def _is_faulty(tool: _Tool) -> bool:
     except InputError:
         return True
     return False
-
-
-def _fields(given: Json) -> Json:
-    """Chat Completions keeps a tool's fields in an object of their own."""
-    return next((given[key] for key in ("function", "custom") if isinstance(given.get(key), dict)), given)
 
 
 def _grammar_of(format_: object) -> str:

@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from threading import Event
-from typing import Any, Self
+from typing import Unpack
 
+from edgespec.closing import Closing
 from edgespec.errors import UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.models.protocols import Mark
@@ -17,7 +18,7 @@ from edgespec.session.request import RawPrompt, Request, raw_request, token_ids
 from edgespec.session.results import Chunk, Reply
 from edgespec.session.saving.sequence_file import save_state
 from edgespec.session.scheduling.proposal import Proposal
-from edgespec.session.settings import Settings
+from edgespec.session.settings import Settings, SettingsArguments
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +28,7 @@ class Checkpoint:
     length: int
 
 
-class Sequence:
+class Sequence(Closing):
     """Made by `Session.sequence`. docs/python.md describes its members."""
 
     def __init__(self, handle: SequenceHandle) -> None:
@@ -60,11 +61,11 @@ class Sequence:
         deque(self.stream(cancel=cancel), maxlen=0)
         return self.reply
 
-    def restart(self, prompt: RawPrompt, **settings: Any) -> None:
+    def restart(self, prompt: RawPrompt, **settings: Unpack[SettingsArguments]) -> None:
         """Begin a new reply, reading only what differs from the ids in the cache."""
         self._begin(raw_request(self._handle.state.model, prompt, Settings().replace(**settings)))
 
-    def continue_reply(self, *, cancel: Event | None = None, **settings: Any) -> Stream:
+    def continue_reply(self, *, cancel: Event | None = None, **settings: Unpack[SettingsArguments]) -> Stream:
         """Stream more of a reply, as if it had never ended. Its chunks and `reply` hold only the new part."""
         self._end_stream()
         request, tokens = self._handle.state.request, self._handle.state.writer.tokens
@@ -90,15 +91,13 @@ class Sequence:
             proposal.withdraw()
         if checkpoint not in self._checkpoints:
             raise UsageError("This checkpoint lay past the last token of a stream that was left unfinished.")
-        mark, state = (
-            self._checkpoints.pop(checkpoint),
-            self._handle.require_idle("restore"),
-        )  # for good, if the rest fails
+        mark = self._checkpoints.pop(checkpoint)  # for good, if the rest fails
+        state = self._handle.require_idle("restore")
         state.cut(checkpoint.length - len(state.request.prompt), mark)
         self._forget_lost_checkpoints()
         self._checkpoints[checkpoint] = mark
 
-    def fork(self, **settings: Any) -> "Sequence":
+    def fork(self, **settings: Unpack[SettingsArguments]) -> "Sequence":
         """An independent copy. It keeps the seed, and so gives the same tokens, unless a setting is changed."""
         state = self._handle.require_idle("fork").fork()
         if settings or state.writer.finish_reason == "cancelled":
@@ -131,12 +130,6 @@ class Sequence:
     def close(self) -> None:
         self._handle.close()
         self._checkpoints.clear()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _pending(self) -> Proposal:
         self._handle.engine.check_thread()

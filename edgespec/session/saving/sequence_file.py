@@ -33,11 +33,8 @@ def save_state(
         return
     request, tokenizer = state.request, state.model.tokenizer
     sequence: dict[str, Any] = {
-        "model": state.model.name,
-        "bits": state.model.bits,
+        **state.model.origin,
         "kv_bits": state.model.kv_bits,
-        "adapter": state.model.adapter,
-        "control_vectors": state.model.control_vectors,
         "tokenizer": tokenizer.identity,
         "prompt": request.prompt.tokens,
         "reply": state.writer.tokens,

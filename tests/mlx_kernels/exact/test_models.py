@@ -11,7 +11,6 @@ from edgespec.models.model import load_model
 from edgespec.models.patches.attention import attend_by_plan
 from edgespec.models.patches.exact_layers import follow_plans
 from edgespec.models.protocols import Rows
-from edgespec.models.runners.stock import ExactRunner
 from tests.tiny import make_model
 
 PROMPT, TOKENS = mx.arange(12) * 5, mx.arange(20) * 3
@@ -128,9 +127,9 @@ def on_metal_kernels(model):
     attend_by_plan(model.module)
     follow_plans(model.module)
     survey = Survey()
-    logits_of(ExactRunner(model.runner, survey), 1)
+    logits_of(model.runner.following(survey), 1)
     methods = {shape: METAL_WITH_TWIN for shape, (one, *_) in survey.products.items() if rows.covers_product(one)}
-    return ExactRunner(model.runner, Plan(methods | {attention.shape: METAL for attention in survey.attentions}))
+    return model.runner.following(Plan(methods | {attention.shape: METAL for attention in survey.attentions}))
 
 
 @pytest.mark.metal
