@@ -47,7 +47,7 @@ def test_an_unforeseen_failure_has_no_traceback(edgespec, monkeypatch, error, ca
     def fail(partial):
         raise error
 
-    monkeypatch.setattr("edgespec.models.catalogue.local.local_models", fail)
+    monkeypatch.setattr("edgespec.local_models", fail)
     assert_refused(edgespec("models"), cause, status)
 
 
