@@ -6,14 +6,14 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from edgespec.chat.session import Session, load
+from edgespec.chat.session import Session, check_options, load
 from edgespec.drafters.choosing import check_drafters, listed
 from edgespec.errors import EdgespecError
 from edgespec.models.control import listed_vectors, read_directions
 from edgespec.models.loading.hub import without_downloads
 from edgespec.models.loading.presets import lasting_name, target_and_bits
 from edgespec.models.loading.progress import Report, ignore
-from edgespec.models.model import check_bits, check_target
+from edgespec.models.model import check_target
 from edgespec.notices import notice
 
 Options = dict[str, Any]  # arguments of `load`
@@ -99,8 +99,8 @@ class ModelPool:
 
 def _check(name: str, bits: int | None, options: Options, progress: Report) -> None:
     """Download what a load needs, and refuse whatever can be known to fail it. No weights are read."""
-    for label in ("kv_bits", "draft_bits"):
-        check_bits(label, options.get(label))
+    given = map(options.get, ("draft_bits", "kv_bits", "context", "prefix_cache_bytes", "exact"))
+    check_options(options["draft"], *given)
     for vector in listed_vectors(options.get("control_vectors")):
         read_directions(vector)
     target = check_target(name, bits=bits, adapter=options.get("adapter"), progress=progress)

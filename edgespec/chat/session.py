@@ -59,13 +59,8 @@ def load(
     exact: bool | None = None,
 ) -> "Session":
     """Load a target, by Hub id or folder, and its drafters."""
-    Owner.of_mlx()  # refuse what can be refused before the long wait
-    listed(draft)
-    check_bits("draft_bits", draft_bits)
-    if context is not None:
-        _check_count("context", context, least=2)
-    if prefix_cache_bytes is not None:
-        _check_count("prefix_cache_bytes", prefix_cache_bytes, least=0)
+    Owner.of_mlx()  # which refuses a forked child
+    check_options(draft, draft_bits, kv_bits, context, prefix_cache_bytes, exact)
     vectors = listed_vectors(control_vectors)
     name, bits = target_and_bits(model, bits)
     tuned = None if adapter is None else lasting_name(os.fspath(adapter))
@@ -280,6 +275,21 @@ class Session(Closing):
                 yield item_request(self._model, item, settings, raw=raw, system=system)
             except InputError as error:
                 yield error
+
+
+def check_options(
+    draft: DraftChoice, draft_bits: object, kv_bits: object, context: object, prefix_cache_bytes: object, exact: object
+) -> None:
+    """Refuse the options of `load` that no model could take, before the long wait."""
+    listed(draft)
+    check_bits("draft_bits", draft_bits)
+    check_bits("kv_bits", kv_bits)
+    if context is not None:
+        _check_count("context", context, least=2)
+    if prefix_cache_bytes is not None:
+        _check_count("prefix_cache_bytes", prefix_cache_bytes, least=0)
+    if not isinstance(exact, bool | None):
+        raise InputError(f"exact must be True, False or None, not {exact!r}.")
 
 
 def _check_count(name: str, value: object, *, least: int) -> None:

@@ -142,9 +142,6 @@ def load_model(
 
     A draft model has no use for them. It shares the tokenizer of its `target` if it has the same one.
     """
-    if not isinstance(exact, bool | None):
-        raise InputError(f"exact must be True, False or None, not {exact!r}.")
-    check_bits("kv_bits", kv_bits)
     backend = current_backend()
     adapter_folder = _adapter_folder(adapter)
     vectors = [(vector.path, read_directions(vector)) for vector in control_vectors]
