@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
+from cachetools import LRUCache
 
 from edgespec.models.memory import HostBytes
 
@@ -27,15 +28,13 @@ class Counts:
         self._tags, self._tokens = (np.zeros(self._slots, np.uint32).data for _ in range(2))
         # How often the run came, and the votes for its successor less those against.
         self._seen, self._lead = (np.zeros(self._slots, np.uint8).data for _ in range(2))
-        self._prompts: dict[int, None] = {}  # their hashes, oldest first
+        self._prompts = LRUCache[int, None](_KEPT_PROMPTS)  # their hashes
 
     def admits(self, scope: str, prompt: Sequence[int]) -> bool:
         """Whether this prompt is new. A repeated one would count its reply twice, and flatter every timing."""
         key = hash((scope, tuple(prompt)))
         is_new = key not in self._prompts
         self._prompts[key] = None
-        if len(self._prompts) > _KEPT_PROMPTS:
-            del self._prompts[next(iter(self._prompts))]
         return is_new
 
     def add(self, scope: str, tokens: Sequence[int], new: int) -> None:

@@ -2,13 +2,13 @@
 
 import contextlib
 import hashlib
-from collections import OrderedDict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+from cachetools import LRUCache
 
 from edgespec.errors import loading
 from edgespec.models.backends import Backend
@@ -29,25 +29,18 @@ class Encoder:
     def __init__(self, name: str, folder: Path, family: VisionFamily, backend: Backend, nbytes: int) -> None:
         self.family = family
         self._name, self._folder, self._backend = name, folder, backend
-        self._kept: OrderedDict[int, mx.array] = OrderedDict()
+        self.embeddings = LRUCache[int, mx.array](_KEPT_BYTES, lambda rows: min(rows.nbytes, _KEPT_BYTES))  # by digest
         self._reserved = HostBytes()
         self._reserved.set(nbytes)
 
-    def recall(self, digest: int) -> mx.array | None:
-        if digest in self._kept:
-            self._kept.move_to_end(digest)
-        return self._kept.get(digest)
-
     def encode(self, digest: int, pixels: np.ndarray, grid: tuple[int, int]) -> Iterator[None]:
-        """Yields after each layer. When it ends, `recall` has the embeddings."""
+        """Yields after each layer. When it ends, `embeddings` has the result."""
         tower, dtype = self._tower
         layers = tower.encode(mx.array(pixels).astype(dtype), grid)
         while (following := self._next(layers)) is not None:
             mx.eval(state := following)
             yield
-        self._kept[digest] = state
-        while len(self._kept) > 1 and sum(rows.nbytes for rows in self._kept.values()) > _KEPT_BYTES:
-            self._kept.popitem(last=False)
+        self.embeddings[digest] = state
 
     def _next(self, layers: Iterator[mx.array]) -> mx.array | None:
         with self._backend.ops():
@@ -85,14 +78,14 @@ class Encoding:
         self._begun: dict[int, Iterator[None]] = {}
 
     def embed(self, part: int) -> mx.array:
-        while (rows := self._encoder.recall(self.digests[part])) is None:
+        while (rows := self._encoder.embeddings.get(self.digests[part])) is None:
             self.prepare(part)
         return rows
 
     def prepare(self, part: int) -> bool:
         """Say whether the part is encoded, and if not, run one more layer of the tower."""
         steps = self._begun.pop(part, None)
-        if self._encoder.recall(self.digests[part]) is not None:
+        if self._encoder.embeddings.get(self.digests[part]) is not None:
             self._pixels.pop(part, None)
             return True
         steps = steps or self._encoder.encode(self.digests[part], self._take_pixels(part), self._plan.grid)
