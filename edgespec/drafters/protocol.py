@@ -110,7 +110,7 @@ class Drafter(Protocol):
     longest: int  # the most tokens that it can propose in a round
     size: float  # the weights that it reads for a token, over the target's, or 0; its price until it has been timed
     nbytes: int  # of its own weights, without those that it shares with the target
-    free: bool  # whether it runs no model, and so can be asked every round
+    free: bool  # whether it is a lookup, which runs no model and so can be asked every round
 
     def begin(self) -> DraftState: ...
 

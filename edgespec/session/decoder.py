@@ -13,7 +13,7 @@ from edgespec.notices import notice_once
 from edgespec.session.pacing.clock import Circumstances, Clock, Stopwatch
 from edgespec.session.pacing.pacer import Pacer
 from edgespec.session.results import Chunk
-from edgespec.session.round.choosing import Choice, batch_of, choose, drafts_of
+from edgespec.session.round.choosing import Choice, choose, drafts_of
 from edgespec.session.round.committing import Commit, chunks_of, commit
 from edgespec.session.round.drafting import EMPTY, Draft, accept, given_draft
 from edgespec.session.round.verifying import Judgement, PromptChunk, Scores, VerifyPass, judge, run_target, score, undo
@@ -86,7 +86,7 @@ class Decoder:
                 drafts = drafts_of(choose(self.pacer, [state]), [state])
             else:
                 drafts = [given_draft(_BY_HAND, state, tokens, state.writer.budget - 1)]
-            round_ = self._run([state], Choice(batch_of([state])), drafts, (), Stopwatch())
+            round_ = self._run([state], Choice(batch=1), drafts, (), Stopwatch())
         with self._undoing(round_.verify_pass):
             return round_, round_.judgement.sync()[0]
 
@@ -191,8 +191,8 @@ class Decoder:
         # This step is already plain. A draft that is wanted now only keeps the next one from being queued.
         with self._undoing(round_.verify_pass):
             choice = choose(self.pacer, round_.states)
-            for state, copy in choice.copies.items():
-                accept(state, copy, 0)
+            for state, draft in choice.lookups.items():
+                accept(state, draft, 0)
         return replace(round_, choice=choice)
 
     @contextlib.contextmanager

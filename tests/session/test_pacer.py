@@ -4,7 +4,6 @@ import random
 import re
 import time
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -12,10 +11,15 @@ import numpy as np
 import pytest
 
 import edgespec
+from benchmarks.pacing.replay import speeds
+from benchmarks.pacing.scenarios import PUBLISHED, published_curve
+from edgespec.models.machine import machine_key
 from edgespec.models.model import load_model
 from edgespec.models.protocols import Mark, Output
-from edgespec.session.pacing.pacer import Batch, Pacer
+from edgespec.session.pacing.costs import ASSUMED_ROW
+from edgespec.session.pacing.pacer import Pacer
 from edgespec.session.round.verifying import Judgement
+from edgespec.storage import remember
 from tests.doubles import Knowing
 
 # The time of a pass by its rows, as a multiple of one row's. The Apple curves join published figures for 1 and 8 rows.
@@ -25,18 +29,6 @@ MACHINES = {
     "tiles of four rows": lambda rows: 0.4 + 0.6 * -(-rows // 4),
     "no gain from rows": lambda rows: rows,
 }
-# Published times of a pass for 1, 2, 4, 8 and 16 rows. Where a source has none, the line goes on straight.
-PUBLISHED = {
-    "M3 Max": (1, 1, 1.28, 2.5, 3.95),
-    "M3 Ultra": (1, 1.83, 3.26, 6.12, 6.32),
-    "M3 Ultra, exact kernels": (1, 1.3, 2.01, 3.82, 7.44),
-    "M4 Pro": (1, 0.99, 1.43, 2.84, 4.5),
-    "M4 Pro, 8 bits": (1, 1.05, 1.1, 1.71, 2.93),
-    "M4 Pro, matrix kernels": (1, 0.99, 1.4, 1.4, 2.4),
-    "M5 Max": (1, 1.07, 1.5, 2.64, 3.42),
-    "M5 Max, tensor kernels": (1, 1.01, 1.03, 1.06, 1.15),
-    "M5 Ultra": (1, 1.28, 1.13, 1.35, 1.79),
-}
 TOKENS = 400
 LUCK = np.random.default_rng(0).random(1000)
 
@@ -44,12 +36,12 @@ LUCK = np.random.default_rng(0).random(1000)
 class World(Knowing):
     """A clock, a target that advances it, and a drafter that is right with the chance `chance(position)`."""
 
-    def __init__(self, machine, chance, draft_cost, row_cost=0.005, noise=0.1):
+    def __init__(self, machine, chance, draft_cost, row_cost=0.005, noise=0.1, seed=1):
         self.machine, self.chance, self.draft_cost, self.row_cost = machine, chance, draft_cost, row_cost
         self.identity, self.noise = "simulated", noise
         self.now = 0.0
         self.seen = 0
-        self.random, self.slowdown = random.Random(1), lambda: 1
+        self.random, self.slowdown = random.Random(seed), lambda: 1
 
     def spend(self, seconds):
         self.now += seconds * self.slowdown() * self.random.lognormvariate(0, self.noise)
@@ -101,6 +93,10 @@ def simulate(tiny, monkeypatch):
 
     class Cache(SimpleNamespace):
         trimmable = True
+        mark_bytes = 0
+
+        def bytes_for(self, rows):
+            return 0
 
         def mark(self, brief=False):
             return Mark(self.length)
@@ -124,9 +120,6 @@ def simulate(tiny, monkeypatch):
         device = replace(model.backend, cheap_sync=backend == "cpu")
         session = edgespec.Session(replace(model, runner=runner, backend=device), prefix_cache_bytes=0)
         session.set_draft(drafters or world)
-        if not drafters:
-            history = session._engine.scheduler.pacer.histories[world.name]
-            history.catch_ups.extend([world.row_cost] * 2)  # as two prompts leave it
         with monkeypatch.context() as patch:
             patch.setattr(time, "perf_counter", lambda: world.now)
             batch = [
@@ -143,22 +136,19 @@ def simulate(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
-@pytest.mark.parametrize("machine", ["M4 Pro", "M5 Ultra", "tiles of four rows"])
+@pytest.mark.parametrize(
+    ("machine", "seed"), [("M4 Pro", 1), ("M5 Ultra", 1), *(("tiles of four rows", seed) for seed in (1, 2, 6))]
+)
 @pytest.mark.parametrize("chance", [0.6, 0.9])
-def test_it_comes_close_to_the_best_fixed_length_without_being_told(simulate, backend, machine, chance):
-    world = World(MACHINES[machine], lambda _: chance, 0.06)
-    # On a stepped curve, the draw of the noise alone moves this between 0.82 and 0.94.
-    least = 0.8 if machine == "tiles of four rows" else 0.85
-    assert TOKENS / simulate(world, backend)[-1] > least * world.best_fixed_speed()
+def test_it_comes_close_to_the_best_fixed_length_without_being_told(simulate, backend, machine, seed, chance):
+    world = World(MACHINES[machine], lambda _: chance, 0.06, seed=seed)
+    assert TOKENS / simulate(world, backend)[-1] > 0.88 * world.best_fixed_speed()
 
 
 @pytest.mark.parametrize("machine", PUBLISHED)
 def test_once_it_knows_a_published_curve_it_reaches_95_percent_of_the_best_fixed_length(simulate, machine):
-    costs = PUBLISHED[machine]
-
     def world():
-        curve = partial(np.interp, xp=(1, 2, 4, 8, 16, 80), fp=(*costs, costs[4] + 8 * (costs[4] - costs[3])))
-        return World(curve, lambda _: 0.8, 0.06, noise=0)
+        return World(published_curve(machine), lambda _: 0.8, 0.06, noise=0)
 
     simulate(world(), "gpu", 150)
     assert 600 / simulate(world(), "gpu", 600)[-1] > 0.95 * world().best_fixed_speed(end=600)
@@ -178,7 +168,7 @@ def test_it_is_hardly_slower_than_plain_decoding_when_drafting_cannot_pay(
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
-def test_it_parks_a_drafter_that_stops_paying_and_finds_it_again(simulate, backend):
+def test_it_disables_a_drafter_that_stops_paying_and_finds_it_again(simulate, backend):
     world = World(MACHINES["M5 Ultra"], lambda position: 0 if 100 < position < 400 else 0.9, 0.1, row_cost=0.002)
     times = simulate(world, backend, tokens=700)
     assert 200 / (times[400] - times[200]) > 0.95
@@ -195,7 +185,7 @@ def test_a_draft_model_as_large_as_its_target_is_not_even_tried(tiny, notices):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
-def test_a_parked_drafter_is_probed_on_what_a_whole_batch_can_afford(simulate, backend):
+def test_a_disabled_drafter_is_probed_on_what_a_whole_batch_can_afford(simulate, backend):
     def seconds(**settings):
         world = World(MACHINES["M5 Ultra"], lambda _: 0, 0.05, noise=0)
         return simulate(world, backend, 300, sequences=8, **settings)[-1]
@@ -214,12 +204,12 @@ def test_a_batch_comes_close_to_its_best_fixed_length_with_rows_padded_or_not(si
 
 
 def test_padded_drafts_are_priced_by_the_longest():
-    batch, pacers = Batch(4, 100), [Pacer("target", pads=pads) for pads in (False, True)]
+    pacers = [Pacer("target", pads=pads) for pads in (False, True)]
     for pacer in pacers:
         pacer.use({"copy": Knowing([])})
         for rows in [0, 4, 8] * 8:
-            pacer.costs.observe(4, 100, rows, 1 + rows / 10)
-    packed, padded = (pacer.plan("copy", batch, drafting=1, most=2, free=True).verifying[2] for pacer in pacers)
+            pacer.costs.observe(4, rows, 1 + rows / 10)
+    packed, padded = (pacer.plan("copy", 4, drafting=1, most=2).verifying[2] for pacer in pacers)
     assert (packed, padded) == pytest.approx((4 * 0.2, 4 * 0.8))
 
 
@@ -301,7 +291,7 @@ def test_a_busy_spell_is_not_taken_for_a_costly_draft(simulate):
 
 
 class Copying(Knowing):
-    """A free drafter with a sure copy in the stretches that `copies(position)` says."""
+    """A lookup with a sure copy in the stretches that `copies(position)` says."""
 
     name, identity, free = "copying", "copying", True
 
@@ -314,25 +304,25 @@ class Copying(Knowing):
 
 
 @pytest.mark.parametrize(("used", "copied"), [(10, 0), (150, 0.9)], ids=["a short reply", "a reply that copies"])
-def test_a_network_does_not_read_a_long_prompt_for_nothing(simulate, used, copied):
-    def seconds(*, network):
+def test_a_draft_model_does_not_read_a_long_prompt_for_nothing(simulate, used, copied):
+    def seconds(*, draft_model):
         world = World(MACHINES["M4 Pro"], lambda _: 0.7, 0.1, row_cost=0.026, noise=0)
         world.size = 0.1
-        drafters = [Copying(lambda position: LUCK[position] < copied), *[world] * network]
+        drafters = [Copying(lambda position: LUCK[position] < copied), *[world] * draft_model]
         times = simulate(world, tokens=150, prompt=700, drafters=drafters)[-150:]
         return times[used - 1] - times[0]
 
-    assert seconds(network=False) / seconds(network=True) > 0.97
+    assert seconds(draft_model=False) / seconds(draft_model=True) > 0.97
 
 
-def test_a_network_reads_a_long_prompt_for_a_long_new_reply(simulate):
+def test_a_draft_model_reads_a_long_prompt_for_a_long_new_reply(simulate):
     world = World(MACHINES["M4 Pro"], lambda _: 0.9, 0.1, row_cost=0.026, noise=0)
     world.size = 0.1
     times = simulate(world, tokens=250, prompt=700, drafters=[world])
     assert 250 / (times[-1] - times[-250]) > 1.4
 
 
-def test_copies_are_tried_again_after_their_first_rows_met_a_busy_machine(simulate):
+def test_lookups_are_tried_again_after_their_first_rows_met_a_busy_machine(simulate):
     def machine(rows):
         return MACHINES["M4 Pro"](rows) * (4 if rows > 1 and world.now < 40 else 1)
 
@@ -346,6 +336,29 @@ def test_costs_are_remembered_for_the_next_session(simulate):
         simulate(World(MACHINES["no gain from rows"], lambda _: 0.7, 0.05, noise=0), "gpu", 40) for _ in "12"
     )
     assert second[-1] < first[-1] - 1
+
+
+@pytest.mark.parametrize(
+    ("stored", "row_cost"),
+    [
+        ({"rounds": [[1, 0, [[1, 1.5]] * 3]], "always": {"drafting": [[1, [[1, 0.2]]]], "catch_ups": [0.01]}}, 0.5),
+        ({"rounds": [[1, 0]], "always": None}, ASSUMED_ROW),
+        ("damaged", ASSUMED_ROW),
+    ],
+    ids=["an earlier version's", "of another shape", "damaged"],
+)
+def test_stored_costs_are_used_if_they_can_be_read_and_else_measured_again(stored, row_cost):
+    remember("costs", f"{machine_key()} target", stored)
+    for _ in ("as stored", "as saved again"):
+        pacer = Pacer("target")
+        pacer.use({"model": Knowing([])})
+        assert pacer.plan("model", 1, drafting=1, most=1).verifying[1] == pytest.approx(row_cost)
+        pacer.save()
+
+
+@pytest.mark.parametrize(("scenario", "least"), [("CPU: chat", 2.2), ("M4 Pro: chat", 1.5)])
+def test_recorded_replies_are_sped_up(scenario, least):
+    assert min(speeds("replies.json", scenario, seeds=2)) > least
 
 
 def test_a_new_machine_recovers_from_first_drafts_that_met_a_busy_moment(simulate):

@@ -8,20 +8,20 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import mlx.core as mx
 
 from edgespec.models.prompt import shared_length
 from edgespec.session.output.recorder import Round
-from edgespec.session.pacing.pacer import Outcome, Pacer
+from edgespec.session.pacing.pacer import Pacer
 from edgespec.session.pacing.reasons import pacing_of
 from edgespec.session.round.choosing import Choice
 from edgespec.session.round.committing import Commit
-from edgespec.session.round.drafting import Draft
-from edgespec.session.state import SequenceState
 
-_TIME_EVERY = 16  # rounds that may go by with nothing certain learnt
+_TIME_EVERY = 16  # rounds that may go by with no reliable timing
 _EXPLAIN_EVERY = 16  # rounds
+_USUAL_BACKLOG = 12  # rows that a draft model reads in the ordinary course of a round
 _MOST_AWAY = 0.15  # the share of a round that the caller may take for itself before the round's time says nothing
 
 
@@ -37,7 +37,7 @@ class Stopwatch:
         self.laps: defaultdict[str, float] = defaultdict(float)
 
     def wait_for_laps(self, *, splits: bool) -> None:
-        """With `splits`, it also tells sampling from the target's pass, which takes one more wait."""
+        """Wait for the device at each lap. `splits` times sampling apart from the pass, with one more wait."""
         self.waits, self.splits = True, splits
 
     def launch(self, logits: mx.array | None, judgement: mx.array) -> None:
@@ -58,11 +58,11 @@ class Stopwatch:
 
 @dataclass(frozen=True, kw_only=True)
 class Circumstances:
-    """What else fell into a round's time."""
+    """Whatever makes a round's time unfit as a sample of its cost."""
 
-    atypical: bool = False  # it ran rows of prompts too, or was taken by hand
-    queued: bool = False  # it was launched before the round before it was synced
-    queued_next: bool = False  # it launched the next round so
+    atypical: bool = False  # the round also prefilled, or the caller verified its own draft
+    queued: bool = False  # the round was launched before the previous one was synced
+    queued_next: bool = False  # the next round was launched before this one was synced
 
 
 class Clock:
@@ -77,111 +77,99 @@ class Clock:
         return self._cheap_sync or self._untimed >= _TIME_EVERY
 
     def prepare(self, watch: Stopwatch, choice: Choice) -> None:
-        """Have a round timed step by step if that is due, or if the pacer has yet to see such drafting timed."""
-        if self._times(choice):
+        """Have a round timed step by step if that is due, or if its drafting will take an unknown time."""
+        if self.due or self._drafts_unusually(choice):
             watch.wait_for_laps(splits=self._unsplit >= _TIME_EVERY)
-
-    def _times(self, choice: Choice) -> bool:
-        if self.due or not choice.network:
-            return self.due
-        name, states = choice.network, [order.state for order in choice.orders]
-        backlog = max(state.caches.drafts[name].backlog(state.context(name)) for state in states)
-        drawn = min(order.most for order in choice.orders)
-        is_paced = any(order.plan for order in choice.orders)
-        return is_paced and not self._pacer.knows_drafting(name, choice.batch, drawn, backlog)
 
     def record(self, watch: Stopwatch, choice: Choice, commits: Sequence[Commit], circumstances: Circumstances) -> None:
         """Enter a finished round in the pacer's accounts and in each reply's figures."""
         pacer, batch, laps = self._pacer, choice.batch, watch.laps
-        self._judge_drafts(choice, commits)
-        outcomes = [_outcome(commit) for commit in commits if commit.draft.source in pacer.histories]
-        by_network = [outcome for outcome in outcomes if outcome.drafter == choice.network]
-        self._unsplit = 0 if watch.splits else self._unsplit + 1
-        if watch.splits:
-            self._sample_seconds = laps["sample"]
-        if watch.waits:
-            drafting = laps["draft"]
-            charged = pacer.observe_drafting(by_network, batch, drafting) if by_network else 0.0
-        else:
-            charged = pacer.drafting_seconds(by_network, batch)
-            drafting = max(charged, laps["draft"])
+        self._observe_acceptance(choice, commits)
+        by_model = [commit for commit in commits if commit.draft.source == choice.draft_model]
+        rows = pacer.draft_rows([len(commit.draft) for commit in commits], batch)
+        draft_cost = self._draft_cost(watch, by_model, batch) if by_model else 0.0
+        drafting = laps["draft"] if watch.waits else max(laps["draft"], draft_cost * pacer.costs.plain_seconds / batch)
         # A GPU works on while the caller is away, unless the stopwatch has waited for it.
         whole = watch.now - watch.began - (laps["away"] if watch.waits else 0.0)
         passing = max(whole - drafting - laps["commit"], laps["build"])
         typical = not circumstances.atypical and circumstances.queued == circumstances.queued_next
-        certain = typical and (watch.waits or laps["away"] <= _MOST_AWAY * whole)
-        if certain:
-            self._observe_pass(watch, choice, outcomes, passing, circumstances)
-        self._untimed = 0 if watch.waits or (certain and not by_network) else self._untimed + 1
-        pacer.charge(outcomes, batch, choice.network, charged)
-        for commit in commits:
-            commit.state.recorder.add(self._share(commit, choice, watch, drafting, passing, len(commits)))
-
-    def _observe_pass(
-        self,
-        watch: Stopwatch,
-        choice: Choice,
-        outcomes: Sequence[Outcome],
-        seconds: float,
-        circumstances: Circumstances,
-    ) -> None:
-        rejected = any(outcome.accepted < outcome.verified for outcome in outcomes)
-        replaying = watch.laps["commit"] if rejected else 0.0
-        seconds += watch.laps["commit"] - replaying
-        if not (self._cheap_sync or circumstances.queued or any(outcome.verified for outcome in outcomes)):
+        reliable = typical and (watch.waits or laps["away"] <= _MOST_AWAY * whole)
+        rejected = sum(commit.accepted < len(commit.draft) for commit in commits)
+        seconds = passing if rejected else passing + laps["commit"]  # rollback is priced apart
+        if not (self._cheap_sync or circumstances.queued or rows):
             # Drafts must beat plain decoding at its best, when the host builds one step while the GPU runs another.
-            seconds = max(watch.laps["build"], seconds - watch.laps["build"])
-        if seconds > 0:
-            self._pacer.observe_pass(outcomes, choice.batch, seconds, replaying)
+            seconds = max(laps["build"], seconds - laps["build"])
+        if reliable and seconds > 0:
+            pacer.costs.observe(batch, rows, seconds)
+        if reliable and rejected:
+            pacer.costs.observe_rollback(laps["commit"] / rejected)
+        if by_model:
+            verifying = (pacer.costs[batch](rows) - 1) * batch + rejected * pacer.costs.rollback
+            self._charge(by_model, commits, draft_cost, verifying)
+        pacer.count_round(batch, rows)
+        self._untimed = 0 if watch.waits or (reliable and not by_model) else self._untimed + 1
+        self._unsplit = 0 if watch.splits else self._unsplit + 1
+        if watch.splits:
+            self._sample_seconds = laps["sample"]
+        for commit in commits:
+            commit.state.recorder.add(self._share(commit, choice, watch, drafting, passing))
 
-    def _judge_drafts(self, choice: Choice, commits: Sequence[Commit]) -> None:
-        """Tokens that were cut from a draft, or never chosen, are judged by those that came."""
-        by_state = {commit.state: commit for commit in commits}
-        drafts = [(commit, commit.draft) for commit in commits if commit.draft.source == choice.network]
-        drafts += [(by_state[state], offer) for state, offer in choice.offers if state in by_state]
-        for commit, draft in drafts:
-            self._pacer.histories[draft.source].judge(draft.confidence, _hits(draft, commit))
+    def _drafts_unusually(self, choice: Choice) -> bool:
+        """Whether the pacer's draft model has a long backlog, or draws more tokens than were ever timed."""
+        name, paced = choice.draft_model, [request for request in choice.requests if request.plan]
+        if not (name and paced):
+            return False
+        backlog = max(each.state.caches.drafts[name].backlog(each.state.context(name)) for each in paced)
+        timed = self._pacer.histories[name].drafting[choice.batch].reach
+        return backlog > _USUAL_BACKLOG or min(request.most for request in paced) > timed
 
-    def _share(
-        self, commit: Commit, choice: Choice, watch: Stopwatch, drafting: float, passing: float, sequences: int
-    ) -> Round:
-        by_network = commit.draft.source == choice.network
-        sampling = min(self._sample_seconds, passing)
+    def _draft_cost(self, watch: Stopwatch, by_model: Sequence[Commit], batch: int) -> float:
+        """Of all the draft model's drafts, in tokens. If they were not timed, it is their usual cost."""
+        drafts = [commit.draft for commit in by_model]
+        history, drawn = self._pacer.histories[drafts[0].source], sum(draft.drawn for draft in drafts)
+        curve, cost = history.drafting[batch], self._pacer.costs.in_tokens(watch.laps["draft"])
+        usual = sum(curve(draft.drawn) for draft in drafts)
+        if not (watch.waits and cost and drawn):
+            return usual
+        if any(draft.backlog > _USUAL_BACKLOG for draft in drafts):
+            history.allowance -= (cost - usual) / len(drafts)  # reading a backlog says nothing of its later speed
+            return usual
+        typical = max(1, round(drawn / len(drafts)))
+        curve.add(typical, cost * typical / drawn)
+        return cost
+
+    def _charge(self, by_model: Sequence[Commit], commits: Sequence[Commit], drafting: float, verifying: float) -> None:
+        """The draft model pays for its drafting, and for its share of the round's draft rows."""
+        share = sum(len(commit.draft) for commit in by_model) / max(1, sum(len(commit.draft) for commit in commits))
+        history = self._pacer.histories[by_model[0].draft.source]
+        history.charge(fmean(commit.accepted for commit in by_model), (drafting + share * verifying) / len(by_model))
+        history.has_confidence_head = by_model[0].draft.has_confidence_head
+
+    def _observe_acceptance(self, choice: Choice, commits: Sequence[Commit]) -> None:
+        """Tokens that were cut from a draft, or never chosen, are compared with those that came."""
+        for commit in commits:
+            own = [commit.draft] if commit.draft.source == choice.draft_model else []
+            for draft in (*own, *choice.offers.get(commit.state, ())):
+                right = shared_length(draft.known, commit.tokens) if draft.known else commit.accepted
+                compared = min(right + 1, len(draft.known) or len(draft), len(commit.tokens))
+                self._pacer.histories[draft.source].observe(draft.confidence, [at < right for at in range(compared)])
+
+    def _share(self, commit: Commit, choice: Choice, watch: Stopwatch, drafting: float, passing: float) -> Round:
+        state, by_model = commit.state, commit.draft.source == choice.draft_model
+        sampling, pacing = min(self._sample_seconds, passing), state.recorder.stats.pacing
+        if state.finished or state.recorder.stats.rounds % _EXPLAIN_EVERY == 0:
+            pacing = pacing_of(self._pacer, choice.batch, state.caches.drafters, state.settings.draft_tokens)
         return Round(
             drafter=commit.draft.source,
             drafted=len(commit.draft),
             accepted=commit.accepted,
             emitted=len(commit.tokens),
-            draft_seconds=drafting / len(choice.orders) if by_network else watch.laps["choose"] / sequences,
+            draft_seconds=drafting / len(choice.requests) if by_model else watch.laps["choose"] / choice.batch,
             target_seconds=passing - sampling,
             sample_seconds=sampling,
-            rollback_seconds=watch.laps["commit"] / sequences,
+            rollback_seconds=watch.laps["commit"] / choice.batch,
             began=watch.began,
             ended=watch.now,
-            plain_seconds=float(self._pacer.costs.plain_seconds),
-            pacing=self._pacing(commit.state, choice),
+            plain_seconds=self._pacer.costs.plain_seconds,
+            pacing=pacing,
         )
-
-    def _pacing(self, state: SequenceState, choice: Choice) -> str:
-        stats = state.recorder.stats
-        if stats.rounds % _EXPLAIN_EVERY and not state.finished:
-            return stats.pacing
-        return pacing_of(self._pacer, choice.batch, state.caches.drafters, state.settings.draft_tokens)
-
-
-def _outcome(commit: Commit) -> Outcome:
-    draft = commit.draft
-    return Outcome(
-        drafter=draft.source,
-        drawn=draft.drawn,
-        verified=len(draft),
-        accepted=commit.accepted,
-        backlog=draft.backlog,
-        has_confidence_head=draft.has_confidence_head,
-    )
-
-
-def _hits(draft: Draft, commit: Commit) -> list[bool]:
-    right = shared_length(draft.known, commit.tokens) if draft.known else commit.accepted
-    judged = min(right + 1, len(draft.known) or len(draft), len(commit.tokens))
-    return [position < right for position in range(judged)]

@@ -13,8 +13,7 @@ import numpy as np
 
 from edgespec.session.pacing.history import History
 
-_BREAK_EVEN = 0.97  # a token that costs this much cannot pay, even if it is always accepted
-_SYNC_COST = 0.15  # on a GPU, one more sync is worth it if cutting the draft could save this much
+_BREAK_EVEN = 0.95  # a token that costs this much cannot pay, even if it is always accepted
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Plan:
     history: History
     verifying: np.ndarray
     drafting: np.ndarray
-    replaying: float  # paid when a token is rejected
+    rollback: float  # paid when a token is rejected
 
     @property
     def longest(self) -> int:
@@ -35,38 +34,31 @@ class Plan:
         """Whether some draft would gain more than it costs if all of it were accepted."""
         return bool(np.any(self.verifying + self.drafting < _BREAK_EVEN * np.arange(self.longest + 1)))
 
-    @property
-    def worth_a_sync(self) -> bool:
-        return bool(self.verifying[-1] > _SYNC_COST)
+    def best_length(self) -> int:
+        """The length with the highest expected speed, for a draft that is not yet drawn."""
+        tokens, cost = self._expected(self.history.acceptance ** np.arange(self.longest + 1))
+        return int(np.argmax(tokens / (1 + cost + self.drafting)))
 
-    def best(self, confidence: Sequence[float] = ()) -> tuple[int, float]:
-        """The length with the highest expected speed, and that speed. With `confidence`, of a draft already made."""
-        accepted, cost = self._expected(confidence, min(len(confidence) or self.longest, self.longest))
-        speeds = (1 + accepted) / (1 + cost + (0 if confidence else self.drafting))
-        return int(speeds.argmax()), float(speeds.max())
+    def speeds(self, confidence: Sequence[float]) -> np.ndarray:
+        """The expected speed of an n-gram draft, if it is cut to each length."""
+        tokens, cost = self._expected(self.history.survival(confidence[: self.longest]))
+        return tokens / (1 + cost)
 
     def continues(self, confidence: Sequence[float]) -> bool:
-        """Whether a longer draft than this is expected to beat a new round."""
-        drawn = min(len(confidence), self.longest)
-        return bool(self.history.survival(confidence, drawn)[-1] > self.floors[drawn])
+        """Whether one more token than these is expected to pay."""
+        return bool(self.history.survival(confidence)[-1] > self.floors[min(len(confidence), self.longest)])
 
     @cached_property
     def floors(self) -> np.ndarray:
-        """Item n: a draft of n tokens is worth going on with if the chance that all are accepted is above this."""
-
-        def growth(values: np.ndarray) -> np.ndarray:  # [n, m]: from a draft of n tokens to one of m
-            return values - values[:, None]
-
-        survival, speed = self.history.survival((), self.longest), self.history.speed
-        gain = growth(survival.cumsum() + speed * self.replaying * survival) / survival[:, None]
-        cost = speed * (growth(self.verifying) + np.maximum(growth(self.drafting), 0))
-        return np.divide(cost, gain, out=np.full_like(cost, np.inf), where=np.triu(gain > 0, 1)).min(axis=1)
+        """A draft of n tokens is worth going on with if the chance that all are accepted is above item n."""
+        next_costs = np.append(np.diff(self.verifying + self.drafting), np.inf)
+        return next_costs * self.history.speed / self.history.acceptance
 
     def worth_verifying(self, confidence: Sequence[float]) -> int:
-        """How many of the tokens already drawn are worth their rows."""
-        accepted, cost = self._expected(confidence, min(len(confidence), self.longest))
-        return int((accepted - self.history.speed * cost).argmax())
+        """How many of the tokens that a draft model has drawn are worth their rows."""
+        tokens, cost = self._expected(self.history.survival(confidence[: self.longest]))
+        return int(np.argmax(tokens - self.history.speed * cost))
 
-    def _expected(self, confidence: Sequence[float], length: int) -> tuple[np.ndarray, np.ndarray]:
-        survival = self.history.survival(confidence, length)
-        return survival.cumsum() - 1, self.verifying[: length + 1] + self.replaying * (1 - survival)
+    def _expected(self, survival: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each length, the tokens that the round gives and the cost of verifying."""
+        return survival.cumsum(), self.verifying[: len(survival)] + self.rollback * (1 - survival)

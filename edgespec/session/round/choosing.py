@@ -1,72 +1,72 @@
-"""Step 0: who drafts for each sequence. Free drafters are asked at once; a round has at most one network."""
+"""Who drafts for each sequence of a round.
 
-from collections.abc import Sequence
+Lookups, which are n-gram drafts and forced tokens, cost nothing and are made at once. At most one draft model runs.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from edgespec import limits
-from edgespec.session.pacing.pacer import FORCED, Batch, DraftOutlook, Pacer
+from edgespec.session.pacing.pacer import FORCED, Pacer
 from edgespec.session.pacing.plan import Plan
 from edgespec.session.round.drafting import EMPTY, Draft, DraftRequest, accept, given_draft, write_drafts
 from edgespec.session.state import SequenceState
 
-_SURE_ENOUGH = 0.6  # with a fixed length, a free draft this confident is preferred to a network's
-_LEAST_HORIZON = 128  # tokens that a reply is expected to go on for, or twice its length so far if that is more
+_SURE_ENOUGH = 0.6  # with a fixed draft length, a lookup this confident is preferred to the draft model
 
 
 @dataclass(frozen=True)
 class Choice:
-    batch: Batch
-    copies: dict[SequenceState, Draft] = field(default_factory=dict)  # the free drafts that were chosen
-    network: str | None = None
-    orders: Sequence[DraftRequest] = ()  # the network's, not yet written
-    offers: Sequence[tuple[SequenceState, Draft]] = ()  # every free draft, since those not chosen can be judged too
+    batch: int  # the sequences that decode in the round
+    lookups: Mapping[SequenceState, Draft] = field(default_factory=dict)  # those that were chosen
+    draft_model: str | None = None
+    requests: Sequence[DraftRequest] = ()  # for the draft model, which has not run yet
+    offers: Mapping[SequenceState, Sequence[Draft]] = field(default_factory=dict)  # every lookup, chosen or not
     measures_plain: bool = False
 
     @property
     def plain(self) -> bool:
-        return not (self.copies or self.orders)
+        return not (self.lookups or self.requests)
 
 
 def choose(pacer: Pacer, states: Sequence[SequenceState]) -> Choice:
-    batch = batch_of(states)
+    batch = len(states)
+    pacer.costs.context = sum(len(state.tokens) for state in states) // batch
     rooms = {state: room for state in states if (room := _room(state))}
     if not rooms:
         return Choice(batch)
     paced = {state: room for state, room in rooms.items() if state.settings.draft_tokens is None}
-    # At the start of a reply, a plain round also brings the first token sooner.
-    if len(paced) == len(rooms) and (
-        pacer.needs_plain_round(batch) or not any(state.writer.tokens for state in states)
-    ):
+    is_first = not any(state.writer.tokens for state in states)  # a plain round also brings the first token sooner
+    if len(paced) == len(rooms) and (is_first or pacer.needs_plain_round(batch)):
         return Choice(batch, measures_plain=True)
 
-    offers = _free_drafts(rooms)
-    copies, speeds = _fastest(pacer, batch, [offer for offer in offers if offer[0] in paced])
-    copies |= _surest([offer for offer in offers if offer[0] not in paced])
-    network, orders = _paced_orders(pacer, batch, paced, speeds)
-    unsure = [state for state in rooms if state not in paced and not _is_sure(copies.get(state))]
-    if unsure and (networks := _networks(unsure[0])):
-        network = network or max(networks, key=lambda name: pacer.histories[name].speed)
-        orders += [DraftRequest(state, min(rooms[state], state.caches.drafters[network].longest)) for state in unsure]
-    for order in orders:
-        copies.pop(order.state, None)
-    for state, offer in offers:
-        if state not in copies or copies[state].source != offer.source:
-            accept(state, offer, 0)
-    return Choice(batch, copies, network, orders, offers)
+    offers = {state: _lookups(state, room) for state, room in rooms.items()}
+    lookups, speeds = _fastest(pacer, batch, {state: offers[state] for state in paced if offers[state]})
+    model, requests = _paced_requests(pacer, batch, paced, speeds)
+    for state in (state for state in rooms if state not in paced):
+        surest = max(offers[state], key=lambda draft: draft.confidence[0], default=None)
+        if (models := _draft_models(state)) and not (surest and surest.confidence[0] >= _SURE_ENOUGH):
+            model = model or max(models, key=lambda name: pacer.histories[name].speed)
+            requests.append(DraftRequest(state, min(rooms[state], state.caches.drafters[model].longest)))
+        elif surest:
+            lookups[state] = surest
+    for request in requests:
+        lookups.pop(request.state, None)
+    for state, drafts in offers.items():
+        for draft in drafts:
+            if draft.source != lookups.get(state, EMPTY).source:
+                accept(state, draft, 0)
+    return Choice(batch, lookups, model, requests, offers)
 
 
 def drafts_of(choice: Choice, states: Sequence[SequenceState]) -> list[Draft]:
-    """Run the chosen network, and return each sequence's draft."""
-    drafts = dict(choice.copies)
-    if choice.network:
-        written = write_drafts(choice.network, choice.orders)
-        drafts |= {order.state: draft for order, draft in zip(choice.orders, written, strict=True)}
+    """Run the chosen draft model, and return each sequence's draft."""
+    drafts = dict(choice.lookups)
+    if choice.draft_model:
+        written = write_drafts(choice.draft_model, choice.requests)
+        drafts |= {request.state: draft for request, draft in zip(choice.requests, written, strict=True)}
     return [drafts.get(state, EMPTY) for state in states]
-
-
-def batch_of(states: Sequence[SequenceState]) -> Batch:
-    return Batch(len(states), sum(len(state.tokens) for state in states) // max(1, len(states)))
 
 
 def _room(state: SequenceState) -> int:
@@ -80,86 +80,63 @@ def _shortest(state: SequenceState) -> int:
     return max(1, state.settings.min_draft_tokens)
 
 
-def _networks(state: SequenceState) -> list[str]:
+def _draft_models(state: SequenceState) -> list[str]:
     return [name for name, drafter in state.caches.drafters.items() if not drafter.free]
 
 
-def _free_drafts(rooms: dict[SequenceState, int]) -> list[tuple[SequenceState, Draft]]:
-    """Those that are long enough to try."""
-    offers = []
-    for state, room in rooms.items():
-        if forced := state.sampler.forced():
-            offers.append((state, given_draft(FORCED, state, forced, room)))
-        for name, drafter in state.caches.drafters.items():
-            if drafter.free:
-                (draft,) = write_drafts(name, [DraftRequest(state, min(room, drafter.longest))])
-                offers.append((state, draft))
-    kept = []
-    for state, draft in offers:
-        if len(draft) >= _shortest(state):
-            kept.append((state, draft))
-        else:
+def _lookups(state: SequenceState, room: int) -> list[Draft]:
+    """A sequence's lookups that are long enough to try."""
+    drafts = [given_draft(FORCED, state, forced, room)] if (forced := state.sampler.forced()) else []
+    for name, drafter in state.caches.drafters.items():
+        if drafter.free:
+            drafts += write_drafts(name, [DraftRequest(state, min(room, drafter.longest))])
+    for draft in drafts:
+        if len(draft) < _shortest(state):
             accept(state, draft, 0)
-    return kept
+    return [draft for draft in drafts if len(draft) >= _shortest(state)]
 
 
 def _fastest(
-    pacer: Pacer, batch: Batch, offers: Sequence[tuple[SequenceState, Draft]]
+    pacer: Pacer, batch: int, offers: Mapping[SequenceState, Sequence[Draft]]
 ) -> tuple[dict[SequenceState, Draft], dict[SequenceState, float]]:
-    """Each sequence's best free draft, cut to the length that pays most, and its expected speed."""
-    copies: dict[SequenceState, Draft] = {}
-    speeds: dict[SequenceState, float] = {}
-    drafting = len({state for state, _ in offers})
-    for state, draft in offers:
-        plan = pacer.plan(draft.source, batch, drafting=drafting, most=len(draft), free=True)
-        length, speed = plan.best(draft.confidence)
-        if length >= _shortest(state) and speed > speeds.get(state, 1.0):
-            copies[state], speeds[state] = draft.cut(length), speed
-        elif not length and state not in copies:
-            length = pacer.probe_length(plan, draft.confidence)
-            if length >= _shortest(state):
-                copies[state] = draft.cut(length)
-    return copies, speeds
+    """Each sequence's best lookup, cut to the length that pays most, and its expected speed."""
+    lookups, speeds = {}, dict.fromkeys(offers, 1.0)
+    for state, drafts in offers.items():
+        for draft in drafts:
+            plan = pacer.plan(draft.source, batch, drafting=len(offers), most=len(draft))
+            expected = plan.speeds(draft.confidence)
+            length = int(expected.argmax())
+            if length >= _shortest(state) and expected[length] > speeds[state]:
+                lookups[state], speeds[state] = draft.cut(length), expected[length]
+            elif not plan.can_pay and (probe := pacer.probe_length(plan.history, draft.confidence)) >= _shortest(state):
+                lookups.setdefault(state, draft.cut(probe))
+    return lookups, speeds
 
 
-def _surest(offers: Sequence[tuple[SequenceState, Draft]]) -> dict[SequenceState, Draft]:
-    """Each sequence's most confident free draft."""
-    return dict(sorted(offers, key=lambda offer: offer[1].confidence[0]))
-
-
-def _is_sure(draft: Draft | None) -> bool:
-    return draft is not None and draft.confidence[0] >= _SURE_ENOUGH
-
-
-def _paced_orders(
-    pacer: Pacer, batch: Batch, rooms: dict[SequenceState, int], speeds: dict[SequenceState, float]
+def _paced_requests(
+    pacer: Pacer, batch: int, rooms: Mapping[SequenceState, int], speeds: Mapping[SequenceState, float]
 ) -> tuple[str | None, list[DraftRequest]]:
-    """The network that the pacer picks, for the sequences on which it should beat their free drafts."""
+    """The draft model that the pacer picks, for the sequences on which it should beat their lookups."""
     states = list(rooms)
-    if not states or not (networks := _networks(states[0])):
+    if not states or not (models := _draft_models(states[0])):
         return None, []
     plans, backlogs = {}, {}
-    for name in networks:
+    for name in models:
         most = min(max(rooms.values()), states[0].caches.drafters[name].longest)
-        plans[name] = pacer.plan(name, batch, drafting=len(states), most=most, free=False)
+        plans[name] = pacer.plan(name, batch, drafting=len(states), most=most)
         backlogs[name] = fmean(state.caches.drafts[name].backlog(state.context(name)) for state in states)
-    outlook = DraftOutlook(
-        free_speed=min(speeds.get(state, 1.0) for state in states),
-        generated=fmean(len(state.writer.tokens) for state in states),
-        horizon=fmean(min(state.writer.budget, max(_LEAST_HORIZON, 2 * len(state.writer.tokens))) for state in states),
-    )
-    network, is_probe = pacer.pick(plans, backlogs, batch, outlook)
-    if network is None:
+    slowest = min(speeds.get(state, 1.0) for state in states)
+    generated = fmean(len(state.writer.tokens) for state in states)
+    model, is_probe = pacer.pick(plans, backlogs, batch, to_beat=slowest, generated=generated)
+    if model is None:
         return None, []
-    plan = plans[network]
+    plan = plans[model]
     served = [state for state in states if is_probe or speeds.get(state, 1.0) <= plan.history.speed]
-    return network, [
-        DraftRequest(state, min(rooms[state], _length_to_order(state, plan)), plan, is_probe) for state in served
-    ]
+    return model, [DraftRequest(state, min(rooms[state], _length(state, plan)), plan, is_probe) for state in served]
 
 
-def _length_to_order(state: SequenceState, plan: Plan) -> int:
+def _length(state: SequenceState, plan: Plan) -> int:
     """A draft whose confidence will not reach the host must have its length fixed before it is drawn."""
-    if state.model.backend.cheap_sync or (plan.history.has_confidence_head and plan.worth_a_sync):
+    if state.model.backend.cheap_sync or plan.history.has_confidence_head:
         return plan.longest
-    return min(plan.longest, max(plan.best()[0], _shortest(state)))
+    return min(plan.longest, max(plan.best_length(), _shortest(state)))

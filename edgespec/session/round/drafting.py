@@ -1,4 +1,4 @@
-"""Step 1: a drafter writes a draft for each of some sequences."""
+"""A drafter writes a draft for each of some sequences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -48,14 +48,14 @@ class DraftRequest:
     is_probe: bool = False  # then a token is verified even if its row seems too costly, so that the row is timed again
 
 
-def write_drafts(name: str, orders: Sequence[DraftRequest]) -> list[Draft]:
-    """Have one drafter propose for all the orders. Each draft must later be settled, by `accept`."""
-    drafter = orders[0].state.caches.drafters[name]
-    states = [order.state.caches.drafts[name] for order in orders]
-    contexts = [order.state.context(name) for order in orders]
+def write_drafts(name: str, requests: Sequence[DraftRequest]) -> list[Draft]:
+    """Have one drafter propose for all the requests. `accept` must later be called for each draft."""
+    drafter = requests[0].state.caches.drafters[name]
+    states = [request.state.caches.drafts[name] for request in requests]
+    contexts = [request.state.context(name) for request in requests]
     backlogs = [state.backlog(context) for state, context in zip(states, contexts, strict=True)]
-    writers = [SamplingWriter(order) for order in orders]
-    if len(orders) > 1 and isinstance(drafter, BatchDrafter):
+    writers = [SamplingWriter(request) for request in requests]
+    if len(requests) > 1 and isinstance(drafter, BatchDrafter):
         drafter.propose_all(states, contexts, writers)
     else:
         for state, context, writer in zip(states, contexts, writers, strict=True):
@@ -79,9 +79,9 @@ def accept(state: SequenceState, draft: Draft, count: int) -> None:
 class SamplingWriter:
     """The `DraftWriter` that draws as the target will: with the sequence's processors, filters and keyed noise."""
 
-    def __init__(self, order: DraftRequest) -> None:
-        self._state, self._plan, self._is_probe = order.state, order.plan, order.is_probe
-        self.room = order.most
+    def __init__(self, request: DraftRequest) -> None:
+        self._state, self._plan, self._is_probe = request.state, request.plan, request.is_probe
+        self.room = request.most
         self._tokens = NO_TOKENS
         self._on_device: list[mx.array] = []  # the confidence of the tokens that the host does not have yet
         self._known: list[int] = []
@@ -112,7 +112,7 @@ class SamplingWriter:
         self._on_device.append(samples.confidence if confidence is None else confidence.astype(mx.float32))
         if model.backend.cheap_sync:  # so the draft can stop where the drafter begins to doubt
             self._sync()
-            if not self._goes_on():
+            if self._known[-1] in model.tokenizer.end_tokens or not self._pays_to_go_on(self._confidence):
                 self.room = 0
         else:
             mx.async_eval(tokens)
@@ -157,7 +157,7 @@ class SamplingWriter:
     def finish(self, source: str, backlog: int) -> Draft:
         """The draft, cut as the settings and the plan say."""
         settings, plan = self._state.settings, self._plan
-        if settings.min_confidence > 0 or (self._has_confidence_head and plan and plan.worth_a_sync):
+        if settings.min_confidence > 0 or (self._has_confidence_head and plan):
             self._sync()
         length = next((i for i, value in enumerate(self._confidence) if value < settings.min_confidence), self.length)
         if plan and self._confidence and length:
@@ -180,11 +180,6 @@ class SamplingWriter:
             self._known += map(int, values[: fresh.size])
             self._confidence += values[fresh.size :]
             self._on_device.clear()
-
-    def _goes_on(self) -> bool:
-        if not self.room or self._known[-1] in self._state.model.tokenizer.end_tokens:
-            return False
-        return self._pays_to_go_on(self._confidence)
 
     def _pays_to_go_on(self, confidence: Sequence[float]) -> bool:
         if min(confidence, default=1.0) < self._state.settings.min_confidence:
