@@ -11,56 +11,40 @@ from edgespec.errors import ModelError
 from edgespec.mlx_kernels.backend import native
 
 
-class TowerNorm(nn.LayerNorm): ...
+class TowerLayer(nn.Module):
+    is_native = False
 
 
-class TowerLinear(nn.Linear): ...
+class TowerNorm(TowerLayer, nn.LayerNorm):
+    def __call__(self, x: mx.array) -> mx.array:
+        return native().layer_norm(x, self.weight, self.bias, self.eps) if self.is_native else super().__call__(x)
 
 
-class TowerGelu(nn.Module):
+class TowerLinear(TowerLayer, nn.Linear):
+    def __call__(self, x: mx.array) -> mx.array:
+        return native().dense_product(x, self.weight, self.get("bias")) if self.is_native else super().__call__(x)
+
+
+class TowerGelu(TowerLayer):
     """GELU, in its approximation by tanh."""
 
     def __call__(self, x: mx.array) -> mx.array:
-        return nn.gelu_approx(x)
+        return native().gelu(x) if self.is_native else nn.gelu_approx(x)
 
 
-class TowerAttention(nn.Module):
+class TowerAttention(TowerLayer):
     """Every patch sees every other."""
 
     def __call__(self, queries: mx.array, keys: mx.array, values: mx.array, scale: float) -> mx.array:
+        if self.is_native:
+            return native().dense_attention(queries, keys, values, scale).flatten(1)
         heads = [each.swapaxes(0, 1)[None] for each in (queries, keys, values)]
         return mx.fast.scaled_dot_product_attention(*heads, scale=scale)[0].swapaxes(0, 1).flatten(1)
 
 
-class _NativeNorm(TowerNorm):
-    def __call__(self, x: mx.array) -> mx.array:
-        return native().layer_norm(x, self.weight, self.bias, self.eps)
-
-
-class _NativeLinear(TowerLinear):
-    def __call__(self, x: mx.array) -> mx.array:
-        return native().dense_product(x, self.weight, self.get("bias"))
-
-
-class _NativeGelu(TowerGelu):
-    def __call__(self, x: mx.array) -> mx.array:
-        return native().gelu(x)
-
-
-class _NativeAttention(TowerAttention):
-    def __call__(self, queries: mx.array, keys: mx.array, values: mx.array, scale: float) -> mx.array:
-        return native().dense_attention(queries, keys, values, scale).flatten(1)
-
-
 def accelerate_tower(tower: nn.Module) -> None:
-    kinds: dict[type, type] = {
-        TowerNorm: _NativeNorm,
-        TowerLinear: _NativeLinear,
-        TowerGelu: _NativeGelu,
-        TowerAttention: _NativeAttention,
-    }
     for layer in tower.modules():
-        layer.__class__ = kinds.get(type(layer), type(layer))
+        layer.is_native = True
 
 
 def check_activation(name: str) -> None:
