@@ -26,6 +26,10 @@ def fit(config: PromptConfig, conversation: Conversation, room: int, begun: int 
     def within(start: int, files: Sequence[FilePlace], most: int) -> Prompt | None:
         return prompt_within(config, _viewing(conversation, start, files), most)
 
+    earlier = max((index for index in range(first) if messages[index].role == "user"), default=0)
+    after_dropping = min(context - room, int(_AFTER_DROPPING * config.model.context_length) - begun)
+    if first and within(earlier, conversation.kept_files, after_dropping):  # as when the context has grown
+        conversation, first = _viewing(conversation, 0, ()), 0
     if not conversation.dropped_files and (prompt := prompt_within(config, conversation, context - room)):
         return prompt, conversation
 

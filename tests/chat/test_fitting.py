@@ -111,6 +111,18 @@ def test_a_file_that_follows_its_question_and_was_dropped_with_its_turn_comes_ba
     assert PAPER.text in prompt_of(session, chat)
 
 
+@pytest.mark.parametrize("context", [CONTEXT, 400])
+def test_turns_that_a_small_context_dropped_come_back_in_a_larger_one(tiny, context):
+    folder = tiny(max_position_embeddings=CONTEXT)
+    chat = edgespec.load(folder, context=128).chat(**SETTINGS)
+    for number in range(12):
+        chat.send(f"question {number}")
+    larger = edgespec.load(folder, context=context).chat(chat.conversation)
+    larger.send("More?")
+    assert larger.conversation.first_in_view < chat.conversation.first_in_view
+    assert (larger.conversation.first_in_view == 0) == (context == CONTEXT)
+
+
 def test_the_notice_names_only_a_few_files():
     files = [replace(NOTES, name=name) for name in "abcde"]
     messages = Message("user", Attachment.join("", files)), Message("user", "Hi")
