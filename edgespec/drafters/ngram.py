@@ -24,12 +24,11 @@ class NgramDrafter:
     taps: tuple[int, ...] = ()
     longest = limits.DRAFT_TOKENS
     size = 0.0
-    nbytes = 0
     free = True
 
     def __init__(self, shared_bytes: int = _SHARED_BYTES) -> None:
         """With no `shared_bytes`, each sequence copies only from itself."""
-        self._counts = Counts(shared_bytes) if shared_bytes else None
+        self._counts, self.nbytes = Counts(shared_bytes) if shared_bytes else None, shared_bytes
 
     def begin(self) -> "NgramState":
         return NgramState(self._counts)

@@ -62,12 +62,11 @@ def usable_memory() -> int:
     """The bytes that weights and caches have between them."""
     import mlx.core as mx
 
-    device = mx.device_info()
-    if size := device.get("max_recommended_working_set_size") or device.get("total_memory"):
-        return int(size)
-    taken = psutil.Process().memory_info()
+    device, taken = mx.device_info(), psutil.Process().memory_info()
     room = total_memory() - taken.rss
-    if sys.platform == "linux":
+    if size := device.get("max_recommended_working_set_size") or device.get("total_memory"):
+        room = int(size) - mx.get_active_memory()
+    elif sys.platform == "linux":
         for kind, counted in ((resource.RLIMIT_DATA, taken.data), (resource.RLIMIT_AS, taken.vms)):
             if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
                 room = min(room, cap - counted)

@@ -66,7 +66,7 @@ class Caches:
         """Keep at most `rows` rows in the target's cache, and nothing that rests on more than `tokens` tokens."""
         self.marks = [mark for mark in self.marks if mark.length <= rows]
         if self.length > rows:
-            if self.target.trimmable:
+            if self.target.trimmable and rows:
                 self.target.restore(Mark(rows))
             elif self.marks:
                 self.target.restore(self.marks[-1])

@@ -32,8 +32,7 @@ class Engine:
     def __init__(self, model: Model, *, context: int | None, prefix_cache_bytes: int | None, wire_memory: bool) -> None:
         self._owner = Owner.of_mlx()
         self._owner.engines.add(self)
-        scheduler = Scheduler(model, PrefixCache(prefix_cache_bytes), usable_memory())
-        self._loaded: tuple[Model, Scheduler] | None = model, scheduler
+        self._scheduler: Scheduler | None = Scheduler(model, PrefixCache(prefix_cache_bytes), usable_memory())
         self._wanted_context = min(context or model.max_context, model.max_context)
         if context and context > model.max_context:
             notice(f"The context is {model.max_context:,} tokens, not {context:,}, since {model.name} holds no more.")
@@ -47,15 +46,17 @@ class Engine:
 
     @property
     def model(self) -> Model:
-        return self._require_loaded()[0]
+        return self.scheduler.model
 
     @property
     def scheduler(self) -> Scheduler:
-        return self._require_loaded()[1]
+        if (scheduler := self._scheduler) is None:
+            raise UsageError("This session is closed. Load the model again.")
+        return scheduler
 
     @property
     def closed(self) -> bool:
-        return self._loaded is None
+        return self._scheduler is None
 
     @property
     def busy(self) -> bool:
@@ -79,9 +80,9 @@ class Engine:
             self._owner = Owner.of_mlx()
             self._owner.engines.add(self)
 
-    def check_usable(self) -> None:
-        self._require_loaded()
+    def check_usable(self) -> Scheduler:
         self.check_thread()
+        return self.scheduler
 
     def submit(self, output: OutputQueue) -> Job:
         self._require_stepper()
@@ -90,7 +91,7 @@ class Engine:
         return Job(output, self._step_if_owner)
 
     def evict_prefix(self) -> bool:
-        return (loaded := self._loaded) is not None and loaded[1].prefixes.evict()
+        return (scheduler := self._scheduler) is not None and scheduler.prefixes.evict()
 
     def evict_idle(self) -> bool:
         return self.on_own_thread and not self.closed and self.scheduler.evict_idle()
@@ -99,9 +100,9 @@ class Engine:
 
     @uninterrupted()
     def step(self, *, more_to_come: bool = False) -> None:
-        self.check_thread()
+        scheduler = self.check_usable()
         self._wired.hold()
-        self.scheduler.step()
+        scheduler.step()
         if not more_to_come:
             self.release_idle_resources()
 
@@ -115,8 +116,7 @@ class Engine:
             self._costs_saved = time.monotonic()
 
     def set_draft(self, draft: DraftChoice, bits: int | None, progress: Report) -> None:
-        self.check_thread()
-        if any(sequence.proposal for sequence in self.scheduler.sequences):
+        if any(sequence.proposal for sequence in self.check_usable().sequences):
             raise UsageError("Cannot change drafters while a proposal is pending. Accept it first.")
         with mlx_random_kept():
             drafters = load_drafters(draft, self.model, bits, progress)
@@ -127,30 +127,24 @@ class Engine:
         _free_memory()
         self._set_budget()
 
-    def cancel_jobs(self) -> None:
-        if not self.closed:
-            self.scheduler.cancel_jobs()
-            self.release_idle_resources()
-
     @uninterrupted()
-    def drop_cancelled_jobs(self) -> None:
+    def drop_cancelled(self, *, everything: bool = False) -> None:
         if not self.closed:
-            self.scheduler.drop_cancelled()
+            self.scheduler.drop_cancelled(everything=everything)
             self.release_idle_resources()
 
     def close(self) -> None:
         if self.closed:
             return
-        self.check_thread()
-        self.scheduler.close()
+        self.check_usable().close()
         self.scheduler.pacer.save()
-        self._loaded, self.weight_bytes = None, 0
+        self._scheduler, self.weight_bytes = None, 0
         _free_memory()
         self._wired.release()
 
     def _set_budget(self) -> None:
         """Set the memory budget, and the longest context that fits in it beside all the weights."""
-        model, scheduler = self._require_loaded()
+        model, scheduler = self.model, self.scheduler
         usable, weights = usable_memory(), memory.weight_bytes()
         scheduler.budget_bytes = max(usable, weights + int(_LEAST_CACHE_SHARE * usable))
         room, price = _CONTEXT_SHARE * (scheduler.budget_bytes - weights), Caches(model, scheduler.drafters).whole_bytes
@@ -163,11 +157,6 @@ class Engine:
                 f"The context is {model.context_length:,} tokens, not {self._wanted_context:,}, since no more fit in "
                 "memory. A quantized KV cache (kv_bits) holds more."
             )
-
-    def _require_loaded(self) -> tuple[Model, Scheduler]:
-        if (loaded := self._loaded) is None:
-            raise UsageError("This session is closed. Load the model again.")
-        return loaded
 
     def _require_stepper(self) -> None:
         """A job needs a thread that runs its rounds: a worker, or else the caller's own."""

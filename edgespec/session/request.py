@@ -21,12 +21,6 @@ _CHARACTERS_PER_TOKEN = 8  # about twice the usual
 
 
 @dataclass(frozen=True)
-class Prediction:
-    text: str | None = None
-    tokens: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
 class ThinkingMarks:
     """The text that opens and closes a thought, and the line ends that a template writes around the closing."""
 
@@ -50,7 +44,7 @@ class Request:
     begun: int = 0  # how many tokens at the end of the prompt are the start of this same reply
     waypoints: tuple[int, ...] = ()  # lengths at which a later prompt is likely to part from this one
     scope: str = ""  # requests share cached prefixes only within a scope
-    prediction: Prediction = Prediction()  # the settings' own, which `checked` tokenizes
+    prediction: tuple[int, ...] | None = None  # the settings' own, once `checked` has tokenized it
 
     @property
     def tokens_before(self) -> tuple[int, ...]:
@@ -77,7 +71,7 @@ class Request:
         if len(self.prompt) >= model.context_length:
             raise TooLongError(
                 f"The prompt has {len(self.prompt):,} tokens, but the context holds {model.context_length:,}, "
-                "reply included. Shorten it, or choose a model with a longer context.",
+                "reply included. Shorten it, or load a model with a longer context.",
                 tokens=len(self.prompt),
                 context=model.context_length,
             )
@@ -90,8 +84,8 @@ class Request:
         settings, prediction = self.settings, self.prediction
         if settings.seed is None:  # 32 bits, so that it is short to type and exact in any JSON reader
             settings = settings.replace(seed=secrets.randbits(32))
-        if prediction.text != settings.prediction:
-            prediction = Prediction(settings.prediction, _within_context(model, settings.prediction or ""))
+        if prediction is None and settings.prediction:
+            prediction = _within_context(model, settings.prediction)
         return replace(self, settings=settings, prediction=prediction)
 
 

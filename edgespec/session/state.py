@@ -36,7 +36,7 @@ class SequenceState:
         self._round_start: Mark | None = None  # where the latest committed round began
         self._round_is_latest_pass = False
         # With pinned chunks, prefill rounds otherwise than decoding. So these rows are rebuilt as they were decoded.
-        self._decoded: tuple[range, ...] = ()
+        self.decoded: tuple[range, ...] = ()
         self._open(request, requested)
 
     @property
@@ -75,7 +75,7 @@ class SequenceState:
     @property
     def may_adopt(self) -> bool:
         """Whether prefilled rows of another sequence would be the very ones that it lacks."""
-        return not self._decoded or self._decoded[-1].stop <= self.caches.length
+        return not self.decoded or self.decoded[-1].stop <= self.caches.length
 
     def context(self, drafter: str) -> Context:
         request, caches = self.request, self.caches
@@ -84,7 +84,7 @@ class SequenceState:
             caches.features[drafter],
             caches.target,
             request.prompt,
-            request.prediction.tokens,
+            request.prediction or (),
             request.scope,
         )
 
@@ -115,7 +115,7 @@ class SequenceState:
     def adopt(self, caches: Caches) -> None:
         """Take caches that hold more of the prompt than its own do."""
         gained, self.caches = caches.length - self.caches.length, caches
-        self._round_start, self._decoded = None, ()
+        self._round_start, self.decoded = None, ()
         if self.model.pinned_chunks:  # they end where one of its own chunks would, which may be at a picture
             caches.aligned = caches.length
         self._found_cached(gained)
@@ -137,7 +137,7 @@ class SequenceState:
         """Where the next chunk of the prompt ends, given up to `most` rows."""
         start = self.caches.length
         end = self._pinned_end(start) if self.model.pinned_chunks else start + most
-        if rows := next((rows for rows in self._decoded if start < rows.stop), None):
+        if rows := next((rows for rows in self.decoded if start < rows.stop), None):
             end = min(end, rows.stop, start + limits.DRAFT_TOKENS) if start in rows else min(end, rows.start)
         end = min(end, len(self.tokens) - 1, *(length for length in self._waypoints if length > start))
         return self.request.prompt.chunk_end(start, end)
@@ -177,9 +177,9 @@ class SequenceState:
         """End a round that began at `mark` and ran `passed` rows, of which one for each appended token is kept."""
         self._round_start, self._round_is_latest_pass = mark, True
         if self.model.pinned_chunks:
-            earlier = [rows for rows in self._decoded if rows.stop != mark.length]
-            start = min((rows.start for rows in self._decoded if rows.stop == mark.length), default=mark.length)
-            self._decoded = (*earlier, range(start, mark.length + kept))
+            earlier = [rows for rows in self.decoded if rows.stop != mark.length]
+            start = min((rows.start for rows in self.decoded if rows.stop == mark.length), default=mark.length)
+            self.decoded = (*earlier, range(start, mark.length + kept))
         if kept < passed:
             self._keep_rows(mark, kept)
         if features is not None:
@@ -197,7 +197,7 @@ class SequenceState:
 
     def change_settings(self, settings: Settings) -> None:
         """Go on under other settings, which may end the reply sooner."""
-        request = replace(self.request, settings=settings).checked(self.model)
+        request = replace(self.request, settings=settings, prediction=None).checked(self.model)
         writer = self.writer.up_to(len(self.writer.tokens), request)
         self.sampler = Sampler(self.model, request)
         self.sampler.advance(writer.tokens)
@@ -234,7 +234,7 @@ class SequenceState:
         return self.request.prompt.chunk_end(start, start - start % step + step)
 
     def _was_decoded(self, row: int) -> bool:
-        return any(row in rows for rows in self._decoded)
+        return any(row in rows for rows in self.decoded)
 
     def _found_cached(self, rows: int) -> None:
         self.recorder.add_cached(rows)
@@ -247,7 +247,7 @@ class SequenceState:
         del self.tokens[len(self.request.prompt) + len(writer.tokens) :]
 
     def _go_back(self, rows: int, tokens: int) -> None:
-        self._decoded = tuple(range(each.start, min(each.stop, rows)) for each in self._decoded if each.start < rows)
+        self.decoded = tuple(range(each.start, min(each.stop, rows)) for each in self.decoded if each.start < rows)
         if self.caches.length > rows:
             start, self._round_start = self._round_start, None
             if start and start.length <= rows and not self.model.trimmable:

@@ -5,8 +5,10 @@ from collections import deque
 
 import mlx.core as mx
 import pytest
+from PIL import Image
 
-from edgespec.models.memory import HostBytes
+import edgespec
+from edgespec.models.memory import HostBytes, evict_all
 from edgespec.models.model import load_model
 from edgespec.models.protocols import ROUND_ROWS, Rows
 from edgespec.pictures import Picture
@@ -165,6 +167,15 @@ def test_a_tower_is_counted_before_it_is_loaded(tmp_path, family):
     rows = span.embed()
     assert HostBytes.total == unreserved
     assert without_tower < model.nbytes == pytest.approx(used() - before - rows.nbytes, rel=0.05)
+
+
+def test_the_embeddings_of_earlier_pictures_give_way(tmp_path):
+    session = edgespec.load(make_seeing_model(tmp_path, next(iter(SEEING))), draft="none", prefix_cache_bytes=0)
+    for colour in ("red", "blue"):
+        with session.chat(max_tokens=1) as chat:
+            chat.send("What?", images=[saved(Image.new("RGB", (64, 64), colour))])
+    held = used()
+    assert evict_all() and used() < held
 
 
 def test_a_state_that_is_a_slice_of_every_row_s_state_does_not_keep_them(tmp_path):

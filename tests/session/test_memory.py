@@ -2,8 +2,9 @@
 
 import gc
 import random
-from itertools import islice
+from itertools import count, islice, zip_longest
 
+import mlx.core as mx
 import pytest
 
 import edgespec
@@ -26,6 +27,18 @@ def squeeze(session, spare):
 def price(session, rows):
     with session.sequence([1]) as probe:
         return probe._handle.state.caches.whole_bytes(rows)
+
+
+def bound_steps(session, most):
+    """Fail where a sequence would starve, or where a step leaves more than the budget."""
+    scheduler, steps = session._engine.scheduler, count()
+
+    def step(whole_step=scheduler.step):
+        assert next(steps) < most, "it starves"
+        whole_step()
+        assert memory.held_bytes() <= scheduler.budget_bytes
+
+    scheduler.step = step
 
 
 def finish(session, jobs):
@@ -110,8 +123,12 @@ def test_the_context_is_what_fits_beside_the_weights_of_target_and_drafter(tiny,
 def test_a_reply_that_fills_the_context_that_was_told_fits(tiny, either_backend, monkeypatch):
     gc.collect()
     memory.evict_all()
-    monkeypatch.setattr("edgespec.models.memory.weight_bytes", memory.held_bytes)
-    monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: memory.held_bytes() + 2 * 2**20)
+    others = memory.held_bytes() - memory.weight_bytes()  # what earlier tests have left
+    with edgespec.load(tiny(**WIDE), draft="ngram"):
+        usable = memory.held_bytes() + 2 * 2**20
+    weights = memory.weight_bytes
+    monkeypatch.setattr("edgespec.models.memory.weight_bytes", lambda: weights() + others)
+    monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: usable)
     monkeypatch.setattr("edgespec.session.engine._LEAST_CACHE_SHARE", 0)
     session = edgespec.load(tiny(**WIDE), draft="ngram")
     assert 256 < session.context_length < 1024
@@ -165,12 +182,81 @@ def test_beams_take_turns_when_they_do_not_fit_together(tiny, either_backend, no
     assert any("KV cache was dropped" in notice for notice in notices())
 
 
+@pytest.mark.parametrize("other", ["chat", "job", "sequence"])
+def test_two_that_are_read_in_turn_and_do_not_fit_together_both_get_on(tiny, either_backend, other):
+    session, settings = edgespec.load(tiny(**WIDE), draft="none"), LETTERS | {"max_tokens": 3, "seed": 1}
+    squeeze(session, 1.5 * price(session, 400))
+    bound_steps(session, 200)
+    if other == "sequence":
+        sequences = [session.sequence(letter * 300, **settings) for letter in "ab"]
+        while not all(sequence.finished for sequence in sequences):
+            for sequence in sequences:
+                session.advance([sequence])
+        assert [len(sequence.reply.tokens) for sequence in sequences] == [3, 3]
+        return
+    ask = session.submit if other == "job" else session.chat().stream
+    streams = zip_longest(session.chat().stream("a" * 300, **settings), ask("b" * 300, **settings))
+    tokens = [[chunk.token for chunk in own if chunk and chunk.token] for own in zip(*streams, strict=True)]
+    assert tokens == alone(tiny(**WIDE), ["a" * 300, "b" * 300], **settings)
+
+
+def test_the_last_job_can_be_cancelled_while_the_host_holds_more_than_the_budget(tiny, notices):
+    session = edgespec.load(tiny(), draft="none")
+    job = session.submit("Hi", max_tokens=500, **LETTERS)
+    next(job)
+    squeeze(session, -(2**24))
+    job.cancel()
+    assert (job.result().finish_reason, notices()) == ("cancelled", [])
+
+
+@pytest.mark.parametrize("failures", [1, 1000])
+def test_a_device_error_that_shows_while_memory_is_freed_spares_the_worker(tiny, monkeypatch, failures):
+    def free():
+        if next(calls) < failures:
+            raise RuntimeError("[METAL] Command buffer execution failed")
+
+    calls, settings = count(), LETTERS | {"max_tokens": 4, "seed": 1}
+    with edgespec.Worker() as worker:
+        session = worker.call(edgespec.load, tiny(**WIDE), draft="none").result()
+        worker.call(lambda: squeeze(session, 1.5 * price(session, 256))).result()
+        session.submit("a" * 200, **settings).result()
+        with monkeypatch.context() as patch:
+            patch.setattr(memory, "release_freed_memory", free)
+            tokens = session.submit("b" * 200, **settings).result().tokens
+        assert next(calls) > 0
+        assert session.submit("b" * 200, **settings).result().tokens == tokens
+
+
+def test_a_sequence_that_restarts_with_nothing_in_common_gives_its_memory_back(tiny, either_backend):
+    session = edgespec.load(tiny(**WIDE), draft="none", prefix_cache_bytes=0)
+    sequence = session.sequence("a" * 500, max_tokens=1)
+    sequence.run()
+    held = memory.held_bytes()
+    sequence.restart("b")
+    assert held - memory.held_bytes() >= 500 * ROW
+
+
+def test_a_saved_sequence_that_is_longer_than_the_context_is_refused(tiny, tmp_path):
+    sequence = edgespec.load(tiny(), draft="none").sequence("abc", max_tokens=60, **LETTERS)
+    sequence.run()
+    sequence.save(tmp_path / "long.edgespec")
+    with pytest.raises(edgespec.StateError, match="63 tokens, but the context holds 62"):
+        edgespec.load(tiny(), context=62).resume_sequence(tmp_path / "long.edgespec")
+    assert edgespec.load(tiny(), context=63).resume_sequence(tmp_path / "long.edgespec").tokens == sequence.tokens
+
+
+def test_a_gpu_keeps_a_margin_for_the_passing_arrays_of_a_round(tiny, monkeypatch):
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 2**34})
+    assert edgespec.load(tiny(), draft="none").activity.budget_bytes == pytest.approx(0.9 * 2**34, rel=0.01)
+
+
 class Crowd:
     """Random users of one session. `said` gains each reply's prompt, settings, tokens, and whether it is whole."""
 
     def __init__(self, session, drafts, seed):
         self.session, self.drafts, self.random = session, drafts, random.Random(seed)
         self.jobs, self.chats, self.sequences, self.said = [], [], [], []
+        bound_steps(session, 5000)
 
     def settings(self):
         drawn = {"seed": self.random.randrange(99), "draft_tokens": self.random.choice([None, 0, 3])}
@@ -183,9 +269,7 @@ class Crowd:
         assert self.session.memory_bytes <= memory.held_bytes() <= self.session.activity.budget_bytes
 
     def read(self, chunks, most=None):
-        """Far fewer steps than this bound serve every request that can be ahead of these chunks."""
-        for count, _ in enumerate(islice(chunks, most)):
-            assert count < 2000, "it starves"
+        for _ in islice(chunks, most):
             self.check()
 
     def submit(self):
@@ -212,6 +296,15 @@ class Crowd:
             if self.random.random() < 0.1:
                 self.read_a_job()
         stream.close()
+        self.note(chat, settings)
+
+    def read_two_chats_in_turn(self):
+        asked = [(self.session.chat(), self.settings()) for _ in "12"]
+        self.read(zip_longest(*(chat.stream(self.text(), **settings) for chat, settings in asked)))
+        for chat, settings in asked:
+            self.note(chat, settings)
+
+    def note(self, chat, settings):
         tokens, reply = chat._sequence.state.tokens, chat.messages[-1]
         self.said.append((tokens[: len(tokens) - len(reply.tokens)], settings, list(reply.tokens), reply.finish_reason))
 
@@ -268,6 +361,7 @@ def test_any_crowd_stays_within_the_budget_and_each_reply_is_as_if_alone(tiny, e
             assert len(crowd.jobs) < 60, "nothing is preempted"
             crowd.submit()
             crowd.advance_sequences()
+        crowd.read_two_chats_in_turn()
         crowd.finish()
     assert any("KV cache was dropped" in notice for notice in notices())
     assert len(crowd.said) > 10

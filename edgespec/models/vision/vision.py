@@ -96,6 +96,10 @@ class Vision:
             spans += [rows, TextSpan(marks[part + 1], picture)]
         return spans
 
+    def evict_embeddings(self) -> bool:
+        """Drop those that were used longest ago, and say whether there were any. The latest may be in use."""
+        return bool(self._made and len(self._made.embeddings) > 1 and self._made.embeddings.popitem())
+
     @property
     def _encoder(self) -> Encoder:
         with _IMPORTING:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from threading import Event
 
+from edgespec.closing import Closing
 from edgespec.errors import UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.pictures import Picture
@@ -21,7 +22,7 @@ from edgespec.session.state import SequenceState
 Stream = Generator[Chunk, None, None]
 
 
-class SequenceHandle:
+class SequenceHandle(Closing):
     """What `Chat` and `Sequence` are built on. At most one stream or one proposal is open on it at a time."""
 
     def __init__(self, engine: Engine, state: SequenceState) -> None:
@@ -31,8 +32,7 @@ class SequenceHandle:
 
     @classmethod
     def start(cls, engine: Engine, request: Request) -> "SequenceHandle":
-        engine.check_thread()
-        return cls(engine, SequenceState(engine.model, engine.scheduler.drafters, request))
+        return cls(engine, SequenceState(engine.model, engine.check_usable().drafters, request))
 
     @property
     def closed(self) -> bool:
@@ -64,13 +64,13 @@ class SequenceHandle:
     def begin(self, request: Request) -> None:
         self.end_stream()
         self.require_idle("begin a new reply").begin(request)
-        self.scheduled.admitted, self.scheduled.preempted = time.perf_counter(), False
+        self.scheduled.admitted, self.scheduled.preempted, self.scheduled.evicted = time.perf_counter(), False, False
 
     def fork(self) -> "SequenceHandle":
         return SequenceHandle(self.engine, self.require_idle("fork").fork())
 
     def propose(self, tokens: Sequence[int] | None) -> Proposal:
-        while not advance([self], prefill_only=True)[0] or self.state.to_prefill:
+        while not _step([self], prefill_only=True)[0] or self.state.to_prefill:
             pass
         with uninterrupted():
             return self.engine.scheduler.propose(self.scheduled, tokens)
@@ -109,7 +109,7 @@ class SequenceHandle:
                 if cancel.is_set():
                     waiting = deque([self._cancel(delivered)])
                 elif not waiting:
-                    waiting += advance([self])[0] or [self.state.chunk()]
+                    waiting += advance([self], cancel)[0] or [self.state.chunk()]
                 chunk = waiting.popleft()
                 delivered += chunk.token is not None
                 yield chunk
@@ -130,8 +130,7 @@ class SequenceHandle:
 
 def restore(engine: Engine, file: StateFile, pictures: Mapping[str, Picture] | None = None) -> SequenceHandle | None:
     """The sequence in a state file, or None if its ids are of no use to this model."""
-    engine.check_thread()
-    scheduler = engine.scheduler
+    scheduler = engine.check_usable()
     state = load_state(file, engine.model, scheduler.drafters, pictures or {}, scheduler.budget_bytes)
     if state is None:
         return None
@@ -139,9 +138,20 @@ def restore(engine: Engine, file: StateFile, pictures: Mapping[str, Picture] | N
     return SequenceHandle(engine, state)
 
 
+def advance(handles: Sequence[SequenceHandle], cancel: Event | None = None) -> list[list[Chunk]]:
+    """One step of their engine. A sequence that must wait gives no chunk. If any fails, none has gained a token.
+
+    After an eviction it goes on until there is a token, since what is rebuilt can be evicted again between steps.
+    """
+    while True:
+        chunks = _step(handles)
+        has_token = any(chunk.token is not None for own in chunks for chunk in own)
+        if has_token or not any(handle.scheduled.evicted for handle in handles) or (cancel and cancel.is_set()):
+            return chunks
+
+
 @uninterrupted()
-def advance(handles: Sequence[SequenceHandle], *, prefill_only: bool = False) -> list[list[Chunk]]:
-    """One step of their engine. A sequence that must wait gives no chunk. If any fails, none has gained a token."""
+def _step(handles: Sequence[SequenceHandle], *, prefill_only: bool = False) -> list[list[Chunk]]:
     engine, sequences = handles[0].engine, [handle.require_no_proposal("advance") for handle in handles]
     counts = [len(sequence.state.writer.tokens) for sequence in sequences]
     for sequence in sequences:

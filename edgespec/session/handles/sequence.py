@@ -70,7 +70,7 @@ class Sequence(Closing):
         self._end_stream()
         request, tokens = self._handle.state.request, self._handle.state.writer.tokens
         longer = replace(request, prompt=request.prompt.extended(tokens), begun=request.begun + len(tokens))
-        self._begin(replace(longer, settings=self.settings.replace(**settings)))
+        self._begin(replace(longer, settings=self.settings.replace(**settings), prediction=None))
         return self.stream(cancel=cancel)
 
     def checkpoint(self) -> Checkpoint:

@@ -79,6 +79,8 @@ def load_state(
     if whole is None:
         _notice_rebuild(_made_with(saved, model) or "does not fit the pictures as this model sees them")
         return None
+    if (length := len(whole) + len(reply)) > model.context_length:
+        raise StateError(f"{file.path} has {length:,} tokens, but the context holds {model.context_length:,}.")
     state = SequenceState(model, drafters, Request(prompt=whole, settings=settings, begun=begun))
     for token, its_logprobs in zip_longest(reply, logprobs):
         if not state.finished:
@@ -98,11 +100,9 @@ def _logprobs(token: int, logprob: float, top: list[list[float]]) -> Logprobs:
 
 
 def _sections(state: SequenceState) -> dict[str, Section]:
-    sections = {
-        "target": Section(
-            {"weights": state.model.identity, "length": state.caches.length}, state.caches.target.export()
-        )
-    }
+    decoded = [(rows.start, rows.stop) for rows in state.decoded]
+    info = {"weights": state.model.identity, "length": state.caches.length, "decoded": decoded}
+    sections = {"target": Section(info, state.caches.target.export())}
     for mark in state.caches.marks[-_SAVED_MARKS:]:
         sections[f"mark:{mark.length}"] = Section({"length": mark.length}, mark.arrays)
     for name, drafter in state.caches.drafters.items():
@@ -130,6 +130,7 @@ def _load_target(file: StateFile, state: SequenceState) -> bool:
                     raise ValueError("the cache is longer than the tokens")
                 cache = state.model.runner.new_cache()
                 cache.load(file.read("target"), info["length"])
+                state.decoded = tuple(range(*rows) for rows in info["decoded"])
             except _UNFIT:
                 reason = "is damaged"
             else:

@@ -37,7 +37,7 @@ def in_order(engine: Engine, requests: Iterator[Request | Exception]) -> Generat
         for output in running:
             output.cancelled = True
         if engine.on_own_thread:
-            engine.drop_cancelled_jobs()
+            engine.drop_cancelled()
 
 
 def _end_of(entry: OutputQueue | Exception) -> Reply | Exception | None:

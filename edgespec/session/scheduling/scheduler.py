@@ -14,13 +14,13 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Protocol
 
 import mlx.core as mx
 
 from edgespec import limits
+from edgespec.closing import Closing
 from edgespec.drafters.protocol import Drafter
-from edgespec.errors import MemoryLimitError, QueueFullError, UsageError, is_out_of_memory
+from edgespec.errors import MemoryLimitError, QueueFullError, UsageError, cause_of, is_out_of_memory
 from edgespec.models import memory
 from edgespec.models.model import Model
 from edgespec.notices import notice_once
@@ -38,21 +38,18 @@ _STEP_BESIDE_REPLIES = 4  # while replies stream, a round prefills this many tim
 _ADMISSION = attrgetter("admitted")
 
 
-class Handle(Protocol):
-    def close(self) -> None: ...
-
-
 @dataclass(eq=False)
 class ScheduledSequence:
     """A job's sequence runs to its end. A sequence with a handle runs one round each time that it is woken."""
 
     state: SequenceState
     output: OutputQueue
-    handle: weakref.ref[Handle] | None = None
+    handle: weakref.ref[Closing] | None = None
     admitted: float = field(default_factory=time.perf_counter)  # when its reply began: the earliest keeps its memory
     prefill_only: bool = False  # it is given memory for a round, which its handle then takes by hand
     proposal: Proposal | None = None  # while this is pending, its caches are neither shared nor evicted
     preempted: bool = False
+    evicted: bool = False  # its caches were dropped, and it has had no token since
     isolated: bool = False  # it was in a pass that failed, so it has passes of its own until its next token
 
 
@@ -63,7 +60,7 @@ class Scheduler:
         self.prefixes = prefixes
         self.budget_bytes = budget_bytes  # for the whole process
         self.drafters: Mapping[str, Drafter] = {}
-        self._model, self._decoder = model, Decoder(model)
+        self.model, self._decoder = model, Decoder(model)
         self.pacer = self._decoder.pacer
         self._waiting: deque[OutputQueue] = deque()
         self._running: list[ScheduledSequence] = []  # these two in the order of admission
@@ -95,9 +92,13 @@ class Scheduler:
 
     def step(self) -> None:
         """Run one round for every sequence that has work and memory."""
-        self.drop_cancelled()
-        self._admit()
-        batch = self._preempt_until_fit(self._share_prefixes())
+        try:
+            self.drop_cancelled()
+            self._admit()
+            batch = self._preempt_until_fit(self._share_prefixes())
+        except Exception as error:
+            self._recover(error)
+            batch = []
         results = self._run(batch) if batch else {}
         for sequence in batch:
             self._deliver(sequence, results.get(sequence.state) or [sequence.state.chunk()])
@@ -115,28 +116,21 @@ class Scheduler:
                 raise QueueFullError(f"{limits.WAITING_REQUESTS:,} requests are waiting already. Try again later.")
             self._waiting.append(output)
 
-    def cancel_jobs(self) -> None:
+    def drop_cancelled(self, *, everything: bool = False) -> None:
         with self._lock:
-            outputs = [*self._waiting, *(sequence.output for sequence in (*self._running, *self._paused))]
-        for output in outputs:
-            output.cancelled = True
-        self.drop_cancelled()
-
-    def drop_cancelled(self) -> None:
-        with self._lock:
-            dropped = [output for output in self._waiting if output.cancelled]
+            dropped = [output for output in self._waiting if output.cancelled or everything]
             for output in dropped:
                 self._waiting.remove(output)
         for output in dropped:
-            reply = ReplyWriter(self._model, output.request).reply(opening_stats(self._model, output.request))
+            reply = ReplyWriter(self.model, output.request).reply(opening_stats(self.model, output.request))
             output.deliver([Chunk(stats=reply.stats, reply=reply)])
         for sequence in [*self._running, *self._paused]:
-            if sequence.output.cancelled:
+            if sequence.output.cancelled or everything:
                 self._deliver(sequence, [self.checkout(sequence).cancel()])
 
     # Handles
 
-    def add(self, state: SequenceState, handle: Handle) -> ScheduledSequence:
+    def add(self, state: SequenceState, handle: Closing) -> ScheduledSequence:
         sequence = ScheduledSequence(state, OutputQueue(state.request), weakref.ref(handle))
         self._idle[sequence] = None
         return sequence
@@ -180,13 +174,14 @@ class Scheduler:
         with self._lock:
             self._closed = True
         self.prefixes = PrefixCache(0)
-        self.cancel_jobs()
+        self.drop_cancelled(everything=True)
         for sequence in self.sequences:
             if handle := sequence.handle and sequence.handle():
                 handle.close()
 
     def evict_idle(self) -> bool:
-        return self._evict_first([sequence for sequence in self._idle if not sequence.proposal])
+        idle, vision = [sequence for sequence in self._idle if not sequence.proposal], self.model.vision
+        return self._evict_first(idle) or (vision is not None and vision.evict_embeddings())
 
     # The parts of a step
 
@@ -201,7 +196,7 @@ class Scheduler:
             with self._lock:
                 output = self._waiting.popleft()
             try:
-                state = SequenceState(self._model, self.drafters, output.request, output.submitted)
+                state = SequenceState(self.model, self.drafters, output.request, output.submitted)
             except Exception as error:
                 output.deliver(error)
             else:
@@ -221,15 +216,18 @@ class Scheduler:
         return [sequence for sequence in self._running if sequence.state not in following]
 
     def _preempt_until_fit(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
-        """Pause the newest sequences until the rest fit. They keep their caches until that memory is needed too."""
+        """Pause the newest sequences until the rest fit. They keep their caches until that memory is needed too.
+
+        The last one tries new caches before it fails, since copied ones keep their source's spare rows.
+        """
         resorts = self._decoder.undo_pending_round, lambda: self._evict_first(self._paused[::-1])
-        while len(self._running) > self._most_running or not self._make_room(batch, *resorts):
+        while self._running and (len(self._running) > self._most_running or not self._make_room(batch, *resorts)):
             newest = self._running[-1]
             if len(self._running) > 1:
                 newest.preempted = True
                 insort(self._paused, self._running.pop(), key=_ADMISSION)
                 batch = [sequence for sequence in batch if sequence is not newest]
-            elif not (newest.state.caches.drop_old_marks() or self._start_afresh(newest)):
+            elif not newest.state.caches.drop_old_marks() and (newest.evicted or not self._evict_first([newest])):
                 self._deliver(newest, self._too_large(newest.state))
                 return []
         return batch
@@ -238,7 +236,7 @@ class Scheduler:
         prefilling = [sequence.state for sequence in batch if sequence.state.to_prefill]
         decoding = [sequence.state for sequence in batch if not (sequence.state.to_prefill or sequence.prefill_only)]
         results = encode_pictures(prefilling)
-        rows = self._model.prompt_step // _STEP_BESIDE_REPLIES if decoding else self._model.prompt_step
+        rows = self.model.prompt_step // _STEP_BESIDE_REPLIES if decoding else self.model.prompt_step
         chunks = next_chunks([state for state in prefilling if state not in results], rows)
         self._queued = set(prefilling) - {chunk.state for chunk in chunks}
         together = {sequence.state for sequence in batch if not sequence.isolated}
@@ -267,9 +265,20 @@ class Scheduler:
                 sequence.isolated |= sequence.state in states
             return {}
 
+    def _recover(self, error: Exception) -> None:
+        """Freeing memory waits for the device, which may only then report that an earlier round failed."""
+        notice_once(f"A step failed ({cause_of(error)}), so the KV caches are rebuilt.")
+        for sequence in [sequence for sequence in self.sequences if not sequence.proposal]:
+            self.checkout(sequence).drop_caches()
+        for sequence in [*self._running, *self._paused]:
+            if sequence.isolated:
+                self._deliver(sequence, error)
+            else:
+                sequence.isolated = True
+
     def _deliver(self, sequence: ScheduledSequence, result: list[Chunk] | Exception) -> None:
         if isinstance(result, Exception) or result[-1].token is not None:
-            sequence.isolated = False
+            sequence.isolated = sequence.evicted = False
         if sequence.state.finished:
             self._most_running = min(self._most_running + 1, limits.LIVE_SEQUENCES)
         if not sequence.handle and (sequence.state.finished or isinstance(result, Exception)):
@@ -297,15 +306,9 @@ class Scheduler:
         victim = next((sequence for sequence in sequences if sequence.state.caches.length), None)
         if victim:
             self.checkout(victim).drop_caches()
+            victim.evicted = True
             notice_once("Memory is short, so a sequence's KV cache was dropped. Its text is read again when needed.")
         return victim is not None
-
-    def _start_afresh(self, sequence: ScheduledSequence) -> bool:
-        """New caches can be smaller than copied ones, which keep their source's spare rows. Try them once."""
-        if sequence.isolated:
-            return False
-        sequence.isolated = True
-        return self._evict_first([sequence])
 
     def _too_large(self, state: SequenceState) -> MemoryLimitError:
         short = memory.held_bytes() + state.bytes_needed - self.budget_bytes

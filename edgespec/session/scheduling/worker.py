@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
+from edgespec.closing import Closing
 from edgespec.errors import CancelledError, UsageError
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ class Served(Protocol):
 
     def step(self) -> object: ...
 
-    def cancel_jobs(self) -> None: ...
+    def drop_cancelled(self, *, everything: bool) -> None: ...
 
     def close(self) -> None: ...
 
@@ -112,7 +113,7 @@ class Dispatcher:
 
     def _cancel_jobs(self) -> None:
         for engine in list(self.owner.engines):
-            engine.cancel_jobs()
+            engine.drop_cancelled(everything=True)
 
     def _step_engines(self) -> bool:
         busy = [engine for engine in self.owner.engines if engine.busy]
@@ -121,7 +122,7 @@ class Dispatcher:
         return bool(busy)
 
 
-class Worker:
+class Worker(Closing):
     """A thread that owns sessions. docs/python.md describes its members."""
 
     def __init__(self) -> None:
@@ -140,12 +141,6 @@ class Worker:
         if self._thread is not threading.current_thread():
             self._thread.join(timeout)
         return not self._thread.is_alive()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def release_thread() -> None:

@@ -36,7 +36,8 @@ def test_a_drafter_a_batch_and_a_shared_prefix_change_no_bit(small, uneven, monk
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
-def test_a_cache_that_is_dropped_for_memory_is_rebuilt_with_the_same_bits(small, uneven, monkeypatch, kind):
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_cache_that_is_dropped_is_rebuilt_with_the_same_bits(small, uneven, monkeypatch, tmp_path, kind, resumed):
     monkeypatch.setattr(Model, "prompt_step", 8)
 
     def logprobs(evict):
@@ -44,6 +45,9 @@ def test_a_cache_that_is_dropped_for_memory_is_rebuilt_with_the_same_bits(small,
             sequence = session.sequence(PROMPTS[0], **SETTINGS)
             sequence.run()
             session.submit({"prompt": [*sequence.tokens, 1, 2]}, raw=True, max_tokens=1).result()
+            if resumed:
+                sequence.save(tmp_path / "saved.edgespec")
+                sequence = session.resume_sequence(tmp_path / "saved.edgespec")
             sequence.restart([*sequence.tokens, 1, 2, 3], **SETTINGS)
             while not sequence.finished:
                 if session.advance([sequence])[0][0].token is not None and len(sequence.reply.tokens) == 3:
