@@ -116,7 +116,8 @@ class Engine:
             self._costs_saved = time.monotonic()
 
     def set_draft(self, draft: DraftChoice, bits: int | None, progress: Report) -> None:
-        if any(sequence.proposal for sequence in self.check_usable().sequences):
+        self.check_usable().drop_cancelled()
+        if any(sequence.proposal for sequence in self.scheduler.sequences):
             raise UsageError("Cannot change drafters while a proposal is pending. Accept it first.")
         with mlx_random_kept():
             drafters = load_drafters(draft, self.model, bits, progress)

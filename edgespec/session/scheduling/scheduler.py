@@ -127,6 +127,8 @@ class Scheduler:
         for sequence in [*self._running, *self._paused]:
             if sequence.output.cancelled or everything:
                 self._deliver(sequence, [self.checkout(sequence).cancel()])
+        for sequence in [sequence for sequence in self._idle if sequence.handle and sequence.handle() is None]:
+            self.finish(sequence)  # its chat was dropped without being closed
 
     # Handles
 
@@ -208,8 +210,6 @@ class Scheduler:
         following: list[SequenceState] = []
         if prefilling:
             self._decoder.undo_pending_round()
-            for dropped in [sequence for sequence in self._idle if sequence.handle and sequence.handle() is None]:
-                self.finish(dropped)
             sources = [sequence.state for sequence in self.sequences if not sequence.proposal]
             with self.prefixes.emptied_on_error():
                 following = share_prefixes(prefilling, self.prefixes, sources, self._queued)
