@@ -5,9 +5,8 @@ import pytest
 import edgespec
 from edgespec.drafters import model
 from edgespec.drafters.hints import hint_after
-from edgespec.drafters.translated import drafter
 from edgespec.models.runners.fused import FusedRunner
-from tests.drafters.test_translated import PROMPT, make_twin
+from tests.drafters.test_translated import PROMPT
 from tests.models.kernels import needs_kernels
 from tests.tiny import END
 
@@ -24,11 +23,10 @@ def test_a_hint_follows_the_longest_match_and_is_shorter_after_a_short_one():
 
 @needs_kernels  # no other back end takes hints
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "seed": 3}], ids=["greedy", "sampled"])
-@pytest.mark.parametrize("translated", [False, True])
-def test_hints_save_passes_and_change_no_draft(tiny, tmp_path, monkeypatch, translated, sampling):
+def test_hints_save_passes_and_change_no_draft(tiny, monkeypatch, sampling):
     run, passes = FusedRunner.run, []
     monkeypatch.setattr(FusedRunner, "run", lambda *arguments: passes.append(1) or run(*arguments))
-    session = edgespec.load(tiny(), draft=make_twin(tmp_path) if translated else tiny(), prefix_cache_bytes=0)
+    session = edgespec.load(tiny(), draft=tiny(), prefix_cache_bytes=0)
     banned = dict.fromkeys(set(range(END + 1)) - set(b"cat"), float("-inf"))  # so that hints are often right
 
     def drafts():
@@ -40,7 +38,7 @@ def test_hints_save_passes_and_change_no_draft(tiny, tmp_path, monkeypatch, tran
         return found, len(passes)
 
     hinted, fewer = drafts()
-    monkeypatch.setattr(drafter if translated else model, "takes_hints", lambda *_: False)
+    monkeypatch.setattr(model, "takes_hints", lambda *_: False)
     plain, more = drafts()
     assert hinted == plain
     assert fewer < 0.9 * more

@@ -8,7 +8,6 @@ import mlx.core as mx
 import numpy as np
 
 from edgespec import limits
-from edgespec.drafters.hints import hint_after
 from edgespec.drafters.protocol import DraftWriter
 from edgespec.drafters.translated.transcript import Transcript
 from edgespec.drafters.translated.vocabulary import REPLACEMENT, TokenBoundary, VocabularyMap
@@ -18,14 +17,13 @@ _WORTH_FINISHING = 0.3  # the chance of a draft from which one more step is spen
 
 
 class TranslatedDraft:
-    """The draft model reads `tokens` and `hint` and scores the last `scored`, for as long as `take` asks it to."""
+    """The draft model reads `tokens` and scores the last `scored`, for as long as `take` asks it to."""
 
     def __init__(self, vocabularies: VocabularyMap, transcript: Transcript, anchor: int, draft: DraftWriter) -> None:
         self._vocabularies, self._draft = vocabularies, draft
         self.tokens = transcript.tokens.copy()
         self._boundary: TokenBoundary | None = vocabularies.boundary(self.tokens[-1], anchor)  # until the first step
         may_heal = len(self.tokens) > max(1, transcript.stable) and self._boundary.longer.size > 0
-        self.hint: list[int] = []
         self.scored = 2 if may_heal else 1
         self._first = len(self.tokens)  # where the drawn tokens begin
         self._known = 0  # characters of their text that the target has already
@@ -35,26 +33,13 @@ class TranslatedDraft:
         self._guesses: list[int] = []  # the target's tokens for that text
         self._confidence: list[float] = []
 
-    def add_hint(self) -> None:
-        self.hint = hint_after(self.tokens, self._most_steps - len(self._steps) - 1)
-        self.scored += len(self.hint)
-
-    def take(self, logits: mx.array) -> bool:
-        """Draw tokens from [scored, width] logits, and say whether another is wanted."""
-        logits, hint, length = logits[:, : self._vocabularies.ids.size], self.hint, len(self.tokens)
-        first, self.hint, self.scored = self.scored - len(hint), [], 1
-        goes_on = self._step(logits[:first])
-        for index in range(len(hint)):
-            if not goes_on or self.tokens[length:] != hint[: index + 1]:
-                break
-            goes_on = self._step(logits[first + index : first + index + 1])
-        return goes_on
-
     def finish(self) -> None:
         self._draft.copy(self._guesses, self._confidence)
 
-    def _step(self, logits: mx.array) -> bool:
-        boundary, self._boundary = self._boundary, None
+    def take(self, logits: mx.array) -> bool:
+        """Draw a token from [scored, width] logits, and say whether another is wanted."""
+        logits = logits[:, : self._vocabularies.ids.size]
+        boundary, self._boundary, self.scored = self._boundary, None, 1
         token, chance = self._draw_first(logits, boundary) if boundary else self._draw(logits)
         if token is None or not self._vocabularies.own.text_of(token):
             return False

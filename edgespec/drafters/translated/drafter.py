@@ -7,7 +7,6 @@ from itertools import accumulate
 import mlx.core as mx
 
 from edgespec.drafters.cache import MOST_BACKLOG, MOST_WITH_HEAD, DraftCache
-from edgespec.drafters.hints import takes_hints
 from edgespec.drafters.model import ModelDrafter
 from edgespec.drafters.protocol import NO_PROMPT, Context, DraftState, DraftWriter
 from edgespec.drafters.translated.draft import STEPS_PER_TOKEN, TranslatedDraft
@@ -65,8 +64,6 @@ class TranslatedState(DraftState):
                 translations[state] = TranslatedDraft(state._vocabularies, transcript, context.tokens[-1], draft)
         going = list(translations.items())
         while going:
-            if takes_hints(states[0]._cache.model, len(going)):
-                going[0][1].add_hint()
             batch = [state._rows(translation) for state, translation in going]
             logits = states[0]._cache.model.runner.run(batch).logits
             assert logits is not None
@@ -125,7 +122,7 @@ class TranslatedState(DraftState):
             cache.catch_up(tokens[: transcript.stable], NO_PROMPT, leave=1)
 
     def _rows(self, translation: TranslatedDraft) -> Rows:
-        cache, tokens = self._cache, translation.tokens + translation.hint
+        cache, tokens = self._cache, translation.tokens
         last = len(tokens) - translation.scored  # the first row to be scored, which may have been read, or chosen again
         if cache.end > last:
             cache.keep(last)
