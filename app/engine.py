@@ -21,6 +21,9 @@ from edgespec import Chunk, Comparison, Conversation, Progress
 
 from .profiles import Profile
 
+Done = Callable[[Any], None]
+Failed = Callable[[str], None]  # gets a sentence for the user, which is empty if the user cancelled
+
 
 @dataclass(frozen=True)
 class ModelChoice:
@@ -70,7 +73,7 @@ def sentence_for(error: BaseException) -> str:
 
 
 class ModelHost:
-    """The session and the one chat that is open in it. Only the engine thread calls its methods."""
+    """The session and the one chat that is open in it. Only the engine thread calls its methods, but for `check`."""
 
     def __init__(self) -> None:
         self._choice = ModelChoice("")
@@ -94,15 +97,21 @@ class ModelHost:
         recommended = edgespec.recommended_preset()  # on a Mac, this asks the GPU
         return Catalogue(edgespec.local_models(partial=True), recommended)
 
+    def check(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> None:
+        if (
+            self._choice.model and self._pool.session
+        ):  # or else there is no model to lose, and no client to keep waiting
+            self._pool.check(**vars(choice), progress=progress)
+
     def load(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> LoadedModel | None:
-        try:
-            self._pool.load(**vars(choice), progress=progress)
-        finally:
-            gc.freeze()  # a full collection would walk the model libraries' objects, and stall the window meanwhile
+        self._pool.load(**vars(choice), progress=progress, restore=False)  # another load may be next
         self._choice = replace(choice, model=self._pool.model)  # a short name is now the whole id
         return self.loaded()
 
     def loaded(self) -> LoadedModel | None:
+        """After a load that failed, the model from before it."""
+        self._pool.restore()
+        gc.freeze()  # a full collection would walk the model libraries' objects, and stall the window meanwhile
         session = self._pool.session
         return LoadedModel(self._choice, session, session.recommended_settings, session.thinks) if session else None
 
@@ -208,18 +217,16 @@ class Engine(QObject):
 
     def __init__(self) -> None:
         super().__init__()
-        self.worker, self._host = edgespec.Worker(), ModelHost()
+        self.worker, self._aside, self._host = edgespec.Worker(), edgespec.Worker(), ModelHost()
         self._closing = self._closed = False
         self._posted.connect(self._call, Qt.ConnectionType.QueuedConnection)
 
-    def submit(
-        self, job: Callable[[ModelHost], Any], done: Callable[[Any], None], failed: Callable[[str], None]
-    ) -> None:
-        """`failed` gets a sentence for the user, which is empty if the user cancelled."""
+    def submit(self, job: Callable[[ModelHost], Any], done: Done, failed: Failed, *, aside: bool = False) -> None:
+        """A job that runs `aside` has a worker of its own, so the loaded model goes on serving meanwhile."""
         if not self._closing:
-            self.worker.call(self._run, partial(job, self._host), done, failed)
+            (self._aside if aside else self.worker).call(self._run, partial(job, self._host), done, failed)
 
-    def read(self, job: Callable[[], Any], done: Callable[[Any], None], failed: Callable[[str], None]) -> None:
+    def read(self, job: Callable[[], Any], done: Done, failed: Failed) -> None:
         """Run a job that needs no model on a thread of its own, so that it waits for no download or reply."""
         threading.Thread(target=self._run, args=(job, done, failed), daemon=True).start()
 
@@ -232,12 +239,12 @@ class Engine(QObject):
         if not self._closing:
             self._closing = True
             self.worker.call(self._run, self._host.close, lambda _: None, lambda _: None)
-        ended = self.worker.close(seconds)
+        ended = all([self.worker.close(seconds), self._aside.close(seconds)])
         QCoreApplication.sendPostedEvents(self)  # the jobs' last results
         self._closed = ended
         return ended
 
-    def _run(self, job: Callable[[], Any], done: Callable[[Any], None], failed: Callable[[str], None]) -> None:
+    def _run(self, job: Callable[[], Any], done: Done, failed: Failed) -> None:
         try:
             self.post(done, job())
         except edgespec.CancelledError:

@@ -66,15 +66,20 @@ class Loader(QObject):
         self._cancel = cancel = threading.Event()
         self.loaded, self.loading, self.progress = None, choice, None
 
-        def progress(step: Progress) -> None:  # on the engine thread
+        def progress(step: Progress) -> None:  # on the thread that checks or loads
             if cancel.is_set():
                 raise edgespec.CancelledError("Loading was cancelled.")
             if step.stage == "download" and not download:
                 raise edgespec.ModelError(f"{step.model} is no longer on this computer. Get it again under Models.")
             self._engine.post(self._advance, step)
 
+        def change(_: None) -> None:
+            if cancel.is_set():
+                return failed("")
+            return self._engine.submit(lambda host: host.load(choice, progress), done, failed)
+
         done, failed = partial(self._end, cancel), partial(self._fail, cancel)
-        self._engine.submit(lambda host: host.load(choice, progress), done, failed)
+        self._engine.submit(lambda host: host.check(choice, progress), change, failed, aside=True)
         self.changed.emit()
 
     def load_last(self) -> bool:
@@ -126,5 +131,5 @@ class Loader(QObject):
     def _fail(self, cancel: threading.Event, sentence: str) -> None:
         if sentence:
             self.failed.emit(sentence)
-        # A refused drafter leaves the model loaded as it was.
-        self._engine.submit(ModelHost.loaded, partial(self._end, cancel), self.failed.emit)
+        if cancel is self._cancel:
+            self._engine.submit(ModelHost.loaded, partial(self._end, cancel), self.failed.emit)

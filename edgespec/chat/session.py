@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Literal, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import mlx.core as mx
 
@@ -35,6 +35,8 @@ from edgespec.session.scheduling.jobs import Job, OutputQueue
 from edgespec.session.scheduling.worker import Owner
 from edgespec.session.settings import Settings, SettingsArguments
 
+Options = dict[str, Any]  # arguments of `load`
+
 
 class RequestArguments(SettingsArguments, total=False):
     """What can be set for all the requests of `Session.generate`."""
@@ -60,24 +62,13 @@ def load(
 ) -> "Session":
     """Load a target, by Hub id or folder, and its drafters."""
     Owner.of_mlx()  # which refuses a forked child
-    check_options(draft, draft_bits, kv_bits, context, prefix_cache_bytes, exact)
-    vectors = listed_vectors(control_vectors)
+    of_model: Options = {"kv_bits": kv_bits, "adapter": adapter, "control_vectors": control_vectors, "exact": exact}
+    of_session: Options = {"context": context, "prefix_cache_bytes": prefix_cache_bytes, "wire_memory": wire_memory}
+    options = checked_options(of_model | of_session | {"bits": bits, "draft": draft, "draft_bits": draft_bits})
     name, bits = target_and_bits(model, bits)
-    tuned = None if adapter is None else lasting_name(os.fspath(adapter))
-    session = Session(
-        load_model(
-            name,
-            bits=bits,
-            kv_bits=kv_bits,
-            adapter=tuned,
-            control_vectors=vectors,
-            exact=exact,
-            progress=progress or ignore,
-        ),
-        context=context,
-        prefix_cache_bytes=prefix_cache_bytes,
-        wire_memory=wire_memory,
-    )
+    of_model = {key: options[key] for key in of_model}
+    session = Session(load_model(name, bits=bits, progress=progress or ignore, **of_model), **of_session)
+    session.options = options
     try:
         session.set_draft(draft, draft_bits=draft_bits, progress=progress)
     except BaseException:
@@ -99,7 +90,7 @@ class Session(Closing):
     ) -> None:
         self._engine = Engine(model, context=context, prefix_cache_bytes=prefix_cache_bytes, wire_memory=wire_memory)
         self.model = model.name
-        self.bits = model.bits
+        self.options: Options = {}  # with which `load` makes the same session again
         self.backend = model.backend.name
         self.exact = model.exact
         self.sees = model.vision is not None
@@ -108,8 +99,12 @@ class Session(Closing):
     # From any thread
 
     @property
+    def closed(self) -> bool:
+        return self._engine.closed
+
+    @property
     def drafters(self) -> tuple[str, ...]:
-        return () if self._engine.closed else tuple(self._engine.scheduler.drafters)
+        return () if self.closed else tuple(self._engine.scheduler.drafters)
 
     @property
     def memory_bytes(self) -> int:
@@ -259,6 +254,7 @@ class Session(Closing):
         """Change drafters. The target's caches are kept, and if loading fails so are the old drafters."""
         self._engine.set_draft(draft, draft_bits, progress or ignore)
         self.context_length = self._model.context_length
+        self.options = self.options | {"draft": listed(draft), "draft_bits": draft_bits}
 
     def close(self) -> None:
         self._engine.close()
@@ -277,19 +273,18 @@ class Session(Closing):
                 yield error
 
 
-def check_options(
-    draft: DraftChoice, draft_bits: object, kv_bits: object, context: object, prefix_cache_bytes: object, exact: object
-) -> None:
-    """Refuse the options of `load` that no model could take, before the long wait."""
-    listed(draft)
-    check_bits("draft_bits", draft_bits)
-    check_bits("kv_bits", kv_bits)
-    if context is not None:
-        _check_count("context", context, least=2)
-    if prefix_cache_bytes is not None:
-        _check_count("prefix_cache_bytes", prefix_cache_bytes, least=0)
-    if not isinstance(exact, bool | None):
-        raise InputError(f"exact must be True, False or None, not {exact!r}.")
+def checked_options(options: Options) -> Options:
+    """The options of `load`, each in one spelling. Any that no model could take is refused, before the long wait."""
+    for name in ("draft_bits", "kv_bits"):
+        check_bits(name, options[name])
+    for name, least in (("context", 2), ("prefix_cache_bytes", 0)):
+        if options[name] is not None:
+            _check_count(name, options[name], least=least)
+    if not isinstance(options["exact"], bool | None):
+        raise InputError(f"exact must be True, False or None, not {options['exact']!r}.")
+    adapter = None if options["adapter"] is None else lasting_name(os.fspath(options["adapter"]))
+    vectors = listed_vectors(options["control_vectors"])
+    return options | {"adapter": adapter, "control_vectors": vectors, "draft": listed(options["draft"])}
 
 
 def _check_count(name: str, value: object, *, least: int) -> None:

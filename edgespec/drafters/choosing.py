@@ -9,7 +9,7 @@ from edgespec.drafters.model import ModelDrafter, same_vocabulary
 from edgespec.drafters.ngram import NgramDrafter
 from edgespec.drafters.on_disk import SUGGESTED, small_models, suits_suggested
 from edgespec.drafters.protocol import Drafter
-from edgespec.drafters.trained import has_head, is_trained, load_trained, own_head, require_head
+from edgespec.drafters.trained import fetch_trained, has_head, is_trained, load_trained, own_head, require_head
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.mtp import is_mtp
 from edgespec.drafters.translated.drafter import TranslatedDrafter
@@ -18,7 +18,7 @@ from edgespec.models.loading.hub import fetch, read_config
 from edgespec.models.loading.pairs import published_drafter
 from edgespec.models.loading.presets import preset_for
 from edgespec.models.loading.progress import Report
-from edgespec.models.model import Model, ModelFiles, check_bits, check_model, load_model
+from edgespec.models.model import Model, ModelFiles, check_bits, check_model, load_model, open_model
 from edgespec.notices import notice
 
 DraftChoice = str | os.PathLike[str] | Drafter | Sequence[str | os.PathLike[str] | Drafter] | None
@@ -48,20 +48,20 @@ def load_drafters(choice: DraftChoice, target: Model, bits: int | None, progress
     return drafters
 
 
-def check_drafters(choice: DraftChoice, target: ModelFiles, bits: int | None, progress: Report) -> None:
-    """Download what `load_drafters` needs, and refuse whatever can be known to fail it. No weights are read."""
-    for item in listed(choice):
-        if item == "auto":
-            with contextlib.suppress(ModelError):  # the load does without it, and says so
-                if (paired := _paired(target, progress)) and paired[0] != "mtp":
-                    fetch(paired[0], progress)
-        elif item == "mtp":
-            require_head(target)
-        elif isinstance(item, str) and item != "ngram":
-            if is_trained(config := _config_of(item, progress)):
-                fetch(item, progress)
-            else:
-                check_model(item, bits=bits or _default_bits(config, target), beside=target.nbytes, progress=progress)
+def check_drafter(name: str | Drafter, target: ModelFiles, bits: int | None, progress: Report) -> None:
+    """Download what loading a drafter needs, and refuse whatever can be known to fail it. No weights are read."""
+    if name == "auto":
+        with contextlib.suppress(ModelError):  # the load does without it, and says so
+            if paired := _paired(target, progress):
+                check_drafter(paired[0], target, bits or paired[1], progress)
+    elif name == "mtp":
+        require_head(target)
+    elif isinstance(name, str) and name != "ngram":
+        if is_trained(config := _config_of(name, progress)):
+            fetch_trained(name, config, target, progress)
+        else:
+            bits = bits or _default_bits(config, target)
+            open_model(name, check_model(name, bits=bits, beside=target.nbytes, progress=progress), bits)
 
 
 def _load(name: str, target: Model, bits: int | None, progress: Report) -> list[Drafter]:

@@ -43,12 +43,13 @@ from edgespec.models.tokenizer import Tokenizer, same_tokenizer
 from edgespec.models.vision.vision import Vision, tower_bytes
 from edgespec.notices import notice
 
+_REMEDY = "Check that mlx-lm supports it as given."
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 _FLOAT_BITS = {"F32": 32, "F16": 16, "BF16": 16}  # the types that loading can quantize
 _MISFIT = (TypeError, ValueError, AttributeError)  # what a model raises when given a cache that it does not expect
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(eq=False)
 class ModelFiles:
     """What is known of a model before its weights are read."""
 
@@ -56,7 +57,31 @@ class ModelFiles:
     bits: int | None  # as asked for
     folder: Path
     config: dict[str, Any]  # with any text_config merged in
+    module: nn.Module
+    tokenizer: Tokenizer
+    width: int  # of the logits, which may be padded past the tokenizer's ids
     nbytes: int  # of its weights, with a vision tower's whether that is loaded yet or not
+
+    @property
+    def vocabulary(self) -> int:
+        """Ids from this one on are never drawn."""
+        return min(self.width, self.tokenizer.size)
+
+    @property
+    def depth(self) -> int:
+        return len(self.module.layers)
+
+    @cached_property
+    def hidden_size(self) -> int:
+        return self.embed(mx.array([0])).shape[-1]
+
+    def embed(self, ids: mx.array) -> mx.array:
+        """Rows of the embedding table, without any scale that the model applies."""
+        return self._embedding(ids)
+
+    @cached_property
+    def _embedding(self) -> Any:
+        return Trunk(self.module).embedding
 
 
 @dataclass(kw_only=True, eq=False)
@@ -64,8 +89,6 @@ class Model(ModelFiles):
     kv_bits: int | None  # these three as they were asked for
     adapter: str | None
     control_vectors: tuple[ControlVector, ...] = ()
-    module: nn.Module
-    tokenizer: Tokenizer
     vision: Vision | None = None  # None if it cannot see
     runner: Runner
     backend: Backend
@@ -73,7 +96,6 @@ class Model(ModelFiles):
     finding: Finding | None  # the methods that make it so, unless the native kernels do
     trimmable: bool  # its cache can go back to any length
     numerics: tuple[object, ...]  # all that is fixed at loading and changes the numbers in its caches
-    width: int  # of the logits, which may be padded past the tokenizer's ids
     max_context: int  # the most tokens in a sequence, as its config says
     context_length: int  # the most that are allowed here, which the engine lowers to what fits
 
@@ -88,11 +110,6 @@ class Model(ModelFiles):
         return {"model": self.name, "bits": self.bits, "adapter": self.adapter, "control_vectors": self.control_vectors}
 
     @property
-    def vocabulary(self) -> int:
-        """Ids from this one on are never drawn."""
-        return min(self.width, self.tokenizer.size)
-
-    @property
     def prompt_step(self) -> int:
         return prompt_step(pinned=self.pinned_chunks)
 
@@ -101,25 +118,9 @@ class Model(ModelFiles):
         """Whether a prompt's chunks must end at multiples of `prompt_step`, since their rounding depends on that."""
         return self.finding is not None
 
-    @property
-    def depth(self) -> int:
-        return len(self.module.layers)
-
-    @cached_property
-    def hidden_size(self) -> int:
-        return self.embed(mx.array([0])).shape[-1]
-
-    def embed(self, ids: mx.array) -> mx.array:
-        """Rows of the embedding table, without any scale that the model applies."""
-        return self._embedding(ids)
-
     def head(self, hidden: mx.array) -> mx.array:
         """Logits, without any cap that the model applies."""
         return self._embedding.as_linear(hidden) if self._head is None else self._head(hidden)
-
-    @cached_property
-    def _embedding(self) -> Any:
-        return Trunk(self.module).embedding
 
     @cached_property
     def _head(self) -> Any:
@@ -158,7 +159,7 @@ def load_model(
     def report(stage: Any, done: int, total: int) -> None:
         progress(Progress(stage=stage, model=name, done=done, total=total))
 
-    with loading(name, "Check that mlx-lm supports it as given."):
+    with loading(name, _REMEDY):
         fingerprint = content_hash([folder / "config.json", *weight_files(folder)], partial(report, "hash"))
         module, config = load_weights(
             folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, report=report, packed=backend.native
@@ -205,33 +206,34 @@ def load_model(
     )
 
 
-@mlx_random_kept()
-def check_target(name: str, *, bits: int | None, adapter: str | None, progress: Report) -> ModelFiles:
-    """Take the steps of `load_model` that read no weights, as if no other model were loaded."""
-    folder = check_model(name, bits=bits, beside=0, progress=progress)
-    config = with_text_config(open_weights(folder, bits, _adapter_folder(adapter))[1])
-    Tokenizer(folder)
-    return ModelFiles(name=name, bits=bits, folder=folder, config=config, nbytes=loaded_bytes(folder, bits))
+def open_model(name: str, folder: Path, bits: int | None, adapter: str | None = None) -> ModelFiles:
+    """Take the steps of `load_model` that follow `check_model` and read no weights."""
+    with loading(name, _REMEDY):
+        module, config = open_weights(folder, bits, _adapter_folder(adapter))
+        tokenizer, config = Tokenizer(folder), with_text_config(config)
+    width = config.get("vocab_size") or tokenizer.size
+    return ModelFiles(name, bits, folder, config, module, tokenizer, width, loaded_bytes(folder, bits))
 
 
 def check_model(name: str, *, bits: int | None, beside: int, progress: Report) -> Path:
-    """The folder of a model whose weights fit in memory beside `beside` bytes of others. It is not loaded.
-
-    Caches are not counted, since they give way.
-    """
+    """The folder of a model whose weights fit in memory beside `beside` bytes of others. It is not loaded."""
     check_bits("bits", bits)
     folder = fetch(name, progress, pickled=False)
     read_config(folder)  # which refuses a folder that holds no model
     if not weight_files(folder):
         raise ModelError(f"{folder} has no model*.safetensors. Convert the model with mlx_lm.convert.")
-    needed = loaded_bytes(folder, bits)
+    require_fit(name, loaded_bytes(folder, bits), beside)
+    return folder
+
+
+def require_fit(name: str, needed: int, beside: int) -> None:
+    """Refuse weights that are too big for this machine. Caches are not counted, since they give way."""
     if beside + needed > 0.9 * total_memory():
         others = f" beside the {beside / 1e9:.1f} GB already loaded" if beside >= 1e8 else ""
         raise ModelError(
             f"{name} needs {needed / 1e9:.1f} GB for its weights{others}, and this machine has "
             f"{total_memory() / 1e9:.1f} GB. Choose a smaller model, or fewer bits."
         )
-    return folder
 
 
 def check_bits(label: str, value: object) -> None:

@@ -31,6 +31,7 @@ class ServedModels:
         self._idle = asyncio.Event()
         self._idle.set()
         self._change: Future[None] | None = None
+        self._checked = ""  # the model that waits for its turn, so that its many requests cost one check
 
     @property
     def folders(self) -> list[Path]:
@@ -54,6 +55,8 @@ class ServedModels:
 
     @asynccontextmanager
     async def using(self, model: str | None) -> AsyncIterator[Session]:
+        if model and model != self.pool.model:  # before its turn, so that one that is refused holds up no other
+            await asyncio.wrap_future(self._worker.call(self._check, model))
         async with self._turn:
             if self._change and not self._change.done():  # its request has gone, but a load cannot be taken back
                 await asyncio.wait([asyncio.wrap_future(self._change)])
@@ -72,8 +75,15 @@ class ServedModels:
             if not self._users:
                 self._idle.set()
 
+    def _check(self, model: str) -> None:
+        if model != self._checked:
+            with without_downloads():
+                self.pool.check(model, **self.pool.options_for(model))
+            self._checked = model
+
     def _switch(self, model: str) -> None:
         self._log(f"Loading {model}.")
+        self._checked = ""
         with without_downloads():  # not even of a drafter
             self.pool.switch(model)
 

@@ -139,7 +139,7 @@ class Routes:
         name, session = public_name(model), self._service.models.pool.session
         described = {"id": name, "object": "model", "created": 0, "owned_by": "edgespec"}
         described |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-        if session and session.model == model:
+        if session and session.model == model and not session.closed:
             return described | {"loaded": True, "context_length": session.context_length}
         return described | {"loaded": False}
 

@@ -1,6 +1,7 @@
 """The Models page, with a Hub on loopback."""
 
 import shutil
+import time
 
 import pytest
 
@@ -81,3 +82,27 @@ def test_a_drafter_stays_with_the_model_that_it_was_chosen_for(hub, user, tiny):
     user.press("Ctrl+L")
     drafters = user.find("Drafter")
     assert (drafters.currentText(), drafters.findData("owner/small")) == ("Automatic", -1)
+
+
+@pytest.mark.parametrize(("then", "loaded"), [("cancel", [0]), ("another", [2]), ("a wrong one", [0]), ("quit", [])])
+def test_the_old_model_comes_back_only_if_no_other_is_wanted(user, tiny, monkeypatch, then, loaded):
+    models, loads = [str(tiny(seed=seed)) for seed in range(3)], []
+
+    def load(name, *, progress, **options):
+        loads.append(name)
+        while name == models[1]:
+            progress(edgespec.Progress(stage="load", model=name, done=1, total=2))
+            time.sleep(0.01)
+        return edgespec.load(name, progress=progress, **options)
+
+    user.load(models[0])
+    monkeypatch.setattr("edgespec.chat.pool.load", load)
+    user.load(models[1], wait=False)
+    user.until(lambda: loads)
+    if then == "quit":
+        assert user.workspace.close()
+    else:
+        user.click("Cancel") if then == "cancel" else user.load(models[2] if then == "another" else "./absent")
+        user.until_idle()
+        assert user.workspace.loader.loaded.session.model == models[loaded[0]]
+    assert [models.index(name) for name in loads[1:] if name in models] == loaded

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 from PySide6.QtGui import QGuiApplication
 
+from edgespec.models.loading.stores import cached_folder
 from tests.tiny import make_model
 
 
@@ -74,6 +75,22 @@ def test_a_refused_model_or_a_new_drafter_leaves_the_port_and_its_requests_alone
         assert request.live and stream.status == 200
     user.send("Two")
     assert len(user.replies()) == 2 and user.workspace.chat.stats.cached_tokens
+
+
+def test_clients_are_answered_while_another_model_downloads(hub, taken_port, chatting, tiny):
+    user = chatting
+    hub.publish("owner/other", tiny(seed=1))
+    hub.held = "model.safetensors"
+    user.click("Serve the model")
+    user.find("Copy the address")
+    user.load("owner/other", wait=False)
+    user.until(lambda: "model.safetensors" in hub.fetched())
+    with closing(ask(urlsplit(f"{user.workspace.serving.url}/v1"), max_tokens=3)) as client:
+        assert json.load(client.getresponse())["usage"]["completion_tokens"] == 3
+    assert not user.workspace.loader.loaded and not cached_folder("owner/other")
+    hub.release.set()
+    user.until_idle()
+    assert user.workspace.loader.loaded.choice.model == "owner/other"
 
 
 def served(user):

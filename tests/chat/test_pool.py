@@ -9,6 +9,8 @@ import pytest
 
 import edgespec
 from edgespec import ModelPool
+from tests.drafters.test_memory import TRAINED
+from tests.oracle.harness import FIXTURES, Case
 from tests.tiny import make_model
 
 BIG = {"hidden_size": 256, "intermediate_size": 2048}
@@ -28,6 +30,10 @@ def pool(tiny, unloads):
 
 def reply(session):
     return next(session.generate(["Hi"], max_tokens=4)).tokens
+
+
+def cancel(step):
+    raise edgespec.CancelledError
 
 
 def weight_bytes(folder):
@@ -86,21 +92,52 @@ def test_a_wrong_name_or_option_unloads_nothing(hub, pool, tiny, unloads, option
     [
         ("config.json", {"model_type": "unheard_of"}, "unheard_of"),
         ("config.json", {"hidden_size": 128}, "cannot be loaded"),
+        ("config.json", {"num_attention_heads": 0}, "cannot be loaded"),
+        ("config.json", {"text_config": "x"}, "cannot be loaded"),
         ("tokenizer.json", {"model": None}, "tokenizer"),
     ],
 )
-def test_files_that_cannot_be_used_unload_nothing(pool, tiny, tmp_path, unloads, file, change, cause):
+@pytest.mark.parametrize("role", ["model", "draft"])
+def test_files_that_cannot_be_used_unload_nothing(pool, tiny, tmp_path, unloads, role, file, change, cause):
     path = shutil.copytree(tiny(), tmp_path / "broken") / file
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(edgespec.ModelError, match=cause):
-        pool.load(path.parent)
+        pool.load(**{"model": tiny(seed=1), role: path.parent})
     assert unloads == []
 
 
-def test_bits_other_than_those_stored_unload_nothing(pool, tmp_path, unloads):
+def test_bits_other_than_those_stored_unload_nothing(pool, tiny, tmp_path, unloads):
+    small = make_model(tmp_path / "small", quantization={"bits": 4, "group_size": 32})
     with pytest.raises(edgespec.ModelError, match="stored at 4 bits"):
-        pool.load(make_model(tmp_path / "small", quantization={"bits": 4, "group_size": 32}), bits=8)
+        pool.load(small, bits=8)
+    with pytest.raises(edgespec.ModelError, match="stored at 4 bits"):
+        pool.load(tiny(seed=1), draft=small, draft_bits=8)
     assert unloads == []
+
+
+def test_a_misspelt_keyword_unloads_nothing(pool, tiny, unloads):
+    with pytest.raises(TypeError, match="contxt"):
+        pool.load(tiny(seed=1), contxt=5)
+    assert unloads == []
+
+
+def test_a_trained_drafter_for_another_target_is_refused_before_its_weights_are_downloaded(hub, pool, tiny, unloads):
+    hub.publish("owner/dflash", FIXTURES / "dflash")
+    with pytest.raises(edgespec.ModelError, match="does not fit"):
+        pool.load(tiny(seed=1), draft="owner/dflash")
+    assert unloads == [] and "config.json" in hub.fetched() and "model.safetensors" not in hub.fetched()
+
+
+@pytest.mark.parametrize(("fixture", "family"), TRAINED.items())
+def test_a_trained_drafter_that_suits_its_target_passes_the_check(pool, tmp_path, fixture, family):
+    target, drafter = Case(FIXTURES / fixture, family).prepare(tmp_path)
+    assert len(pool.load(target, draft=drafter).drafters) == 1
+
+
+def test_a_load_function_is_not_held_to_the_bits_of_the_first_session(tiny, tmp_path):
+    small = make_model(tmp_path / "small", quantization={"bits": 4, "group_size": 32})
+    with closing(ModelPool(edgespec.load(tiny(), bits=8), load=edgespec.load)) as pool:
+        assert reply(pool.switch(small)) and pool.switch(small) is pool.session
 
 
 def test_a_model_must_fit_with_its_drafter_and_need_not_fit_beside_the_old_one(pool, tiny, unloads, monkeypatch):
@@ -144,10 +181,29 @@ def test_a_load_that_fails_late_is_freed_and_the_old_model_comes_back(pool, tiny
     assert reply(pool.session) == before
 
 
-def test_it_is_said_if_the_old_model_cannot_come_back(tiny, tmp_path, notices):
-    def cancel(step):
-        raise edgespec.CancelledError
+def test_a_session_that_was_given_comes_back_with_its_own_options(tiny):
+    given = edgespec.load(tiny(), draft="ngram", kv_bits=8, context=300)
+    given.set_draft("none")
+    with closing(ModelPool(given)) as pool:
+        with pytest.raises(edgespec.CancelledError):
+            pool.load(tiny(seed=1), progress=cancel)
+        back = pool.session
+        assert back is not given and (back.drafters, back.context_length, back.options["kv_bits"]) == ((), 300, 8)
 
+
+def test_restoring_can_be_put_off_but_brings_back_no_model_that_was_closed_on_purpose(pool, tiny):
+    for seed in (1, 2):
+        with pytest.raises(edgespec.CancelledError):
+            pool.load(tiny(seed=seed), progress=cancel, restore=False)
+        assert pool.session is None
+    pool.restore()
+    assert (pool.session.model, pool.session.drafters) == (str(tiny()), ("ngram",))
+    pool.close()
+    pool.restore()
+    assert pool.session is None
+
+
+def test_it_is_said_if_the_old_model_cannot_come_back(tiny, tmp_path, notices):
     pool = ModelPool(on_unload=lambda: shutil.rmtree(tmp_path / "old"))
     pool.load(shutil.copytree(tiny(), tmp_path / "old"))
     with pytest.raises(edgespec.CancelledError):

@@ -160,7 +160,7 @@ def test_a_trained_drafter_makes_room_for_its_weights_or_is_refused(tmp_path, mo
         def evict_prefix(self):
             return bool(self.held) and self.held.pop() is not None
 
-        evict_idle = evict_prefix
+        evict_idle, weight_bytes = evict_prefix, 0
 
     target = load_model(target_folder("dense", tmp_path), progress=ignore)
     monkeypatch.setattr(memory, "_tenants", [])
@@ -170,5 +170,7 @@ def test_a_trained_drafter_makes_room_for_its_weights_or_is_refused(tmp_path, mo
     assert load_drafters(FIXTURES / "dflash", target, None, ignore)
     assert len(hoard.held) == 1
     monkeypatch.setattr(trained, "usable_memory", lambda: 0)
-    with pytest.raises(edgespec.ModelError, match="more than is free"):
+    assert load_drafters(FIXTURES / "dflash", target, None, ignore)  # as beside a model that passes a GPU's working set
+    monkeypatch.setattr("edgespec.models.model.total_memory", lambda: 0)
+    with pytest.raises(edgespec.ModelError, match="this machine has"):
         load_drafters(FIXTURES / "dflash", target, None, ignore)

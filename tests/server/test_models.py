@@ -1,6 +1,7 @@
 """A request may name another model on disk."""
 
 import json
+import time
 
 import pytest
 
@@ -67,6 +68,22 @@ def test_a_model_that_cannot_load_fails_only_its_request(hub, switching):
     (hub("us/broken") / "model.safetensors").write_bytes(b"not weights")
     assert switching.call(CHAT, asking(CHAT, model="us/broken")).status == 400
     assert switching.answer(CHAT, asking(CHAT))["model"] == "tiny-agent"
+
+
+def test_a_model_that_is_refused_waits_for_no_running_request(hub, switching):
+    config = hub("us/broken") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_attention_heads": 0}))
+    switching.puppet.before_pass = lambda: time.sleep(0.02)
+    switching.send(CHAT, asking(CHAT, **ENDLESS | {"max_tokens": 1000, "stream": True})).getresponse()
+    until(lambda: switching.session.activity.running)
+    assert switching.call(CHAT, asking(CHAT, model="us/broken")).status == 400
+    assert switching.session.activity.running
+
+
+def test_a_session_that_its_owner_has_closed_is_not_listed_as_loaded(new_rig):
+    rig = new_rig()
+    rig.worker.call(rig.session.close).result()
+    assert [model["loaded"] for model in rig.call("/v1/models").json["data"]] == [False]
 
 
 def test_a_model_that_does_not_fit_costs_neither_the_loaded_one_nor_its_cache(hub, switching, loads, monkeypatch):

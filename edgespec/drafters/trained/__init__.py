@@ -1,7 +1,8 @@
 """Drafters trained to read the target's hidden states."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from edgespec.drafters.protocol import Drafter
 from edgespec.drafters.trained.assistant import Assistant, is_assistant
@@ -42,17 +43,23 @@ def is_trained(config: Mapping[str, Any]) -> bool:
 
 
 def load_trained(name: str, raw: Mapping[str, Any], target: Model, *, bits: int | None, progress: Report) -> Drafter:
-    """Load a folder or Hub id with this config. One that does not fit is refused before its weights are fetched."""
+    drafter, folder = fetch_trained(name, raw, target, progress)
+    with loading(name, _REMEDY):
+        drafter.load(folder, bits)
+    return drafter
+
+
+def fetch_trained(
+    name: str, raw: Mapping[str, Any], target: ModelFiles, progress: Report
+) -> tuple[TrainedDrafter, Path]:
+    """An empty drafter with this config, and its folder. One that does not fit is refused before it is fetched."""
     config = Config(raw, name)
     kind = _kind_of(config)
     if kind is None:
         config.unsupported(f"the architecture {block_kind(config) or config.architecture or raw.get('model_type')!r}")
     with loading(name, _REMEDY):
-        drafter = kind(config, target)
-    folder = fetch(name, progress)
-    with loading(name, _REMEDY):
-        drafter.load(folder, bits)
-    return drafter
+        drafter = kind(config, cast(Model, target))  # only loading it needs the target's weights
+    return drafter, fetch(name, progress)
 
 
 def has_head(target: ModelFiles) -> bool:

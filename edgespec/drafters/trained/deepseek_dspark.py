@@ -117,7 +117,7 @@ class DeepseekDSpark(TrainedDrafter):
     def propose(self, state: CachedState, features: mx.array, context: Context, draft: DraftWriter) -> None:
         anchor, pasts = context.tokens[-1], state.pasts
         with self.target.backend.ops():
-            fused = self.main_norm(self.main_proj(features))
+            fused = self.main_norm(self.main_proj(features.astype(self.dtype)))
             for index, layer in enumerate(self.layers):
                 pasts[index] = pasts[index].within(layer.self_attn.window)
                 layer.self_attn.append_kv(fused, pasts[index])

@@ -84,7 +84,7 @@ class DFlash(TrainedDrafter):
         skipped = [rows for rows, span in context.prompt.embedded if span.positions is not None]
         ids = mx.array([context.tokens[-1]] + [self.mask_token] * (self.block_size - 1))
         with self.positions_of(context.prompt):
-            fused = self.hidden_norm(self.fc(features))
+            fused = self.hidden_norm(self.fc(features.astype(self.dtype)))
             hidden = self.embed(ids) * self.embedding_scale
             for index, layer in enumerate(self.layers):
                 past = state.pasts[index] = state.pasts[index].within(layer.self_attn.pattern.window)

@@ -17,15 +17,14 @@ from edgespec.drafters.protocol import Context, DraftState, DraftWriter
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.state import CachedState
 from edgespec.drafters.trained.weights import Tensors, read_tensors, weight_files
-from edgespec.errors import ModelError
+from edgespec.models import memory
 from edgespec.models.caches.features import Features
 from edgespec.models.caches.stores import flattened
 from edgespec.models.loading.hub import content_hash
 from edgespec.models.loading.quantizing import quantize
 from edgespec.models.loading.strict import load_strictly
 from edgespec.models.machine import usable_memory
-from edgespec.models.memory import make_room
-from edgespec.models.model import Model
+from edgespec.models.model import Model, require_fit
 from edgespec.models.patches.embedded import positioned, rope_sections
 from edgespec.models.prompt import Prompt
 from edgespec.models.protocols import Rows
@@ -69,7 +68,7 @@ class TrainedDrafter(nn.Module):
             config.invalid("draft_vocab_size is larger than vocab_size")
 
     def begin(self) -> DraftState:
-        return TrainedState(self)
+        return CachedState(len(self.layers), self.propose, self.row_bytes, self.lookahead)
 
     def propose(self, state: CachedState, features: mx.array, context: Context, draft: DraftWriter) -> None:
         """Append a row to `state.pasts` for each row of the unread `features`, and write a draft."""
@@ -153,11 +152,8 @@ class TrainedDrafter(nn.Module):
     def _with_room(self, tensors: Tensors, bits: int | None) -> Tensors:
         """Free caches until the tensors fit. Scales and biases take about a bit for each weight."""
         needed = sum(min(tensor.nbytes, tensor.size * ((bits or 64) + 1) // 8) for tensor in tensors.values())
-        if not make_room(usable_memory(), lambda: needed):
-            raise ModelError(
-                f"{self.config.source} needs {needed / 1e9:.1f} GB for its weights, which is more than is free "
-                f"beside {self.target.name}. Choose a smaller drafter, or fewer draft bits."
-            )
+        require_fit(self.config.source, needed, memory.weight_bytes())
+        memory.make_room(usable_memory(), lambda: needed)
         return tensors
 
     def _cast(self, path: str, parameter: mx.array) -> mx.array:
@@ -171,16 +167,6 @@ class TrainedDrafter(nn.Module):
         if not mx.all((ids >= 0) & (ids < self.target.width)):
             self.config.misfit(self.target, "its d2t table names tokens that the target lacks")
         return ids
-
-
-class TrainedState(CachedState):
-    def __init__(self, drafter: TrainedDrafter) -> None:
-        super().__init__(len(drafter.layers), drafter.row_bytes, drafter.lookahead)
-        self._drafter = drafter
-
-    def propose(self, context: Context, draft: DraftWriter) -> None:
-        if draft.room and (features := self.unread(context)) is not None:
-            self._drafter.propose(self, features.astype(self._drafter.dtype), context, draft)
 
 
 class _WarmUpWriter:

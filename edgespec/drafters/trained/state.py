@@ -1,13 +1,14 @@
 """What a trained drafter keeps for one sequence: the keys and values of the rows that it has read."""
 
 import copy
+from collections.abc import Callable
 from typing import Self
 
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
 from edgespec import limits
-from edgespec.drafters.protocol import Context, DraftState
+from edgespec.drafters.protocol import Context, DraftState, DraftWriter
 from edgespec.models.protocols import Arrays
 
 # Rows that a drafter keeps. Attending to a long chat's older ones costs more time than their better guesses save.
@@ -64,14 +65,14 @@ class Past:
 
 
 class CachedState(DraftState):
-    """All of `DraftState` but `propose`, which must leave in `pasts` only rows made from the target's own states.
+    """`write` drafts from the unread features, and must leave in `pasts` only rows made from the target's own states.
 
     So `accept` does nothing: accepted rows are read from the target's features, like any others.
     """
 
-    def __init__(self, layers: int, row_bytes: int = 0, lookahead: int = 0) -> None:
+    def __init__(self, layers: int, write: Callable[..., None], row_bytes: int = 0, lookahead: int = 0) -> None:
         self.pasts = [Past() for _ in range(layers)]
-        self._row_bytes, self.lookahead = row_bytes, lookahead
+        self._write, self._row_bytes, self.lookahead = write, row_bytes, lookahead
 
     @property
     def position(self) -> int:
@@ -84,6 +85,10 @@ class CachedState(DraftState):
     def bytes_for(self, tokens: int) -> int:
         count = min(max(tokens - self.position, 0), CONTEXT) + limits.DRAFT_TOKENS  # fewer features than that are kept
         return self._row_bytes * max(past.rows_for(count) for past in self.pasts)
+
+    def propose(self, context: Context, draft: DraftWriter) -> None:
+        if draft.room and (features := self.unread(context)) is not None:
+            self._write(self, features, context, draft)
 
     def unread(self, context: Context) -> mx.array | None:
         """The features from `position` up to the anchor, or None if the target's latest are missing.

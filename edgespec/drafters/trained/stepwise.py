@@ -36,7 +36,7 @@ class StepDrafter(TrainedDrafter):
         write = self._draft_chained if self.chained else self._draft_recurrently
         try:
             with self.positions_of(context.prompt, self.ahead):
-                write(self.project(features), embedded, state.pasts, draft)
+                write(self.project(features.astype(self.dtype)), embedded, state.pasts, draft)
         finally:
             state.rewind(len(context.tokens))  # even an accepted row is made again, from the target's own state
 

@@ -33,7 +33,7 @@ def held(state):
 
 
 def test_only_new_rows_are_read_and_always_the_last():
-    state = CachedState(2)
+    state = CachedState(2, None)
     assert read(state, context(0, 3)) == [0, 1, 2]
     assert state.backlog(context(0, 5)) == 2
     assert read(state, context(0, 5)) == [3, 4]
@@ -42,7 +42,7 @@ def test_only_new_rows_are_read_and_always_the_last():
 
 
 def test_a_state_that_fell_behind_the_window_begins_again_at_true_positions():
-    state = CachedState(1)
+    state = CachedState(1, None)
     read(state, context(0, 3))
     assert read(state, context(7, 9)) == held(state) == [7, 8]
     assert state.position == 9
@@ -63,14 +63,14 @@ def test_an_edit_to_a_resumed_sequence_keeps_the_rows_before_it(session, tmp_pat
 
 
 def test_without_the_latest_features_there_is_nothing_to_read():
-    assert CachedState(1).unread(context(0, 3, tokens=6)) is None
-    assert CachedState(1).unread(Context([0], Features(), None)) is None
+    assert CachedState(1, None).unread(context(0, 3, tokens=6)) is None
+    assert CachedState(1, None).unread(Context([0], Features(), None)) is None
 
 
 def test_a_fork_and_an_export_are_untouched_by_later_rows():
-    state = CachedState(1)
+    state = CachedState(1, None)
     read(state, context(5, 8))
-    twin, loaded = state.fork(), CachedState(1)
+    twin, loaded = state.fork(), CachedState(1, None)
     loaded.load(state.export())
     state.rewind(6)
     state.pasts[0].update_and_fetch(*[mx.array([[[[-1]]]])] * 2)
@@ -81,7 +81,7 @@ def test_a_fork_and_an_export_are_untouched_by_later_rows():
 
 def test_the_export_of_another_drafter_is_refused():
     with pytest.raises(ValueError, match="another number of layers"):
-        CachedState(2).load(CachedState(1).export())
+        CachedState(2, None).load(CachedState(1, None).export())
 
 
 def test_sliding_layers_forget_old_rows_and_draft_the_same(session):
