@@ -152,7 +152,7 @@ def test_a_forced_call_whose_tool_is_gone_goes_on_only_under_another_choice(dial
         chat.tools, before = tools, chat.messages
         with pytest.raises(edgespec.UsageError, match="cannot be replayed"):
             chat.compare()
-        with pytest.raises(edgespec.InputError, match=r"tool_choice must be .* not 'switch'"):
+        with pytest.raises(edgespec.InputError, match="had to call a tool that is gone"):
             chat.continue_reply()
         assert chat.messages == before
         list(chat.continue_reply(tool_choice="auto", max_tokens=2))

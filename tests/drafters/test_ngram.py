@@ -153,3 +153,12 @@ def test_a_session_drafts_from_its_earlier_replies_but_not_for_a_repeated_prompt
     replies = [next(session.generate([prompt], raw=True, draft_tokens=8)) for prompt in "1123"]
     assert {each.text for each in replies} == {"abcdefghijklmnopqrstuvwxyz"}
     assert [each.stats.accepted > 18 for each in replies] == [False, False, True, True]
+
+
+def test_a_session_drafts_a_request_from_the_replies_of_its_own_scope_alone(tiny):
+    session, script = scripted(tiny())
+    session.set_draft("ngram")
+    script.tokens, script.start = list(b"abcdefghijklmnopqrstuvwxyz"), 1
+    scopes = {"1": "", "2": "clients", "3": "clients", "4": ""}
+    replies = [session.submit(prompt, raw=True, scope=own, draft_tokens=8).result() for prompt, own in scopes.items()]
+    assert [each.stats.accepted > 18 for each in replies] == [False, False, True, True]

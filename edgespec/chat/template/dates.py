@@ -4,10 +4,11 @@ import datetime
 import threading
 from collections.abc import Sequence
 
+from cachetools import LRUCache
+
 from edgespec.chat.messages import Message
 
-_REMEMBERED = 4096  # conversations
-_begun: dict[int, str] = {}  # by the hash of the first message, oldest first
+_begun = LRUCache[int, str](4096)  # by the hash of a conversation's first message
 _lock = threading.Lock()
 
 
@@ -15,8 +16,6 @@ def date_for(messages: Sequence[Message]) -> str:
     """The day on which a conversation began. Today's would change its prompt at midnight, and lose its cache."""
     key, goes_on = hash(messages[0].content), any(message.role == "assistant" for message in messages)
     with _lock:
-        known = _begun.pop(key, None)
-        _begun[key] = known if known and goes_on else datetime.date.today().isoformat()
-        if len(_begun) > _REMEMBERED:
-            del _begun[next(iter(_begun))]
+        if not (goes_on and key in _begun):
+            _begun[key] = datetime.date.today().isoformat()
         return _begun[key]

@@ -47,15 +47,18 @@ def take_choice(options: dict[str, Any], tools: Sequence[Tool], default: ToolCho
     if not isinstance(parallel, bool | None):
         raise InputError(f"parallel_tool_calls must be true or false, not {parallel!r}.")
     parallel = default.parallel if parallel is None else parallel
+    names = [tool["function"]["name"] for tool in tools]
     if given is None:
-        given = {"name": default.name} if default.name else default.mode
+        if default.mode == "required" and not (default.name in names if default.name else names):
+            raise InputError("This reply had to call a tool that is gone. Put it back, or pass tool_choice='auto'.")
+        return ToolChoice(default.mode, default.name, parallel)
     if given in _CHOICES:
         if given == "required" and not tools:
             raise InputError("tool_choice requires a call, but there are no tools. Give some.")
         return ToolChoice(given, parallel=parallel)
     function = given.get("function", given) if isinstance(given, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else given
-    if name not in [tool["function"]["name"] for tool in tools]:
+    if name not in names:
         raise InputError(f"tool_choice must be {', '.join(_CHOICES)} or the name of one of the tools, not {name!r}.")
     return ToolChoice("required", str(name), parallel)
 
