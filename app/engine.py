@@ -98,9 +98,8 @@ class ModelHost:
         return Catalogue(edgespec.local_models(partial=True), recommended)
 
     def check(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> None:
-        if (
-            self._choice.model and self._pool.session
-        ):  # or else there is no model to lose, and no client to keep waiting
+        """With no model loaded there is none to lose, and no client to keep waiting."""
+        if self._choice.model and self._pool.session:
             self._pool.check(**vars(choice), progress=progress)
 
     def load(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> LoadedModel | None:

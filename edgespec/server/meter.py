@@ -53,7 +53,7 @@ class Meter:
 
     def exposition(self, session: Session | None) -> bytes:
         for name, gauge in self._gauges.items():
-            gauge.set(getattr(session.activity, name) if session else 0)
+            gauge.set(getattr(session.activity, name) if session and not session.closed else 0)
         self._memory.set(session.memory_bytes if session else 0)
         return generate_latest(self._registry)
 

@@ -84,6 +84,7 @@ def test_a_session_that_its_owner_has_closed_is_not_listed_as_loaded(new_rig):
     rig = new_rig()
     rig.worker.call(rig.session.close).result()
     assert [model["loaded"] for model in rig.call("/v1/models").json["data"]] == [False]
+    assert rig.call("/metrics").status == 200
 
 
 def test_a_model_that_does_not_fit_costs_neither_the_loaded_one_nor_its_cache(hub, switching, loads, monkeypatch):
