@@ -23,6 +23,7 @@ class Caches:
         self.target = model.runner.new_cache()
         self.marks: list[Mark] = []  # for a cache that cannot be trimmed: where later prompts may part, in order
         self.aligned = 0  # with pinned chunks: how many of the first rows were prefilled in whole ones
+        self.adopted = False  # another sequence began them, so they may take more memory than new ones would
         self.use(drafters)
 
     def use(self, drafters: Mapping[str, Drafter]) -> None:

@@ -24,6 +24,7 @@ from edgespec.session.scheduling.worker import Owner
 _SAVE_COSTS_EVERY = 2.0  # seconds
 _LEAST_CACHE_SHARE = 0.1  # of the usable memory: what caches may have even if the weights take it all
 _CONTEXT_SHARE = 0.95  # of what the weights leave, for one sequence; the rest is for pictures and small arrays
+_PADDING = 2**23  # bytes beside the weights that are not counted with them: a file of them starts on a huge page
 _LEAST_CONTEXT = 256
 _HANDOVER = threading.Lock()
 
@@ -148,7 +149,8 @@ class Engine:
         model, scheduler = self.model, self.scheduler
         usable, weights = usable_memory(), memory.weight_bytes()
         scheduler.budget_bytes = max(usable, weights + int(_LEAST_CACHE_SHARE * usable))
-        room, price = _CONTEXT_SHARE * (scheduler.budget_bytes - weights), Caches(model, scheduler.drafters).whole_bytes
+        room = _CONTEXT_SHARE * (scheduler.budget_bytes - weights) - _PADDING
+        price = Caches(model, scheduler.drafters).whole_bytes
         fitting = bisect_right(range(1, self._wanted_context + 1), room, key=price)
         longest_open = max((len(sequence.state.tokens) for sequence in scheduler.sequences), default=0)
         before = model.context_length

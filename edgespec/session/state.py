@@ -115,7 +115,7 @@ class SequenceState:
     def adopt(self, caches: Caches) -> None:
         """Take caches that hold more of the prompt than its own do."""
         gained, self.caches = caches.length - self.caches.length, caches
-        self._round_start, self.decoded = None, ()
+        self._round_start, self.decoded, caches.adopted = None, (), True
         if self.model.pinned_chunks:  # they end where one of its own chunks would, which may be at a picture
             caches.aligned = caches.length
         self._found_cached(gained)

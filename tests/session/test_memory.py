@@ -11,6 +11,7 @@ import edgespec
 from edgespec import InputError, MemoryLimitError
 from edgespec.models import memory
 from tests.session.test_scheduler import KINDS, alone
+from tests.tiny import SMOL
 
 LETTERS = {"temperature": 1, "logit_bias": dict.fromkeys(range(97, 123), 50)}  # so that text and tokens agree
 WIDE = {"num_attention_heads": 4, "num_key_value_heads": 4}  # 2 KB a row, in two layers of float32
@@ -108,6 +109,7 @@ def test_the_context_is_what_fits_beside_the_weights_of_target_and_drafter(tiny,
         usable = int(1.2 * memory.weight_bytes()) + 3000 * ROW
         room = usable - memory.weight_bytes()
     monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: usable)
+    monkeypatch.setattr("edgespec.session.engine._PADDING", 0)  # which is more than all the room here
     session = edgespec.load(folder, draft="none")
     context = session.context_length
     assert price(session, context) <= room < 1.1 * price(session, context + 256)
@@ -120,20 +122,52 @@ def test_the_context_is_what_fits_beside_the_weights_of_target_and_drafter(tiny,
     assert session.context_length == context
 
 
-def test_a_reply_that_fills_the_context_that_was_told_fits(tiny, either_backend, monkeypatch):
-    gc.collect()
+def with_room(session, room, monkeypatch):
+    """Have a session work out its context again, on a machine with `room` bytes beyond what it holds."""
+    session.set_draft("ngram")
     memory.evict_all()
-    others = memory.held_bytes() - memory.weight_bytes()  # what earlier tests have left
-    with edgespec.load(tiny(**WIDE), draft="ngram"):
-        usable = memory.held_bytes() + 2 * 2**20
-    weights = memory.weight_bytes
-    monkeypatch.setattr("edgespec.models.memory.weight_bytes", lambda: weights() + others)
+    usable = memory.held_bytes() + room
     monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: usable)
     monkeypatch.setattr("edgespec.session.engine._LEAST_CACHE_SHARE", 0)
-    session = edgespec.load(tiny(**WIDE), draft="ngram")
+    session.set_draft("ngram")
+    return session
+
+
+@pytest.fixture
+def leftovers_count_as_weights(monkeypatch):
+    """What earlier tests have left in memory."""
+    gc.collect()
+    memory.evict_all()
+    weights, others = memory.weight_bytes, memory.held_bytes() - memory.weight_bytes()
+    monkeypatch.setattr("edgespec.models.memory.weight_bytes", lambda: weights() + others)
+
+
+def test_a_reply_that_fills_the_context_that_was_told_fits(
+    tiny, either_backend, leftovers_count_as_weights, monkeypatch
+):
+    monkeypatch.setattr("edgespec.session.engine._PADDING", 0)
+    session = with_room(edgespec.load(tiny(**WIDE), draft="none"), 2 * 2**20, monkeypatch)
     assert 256 < session.context_length < 1024
     (reply,), _ = finish(session, [session.submit("x" * (session.context_length - 70), raw=True, **LETTERS)])
     assert (reply.finish_reason, len(reply.tokens)) == ("length", 70)
+
+
+@pytest.mark.real
+def test_the_context_that_was_told_fits_beside_a_real_file_of_weights(leftovers_count_as_weights, monkeypatch):
+    session = with_room(edgespec.load(SMOL, bits=8, draft="none"), 16_000_000, monkeypatch)
+    assert session.context_length < 1024
+    reply = session.submit({"prompt": [100] * (session.context_length - 1)}, raw=True).result()
+    assert reply.stats.prompt_tokens + 1 == session.context_length
+
+
+def test_a_chat_that_was_evicted_drops_a_shared_opening_if_only_new_caches_fit(tiny):
+    session, settings = edgespec.load(tiny(**WIDE), draft="none"), LETTERS | {"max_tokens": 3, "seed": 1}
+    prompts = ["s" * 30 + letter * 360 for letter in "ab"]
+    squeeze(session, price(session, 400) + 16 * ROW)
+    bound_steps(session, 200)
+    streams = zip_longest(*(session.chat().stream(prompt, **settings) for prompt in prompts))
+    tokens = [[chunk.token for chunk in own if chunk and chunk.token] for own in zip(*streams, strict=True)]
+    assert tokens == alone(tiny(**WIDE), prompts, **settings)
 
 
 def test_a_context_can_be_asked_for_up_to_the_models_own(tiny, notices):

@@ -223,11 +223,12 @@ class Scheduler:
         resorts = self._decoder.undo_pending_round, lambda: self._evict_first(self._paused[::-1])
         while self._running and (len(self._running) > self._most_running or not self._make_room(batch, *resorts)):
             newest = self._running[-1]
+            is_fresh = newest.evicted and not newest.state.caches.adopted
             if len(self._running) > 1:
                 newest.preempted = True
                 insort(self._paused, self._running.pop(), key=_ADMISSION)
                 batch = [sequence for sequence in batch if sequence is not newest]
-            elif not newest.state.caches.drop_old_marks() and (newest.evicted or not self._evict_first([newest])):
+            elif not newest.state.caches.drop_old_marks() and (is_fresh or not self._evict_first([newest])):
                 self._deliver(newest, self._too_large(newest.state))
                 return []
         return batch
