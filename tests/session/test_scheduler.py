@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import math
+import subprocess
+import sys
 
 import pytest
 
@@ -290,3 +292,9 @@ def test_a_prediction_is_cut_to_the_context_on_the_thread_that_submits_it(tiny, 
     monkeypatch.setattr(session._model.tokenizer, "encode", None)
     assert [job.result().tokens] == alone(tiny(), "?", raw=True, **SETTINGS)
     assert notices() == ["A prediction is longer than the context, so only its start is used."]
+
+
+def test_a_stream_that_is_still_open_when_python_exits_prints_nothing(tiny):
+    script = "import edgespec, sys; edgespec.kept = edgespec.load(sys.argv[1]).chat().stream('Hi'); next(edgespec.kept)"
+    result = subprocess.run([sys.executable, "-c", script, tiny()], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -1,5 +1,6 @@
 """A caller's hold on a sequence that the scheduler keeps, idle, from one reply to the next."""
 
+import sys
 import time
 import weakref
 from collections import deque
@@ -114,8 +115,8 @@ class SequenceHandle(Closing):
                 delivered += chunk.token is not None
                 yield chunk
         except (GeneratorExit, KeyboardInterrupt):
-            # The garbage collector may close a stream on any thread.
-            if self.engine.on_own_thread and (waiting or not self.state.finished):
+            # The garbage collector may close a stream on any thread, and while Python exits.
+            if self.engine.on_own_thread and not sys.is_finalizing() and (waiting or not self.state.finished):
                 self._cancel(delivered)
             raise
         finally:
