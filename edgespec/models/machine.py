@@ -59,8 +59,10 @@ def gpu_working_set() -> int | None:
 
 
 def usable_memory() -> int:
-    """The bytes that weights and caches have between them."""
+    """The bytes that weights and caches have between them, however full the caches are now."""
     import mlx.core as mx
+
+    from edgespec.models.memory import weight_bytes
 
     device, taken = mx.device_info(), psutil.Process().memory_info()
     room = total_memory() - taken.rss
@@ -70,7 +72,8 @@ def usable_memory() -> int:
         for kind, counted in ((resource.RLIMIT_DATA, taken.data), (resource.RLIMIT_AS, taken.vms)):
             if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
                 room = min(room, cap - counted)
-    return mx.get_active_memory() + max(0, room - max(_LEAST_SPARE, int(_SPARE_SHARE * room)))
+    room += mx.get_active_memory() - weight_bytes()
+    return weight_bytes() + max(0, room - max(_LEAST_SPARE, int(_SPARE_SHARE * room)))
 
 
 def memory_shortfall() -> int:

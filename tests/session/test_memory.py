@@ -284,6 +284,21 @@ def test_a_gpu_keeps_a_margin_for_the_passing_arrays_of_a_round(tiny, monkeypatc
     assert edgespec.load(tiny(), draft="none").activity.budget_bytes == pytest.approx(0.9 * 2**34, rel=0.01)
 
 
+def test_full_caches_change_neither_the_budget_nor_the_context_when_drafters_change(tiny, monkeypatch):
+    gc.collect()
+    memory.evict_all()
+    working_set = mx.get_active_memory() + 2**24
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": working_set})
+    monkeypatch.setattr("edgespec.models.machine._LEAST_SPARE", 0)
+    session = edgespec.load(tiny(max_position_embeddings=2**20, **WIDE), draft="none")
+    told = session.context_length, session.activity.budget_bytes
+    for letter in "abcd":
+        session.submit(letter * 500, raw=True, max_tokens=1).result()
+    assert session.activity.prefix_cache_bytes > 2**21
+    session.set_draft("none")
+    assert (session.context_length, session.activity.budget_bytes) == told
+
+
 class Crowd:
     """Random users of one session. `said` gains each reply's prompt, settings, tokens, and whether it is whole."""
 
