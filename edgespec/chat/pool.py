@@ -62,7 +62,7 @@ class ModelPool:
     ) -> Session:
         """The session of a model with these options of `edgespec.load`."""
         name, options = target_and_bits(model, None)[0], _completed(options)
-        if session := self.session:
+        if (session := self.session) and not session.closed:
             changed = {key for key, value in _completed(session.options).items() if options[key] != value}
             if name == self.model and (self._load or changed <= {"draft", "draft_bits"}):
                 if changed and not self._load:

@@ -9,7 +9,7 @@ from edgespec.drafters.model import ModelDrafter, same_vocabulary
 from edgespec.drafters.ngram import NgramDrafter
 from edgespec.drafters.on_disk import SUGGESTED, small_models, suits_suggested
 from edgespec.drafters.protocol import Drafter
-from edgespec.drafters.trained import fetch_trained, has_head, is_trained, load_trained, own_head, require_head
+from edgespec.drafters.trained import check_trained, has_head, is_trained, load_trained, own_head, require_head
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.mtp import is_mtp
 from edgespec.drafters.translated.drafter import TranslatedDrafter
@@ -57,10 +57,11 @@ def check_drafter(name: str | Drafter, target: ModelFiles, bits: int | None, pro
     elif name == "mtp":
         require_head(target)
     elif isinstance(name, str) and name != "ngram":
-        if is_trained(config := _config_of(name, progress)):
-            fetch_trained(name, config, target, progress)
+        config = _config_of(name, progress)
+        bits = bits or _default_bits(config, target)
+        if is_trained(config):
+            check_trained(name, config, target, bits=bits, progress=progress)
         else:
-            bits = bits or _default_bits(config, target)
             open_model(name, check_model(name, bits=bits, beside=target.nbytes, progress=progress), bits)
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import closing
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -51,6 +52,11 @@ def test_another_model_takes_the_place_of_the_first(pool, tiny, unloads):
     assert pool.load(tiny(seed=1)) is new
     with pytest.raises(edgespec.UsageError, match="closed"):
         reply(old)
+
+
+def test_a_session_that_its_user_has_closed_is_loaded_again(pool, tiny):
+    pool.session.close()
+    assert reply(pool.load(tiny(), draft="ngram"))
 
 
 def test_a_change_of_drafter_alone_keeps_the_session(pool, tiny, unloads):
@@ -132,6 +138,14 @@ def test_a_trained_drafter_for_another_target_is_refused_before_its_weights_are_
 def test_a_trained_drafter_that_suits_its_target_passes_the_check(pool, tmp_path, fixture, family):
     target, drafter = Case(FIXTURES / fixture, family).prepare(tmp_path)
     assert len(pool.load(target, draft=drafter).drafters) == 1
+
+
+def test_a_trained_drafter_that_is_too_big_unloads_nothing(pool, tmp_path, unloads, monkeypatch):
+    target, drafter = map(Path, Case(FIXTURES / "dflash", TRAINED["dflash"]).prepare(tmp_path))
+    set_memory(monkeypatch, weight_bytes(target) + weight_bytes(drafter) // 2)
+    with pytest.raises(edgespec.ModelError, match="GB"):
+        pool.load(target, draft=drafter)
+    assert unloads == []
 
 
 def test_a_load_function_is_not_held_to_the_bits_of_the_first_session(tiny, tmp_path):

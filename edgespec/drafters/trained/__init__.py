@@ -19,7 +19,7 @@ from edgespec.errors import ModelError, loading
 from edgespec.models.loading.hub import fetch
 from edgespec.models.loading.progress import Report
 from edgespec.models.loading.recognising import is_drafter
-from edgespec.models.model import Model, ModelFiles
+from edgespec.models.model import Model, ModelFiles, loaded_bytes, require_fit
 
 _REMEDY = "Choose another drafter."
 
@@ -43,15 +43,17 @@ def is_trained(config: Mapping[str, Any]) -> bool:
 
 
 def load_trained(name: str, raw: Mapping[str, Any], target: Model, *, bits: int | None, progress: Report) -> Drafter:
-    drafter, folder = fetch_trained(name, raw, target, progress)
+    drafter, folder = _fetch(name, raw, target, progress)
     with loading(name, _REMEDY):
         drafter.load(folder, bits)
     return drafter
 
 
-def fetch_trained(
-    name: str, raw: Mapping[str, Any], target: ModelFiles, progress: Report
-) -> tuple[TrainedDrafter, Path]:
+def check_trained(name: str, raw: Mapping[str, Any], target: ModelFiles, *, bits: int | None, progress: Report) -> None:
+    require_fit(name, loaded_bytes(_fetch(name, raw, target, progress)[1], bits), target.nbytes)
+
+
+def _fetch(name: str, raw: Mapping[str, Any], target: ModelFiles, progress: Report) -> tuple[TrainedDrafter, Path]:
     """An empty drafter with this config, and its folder. One that does not fit is refused before it is fetched."""
     config = Config(raw, name)
     kind = _kind_of(config)
