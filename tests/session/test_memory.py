@@ -261,6 +261,28 @@ def test_a_device_error_that_shows_while_memory_is_freed_spares_the_worker(tiny,
         assert session.submit("b" * 200, **settings).result().tokens == tokens
 
 
+def test_a_device_error_that_shows_after_an_allocation_has_failed_spares_the_worker(tiny, monkeypatch):
+    def failing_once(function, message):
+        def call(*arguments):
+            if message not in raised:
+                raised.append(message)
+                raise RuntimeError(message)
+            return function(*arguments)
+
+        return call
+
+    raised, settings = [], LETTERS | {"max_tokens": 4, "seed": 1}
+    with edgespec.Worker() as worker:
+        session = worker.call(edgespec.load, tiny(), draft="none").result()
+        tokens = session.submit("a" * 100, **settings).result().tokens
+        for owner, name, message in (
+            (session._engine.scheduler._decoder, "advance", "[metal::malloc] Insufficient Memory; unable to allocate"),
+            (memory, "release_freed_memory", "[METAL] Command buffer execution failed"),
+        ):
+            monkeypatch.setattr(owner, name, failing_once(getattr(owner, name), message))
+        assert (session.submit("a" * 100, **settings).result().tokens, len(raised)) == (tokens, 2)
+
+
 def test_a_sequence_that_restarts_with_nothing_in_common_gives_its_memory_back(tiny, either_backend):
     session = edgespec.load(tiny(**WIDE), draft="none", prefix_cache_bytes=0)
     sequence = session.sequence("a" * 500, max_tokens=1)

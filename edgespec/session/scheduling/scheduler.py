@@ -50,7 +50,7 @@ class ScheduledSequence:
     proposal: Proposal | None = None  # while this is pending, its caches are neither shared nor evicted
     preempted: bool = False
     evicted: bool = False  # its caches were dropped, and it has had no token since
-    isolated: bool = False  # it was in a pass that failed, so it has passes of its own until its next token
+    isolated: bool = False  # it was in a pass that failed, so it has steps of its own until its next token
 
 
 class Scheduler:
@@ -96,10 +96,11 @@ class Scheduler:
             self.drop_cancelled()
             self._admit()
             batch = self._preempt_until_fit(self._share_prefixes())
+            batch = [sequence for sequence in batch if sequence.isolated][:1] or batch
+            results = self._run(batch) if batch else {}
         except Exception as error:
             self._recover(error)
             batch = []
-        results = self._run(batch) if batch else {}
         for sequence in batch:
             self._deliver(sequence, results.get(sequence.state) or [sequence.state.chunk()])
         self._idle_handles()
@@ -151,6 +152,7 @@ class Scheduler:
 
     def propose(self, sequence: ScheduledSequence, tokens: Sequence[int] | None) -> Proposal:
         sequence.proposal = Proposal(self._decoder, self.checkout(sequence), tokens)
+        sequence.isolated = sequence.evicted = False
         return sequence.proposal
 
     def finish(self, sequence: ScheduledSequence, *, keep: bool = True) -> None:
@@ -240,10 +242,7 @@ class Scheduler:
         rows = self.model.prompt_step // _STEP_BESIDE_REPLIES if decoding else self.model.prompt_step
         chunks = next_chunks([state for state in prefilling if state not in results], rows)
         self._queued = set(prefilling) - {chunk.state for chunk in chunks}
-        together = {sequence.state for sequence in batch if not sequence.isolated}
-        for group in [together, *({sequence.state} for sequence in batch if sequence.isolated)]:
-            results |= self._decode([s for s in decoding if s in group], [c for c in chunks if c.state in group])
-        return results
+        return results | self._decode(decoding, chunks)
 
     def _decode(self, decoding: list[SequenceState], chunks: list[PromptChunk]) -> Results:
         """After a failure, the sequences try again in the next step. An error ends only one that fails by itself."""
