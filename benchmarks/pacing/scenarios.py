@@ -50,7 +50,7 @@ WORKLOADS = {
     "new process": Workload(restarts=True),
     "new machine": Workload(restarts=True, remembers=False),
 }
-WITH_EVERY_WORKLOAD = ("CPU", "CPU, 4 bits", "M4 Pro", "M5 Ultra")  # the other machines only chat
+WITH_EVERY_WORKLOAD = ("CPU", "CPU, 4 bits", "M4 Pro", "M5 Ultra")  # the other machines chat, with two drafters
 
 
 def cost_curve(rows: Sequence[int], costs: Sequence[float]) -> Callable[[int], float]:
@@ -86,5 +86,5 @@ def scenarios() -> dict[str, tuple[Machine, Workload]]:
         f"{name}: {work}": (machine, workload)
         for name, machine in machines().items()
         for work, workload in WORKLOADS.items()
-        if work == "chat" or name in WITH_EVERY_WORKLOAD
+        if work in ("chat", "block drafter") or name in WITH_EVERY_WORKLOAD
     }

@@ -20,7 +20,7 @@ from edgespec.drafters.ngram import NgramDrafter
 from edgespec.drafters.protocol import Context, DraftWriter
 from edgespec.mlx_kernels import RowSettings
 from edgespec.models.prompt import shared_length
-from edgespec.session.pacing.clock import Circumstances, Clock, Stopwatch
+from edgespec.session.pacing.clock import Clock, Stopwatch
 from edgespec.session.pacing.pacer import Pacer
 from edgespec.session.round.choosing import Choice, choose, drafts_of
 from edgespec.session.round.committing import Commit
@@ -263,8 +263,8 @@ class Replay:
             commits = [state.commit(draft) for state, draft in zip(states, launched.drafts, strict=True)]
             self._device.now += self._workload.rollback * sum(each.accepted < len(each.draft) for each in commits)
             launched.watch.lap("commit")
-            circumstances = Circumstances(queued=launched.queued, queued_next=bool(following))
-            self._clock.record(launched.watch, launched.choice, commits, circumstances)
+            typical = launched.queued == bool(following)
+            self._clock.record(launched.watch, launched.choice, commits, typical=typical, queued=launched.queued)
             if any(state.finished for state in states):
                 states, following = [state for state in states if not state.finished], None
             elif following:

@@ -10,7 +10,7 @@ from edgespec.errors import EdgespecError, cause_of, is_device_error
 from edgespec.mlx_kernels import Verdict
 from edgespec.models.model import Model
 from edgespec.notices import notice_once
-from edgespec.session.pacing.clock import Circumstances, Clock, Stopwatch
+from edgespec.session.pacing.clock import Clock, Stopwatch
 from edgespec.session.pacing.pacer import Pacer
 from edgespec.session.results import Chunk
 from edgespec.session.round.choosing import Choice, choose, drafts_of
@@ -129,9 +129,8 @@ class Decoder:
 
     def _commit(self, round_: PendingRound, verdicts: Sequence[Verdict], *, by_hand: bool = False) -> Results:
         verify_pass, watch = round_.verify_pass, round_.watch
-        circumstances = Circumstances(
-            atypical=by_hand or bool(verify_pass.prefilling), queued=round_.queued, queued_next=bool(self._pending)
-        )
+        # The first and the last of a run of queued rounds overlap a neighbour on one side only.
+        typical = not (by_hand or verify_pass.prefilling) and round_.queued == bool(self._pending)
         results = self._commit_chunks(verify_pass, watch)
         if any(verdict.tokens[-1] < 0 for verdict in verdicts):
             self.undo_pending_round()
@@ -140,7 +139,8 @@ class Decoder:
             for each in zip(verify_pass.decoding, verify_pass.drafts, verdicts, strict=True)
         ]
         watch.lap("commit")
-        self._clock.record(watch, round_.choice, [end for end in ends if isinstance(end, Commit)], circumstances)
+        commits = [end for end in ends if isinstance(end, Commit)]
+        self._clock.record(watch, round_.choice, commits, typical=typical, queued=round_.queued)
         for state, end in zip(round_.states, ends, strict=True):
             results[state] = end if isinstance(end, EdgespecError) else chunks_of(end, watch.now)
         if _any_ended(results):

@@ -13,10 +13,11 @@ import pytest
 import edgespec
 from benchmarks.pacing.replay import speeds
 from benchmarks.pacing.scenarios import PUBLISHED, published_curve
+from benchmarks.pacing.simulator import ReplayedSequence
 from edgespec.models.machine import machine_key
 from edgespec.models.model import load_model
 from edgespec.models.protocols import Mark, Output
-from edgespec.session.pacing.costs import ASSUMED_ROW
+from edgespec.session.pacing.costs import ASSUMED_ROW, Curve
 from edgespec.session.pacing.pacer import Pacer
 from edgespec.session.round.verifying import Judgement
 from edgespec.storage import remember
@@ -137,7 +138,7 @@ def simulate(tiny, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 @pytest.mark.parametrize(
-    ("machine", "seed"), [("M4 Pro", 1), ("M5 Ultra", 1), *(("tiles of four rows", seed) for seed in (1, 2, 6))]
+    ("machine", "seed"), [("M4 Pro", 1), ("M5 Ultra", 1), *(("tiles of four rows", seed) for seed in range(1, 9))]
 )
 @pytest.mark.parametrize("chance", [0.6, 0.9])
 def test_it_comes_close_to_the_best_fixed_length_without_being_told(simulate, backend, machine, seed, chance):
@@ -344,8 +345,10 @@ def test_costs_are_remembered_for_the_next_session(simulate):
         ({"rounds": [[1, 0, [[1, 1.5]] * 3]], "always": {"drafting": [[1, [[1, 0.2]]]], "catch_ups": [0.01]}}, 0.5),
         ({"rounds": [[1, 0]], "always": None}, ASSUMED_ROW),
         ("damaged", ASSUMED_ROW),
+        ({"rounds": [[1, 0, [[0, 1.5], [-1, 1.5], [10**12, 1.5], [1, np.nan], [1, np.inf], [1, -1]]]]}, ASSUMED_ROW),
+        ({"rounds": [[np.inf, 0, [[1, 1.5]]]]}, ASSUMED_ROW),
     ],
-    ids=["an earlier version's", "of another shape", "damaged"],
+    ids=["an earlier version's", "of another shape", "damaged", "impossible samples", "an impossible batch"],
 )
 def test_stored_costs_are_used_if_they_can_be_read_and_else_measured_again(stored, row_cost):
     remember("costs", f"{machine_key()} target", stored)
@@ -354,6 +357,33 @@ def test_stored_costs_are_used_if_they_can_be_read_and_else_measured_again(store
         pacer.use({"model": Knowing([])})
         assert pacer.plan("model", 1, drafting=1, most=1).verifying[1] == pytest.approx(row_cost)
         pacer.save()
+
+
+def test_a_draft_model_that_was_timed_in_a_busy_spell_is_tried_again_by_short_sessions():
+    remember("costs", f"{machine_key()} target", {"always": [[1, 0, [[1, 5.0]] * 15]]})
+
+    def can_pay_in_a_new_session():
+        pacer = Pacer("target")
+        pacer.use({"model": Knowing([])})
+        pacer.save()
+        return pacer.plan("model", 1, drafting=1, most=2).can_pay
+
+    assert [can_pay_in_a_new_session() for _ in range(5)] == [False, False, False, False, True]
+
+
+def test_one_slow_count_does_not_set_the_price_of_longer_drafts():
+    curve = Curve(1, ASSUMED_ROW)
+    for count, cost in [(1, 1.1), (2, 3.0), (3, 1.3)] * 3:
+        curve.add(count, cost)
+    assert curve(1) <= curve(2) <= curve(3) < 3
+
+
+@pytest.mark.parametrize(("machine", "synced"), [("M4 Pro", True), ("M5 Max, tensor kernels", False)])
+def test_a_gpu_syncs_a_block_draft_only_where_rows_are_costly(monkeypatch, machine, synced):
+    drafts, commit = [], ReplayedSequence.commit
+    monkeypatch.setattr(ReplayedSequence, "commit", lambda state, draft: drafts.append(draft) or commit(state, draft))
+    speeds.__wrapped__("replies.json", f"{machine}: block drafter", seeds=1)
+    assert np.mean([bool(draft.known) == synced for draft in drafts if draft.source == "model"]) > 0.7
 
 
 @pytest.mark.parametrize(("scenario", "least"), [("CPU: chat", 2.2), ("M4 Pro: chat", 1.5)])

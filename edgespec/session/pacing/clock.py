@@ -7,7 +7,6 @@ a sample of the rounds is timed step by step, and the others are split as those 
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
 import mlx.core as mx
@@ -29,16 +28,13 @@ class Stopwatch:
     """The laps of one round, in seconds: choose, draft, build, target, away, sample and commit."""
 
     def __init__(self) -> None:
-        self.waits = self.splits = False
+        self.waits = False  # for the device, at each lap
+        self.splits = False  # sampling is timed apart from the pass, with one more wait
         self.restart()
 
     def restart(self) -> None:
         self.began = self.now = time.perf_counter()
         self.laps: defaultdict[str, float] = defaultdict(float)
-
-    def wait_for_laps(self, *, splits: bool) -> None:
-        """Wait for the device at each lap. `splits` times sampling apart from the pass, with one more wait."""
-        self.waits, self.splits = True, splits
 
     def launch(self, logits: mx.array | None, judgement: mx.array) -> None:
         """Set the device to work on a round."""
@@ -56,15 +52,6 @@ class Stopwatch:
         self.laps[name] += self.now - before
 
 
-@dataclass(frozen=True, kw_only=True)
-class Circumstances:
-    """Whatever makes a round's time unfit as a sample of its cost."""
-
-    atypical: bool = False  # the round also prefilled, or the caller verified its own draft
-    queued: bool = False  # the round was launched before the previous one was synced
-    queued_next: bool = False  # the next round was launched before this one was synced
-
-
 class Clock:
     def __init__(self, pacer: Pacer, *, cheap_sync: bool) -> None:
         self._pacer, self._cheap_sync = pacer, cheap_sync
@@ -79,10 +66,12 @@ class Clock:
     def prepare(self, watch: Stopwatch, choice: Choice) -> None:
         """Have a round timed step by step if that is due, or if its drafting will take an unknown time."""
         if self.due or self._drafts_unusually(choice):
-            watch.wait_for_laps(splits=self._unsplit >= _TIME_EVERY)
+            watch.waits, watch.splits = True, self._unsplit >= _TIME_EVERY
 
-    def record(self, watch: Stopwatch, choice: Choice, commits: Sequence[Commit], circumstances: Circumstances) -> None:
-        """Enter a finished round in the pacer's accounts and in each reply's figures."""
+    def record(
+        self, watch: Stopwatch, choice: Choice, commits: Sequence[Commit], *, typical: bool, queued: bool
+    ) -> None:
+        """Enter a finished round in the pacer's accounts and in each reply's figures. Only `typical` ones give costs."""
         pacer, batch, laps = self._pacer, choice.batch, watch.laps
         self._observe_acceptance(choice, commits)
         by_model = [commit for commit in commits if commit.draft.source == choice.draft_model]
@@ -92,11 +81,10 @@ class Clock:
         # A GPU works on while the caller is away, unless the stopwatch has waited for it.
         whole = watch.now - watch.began - (laps["away"] if watch.waits else 0.0)
         passing = max(whole - drafting - laps["commit"], laps["build"])
-        typical = not circumstances.atypical and circumstances.queued == circumstances.queued_next
         reliable = typical and (watch.waits or laps["away"] <= _MOST_AWAY * whole)
         rejected = sum(commit.accepted < len(commit.draft) for commit in commits)
         seconds = passing if rejected else passing + laps["commit"]  # rollback is priced apart
-        if not (self._cheap_sync or circumstances.queued or rows):
+        if not (self._cheap_sync or queued or rows):
             # Drafts must beat plain decoding at its best, when the host builds one step while the GPU runs another.
             seconds = max(laps["build"], seconds - laps["build"])
         if reliable and seconds > 0:

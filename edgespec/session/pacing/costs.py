@@ -1,5 +1,6 @@
 """What verify passes and drafts cost on this machine, learnt from the rounds themselves."""
 
+import contextlib
 from collections import defaultdict, deque
 from statistics import median, median_low
 from typing import Any
@@ -11,6 +12,7 @@ ASSUMED_ROW = 0.08  # before any measurement, a draft row adds this share of a p
 _NEARBY = 6  # rounds are compared only with the last few, which ran on an equally busy machine
 _SHORT_CONTEXT = 512  # tokens. Contexts under this length share a curve
 _ROLLBACK_SMOOTHING = 0.3
+_FAR = 10**5  # more than any real count or cost
 
 
 class Curve:
@@ -56,8 +58,10 @@ class Curve:
         medians = [median([*self.samples.get(count, ()), line[count]]) for count in measured]
         costs = np.minimum(line, np.interp(counts, measured, medians))  # low between samples, so a step is found
         costs[measured] = medians
-        rising, far = np.maximum.accumulate(costs), 10**6
-        return np.append(counts, self.reach + far), np.append(rising, rising[-1] + far * slope)
+        # Where the costs fall, meet halfway. The running maximum alone lets one slow sample price all longer drafts.
+        lowest_onward = np.maximum(self._base, np.minimum.accumulate(costs[::-1])[::-1])
+        rising = (np.maximum.accumulate(costs) + lowest_onward) / 2
+        return np.append(counts, self.reach + _FAR), np.append(rising, rising[-1] + _FAR * slope)
 
 
 class Curves:
@@ -77,10 +81,12 @@ class Curves:
     def export(self) -> list[Any]:
         return [[*key, curve.pairs()] for key, curve in self._curves.items()]
 
-    def load(self, exported: Any) -> None:
-        for batch, context, pairs in exported:
-            for count, cost in pairs:
-                self._curves[int(batch), int(context)].add(int(count), float(cost))
+    def load(self, stored: Any, key: str) -> None:
+        with contextlib.suppress(TypeError, ValueError, KeyError, OverflowError):  # nothing usable is stored
+            for batch, context, pairs in stored[key]:
+                for count, cost in pairs:
+                    if 1 <= count < _FAR and 0 < cost < _FAR:
+                        self._curves[int(batch), int(context)].add(int(count), float(cost))
 
 
 class VerifyCosts(Curves):

@@ -3,7 +3,6 @@
 `batch` is the number of sequences that decode in a round. benchmarks/pacing measures what each rule earns.
 """
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -23,7 +22,8 @@ _COSTLY_ROW = 0.3  # tokens. A first draft row that seems to cost more is doubte
 _ENOUGH_SAMPLES = 10  # after which that cost is believed
 _WHOLE_CHUNK = 32  # rows. A shorter prefill is mostly overhead, so it gives no cost per row
 _PLAIN_EVERY = 64  # rounds; all costs are measured against plain rounds
-_AGE_EVERY = 100  # rounds
+_AGE_EVERY = 256  # rounds
+_FIRST_AGEING = 64  # a round: an early one, since the first samples of a process are the least reliable
 _UNMEASURED = 2  # draft tokens that may be tried with nothing known of their cost
 _VERIFY = "rounds"  # the key under which the target's costs are remembered, beside each drafter's identity
 
@@ -38,8 +38,7 @@ class Pacer:
         self._rounds, self._since_plain, self._doubted = 0, 0, False
         self._remembered = recall("costs", self._key)
         self.use({})
-        with contextlib.suppress(TypeError, ValueError, KeyError):  # nothing, or nothing usable, is remembered
-            self.costs.load(self._remembered[_VERIFY])
+        self.costs.load(self._remembered, _VERIFY)
 
     def use(self, drafters: Mapping[str, Drafter]) -> None:
         """Start afresh with these drafters, by name."""
@@ -47,8 +46,8 @@ class Pacer:
         self.histories = {FORCED: History(0.0)} | {name: History(drafter.size) for name, drafter in drafters.items()}
         self._drafting = {drafter.identity: self.histories[name].drafting for name, drafter in drafters.items()}
         for identity, curves in self._drafting.items():
-            with contextlib.suppress(TypeError, ValueError, KeyError):
-                curves.load(self._remembered[identity])
+            curves.load(self._remembered, identity)
+            curves[1].age()  # or a draft model that was timed in a busy spell would never be tried in a short process
 
     def save(self) -> None:
         measured = {key: curves.export() for key, curves in {**self._drafting, _VERIFY: self.costs}.items()}
@@ -117,7 +116,7 @@ class Pacer:
         self._since_plain = self._since_plain + 1 if rows else 0
         doubted, self._doubted = self._doubted, self._doubts_costs(batch)
         was_busy = doubted and self.costs[batch](1) - 1 <= _COSTLY_ROW  # so the other first samples are high too
-        if was_busy or self._rounds % _AGE_EVERY == 0:
+        if was_busy or self._rounds % _AGE_EVERY == _FIRST_AGEING:
             self.costs[batch].age()
 
     def draft_rows(self, lengths: Sequence[int], batch: int) -> int:

@@ -13,7 +13,8 @@ import numpy as np
 
 from edgespec.session.pacing.history import History
 
-_BREAK_EVEN = 0.95  # a token that costs this much cannot pay, even if it is always accepted
+_BREAK_EVEN = 0.9  # a token that costs this much cannot pay, even if it is nearly always accepted
+_SYNC_COST = 0.5  # on a GPU, a draft is synced to be cut only if all of its rows cost more than this
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Plan:
     def can_pay(self) -> bool:
         """Whether some draft would gain more than it costs if all of it were accepted."""
         return bool(np.any(self.verifying + self.drafting < _BREAK_EVEN * np.arange(self.longest + 1)))
+
+    @property
+    def worth_a_sync(self) -> bool:
+        return bool(self.verifying[-1] > _SYNC_COST)
 
     def best_length(self) -> int:
         """The length with the highest expected speed, for a draft that is not yet drawn."""

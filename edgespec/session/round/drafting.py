@@ -157,7 +157,7 @@ class SamplingWriter:
     def finish(self, source: str, backlog: int) -> Draft:
         """The draft, cut as the settings and the plan say."""
         settings, plan = self._state.settings, self._plan
-        if settings.min_confidence > 0 or (self._has_confidence_head and plan):
+        if settings.min_confidence > 0 or (self._has_confidence_head and plan and plan.worth_a_sync):
             self._sync()
         length = next((i for i, value in enumerate(self._confidence) if value < settings.min_confidence), self.length)
         if plan and self._confidence and length:
