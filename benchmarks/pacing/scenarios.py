@@ -42,6 +42,7 @@ WORKLOADS = {
     "recurrent layers": Workload(rollback=0.5),
     "batch of 4": Workload(batch=4),
     "batch of 10": Workload(batch=10),
+    "all replies in one batch": Workload(replies="", batch=20),
     "busy spells": Workload(busy=True),
     "slow moment": Workload(slow_for=10),
     "slow start": Workload(slow_for=40),
@@ -50,7 +51,8 @@ WORKLOADS = {
     "new process": Workload(restarts=True),
     "new machine": Workload(restarts=True, remembers=False),
 }
-WITH_EVERY_WORKLOAD = ("CPU", "CPU, 4 bits", "M4 Pro", "M5 Ultra")  # the other machines chat, with two drafters
+WITH_EVERY_WORKLOAD = ("CPU", "CPU, 4 bits", "M4 Pro", "M5 Ultra")
+ON_EVERY_MACHINE = ("chat", "block drafter", "all replies in one batch")
 
 
 def cost_curve(rows: Sequence[int], costs: Sequence[float]) -> Callable[[int], float]:
@@ -86,5 +88,5 @@ def scenarios() -> dict[str, tuple[Machine, Workload]]:
         f"{name}: {work}": (machine, workload)
         for name, machine in machines().items()
         for work, workload in WORKLOADS.items()
-        if work in ("chat", "block drafter") or name in WITH_EVERY_WORKLOAD
+        if work in ON_EVERY_MACHINE or name in WITH_EVERY_WORKLOAD
     }

@@ -204,6 +204,24 @@ def test_a_batch_comes_close_to_its_best_fixed_length_with_rows_padded_or_not(si
     assert min(seconds(draft_tokens=length) for length in (0, 1, 5)) / seconds() > 0.85
 
 
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_a_large_batch_drafts_on_a_new_machine_where_rows_are_cheap(simulate, backend):
+    def seconds(**settings):
+        world = World(lambda rows: 1 + rows / 200, lambda _: 0.9, 0.002, row_cost=0, noise=0)
+        return simulate(world, backend, 40, sequences=16, **settings)[-1]
+
+    paced = seconds()  # first, while no costs are stored
+    assert seconds(draft_tokens=0) / paced > 1.5
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+@pytest.mark.parametrize("drafter", ["draft model", "lookup"])
+def test_a_new_machine_drafts_when_the_shortest_draft_is_longer_than_any_that_was_timed(simulate, backend, drafter):
+    world = World(MACHINES["M5 Ultra"], lambda _: 0.95, 0.02, noise=0)
+    drafters = [world if drafter == "draft model" else Copying(lambda _: True)]
+    assert 100 / simulate(world, backend, 100, drafters=drafters, min_draft_tokens=4)[-1] > 2
+
+
 def test_padded_drafts_are_priced_by_the_longest():
     pacers = [Pacer("target", pads=pads) for pads in (False, True)]
     for pacer in pacers:
@@ -321,6 +339,14 @@ def test_a_draft_model_reads_a_long_prompt_for_a_long_new_reply(simulate):
     world.size = 0.1
     times = simulate(world, tokens=250, prompt=700, drafters=[world])
     assert 250 / (times[-1] - times[-250]) > 1.4
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_lookups_are_probed_while_no_row_can_pay(simulate, monkeypatch, backend):
+    monkeypatch.setattr(Curve, "at", lambda _, counts: 1.0 + 2 * counts)
+    world = World(MACHINES["no gain from rows"], None, None, noise=0)
+    simulate(world, backend, 200, drafters=[Copying(lambda _: True)])
+    assert world.stats.drafted > 50
 
 
 def test_lookups_are_tried_again_after_their_first_rows_met_a_busy_machine(simulate):

@@ -100,6 +100,8 @@ class Clock:
         if watch.splits:
             self._sample_seconds = laps["sample"]
         for commit in commits:
+            if commit.draft and commit.state in choice.lookups:  # a queued round chooses a probe but does not verify it
+                pacer.histories[commit.draft.source].allowance = 0.0
             commit.state.recorder.add(self._share(commit, choice, watch, drafting, passing))
 
     def _drafts_unusually(self, choice: Choice) -> bool:

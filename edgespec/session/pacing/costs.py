@@ -1,7 +1,8 @@
 """What verify passes and drafts cost on this machine, learnt from the rounds themselves."""
 
 import contextlib
-from collections import defaultdict, deque
+from collections import deque
+from collections.abc import Callable
 from statistics import median, median_low
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 _SAMPLES = 15  # kept for each count
 ASSUMED_ROW = 0.08  # before any measurement, a draft row adds this share of a plain round: low, so that it is tried
+_ROW_DISCOUNT = 0.7  # for each doubling of the batch, or a large one would never try a draft
 _NEARBY = 6  # rounds are compared only with the last few, which ran on an equally busy machine
 _SHORT_CONTEXT = 512  # tokens. Contexts under this length share a curve
 _ROLLBACK_SMOOTHING = 0.3
@@ -67,15 +69,18 @@ class Curve:
 class Curves:
     """A curve for each doubling of the batch size and of the context. Index it by the batch size."""
 
-    def __init__(self, base: float, slope: float) -> None:
+    def __init__(self, untimed: Callable[[int], Curve]) -> None:
+        self._untimed = untimed  # makes a curve with no samples, from the bit length of the batch size
         self.context = 0  # the mean length of the round's sequences, where the cost depends on it
-        self._curves: defaultdict[tuple[int, int], Curve] = defaultdict(lambda: Curve(base, slope))
+        self._curves: dict[tuple[int, int], Curve] = {}
 
     def __getitem__(self, batch: int) -> Curve:
         key = batch.bit_length(), (self.context // _SHORT_CONTEXT).bit_length()
-        if key not in self._curves and (alike := [other for other in self._curves if other[0] == key[0]]):
-            nearest = min(alike, key=lambda other: abs(other[1] - key[1]))
-            self._curves[key].samples = dict(self._curves[nearest].samples)
+        if key not in self._curves:
+            alike = [other for other in self._curves if other[0] == key[0]]
+            self._curves[key] = self._untimed(key[0])
+            if nearest := min(alike, key=lambda other: abs(other[1] - key[1]), default=None):
+                self._curves[key].samples = dict(self._curves[nearest].samples)
         return self._curves[key]
 
     def export(self) -> list[Any]:
@@ -84,9 +89,10 @@ class Curves:
     def load(self, stored: Any, key: str) -> None:
         with contextlib.suppress(TypeError, ValueError, KeyError, OverflowError):  # nothing usable is stored
             for batch, context, pairs in stored[key]:
+                curve = self._curves[int(batch), int(context)] = self._untimed(int(batch))
                 for count, cost in pairs:
                     if 1 <= count < _FAR and 0 < cost < _FAR:
-                        self._curves[int(batch), int(context)].add(int(count), float(cost))
+                        curve.add(int(count), float(cost))
 
 
 class VerifyCosts(Curves):
@@ -96,7 +102,7 @@ class VerifyCosts(Curves):
     """
 
     def __init__(self) -> None:
-        super().__init__(1, ASSUMED_ROW)
+        super().__init__(lambda bits: Curve(1, ASSUMED_ROW * _ROW_DISCOUNT ** (bits - 1)))
         self._batch = 0
         self._recent: deque[tuple[int, float]] = deque(maxlen=_NEARBY)  # draft rows and seconds, at that batch size
         self.plain_seconds = 0.0  # what a plain round of that batch takes now; 0 until a round is timed

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from edgespec.session.pacing.costs import Curves
+from edgespec.session.pacing.costs import Curve, Curves
 
 CONFIDENCE_EDGES = (0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94, 0.98)
 _PRIOR_ACCEPTANCE = 0.7
@@ -24,7 +24,7 @@ class History:
 
     def __init__(self, size: float) -> None:
         self.size = size  # its weights over the target's, which is the cost of a draft token until one is timed
-        self.drafting = Curves(0, size)  # the cost of a draft, by the tokens drawn
+        self.drafting = Curves(lambda _: Curve(0, size))  # the cost of a draft, by the tokens drawn
         self.has_confidence_head = False
         self.allowance = 0.0  # what may be spent on a probe or a backlog
         self._balance = 1.5  # tokens accepted lately, less their cost

@@ -58,12 +58,12 @@ class Pacer:
         """Whether a round without drafts is due, as the baseline of all costs."""
         return self._since_plain >= (1 if self._doubts_costs(batch) else _PLAIN_EVERY)
 
-    def plan(self, drafter: str, batch: int, *, drafting: int, most: int) -> Plan:
+    def plan(self, drafter: str, batch: int, *, drafting: int, most: int, least: int = 0) -> Plan:
         """The costs of up to `most` tokens for each of `drafting` sequences, if they all draft alike."""
         history, curve = self.histories[drafter], self.costs[batch]
         rows_per_token = self.draft_rows([1] * drafting, batch)
         # Costs far past what has been measured are guesses, and a long draft is a costly way to find that out.
-        lengths = np.arange(min(most, _UNMEASURED + 2 * (curve.reach // rows_per_token)) + 1)
+        lengths = np.arange(min(most, max(least, _UNMEASURED) + 2 * (curve.reach // rows_per_token)) + 1)
         verifying = (curve.at(lengths * rows_per_token) - 1) * batch / drafting
         return Plan(history, verifying, history.drafting[batch].at(lengths), self.costs.rollback)
 
@@ -101,10 +101,7 @@ class Pacer:
         survival = history.survival(confidence[:_UNMEASURED])[1:]
         risk = float(np.sum(1 - survival))  # no row costs more than the plain round that it can save
         history.allowance += history.probe_share
-        if history.allowance < risk:
-            return 0
-        history.allowance -= risk
-        return len(survival)
+        return len(survival) if risk <= history.allowance else 0
 
     def observe_prefill(self, rows: int, seconds: float) -> None:
         if rows >= _WHOLE_CHUNK:

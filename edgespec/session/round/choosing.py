@@ -103,7 +103,7 @@ def _fastest(
     lookups, speeds = {}, dict.fromkeys(offers, 1.0)
     for state, drafts in offers.items():
         for draft in drafts:
-            plan = pacer.plan(draft.source, batch, drafting=len(offers), most=len(draft))
+            plan = pacer.plan(draft.source, batch, drafting=len(offers), most=len(draft), least=_shortest(state))
             expected = plan.speeds(draft.confidence)
             length = int(expected.argmax())
             if length >= _shortest(state) and expected[length] > speeds[state]:
@@ -123,7 +123,7 @@ def _paced_requests(
     plans, backlogs = {}, {}
     for name in models:
         most = min(max(rooms.values()), states[0].caches.drafters[name].longest)
-        plans[name] = pacer.plan(name, batch, drafting=len(states), most=most)
+        plans[name] = pacer.plan(name, batch, drafting=len(states), most=most, least=max(map(_shortest, states)))
         backlogs[name] = fmean(state.caches.drafts[name].backlog(state.context(name)) for state in states)
     slowest = min(speeds.get(state, 1.0) for state in states)
     generated = fmean(len(state.writer.tokens) for state in states)
