@@ -34,7 +34,7 @@ RULES = {
     "A plain round in 64": ("pacer._PLAIN_EVERY", NEVER, "long reply"),
     "Ageing the costs": ("costs.Curve.age", lambda _: None, "slow start$"),
     "Ageing them early": ("pacer._FIRST_AGEING", 0, "slow start$"),
-    "Assuming cheaper rows in a batch": ("costs._ROW_DISCOUNT", 1, "M5.*one batch"),
+    "Assuming cheaper rows in a batch": ("costs._ASSUMED_BATCH", NEVER, "M5.*one batch"),
     "Not syncing a cheap block draft": ("plan._SYNC_COST", -1, "M5.*block drafter$"),
     "Costs by context length": ("costs._SHORT_CONTEXT", NEVER, ": mixed"),
     "Growing drafts by doubling": ("pacer._UNMEASURED", NEVER, "new machine"),

@@ -349,6 +349,20 @@ def test_lookups_are_probed_while_no_row_can_pay(simulate, monkeypatch, backend)
     assert world.stats.drafted > 50
 
 
+def test_a_padded_batch_hardly_pays_for_probes_of_one_sequences_lookups(simulate):
+    class CopyingForOne(Copying):
+        def propose(self, context, draft):
+            if context.tokens[0] == 1:
+                super().propose(context, draft)
+
+    def seconds(**settings):
+        world = World(MACHINES["no gain from rows"], None, None, noise=0)
+        drafters = [CopyingForOne(lambda _: True)]
+        return simulate(world, "cpu", 200, sequences=4, pads=True, drafters=drafters, **settings)[-1]
+
+    assert seconds(draft_tokens=0) / seconds() > 0.96
+
+
 def test_lookups_are_tried_again_after_their_first_rows_met_a_busy_machine(simulate):
     def machine(rows):
         return MACHINES["M4 Pro"](rows) * (4 if rows > 1 and world.now < 40 else 1)

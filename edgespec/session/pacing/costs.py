@@ -10,7 +10,7 @@ import numpy as np
 
 _SAMPLES = 15  # kept for each count
 ASSUMED_ROW = 0.08  # before any measurement, a draft row adds this share of a plain round: low, so that it is tried
-_ROW_DISCOUNT = 0.7  # for each doubling of the batch, or a large one would never try a draft
+_ASSUMED_BATCH = 0.8  # and a row for every sequence adds less than this, or a large batch would never try a draft
 _NEARBY = 6  # rounds are compared only with the last few, which ran on an equally busy machine
 _SHORT_CONTEXT = 512  # tokens. Contexts under this length share a curve
 _ROLLBACK_SMOOTHING = 0.3
@@ -102,7 +102,7 @@ class VerifyCosts(Curves):
     """
 
     def __init__(self) -> None:
-        super().__init__(lambda bits: Curve(1, ASSUMED_ROW * _ROW_DISCOUNT ** (bits - 1)))
+        super().__init__(lambda bits: Curve(1, min(ASSUMED_ROW, _ASSUMED_BATCH * 0.5**bits)))
         self._batch = 0
         self._recent: deque[tuple[int, float]] = deque(maxlen=_NEARBY)  # draft rows and seconds, at that batch size
         self.plain_seconds = 0.0  # what a plain round of that batch takes now; 0 until a round is timed

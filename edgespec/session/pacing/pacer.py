@@ -96,12 +96,12 @@ class Pacer:
                 return name, True
         return choice, False
 
-    def probe_length(self, history: History, confidence: Sequence[float]) -> int:
+    def probe_length(self, plan: Plan, confidence: Sequence[float], batch: int) -> int:
         """How much of a lookup to verify though rows seem too costly, so that they are timed again."""
-        survival = history.survival(confidence[:_UNMEASURED])[1:]
-        risk = float(np.sum(1 - survival))  # no row costs more than the plain round that it can save
-        history.allowance += history.probe_share
-        return len(survival) if risk <= history.allowance else 0
+        survival = plan.history.survival(confidence[:_UNMEASURED])[1:]
+        risk = np.sum(self.draft_rows([1], batch) - survival)  # a row, even of padding, costs at most a token
+        plan.history.allowance += plan.history.probe_share
+        return len(survival) if risk <= plan.history.allowance else 0
 
     def observe_prefill(self, rows: int, seconds: float) -> None:
         if rows >= _WHOLE_CHUNK:

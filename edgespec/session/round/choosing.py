@@ -108,7 +108,7 @@ def _fastest(
             length = int(expected.argmax())
             if length >= _shortest(state) and expected[length] > speeds[state]:
                 lookups[state], speeds[state] = draft.cut(length), expected[length]
-            elif not plan.can_pay and (probe := pacer.probe_length(plan.history, draft.confidence)) >= _shortest(state):
+            elif not plan.can_pay and (probe := pacer.probe_length(plan, draft.confidence, batch)) >= _shortest(state):
                 lookups.setdefault(state, draft.cut(probe))
     return lookups, speeds
 
