@@ -363,6 +363,17 @@ def test_a_padded_batch_hardly_pays_for_probes_of_one_sequences_lookups(simulate
     assert seconds(draft_tokens=0) / seconds() > 0.96
 
 
+def test_a_batch_is_not_padded_for_the_one_sure_lookup_among_poor_ones(simulate):
+    class SureForOne(Copying):
+        def propose(self, context, draft):
+            token, confidence = (1, 0.99) if context.tokens[0] == 1 else (2, 0.05)
+            draft.copy([token] * draft.room, [confidence] * draft.room)
+
+    world = World(MACHINES["M4 Pro"], None, None, noise=0)
+    simulate(world, "cpu", 100, sequences=8, pads=True, drafters=[SureForOne(None)])
+    assert world.stats.drafted < 20
+
+
 def test_lookups_are_tried_again_after_their_first_rows_met_a_busy_machine(simulate):
     def machine(rows):
         return MACHINES["M4 Pro"](rows) * (4 if rows > 1 and world.now < 40 else 1)

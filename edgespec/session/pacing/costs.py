@@ -78,9 +78,9 @@ class Curves:
         key = batch.bit_length(), (self.context // _SHORT_CONTEXT).bit_length()
         if key not in self._curves:
             alike = [other for other in self._curves if other[0] == key[0]]
+            nearest = min(alike, key=lambda other: abs(other[1] - key[1]), default=key)
             self._curves[key] = self._untimed(key[0])
-            if nearest := min(alike, key=lambda other: abs(other[1] - key[1]), default=None):
-                self._curves[key].samples = dict(self._curves[nearest].samples)
+            self._curves[key].samples = dict(self._curves[nearest].samples)
         return self._curves[key]
 
     def export(self) -> list[Any]:

@@ -22,8 +22,7 @@ def pacing_of(pacer: Pacer, batch: int, drafters: Mapping[str, Drafter], fixed_l
         return f"Drafting paused: checking a token costs {plan.verifying[1]:.0%} of a step"
 
     name = max(models, key=lambda name: (name not in pacer.paused, pacer.histories[name].speed))
-    most = min(_LONGEST, drafters[name].longest)
-    plan = pacer.plan(name, batch, drafting=batch, most=most)
+    plan = pacer.plan(name, batch, drafting=batch, most=min(_LONGEST, drafters[name].longest))
     if name not in pacer.paused:
         return f"Drafting about {max(1, plan.best_length())} ahead: {_costs(plan)}"
     paused = "Drafting paused" if len(models) == len(drafters) else "Drafting paused, except where text repeats"

@@ -110,6 +110,8 @@ def _fastest(
                 lookups[state], speeds[state] = draft.cut(length), expected[length]
             elif not plan.can_pay and (probe := pacer.probe_length(plan, draft.confidence, batch)) >= _shortest(state):
                 lookups.setdefault(state, draft.cut(probe))
+    if len(lookups) < len(offers):  # fewer share the cost of any padding than was assumed
+        return _fastest(pacer, batch, {state: offers[state] for state in lookups})
     return lookups, speeds
 
 
