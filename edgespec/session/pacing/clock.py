@@ -71,7 +71,7 @@ class Clock:
     def record(
         self, watch: Stopwatch, choice: Choice, commits: Sequence[Commit], *, typical: bool, queued: bool
     ) -> None:
-        """Enter a finished round in the pacer's accounts and in each reply's figures. Only `typical` ones give costs."""
+        """Enter a round in the pacer's accounts and in each reply's figures. Only a `typical` one gives costs."""
         pacer, batch, laps = self._pacer, choice.batch, watch.laps
         self._observe_acceptance(choice, commits)
         by_model = [commit for commit in commits if commit.draft.source == choice.draft_model]
@@ -97,8 +97,7 @@ class Clock:
         pacer.count_round(batch, rows)
         self._untimed = 0 if watch.waits or (reliable and not by_model) else self._untimed + 1
         self._unsplit = 0 if watch.splits else self._unsplit + 1
-        if watch.splits:
-            self._sample_seconds = laps["sample"]
+        self._sample_seconds = laps["sample"] if watch.splits else self._sample_seconds
         for commit in commits:
             if commit.draft and commit.state in choice.lookups:  # a queued round chooses a probe but does not verify it
                 pacer.histories[commit.draft.source].allowance = 0.0

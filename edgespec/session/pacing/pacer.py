@@ -84,9 +84,8 @@ class Pacer:
             budget = min(history.allowance, max(generated, _SMALL_BACKLOG_COST))
             backlog_cost = backlogs[name] * prefill_row * (history.size or plan.drafting[1])  # a head states no size
             can_catch_up = backlog_cost <= max(budget, _SMALL_BACKLOG_COST)
-            if pays and can_catch_up:
-                self.paused.pop(name, None)
-            else:
+            self.paused.pop(name, None)
+            if not (pays and can_catch_up):
                 self.paused[name] = "backlog" if pays else "cost"
             if can_catch_up and plan.drafting[1] < _COSTLY_ROW and self._doubts_costs(batch):
                 return name, True

@@ -139,6 +139,5 @@ def _paced_requests(
 
 def _length(state: SequenceState, plan: Plan) -> int:
     """A draft whose confidence will not reach the host must have its length fixed before it is drawn."""
-    if state.model.backend.cheap_sync or (plan.history.has_confidence_head and plan.worth_a_sync):
-        return plan.longest
-    return min(plan.longest, max(plan.best_length(), _shortest(state)))
+    is_synced = state.model.backend.cheap_sync or (plan.history.has_confidence_head and plan.worth_a_sync)
+    return plan.longest if is_synced else min(plan.longest, max(plan.best_length(), _shortest(state)))

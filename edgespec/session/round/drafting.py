@@ -182,6 +182,5 @@ class SamplingWriter:
             self._on_device.clear()
 
     def _pays_to_go_on(self, confidence: Sequence[float]) -> bool:
-        if min(confidence, default=1.0) < self._state.settings.min_confidence:
-            return False
-        return self._plan is None or self._plan.continues(confidence)
+        is_doubtful = min(confidence, default=1.0) < self._state.settings.min_confidence
+        return not is_doubtful and (self._plan is None or self._plan.continues(confidence))
