@@ -73,7 +73,7 @@ def sooner(options: argparse.Namespace) -> None:
 
 def chat(options: argparse.Namespace) -> None:
     """One chat's speed. The small model shows the cost of Python most."""
-    for model, draft, turns in ((SMALL, "none", 41), (LARGE, "auto", 9)):
+    for model, draft, turns in ((SMALL, "none", 201), (LARGE, "auto", 63)):
         _in_turn(options.release, f"Tokens/s of {model}, draft {draft}", "chat_rate", model, draft, turns=turns)
 
 
@@ -188,7 +188,7 @@ def chat_rate(session: edgespec.Session) -> float:
 
 def _in_turn(release: str, label: str, figure: str, model: str, draft: str, turns: int) -> None:
     with _side(sys.executable, figure, model, draft) as ours, _side(release, figure, model, draft) as theirs:
-        pairs = [(ours(), theirs()) for _ in range(turns)]
+        pairs = [(theirs(), ours())[::-1] if turn % 2 else (ours(), theirs()) for turn in range(turns)]
     new, old = map(median, zip(*pairs, strict=True))
     print(
         f"{label}: {new:.3g} against the release's {old:.3g}, ratio {median(a / b for a, b in pairs):.3f}", flush=True

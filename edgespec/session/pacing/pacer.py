@@ -125,4 +125,5 @@ class Pacer:
         Otherwise one slow first draft would stop all drafting. A batch is exempt, since its rows often are that costly.
         """
         curve = self.costs[batch]
-        return batch == 1 and len(curve.pairs()) < _ENOUGH_SAMPLES and curve(1) - 1 > _COSTLY_ROW
+        is_thin = 0 < sum(map(len, curve.samples.values())) < _ENOUGH_SAMPLES
+        return batch == 1 and is_thin and curve(1) - 1 > _COSTLY_ROW
