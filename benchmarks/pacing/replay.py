@@ -18,8 +18,15 @@ import numpy as np
 
 from benchmarks.pacing.scenarios import TRACES, scenarios
 from benchmarks.pacing.simulator import Replay
+from edgespec.session.pacing.plan import Plan
 
 NEVER = 10**9
+
+
+def next_token_floors(plan: Plan) -> np.ndarray:
+    return np.append(np.diff(plan.verifying + plan.drafting), np.inf) * plan.history.speed / plan.history.acceptance
+
+
 # A rule: what in edgespec.session.pacing is replaced to turn it off, by what, and the scenarios that it is meant for.
 RULES = {
     "Disabling a draft model": ("history.History.disabled", False, "prose, useless"),
@@ -46,6 +53,7 @@ RULES = {
         lambda _, drawn: len(drawn),
         "Pro: block drafter$",
     ),
+    "Drafting across a step": ("plan.Plan.floors", property(next_token_floors), "CPU.*: chat"),
     "Timing unusual drafts on a GPU": ("clock.Clock._drafts_unusually", lambda *_: False, "M.*(new machine|long p)"),
 }
 

@@ -18,7 +18,9 @@ from edgespec.models.machine import machine_key
 from edgespec.models.model import load_model
 from edgespec.models.protocols import Mark, Output
 from edgespec.session.pacing.costs import ASSUMED_ROW, Curve
+from edgespec.session.pacing.history import History
 from edgespec.session.pacing.pacer import Pacer
+from edgespec.session.pacing.plan import Plan
 from edgespec.session.round.verifying import Judgement
 from edgespec.storage import remember
 from tests.doubles import Knowing
@@ -449,3 +451,8 @@ def test_a_new_machine_recovers_from_first_drafts_that_met_a_busy_moment(simulat
     world = World(machine, lambda _: 0.9, 0.05, noise=0)
     times = simulate(world, tokens=60)
     assert 30 / (times[-1] - times[-31]) > 2
+
+
+def test_a_draft_goes_on_across_a_step_in_the_cost_of_rows():
+    plan = Plan(History(0.1), np.array([0, 0.05, 0.47, 0.47, 0.73]), np.arange(5) * 0.12, rollback=0)
+    assert (plan.continues([0.99]), plan.continues([0.5]), plan.continues([0.99] * 4)) == (True, False, False)

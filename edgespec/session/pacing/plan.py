@@ -50,14 +50,20 @@ class Plan:
         return tokens / (1 + cost)
 
     def continues(self, confidence: Sequence[float]) -> bool:
-        """Whether one more token than these is expected to pay."""
+        """Whether a longer draft than this is expected to pay."""
         return bool(self.history.survival(confidence)[-1] > self.floors[min(len(confidence), self.longest)])
 
     @cached_property
     def floors(self) -> np.ndarray:
-        """A draft of n tokens is worth going on with if the chance that all are accepted is above item n."""
-        next_costs = np.append(np.diff(self.verifying + self.drafting), np.inf)
-        return next_costs * self.history.speed / self.history.acceptance
+        """A draft of n tokens is worth going on with if the chance that all are accepted is above item n.
+
+        It looks at every longer draft, since kernels work on several rows at once: one more may not pay where two do.
+        """
+        lengths, costs = np.arange(self.longest + 1), self.verifying + self.drafting
+        more = lengths - lengths[:, None]  # [n, m]: from a draft of n tokens to one of m
+        gains = np.cumsum(self.history.acceptance**lengths)[more] - 1
+        prices = np.divide(costs - costs[:, None], gains, out=np.full(more.shape, np.inf), where=more > 0)
+        return prices.min(axis=1) * self.history.speed
 
     def worth_verifying(self, confidence: Sequence[float]) -> int:
         """How many of the tokens that a draft model has drawn are worth their rows."""
