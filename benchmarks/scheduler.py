@@ -181,7 +181,7 @@ def batch_seconds(session: edgespec.Session) -> float:
 
 
 def chat_rate(session: edgespec.Session) -> float:
-    """The large model never sees a prompt twice, since shared n-grams would draft from its last reply."""
+    """The prompts repeat, but a repeated one gets no drafts from its earlier reply."""
     with session.chat() as chat:
         return chat.send(next(_TASKS), max_tokens=48).stats.decode_tps
 
