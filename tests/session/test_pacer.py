@@ -17,7 +17,7 @@ from benchmarks.pacing.simulator import ReplayedSequence
 from edgespec.models.machine import machine_key
 from edgespec.models.model import load_model
 from edgespec.models.protocols import Mark, Output
-from edgespec.session.pacing.costs import ASSUMED_ROW, Curve
+from edgespec.session.pacing.costs import ASSUMED_ROW, Curve, VerifyCosts
 from edgespec.session.pacing.history import History
 from edgespec.session.pacing.pacer import Pacer
 from edgespec.session.pacing.plan import Plan
@@ -363,6 +363,24 @@ def test_a_padded_batch_hardly_pays_for_probes_of_one_sequences_lookups(simulate
         return simulate(world, "cpu", 200, sequences=4, pads=True, drafters=drafters, **settings)[-1]
 
     assert seconds(draft_tokens=0) / seconds() > 0.96
+
+
+def test_a_large_batch_spends_no_more_on_probes_of_wrong_lookups_than_one_sequence(simulate):
+    class Wrong(Copying):
+        def propose(self, context, draft):
+            draft.copy([2] * min(draft.room, 4), [0.9] * min(draft.room, 4))
+
+    passes = []
+    world = World(lambda rows: passes.append(rows) or rows, None, None, noise=0)
+    simulate(world, "cpu", 120, sequences=48, pads=False, drafters=[Wrong(None)])
+    assert 1 < np.mean(passes[50:115]) / 48 < 1.02
+
+
+def test_a_context_that_was_stored_with_no_costs_starts_from_those_of_the_nearest():
+    costs = VerifyCosts()
+    costs.load({"rounds": [[1, 0, [[1, 1.9]] * 15], [1, 2, []]]}, "rounds")
+    costs.context = 1500
+    assert costs[1](1) == pytest.approx(1.9)
 
 
 def test_a_batch_is_not_padded_for_the_one_sure_lookup_among_poor_ones(simulate):

@@ -87,8 +87,8 @@ class Curves:
         return [[*key, curve.pairs()] for key, curve in self._curves.items()]
 
     def load(self, stored: Any, key: str) -> None:
-        with contextlib.suppress(TypeError, ValueError, KeyError, OverflowError):  # nothing usable is stored
-            for batch, context, pairs in stored[key]:
+        with contextlib.suppress(TypeError, ValueError, LookupError, OverflowError):  # nothing usable is stored
+            for batch, context, pairs in (entry for entry in stored[key] if entry[2]):
                 curve = self._curves[int(batch), int(context)] = self._untimed(int(batch))
                 for count, cost in pairs:
                     if 1 <= count < _FAR and 0 < cost < _FAR:

@@ -68,6 +68,8 @@ class Scheduler:
         self._idle: dict[ScheduledSequence, None] = {}  # least recently used first
         self._most_running = limits.LIVE_SEQUENCES  # fewer for a while, after an allocation has failed
         self._queued: set[SequenceState] = set()  # ready to prefill, but given no rows in the last round
+        self._isolating = False  # whose turn it is
+        self._recovering = False  # a step has failed outside its pass, and no sequence has had a token since
         self._lock = threading.Lock()  # of `_waiting` and `_closed`
         self._closed = False
 
@@ -95,8 +97,7 @@ class Scheduler:
         try:
             self.drop_cancelled()
             self._admit()
-            batch = self._preempt_until_fit(self._share_prefixes())
-            batch = [sequence for sequence in batch if sequence.isolated][:1] or batch
+            batch = self._isolate(self._preempt_until_fit(self._share_prefixes()))
             results = self._run(batch) if batch else {}
         except Exception as error:
             self._recover(error)
@@ -235,6 +236,12 @@ class Scheduler:
                 return []
         return batch
 
+    def _isolate(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
+        """The first sequence from a failed pass has every other step to itself."""
+        isolated, rest = [each for each in batch if each.isolated], [each for each in batch if not each.isolated]
+        self._isolating ^= bool(isolated)
+        return isolated[:1] if isolated and (self._isolating or not rest) else rest
+
     def _run(self, batch: list[ScheduledSequence]) -> Results:
         prefilling = [sequence.state for sequence in batch if sequence.state.to_prefill]
         decoding = [sequence.state for sequence in batch if not (sequence.state.to_prefill or sequence.prefill_only)]
@@ -270,15 +277,13 @@ class Scheduler:
         notice_once(f"A step failed ({cause_of(error)}), so the KV caches are rebuilt.")
         for sequence in [sequence for sequence in self.sequences if not sequence.proposal]:
             self.checkout(sequence).drop_caches()
-        for sequence in [*self._running, *self._paused]:
-            if sequence.isolated:
-                self._deliver(sequence, error)
-            else:
-                sequence.isolated = True
+        for sequence in [*self._running, *self._paused] if self._recovering else ():
+            self._deliver(sequence, error)
+        self._recovering = self.busy
 
     def _deliver(self, sequence: ScheduledSequence, result: list[Chunk] | Exception) -> None:
         if isinstance(result, Exception) or result[-1].token is not None:
-            sequence.isolated = sequence.evicted = False
+            sequence.isolated = sequence.evicted = self._recovering = False
         if sequence.state.finished:
             self._most_running = min(self._most_running + 1, limits.LIVE_SEQUENCES)
         if not sequence.handle and (sequence.state.finished or isinstance(result, Exception)):
