@@ -61,9 +61,9 @@ def test_replies_that_outgrow_the_budget_take_turns_and_give_the_same_tokens(tin
     assert [(reply.stats.cached_tokens, reply.stats.generated_tokens) for reply in replies] == [(0, 205)] * 4
 
 
-def test_the_prefix_cache_goes_before_idle_chats_and_those_before_running_replies(tiny):
+def test_the_prefix_cache_goes_before_idle_chats_and_those_before_running_replies(tiny, either_backend):
     session = edgespec.load(tiny(**WIDE), draft="none")
-    squeeze(session, 3.3 * price(session, 512))
+    squeeze(session, 2 * price(session, 512) + 1.3 * 512 * ROW)  # two replies, and one idle chat
     older, newer = (session.chat(max_tokens=1, **LETTERS) for _ in "12")
     older.send("o" * 450), newer.send("n" * 450)
     session.submit("p" * 450, raw=True, max_tokens=1).result()
@@ -244,7 +244,7 @@ def test_the_last_job_can_be_cancelled_while_the_host_holds_more_than_the_budget
 
 
 @pytest.mark.parametrize("failures", [1, 1000])
-def test_a_device_error_that_shows_while_memory_is_freed_spares_the_worker(tiny, monkeypatch, failures):
+def test_a_device_error_that_shows_while_memory_is_freed_spares_the_worker(tiny, either_backend, monkeypatch, failures):
     def free():
         if next(calls) < failures:
             raise RuntimeError("[METAL] Command buffer execution failed")
@@ -252,13 +252,13 @@ def test_a_device_error_that_shows_while_memory_is_freed_spares_the_worker(tiny,
     calls, settings = count(), LETTERS | {"max_tokens": 4, "seed": 1}
     with edgespec.Worker() as worker:
         session = worker.call(edgespec.load, tiny(**WIDE), draft="none").result()
-        worker.call(lambda: squeeze(session, 1.5 * price(session, 256))).result()
-        session.submit("a" * 200, **settings).result()
+        worker.call(lambda: squeeze(session, 1.3 * price(session, 950))).result()
+        session.submit("a" * 900, **settings).result()
         with monkeypatch.context() as patch:
             patch.setattr(memory, "release_freed_memory", free)
-            tokens = session.submit("b" * 200, **settings).result().tokens
+            tokens = session.submit("b" * 900, **settings).result().tokens
         assert next(calls) > 0
-        assert session.submit("b" * 200, **settings).result().tokens == tokens
+        assert session.submit("b" * 900, **settings).result().tokens == tokens
 
 
 def fail_once(monkeypatch, owner, name, message):
