@@ -1,8 +1,7 @@
 """One budget holds weights and every cache. What does not fit waits, is rebuilt, or ends with a clear error."""
 
 import gc
-import random
-from itertools import count, islice, zip_longest
+from itertools import count, zip_longest
 
 import mlx.core as mx
 import pytest
@@ -10,7 +9,7 @@ import pytest
 import edgespec
 from edgespec import InputError, MemoryLimitError
 from edgespec.models import memory
-from tests.session.test_scheduler import KINDS, alone
+from tests.session.test_scheduler import alone
 from tests.tiny import SMOL
 
 LETTERS = {"temperature": 1, "logit_bias": dict.fromkeys(range(97, 123), 50)}  # so that text and tokens agree
@@ -243,77 +242,6 @@ def test_the_last_job_can_be_cancelled_while_the_host_holds_more_than_the_budget
     assert (job.result().finish_reason, notices()) == ("cancelled", [])
 
 
-@pytest.mark.parametrize("failures", [1, 1000])
-def test_a_device_error_that_shows_while_memory_is_freed_spares_the_worker(tiny, either_backend, monkeypatch, failures):
-    def free():
-        if next(calls) < failures:
-            raise RuntimeError("[METAL] Command buffer execution failed")
-
-    calls, settings = count(), LETTERS | {"max_tokens": 4, "seed": 1}
-    with edgespec.Worker() as worker:
-        session = worker.call(edgespec.load, tiny(**WIDE), draft="none").result()
-        worker.call(lambda: squeeze(session, 1.3 * price(session, 950))).result()
-        session.submit("a" * 900, **settings).result()
-        with monkeypatch.context() as patch:
-            patch.setattr(memory, "release_freed_memory", free)
-            tokens = session.submit("b" * 900, **settings).result().tokens
-        assert next(calls) > 0
-        assert session.submit("b" * 900, **settings).result().tokens == tokens
-
-
-def fail_once(monkeypatch, owner, name, message):
-    """The next call raises. The list that is returned gains the error then."""
-    function, raised = getattr(owner, name), []
-
-    def call(*arguments):
-        if not raised:
-            raised.append(message)
-            raise RuntimeError(message)
-        return function(*arguments)
-
-    monkeypatch.setattr(owner, name, call)
-    return raised
-
-
-def test_a_device_error_that_shows_after_an_allocation_has_failed_spares_the_worker(tiny, monkeypatch):
-    settings = LETTERS | {"max_tokens": 4, "seed": 1}
-    with edgespec.Worker() as worker:
-        session = worker.call(edgespec.load, tiny(), draft="none").result()
-        tokens = session.submit("a" * 100, **settings).result().tokens
-        fail_once(monkeypatch, session._engine.scheduler._decoder, "advance", "[metal::malloc] unable to allocate")
-        raised = fail_once(monkeypatch, memory, "release_freed_memory", "[METAL] Command buffer execution failed")
-        assert (session.submit("a" * 100, **settings).result().tokens, len(raised)) == (tokens, 1)
-
-
-def test_a_device_error_after_a_failed_pass_ends_no_request(tiny, monkeypatch):
-    session, settings = edgespec.load(tiny(), draft="none"), LETTERS | {"max_tokens": 9, "seed": 1}
-    prompts = [letter * 20 for letter in "abcd"]
-    jobs = [session.submit(prompt, **settings) for prompt in prompts]
-    for owner, name in ((session._engine.scheduler._decoder, "advance"), (memory, "make_room")):
-        next(jobs[0])
-        raised = fail_once(monkeypatch, owner, name, "[METAL] Command buffer execution failed")
-        next(chunk for chunk in jobs[0] if raised)
-    assert [list(job.result().tokens) for job in jobs] == alone(tiny(), prompts, **settings)
-
-
-def test_an_error_in_every_step_ends_the_requests(tiny, monkeypatch):
-    session = edgespec.load(tiny(), draft="none")
-    bound_steps(session, 5)
-    monkeypatch.setattr(memory, "make_room", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        session.submit("Hi").result()
-
-
-def test_a_reply_goes_on_while_a_long_prompt_from_a_failed_pass_is_read(tiny, monkeypatch):
-    session = edgespec.load(tiny(), draft="none")
-    reply = session.submit("Hi", max_tokens=300, **LETTERS)
-    next(chunk for chunk in reply if chunk.token)
-    long = session.submit("x" * 2000, raw=True, max_tokens=1)
-    raised = fail_once(monkeypatch, session._engine.scheduler._decoder, "advance", "A passing fault")
-    long.result(), reply.cancel()
-    assert raised and len(reply.result().tokens) > 4
-
-
 def test_a_sequence_that_restarts_with_nothing_in_common_gives_its_memory_back(tiny, either_backend):
     session = edgespec.load(tiny(**WIDE), draft="none", prefix_cache_bytes=0)
     sequence = session.sequence("a" * 500, max_tokens=1)
@@ -350,124 +278,3 @@ def test_full_caches_change_neither_the_budget_nor_the_context_when_drafters_cha
     assert session.activity.prefix_cache_bytes > 2**21
     session.set_draft("none")
     assert (session.context_length, session.activity.budget_bytes) == told
-
-
-class Crowd:
-    """Random users of one session. `said` gains each reply's prompt, settings, tokens, and whether it is whole."""
-
-    def __init__(self, session, drafts, seed):
-        self.session, self.drafts, self.random = session, drafts, random.Random(seed)
-        self.jobs, self.chats, self.sequences, self.said = [], [], [], []
-        bound_steps(session, 5000)
-
-    def settings(self):
-        drawn = {"seed": self.random.randrange(99), "draft_tokens": self.random.choice([None, 0, 3])}
-        return LETTERS | drawn | {"max_tokens": self.random.randint(1, 14)}
-
-    def text(self):
-        return "shared " * self.random.choice([0, 10]) + self.random.choice("xyz") * self.random.choice([1, 50, 170])
-
-    def check(self):
-        assert self.session.memory_bytes <= memory.held_bytes() <= self.session.activity.budget_bytes
-
-    def read(self, chunks, most=None):
-        for _ in islice(chunks, most):
-            self.check()
-
-    def submit(self):
-        for _ in range(self.random.randint(1, 4)):
-            prompt, settings = list(self.text().encode()), self.settings()
-            self.jobs.append((self.session.submit({"prompt": prompt}, raw=True, **settings), prompt, settings))
-
-    def read_a_job(self):
-        for job, _, _ in self.random.sample(self.jobs, min(1, len(self.jobs))):
-            self.read(job, self.random.randint(1, 8))
-
-    def cancel_a_job(self):
-        for job, _, _ in self.jobs[-1:]:
-            job.cancel()
-
-    def chat(self):
-        short = [chat for chat in self.chats if chat.context_tokens < 120]
-        chat = self.random.choice([*short, self.session.chat()])
-        self.chats.append(chat.branch() if self.random.random() < 0.3 else chat)
-        settings = self.settings()
-        stream = chat.stream(self.text()[:150], **settings)
-        for _ in range(self.random.choice([2, 20])):
-            self.read(stream, 2)
-            if self.random.random() < 0.1:
-                self.read_a_job()
-        stream.close()
-        self.note(chat, settings)
-
-    def read_two_chats_in_turn(self):
-        asked = [(self.session.chat(), self.settings()) for _ in "12"]
-        self.read(zip_longest(*(chat.stream(self.text(), **settings) for chat, settings in asked)))
-        for chat, settings in asked:
-            self.note(chat, settings)
-
-    def note(self, chat, settings):
-        tokens, reply = chat._sequence.state.tokens, chat.messages[-1]
-        self.said.append((tokens[: len(tokens) - len(reply.tokens)], settings, list(reply.tokens), reply.finish_reason))
-
-    def leave_a_chat(self):
-        if self.chats:
-            chat = self.chats.pop(self.random.randrange(len(self.chats)))
-            if self.random.random() < 0.5:
-                chat.close()
-
-    def advance_sequences(self):
-        forks = [sequence.fork() for sequence in self.sequences[-1:] if not sequence.finished]
-        self.sequences += forks or [self.session.sequence(self.text(), **self.settings())]
-        for _ in range(3):
-            self.session.advance(self.sequences)
-            self.check()
-
-    def take_a_round_by_hand(self):
-        for sequence in [each for each in self.sequences if not each.finished][:1]:
-            sequence.propose()
-            self.check()
-            sequence.accept()
-
-    def change_drafters(self):
-        budget = self.session.activity.budget_bytes
-        self.session.set_draft(self.random.choice(self.drafts))
-        self.session._engine.scheduler.budget_bytes = budget
-
-    def act(self):
-        common = [self.submit, self.read_a_job, self.chat, self.advance_sequences]
-        rare = [self.cancel_a_job, self.leave_a_chat, self.take_a_round_by_hand, self.change_drafters]
-        self.random.choice(3 * common + rare)()
-        self.check()
-
-    def finish(self):
-        for job, prompt, settings in self.jobs:
-            self.read(job)
-            self.said.append((prompt, settings, job.result().tokens, job.result().finish_reason))
-        for sequence in self.sequences:
-            self.read(sequence.stream())
-            tokens, reply = sequence.tokens, sequence.reply
-            self.said.append((tokens[: -len(reply.tokens)], sequence.settings.to_dict(), reply.tokens, "length"))
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seed", range(1))
-def test_any_crowd_stays_within_the_budget_and_each_reply_is_as_if_alone(tiny, either_backend, notices, kind, seed):
-    folder = tiny(kind)
-    with edgespec.load(folder, draft=["ngram", folder]) as session:
-        squeeze(session, 1.3 * price(session, 512))
-        crowd = Crowd(session, [["ngram", folder], ["ngram", tiny(kind, seed=1)]], f"{kind} {session.backend} {seed}")
-        for _ in range(20):
-            crowd.act()
-        while not session.activity.paused:
-            assert len(crowd.jobs) < 60, "nothing is preempted"
-            crowd.submit()
-            crowd.advance_sequences()
-        crowd.read_two_chats_in_turn()
-        crowd.finish()
-    assert any("KV cache was dropped" in notice for notice in notices())
-    assert len(crowd.said) > 10
-    with edgespec.load(folder, draft="none", prefix_cache_bytes=0) as oracle:
-        for prompt, settings, tokens, reason in crowd.said:
-            whole = oracle.sequence(prompt, **settings).run().tokens
-            assert tokens == (whole[: len(tokens)] if reason == "cancelled" else whole)

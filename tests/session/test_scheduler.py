@@ -168,17 +168,23 @@ def test_a_round_by_hand_that_fails_for_one_sequence_gives_no_token_to_any(tiny,
     assert [sound.run().tokens] == alone(tiny("qwen3_5"), "x", raw=True, **SETTINGS)
 
 
+def fail_past(monkeypatch, session, length, error):
+    """Every pass raises that holds a sequence with more than `length` rows in its cache."""
+    run = session._model.runner.run
+
+    def failing(batch, taps=()):
+        if any(rows.cache.length > length for rows in batch):
+            raise error
+        return run(batch, taps)
+
+    monkeypatch.setattr(session._model.runner, "run", failing)
+
+
 def test_running_out_of_memory_empties_the_prefix_cache_and_then_fails_one_request(tiny, monkeypatch):
     session = edgespec.load(tiny(), draft="none")
     list(session.generate([SYSTEM], **SETTINGS))
     run = session._model.runner.run
-
-    def run_short(batch, taps=()):
-        if any(rows.cache.length > 40 for rows in batch):
-            raise MemoryError
-        return run(batch, taps)
-
-    monkeypatch.setattr(session._model.runner, "run", run_short)
+    fail_past(monkeypatch, session, 40, MemoryError)
     small, large = session.submit("x", raw=True, **SETTINGS), session.submit("y" * 200, raw=True)
     with pytest.raises(MemoryError):
         large.result()
@@ -217,14 +223,7 @@ def test_caches_that_a_failed_device_touched_are_rebuilt(
 @pytest.mark.parametrize("error", [RuntimeError, ZeroDivisionError])
 def test_a_fault_that_one_request_always_causes_ends_only_that_one(tiny, either_backend, monkeypatch, error):
     session = edgespec.load(tiny(), draft="none")
-    run = session._model.runner.run
-
-    def fail_when_long(batch, taps=()):
-        if any(rows.cache.length > 41 for rows in batch):
-            raise error
-        return run(batch, taps)
-
-    monkeypatch.setattr(session._model.runner, "run", fail_when_long)
+    fail_past(monkeypatch, session, 41, error)
     sound, failing = (session.submit(prompt, raw=True, **SETTINGS) for prompt in ("x", "y" * 40))
     with pytest.raises(error):
         failing.result()
