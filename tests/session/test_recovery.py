@@ -47,9 +47,9 @@ def test_a_device_error_that_shows_after_an_allocation_has_failed_spares_the_wor
     with edgespec.Worker() as worker:
         session = worker.call(edgespec.load, tiny(), draft="none").result()
         tokens = session.submit("a" * 100, **settings).result().tokens
-        fail_once(monkeypatch, session._engine.scheduler._decoder, "advance", "[metal::malloc] unable to allocate")
-        raised = fail_once(monkeypatch, memory, "release_freed_memory", "[METAL] Command buffer execution failed")
-        assert (session.submit("a" * 100, **settings).result().tokens, len(raised)) == (tokens, 1)
+        first = fail_once(monkeypatch, session._engine.scheduler._decoder, "advance", "[metal::malloc] no memory")
+        second = fail_once(monkeypatch, memory, "release_freed_memory", "[METAL] Command buffer execution failed")
+        assert (session.submit("a" * 100, **settings).result().tokens, len(first + second)) == (tokens, 2)
 
 
 def test_a_device_error_after_a_failed_pass_ends_no_request(tiny, monkeypatch):
@@ -79,3 +79,22 @@ def test_a_reply_goes_on_while_a_long_prompt_from_a_failed_pass_is_read(tiny, mo
     raised = fail_once(monkeypatch, session._engine.scheduler._decoder, "advance", "A passing fault")
     long.result(), reply.cancel()
     assert raised and len(reply.result().tokens) > 4
+
+
+def test_a_reply_goes_on_beside_a_long_prompt_that_came_before_it_and_failed_with_it(tiny, monkeypatch):
+    session = edgespec.load(tiny(), draft="none")
+    long, reply = session.submit("x" * 2000, raw=True, max_tokens=1), session.submit("Hi", max_tokens=300, **LETTERS)
+    next(chunk for chunk in reply if chunk.token)
+    raised = fail_once(monkeypatch, session._engine.scheduler._decoder, "advance", "A passing fault")
+    long.result(), reply.cancel()
+    assert raised and len(reply.result().tokens) > 4
+
+
+def test_an_error_that_a_cancelled_request_met_does_not_count_against_the_next(tiny, monkeypatch):
+    session = edgespec.load(tiny(), draft="none")
+    cancelled = session.submit("Hi")
+    first = fail_once(monkeypatch, memory, "make_room", "A passing fault")
+    session._engine.step()
+    cancelled.cancel(), cancelled.result()
+    second = fail_once(monkeypatch, memory, "make_room", "Another")
+    assert (len(session.submit("Hi", max_tokens=5, **LETTERS).result().tokens), len(first + second)) == (5, 2)

@@ -65,8 +65,8 @@ class SequenceHandle(Closing):
     def begin(self, request: Request) -> None:
         self.end_stream()
         self.require_idle("begin a new reply").begin(request)
-        self.scheduled.admitted = time.perf_counter()
-        self.scheduled.preempted = self.scheduled.evicted = self.scheduled.isolated = False
+        self.scheduled.admitted, self.scheduled.preempted = time.perf_counter(), False
+        self.scheduled.forget_setbacks()
 
     def fork(self) -> "SequenceHandle":
         return SequenceHandle(self.engine, self.require_idle("fork").fork())

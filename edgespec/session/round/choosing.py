@@ -100,7 +100,7 @@ def _fastest(
     pacer: Pacer, batch: int, offers: Mapping[SequenceState, Sequence[Draft]]
 ) -> tuple[dict[SequenceState, Draft], dict[SequenceState, float]]:
     """Each sequence's best lookup, cut to the length that pays most, and its expected speed."""
-    lookups, speeds, probe = {}, dict.fromkeys(offers, 1.0), 0
+    lookups, speeds, has_probe = {}, dict.fromkeys(offers, 1.0), False
     for state, drafts in offers.items():
         for draft in drafts:
             plan = pacer.plan(draft.source, batch, drafting=len(offers), most=len(draft), least=_shortest(state))
@@ -108,9 +108,9 @@ def _fastest(
             length = int(expected.argmax())
             if length >= _shortest(state) and expected[length] > speeds[state]:
                 lookups[state], speeds[state] = draft.cut(length), expected[length]
-            elif not (plan.can_pay or probe):  # the allowance covers one probe in a round
+            elif not (plan.can_pay or has_probe):  # the allowance covers one probe in a round
                 probe = pacer.probe_length(plan, draft.confidence, batch)
-                if probe >= _shortest(state):
+                if has_probe := probe >= _shortest(state):
                     lookups.setdefault(state, draft.cut(probe))
     if len(lookups) < len(offers):  # fewer share the cost of any padding than was assumed
         return _fastest(pacer, batch, {state: offers[state] for state in lookups})

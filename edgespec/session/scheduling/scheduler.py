@@ -51,6 +51,10 @@ class ScheduledSequence:
     preempted: bool = False
     evicted: bool = False  # its caches were dropped, and it has had no token since
     isolated: bool = False  # it was in a pass that failed, so it has steps of its own until its next token
+    recovering: bool = False  # it was in a step that failed outside the pass, and has had no token since
+
+    def forget_setbacks(self) -> None:
+        self.evicted = self.isolated = self.recovering = False
 
 
 class Scheduler:
@@ -69,7 +73,6 @@ class Scheduler:
         self._most_running = limits.LIVE_SEQUENCES  # fewer for a while, after an allocation has failed
         self._queued: set[SequenceState] = set()  # ready to prefill, but given no rows in the last round
         self._isolating = False  # whose turn it is
-        self._recovering = False  # a step has failed outside its pass, and no sequence has had a token since
         self._lock = threading.Lock()  # of `_waiting` and `_closed`
         self._closed = False
 
@@ -153,7 +156,7 @@ class Scheduler:
 
     def propose(self, sequence: ScheduledSequence, tokens: Sequence[int] | None) -> Proposal:
         sequence.proposal = Proposal(self._decoder, self.checkout(sequence), tokens)
-        sequence.isolated = sequence.evicted = False
+        sequence.forget_setbacks()
         return sequence.proposal
 
     def finish(self, sequence: ScheduledSequence, *, keep: bool = True) -> None:
@@ -237,8 +240,9 @@ class Scheduler:
         return batch
 
     def _isolate(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
-        """The first sequence from a failed pass has every other step to itself."""
+        """Of the sequences from a failed pass, the nearest to a token has every other step to itself."""
         isolated, rest = [each for each in batch if each.isolated], [each for each in batch if not each.isolated]
+        isolated.sort(key=lambda sequence: sequence.state.to_prefill)
         self._isolating ^= bool(isolated)
         return isolated[:1] if isolated and (self._isolating or not rest) else rest
 
@@ -277,13 +281,15 @@ class Scheduler:
         notice_once(f"A step failed ({cause_of(error)}), so the KV caches are rebuilt.")
         for sequence in [sequence for sequence in self.sequences if not sequence.proposal]:
             self.checkout(sequence).drop_caches()
-        for sequence in [*self._running, *self._paused] if self._recovering else ():
-            self._deliver(sequence, error)
-        self._recovering = self.busy
+        for sequence in [*self._running, *self._paused]:
+            if sequence.recovering:
+                self._deliver(sequence, error)
+            else:
+                sequence.recovering = True
 
     def _deliver(self, sequence: ScheduledSequence, result: list[Chunk] | Exception) -> None:
         if isinstance(result, Exception) or result[-1].token is not None:
-            sequence.isolated = sequence.evicted = self._recovering = False
+            sequence.forget_setbacks()
         if sequence.state.finished:
             self._most_running = min(self._most_running + 1, limits.LIVE_SEQUENCES)
         if not sequence.handle and (sequence.state.finished or isinstance(result, Exception)):
