@@ -79,7 +79,7 @@ def post(port: int, path: str, **body: object) -> dict:
 def llama_servers(options: argparse.Namespace, folder: Path) -> Iterator[dict[str, int]]:
     """The port of a server for each way, since a request cannot choose one. They share the mapped weights."""
     threads = native().thread_count()
-    command = (options.llama_server, "-m", options.gguf, "-t", threads, "-np", 1, "-c", 1024)
+    command = (options.llama_server, "-m", options.gguf, "-t", threads, "-np", 1, "-c", 3328)
     command += ("--cache-ram", 0, "--slot-save-path", folder)
     ways = {"lookup": LLAMA_LOOKUP.split(), "plain": []}
     if options.draft_gguf:
@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--gguf", required=True, metavar="FILE", help="the model at Q8_0")
     parser.add_argument("--draft-gguf", metavar="FILE")
     parser.add_argument("--prompts", type=Path, default=Path(__file__).with_suffix(".toml"), metavar="FILE")
-    parser.add_argument("--tokens", type=int, default=64, help="the most in a reply; default: %(default)s")
+    parser.add_argument("--tokens", type=int, default=128, help="the most in a reply; default: %(default)s")
     parser.add_argument("--no-ngram", action="store_true", help="leave out n-grams alone")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rates here")
     options, rows = parser.parse_args(), []
