@@ -70,7 +70,8 @@ def share_of_round(session: edgespec.Session, settings: dict) -> list[str]:
         ),
         patch("edgespec.session.round.drafting.sample", partial(timed, sample)),
     ):
-        stats = session.chat().send(PROMPT, max_tokens=96, draft_tokens=4, seed=1, **settings).stats
+        job = session.submit(PROMPT, scope=repr(settings), max_tokens=96, draft_tokens=4, seed=1, **settings)
+        stats = job.result().stats
     sampling, whole = sum(spent) / stats.rounds, stats.generated_tokens / stats.decode_tps / stats.rounds
     return [f"{sampling * 1000:.2f} ms", f"{whole * 1000:.1f} ms", f"{sampling / whole:.2%}"]
 

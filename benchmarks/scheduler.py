@@ -19,6 +19,7 @@ import sys
 import tempfile
 import textwrap
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from itertools import cycle, pairwise
 from pathlib import Path
@@ -181,8 +182,9 @@ def batch_seconds(session: edgespec.Session) -> float:
 
 
 def chat_rate(session: edgespec.Session) -> float:
-    """The prompts repeat, but a repeated one gets no drafts from its earlier reply."""
+    """The prompts repeat, so each run has a scope of its own, in which n-grams know no earlier reply."""
     with session.chat() as chat:
+        chat.scope = uuid.uuid4().hex
         return chat.send(next(_TASKS), max_tokens=48).stats.decode_tps
 
 

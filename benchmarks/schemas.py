@@ -73,7 +73,8 @@ def speed(options: argparse.Namespace) -> None:
             seconds = np.array([[each[1] for each in pair] for pair in zip(*streams, strict=False)])[1:]
             slowdowns.append(median(seconds[:, 0] / seconds[:, 1]))
             for ratios, asked, plain in zip(gains.values(), (held, {}), seconds.mean(axis=0), strict=True):
-                ratios.append(session.chat().send(ticket, max_tokens=40, **asked).stats.decode_tps * plain)
+                job = session.submit(ticket, scope=f"{ticket} {asked}", max_tokens=40, **asked)
+                ratios.append(job.result().stats.decode_tps * plain)
     print(f"A plain token takes {median(slowdowns):.3f} times as long under the schema")
     print(f"Drafting gains {median(gains['schema']):.2f} under it, and {median(gains['free']):.2f} on free text")
 

@@ -43,6 +43,7 @@ class Chat(Closing):
     def __init__(self, engine: Engine, conversation: Conversation) -> None:
         self.on_change: Callable[[Conversation], None] | None = None  # set by the library that tracks it
         self.max_tool_rounds = MAX_TOOL_ROUNDS
+        self.scope = ""
         self._functions: dict[str, Function] = {}
         self._engine = engine
         self._conversation = conversation
@@ -169,7 +170,7 @@ class Chat(Closing):
         messages = self.messages[:count]
         first = self._conversation.first_in_view if self._conversation.first_in_view < len(messages) else 0
         branch = Chat(self._engine, replace(self._conversation, messages=messages, first_in_view=first))
-        branch._functions, branch.max_tool_rounds = self._functions, self.max_tool_rounds
+        branch._functions, branch.max_tool_rounds, branch.scope = self._functions, self.max_tool_rounds, self.scope
         if sequence := self._live():
             branch._sequence = sequence.fork()
         return branch
@@ -274,6 +275,7 @@ class Chat(Closing):
     ) -> Stream:
         model = self._engine.model
         request, viewed = next_request(model, self._viewed(messages), settings, choice, begun)
+        request = replace(request, scope=self.scope)
         if sequence := self._live():
             sequence.begin(request)
         else:

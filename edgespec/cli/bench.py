@@ -66,6 +66,7 @@ def _measure(session: "edgespec.Session", kind: str, repeats: int, settings: dic
     for repeat in range(repeats):
         terminal.status(f"Timing {kind}, run {repeat + 1} of {repeats}")
         with session.chat() as chat:
+            chat.scope = f"{kind} {repeat}"  # or n-grams would draft the reply from an earlier run's
             chat.send(PROMPTS[kind], **settings)
             runs.append(chat.compare())
     worst = max(runs, key=lambda run: (not run.identical, run.logit_gap or 0))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
-from cachetools import LRUCache
 
 from edgespec.models.memory import HostBytes
 
@@ -13,7 +12,6 @@ EVEN_MATCH = 2  # a match of this many tokens goes on half of the time; the pace
 _SLOT_BYTES = 10
 _MOST_SEEN = 64  # counts are halved here, so that a new habit soon replaces an old one
 _LEAST_CHANCE = 0.1  # of a whole draft, below which no row pays
-_KEPT_PROMPTS = 4096
 
 
 class Counts:
@@ -28,14 +26,6 @@ class Counts:
         self._tags, self._tokens = (np.zeros(self._slots, np.uint32).data for _ in range(2))
         # How often the run came, and the votes for its successor less those against.
         self._seen, self._lead = (np.zeros(self._slots, np.uint8).data for _ in range(2))
-        self._prompts = LRUCache[int, None](_KEPT_PROMPTS)  # their hashes
-
-    def admits(self, scope: str, prompt: Sequence[int]) -> bool:
-        """Whether this prompt is new. A repeated one would count its reply twice, and flatter every timing."""
-        key = hash((scope, tuple(prompt)))
-        is_new = key not in self._prompts
-        self._prompts[key] = None
-        return is_new
 
     def add(self, scope: str, tokens: Sequence[int], new: int) -> None:
         """Count each of the last `new` tokens as the successor of the runs that end before it."""

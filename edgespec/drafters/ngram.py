@@ -41,7 +41,7 @@ class NgramState(DraftState):
         self._counts, self._memory = counts, HostBytes()
         self._prompt: Prompt | None = None
         self._scope = ""
-        self._counted: int | None = None  # where the reply's uncounted tokens begin; None if it has no part in counts
+        self._counted = 0  # where the reply's uncounted tokens begin
         self._proposed: list[int] = []
         self._prediction: Sequence[int] = ()
         self._text = ""  # the prediction, and then the sequence
@@ -59,12 +59,10 @@ class NgramState(DraftState):
         self._update_allowance()
         self._memory.set(_TOKEN_BYTES * len(self._text) + _ALLOWANCE_BYTES * len(self._allowance))
         if context.prompt is not self._prompt:
-            self._prompt, self._scope = context.prompt, context.scope
-            is_new = self._counts and self._counts.admits(self._scope, self._prompt.content)
-            self._counted = len(context.prompt) if is_new else None
+            self._prompt, self._scope, self._counted = context.prompt, context.scope, len(context.prompt)
         self._count([])
         guesses = [self._own_copy(draft.room)]
-        if self._counts and self._counted is not None:
+        if self._counts:
             guesses.append(self._counts.continuation(self._scope, self._latest(RUN_SIZES[0]), draft.room))
         self._proposed, confidence = max(guesses, key=lambda guess: sum(accumulate(guess[1], mul)))
         if self._proposed:
@@ -112,7 +110,7 @@ class NgramState(DraftState):
     def _count(self, accepted: list[int]) -> None:
         """Share the reply's new tokens, of which those just accepted are not in the text yet."""
         end = self._length + len(accepted)
-        if self._counts and self._counted is not None and end > self._counted:
+        if self._counts and end > self._counted:
             new, self._counted = min(end - self._counted, _MOST_COUNTED), end
             self._counts.add(self._scope, self._latest(new + RUN_SIZES[0]) + accepted, new)
 

@@ -1,6 +1,7 @@
 import random
 import tracemalloc
 
+import edgespec
 from edgespec.drafters.ngram import NgramDrafter
 from edgespec.drafters.protocol import Context
 from edgespec.models.prompt import EmbeddingSpan, Prompt, TextSpan, shared_length
@@ -115,13 +116,13 @@ def test_other_replies_give_their_commonest_continuation_and_other_prompts_give_
     assert reply(drafter, "9", "open(").text == "door)"
 
 
-def test_a_scope_learns_neither_the_replies_nor_the_prompts_of_another():
+def test_a_scope_learns_nothing_from_the_replies_of_another():
     drafter = NgramDrafter()
     reply(drafter, "1", "pin 4711", scope="app")
     reply(drafter, "2", "pin 9032", scope="server")
     assert reply(drafter, "3", "pin ", scope="app").text == "4711"
     assert reply(drafter, "4", "pin ", scope="third").text == ""
-    assert reply(drafter, "1", "pin ", scope="server").text == "9032"  # a repeated prompt would get no draft
+    assert reply(drafter, "1", "pin ", scope="server").text == "9032"
 
 
 def test_confidence_grows_with_the_count_and_falls_with_dissent():
@@ -146,13 +147,23 @@ def test_the_counts_stay_under_their_cap_and_keep_the_latest():
     assert reply(drafter, "next", "the la").text.startswith("test")
 
 
-def test_a_session_drafts_from_its_earlier_replies_but_not_for_a_repeated_prompt(tiny):
+def test_a_session_drafts_from_its_earlier_replies_even_for_a_repeated_prompt(tiny):
     session, script = scripted(tiny())
     session.set_draft("ngram")
     script.tokens, script.start = list(b"abcdefghijklmnopqrstuvwxyz"), 1
     replies = [next(session.generate([prompt], raw=True, draft_tokens=8)) for prompt in "1123"]
     assert {each.text for each in replies} == {"abcdefghijklmnopqrstuvwxyz"}
-    assert [each.stats.accepted > 18 for each in replies] == [False, False, True, True]
+    assert [each.stats.accepted > 18 for each in replies] == [False, True, True, True]
+
+
+def test_a_chat_regenerates_from_its_earlier_reply_and_a_chat_of_another_scope_does_not(tiny):
+    session = edgespec.load(tiny(), draft="ngram")
+    settings = {"min_tokens": 40, "max_tokens": 40, "draft_tokens": 8, "temperature": 5.0, "seed": 1}
+    chat, other = session.chat(**settings), session.chat(**settings)
+    other.scope = "other"
+    replies = [chat.send("Hi"), list(chat.regenerate())[-1].reply, other.send("Hi")]
+    assert replies[0].tokens == replies[1].tokens == replies[2].tokens
+    assert [each.stats.accepted > 25 for each in replies] == [False, True, False]
 
 
 def test_a_session_drafts_a_request_from_the_replies_of_its_own_scope_alone(tiny):
