@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import logging
 import sys
@@ -78,6 +79,7 @@ class ModelHost:
     def __init__(self) -> None:
         self._choice = ModelChoice("")
         self._chat: edgespec.Chat | None = None
+        self._unasked: list[logging.LogRecord] | None = None  # the notices of opening it, until a request needs it
 
     @cached_property
     def _pool(self) -> edgespec.ModelPool:  # which imports the model libraries, so the window must not wait for it
@@ -134,6 +136,20 @@ class ModelHost:
         finally:
             report(self._update(chat))
 
+    def read_ahead(
+        self, chat_id: int | None, shown: Conversation, text: str, pictures: tuple[edgespec.Picture, ...]
+    ) -> bool:
+        """Read a little of what sending this would need, and say whether there is more."""
+        if not self._holds(chat_id, shown):
+            self.leave()
+            with _withheld_notices() as notices:
+                self._enter(chat_id, shown)
+            self._unasked = notices
+        if not (self._holds(chat_id, shown) and self._is_set_as_stored(chat_id, shown)):
+            return False  # it has been changed since, and only a request may store anything over that
+        chat = self._configured(shown)
+        return chat.read_ahead(text, images=pictures, **self._settings(chat))
+
     def compare(self, chat_id: int | None, shown: Conversation, cancel: threading.Event) -> Comparison:
         if shown.model != self._session.model:
             raise edgespec.UsageError(f"This reply came from {shown.model}. Load that model to compare it.")
@@ -142,7 +158,7 @@ class ModelHost:
     def branch(self, chat_id: int | None, shown: Conversation, count: int, title: str) -> int | None:
         branch = self._open(chat_id, shown).branch(count)
         branch.title = title
-        self._leave()
+        self.leave()
         self._chat = self._library.track(branch)
         return self._library.id_of(branch)
 
@@ -151,16 +167,24 @@ class ModelHost:
         chat.title = shown.title
         chat.save(path)
 
+    def leave(self) -> None:
+        """Close the open chat. One that can be stored nowhere stays open."""
+        if chat := self._chat:
+            if not self._library.leave(chat):
+                self._rescue(chat)
+            self._chat = self._unasked = None
+            chat.close()
+
     def close(self) -> None:
-        self._leave()
+        self.leave()
         self._library.close()
 
     def _before_unload(self) -> None:
-        self._leave()
+        self.leave()
         gc.unfreeze()  # or closing the session could not collect its model
 
     def _start(self, chat: edgespec.Chat, request: Request, cancel: threading.Event) -> Iterator[Chunk]:
-        settings = Profile.of(chat.conversation).over(self._session.recommended_settings)
+        settings = self._settings(chat)
         match request.action:
             case "send":
                 if request.pictures and not self._session.sees:
@@ -173,31 +197,50 @@ class ModelHost:
                 return chat.regenerate(cancel=cancel, **settings)
         return chat.continue_reply(cancel=cancel)  # with the settings that the reply began with
 
+    def _settings(self, chat: edgespec.Chat) -> dict[str, Any]:
+        return Profile.of(chat.conversation).over(self._session.recommended_settings)
+
     def _update(self, chat: edgespec.Chat, chunk: Chunk | None = None) -> Update:
         return Update(self._library.id_of(chat), chat.conversation, chunk)
 
     def _open(self, chat_id: int | None, shown: Conversation) -> edgespec.Chat:
-        """The chat that the window shows. Its messages are compared too, since another process may have added some."""
+        """The chat that the window shows. One that was opened only to read ahead may have changed since."""
+        is_held = self._holds(chat_id, shown)
+        if is_held and self._unasked is not None and chat_id is not None:
+            is_held = self._library.load(chat_id).messages == shown.messages
+        if not is_held:
+            self.leave()
+            self._enter(chat_id, shown)
+        notices, self._unasked = self._unasked or [], None
+        for record in notices:
+            logging.getLogger("edgespec").handle(record)
+        return self._configured(shown)
+
+    def _holds(self, chat_id: int | None, shown: Conversation) -> bool:
+        """The messages are compared too, since another process may have added some."""
+        chat, wanted = self._chat, (chat_id, shown.messages, shown.kept_defaults)
+        return (
+            chat is not None and (self._library.id_of(chat), chat.messages, chat.conversation.kept_defaults) == wanted
+        )
+
+    def _is_set_as_stored(self, chat_id: int | None, shown: Conversation) -> bool:
+        assert self._chat
+        if chat_id is None or Profile.of(self._chat.conversation) == Profile.of(shown):
+            return True
+        return Profile.of(self._library.load(chat_id)) == Profile.of(shown)
+
+    def _enter(self, chat_id: int | None, shown: Conversation) -> None:
+        if chat_id is None:
+            self._chat = self._library.track(self._session.chat(shown))
+        else:
+            self._chat = self._library.open(chat_id, self._session)
+
+    def _configured(self, shown: Conversation) -> edgespec.Chat:
         chat = self._chat
-        wanted = chat_id, shown.messages, shown.kept_defaults
-        if not chat or (self._library.id_of(chat), chat.messages, chat.conversation.kept_defaults) != wanted:
-            self._leave()
-            if chat_id is None:
-                chat = self._library.track(self._session.chat(shown))
-            else:
-                chat = self._library.open(chat_id, self._session)
-            self._chat = chat
+        assert chat
         if (chat.system, chat.settings) != (shown.system, shown.settings):
             chat.system, chat.settings = shown.system, shown.settings
         return chat
-
-    def _leave(self) -> None:
-        """A chat that can be stored nowhere stays open."""
-        if chat := self._chat:
-            if not self._library.leave(chat):
-                self._rescue(chat)
-            self._chat = None
-            chat.close()
 
     def _rescue(self, chat: edgespec.Chat) -> None:
         try:
@@ -209,6 +252,23 @@ class ModelHost:
         sentence = f"The last chat could not be stored, so it is in {path}. Import that to carry it on."
         logging.getLogger("edgespec").warning(sentence)
         print(sentence, file=sys.stderr)  # when the app is quitting, there is no window to say it in
+
+
+@contextlib.contextmanager
+def _withheld_notices() -> Iterator[list[logging.LogRecord]]:
+    """Collect this thread's notices, instead of showing them."""
+    logger, thread, withheld = logging.getLogger("edgespec"), threading.get_ident(), []
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        if record.thread == thread:
+            withheld.append(record)
+        return record.thread != thread
+
+    logger.addFilter(is_shown)
+    try:
+        yield withheld
+    finally:
+        logger.removeFilter(is_shown)
 
 
 class Engine(QObject):

@@ -13,12 +13,13 @@ import edgespec
 from edgespec import Attachment, Comparison, Conversation, Message, Settings
 
 from .chat_list import ChatList
-from .engine import Engine, ModelChoice, Request, Update
+from .engine import Engine, ModelChoice, ModelHost, Request, Update
 from .loader import Loader
 from .open_chat import Job, OpenChat
 from .preferences import Preferences, Unsent
 from .profiles import Profile, Profiles
 from .reading import Reader
+from .reading_ahead import ReadAhead
 from .serving import Serving
 from .trace import Trace
 from .versions import branch_title, versions_by_message
@@ -57,6 +58,8 @@ class Workspace(QObject):
         self.chats.forget_unsent_of_erased()
         self.job: Job | None = None
         self.chat = self._opened(None)
+        self.ahead = ReadAhead(self._engine, lambda: self.chat if self.loader.loaded and not self.job else None)
+        self.changed.connect(self.ahead.after_pause)
         self._notices = _Notices(self)
         logging.getLogger("edgespec").addHandler(self._notices)
 
@@ -103,11 +106,17 @@ class Workspace(QObject):
     def show_version(self, version: Conversation) -> None:
         if not self.job and self.chat.id is not None:
             self.library.revert(self.chat.id, version)
+            self._engine.submit(ModelHost.leave, lambda _: None, self.failed.emit)  # its copy is now out of date
             self.chat.conversation = self.library.load(self.chat.id)
             self.chat.trace = self.chat.comparison = None
             self._find_versions(self.chat)
             self.chats.changed.emit()
             self.changed.emit()
+
+    def write(self, unsent: Unsent) -> None:
+        """Keep the message that is being written."""
+        self.chat.unsent = unsent
+        self.ahead.after_pause()
 
     def send(self) -> None:
         if self.chat.unsent and not self.job:

@@ -1,8 +1,10 @@
-"""How soon the app's window shows, how long it stalls while a reply streams, and what it costs decoding.
+"""How soon the app's window shows, how long it stalls while a reply streams, what it costs decoding, and how soon a
+reply begins with a file that was attached beforehand.
 
-    python -m benchmarks.app [start] [stream] [decode]
+    python -m benchmarks.app [start] [stream] [decode] [attach]
 
-It needs a display, such as Xvfb's. Each run is a new process, and the chats go to a temporary library.
+It needs a display, such as Xvfb's, or QT_QPA_PLATFORM=offscreen. Each run is a new process, and the chats go to a
+temporary library.
 """
 
 import argparse
@@ -17,6 +19,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,7 +32,7 @@ from app.preferences import Unsent
 from app.ui.formulas import stop_typesetting
 from app.ui.window import Window
 from app.workspace import Workspace
-from edgespec import Chunk, Conversation, Message, Settings, Stats
+from edgespec import Attachment, Chunk, Conversation, Message, Settings, Stats
 
 PROMPT = "Write a Python class for a least-recently-used cache, with type hints and docstrings."
 CODE = "def mean(values: list[float]) -> float:\n    return sum(values) / len(values)  # not empty\n\n"
@@ -46,6 +49,13 @@ REPLIES = {
     "formulas": "".join(FORMULAS.replace("N", str(number)) for number in range(400)),
 }
 REPLY_BYTES, CHUNKS_A_SECOND, EARLIER_MESSAGES = 30_000, 200, 200
+DOCUMENT, FILE_TOKENS, SECONDS_BEFORE = Path(__file__).parent.parent / "docs" / "architecture.md", 2000, 60
+QUESTIONS = (  # each begins differently, so that none finds another in the prefix cache
+    "Say what a scheduler does when memory runs short.",
+    "What does a scheduler do when memory runs short?",
+    "How does a scheduler act when memory runs short?",
+    "Tell how a scheduler acts when memory runs short.",
+)
 
 
 def start(window: Window, options: argparse.Namespace) -> float:
@@ -97,6 +107,41 @@ def decode(window: Window, options: argparse.Namespace) -> float:
     return window.workspace.chat.stats.decode_tps
 
 
+def attach(window: Window, options: argparse.Namespace) -> list[float]:
+    """Seconds from Send to the first token without a file and with one, and those that reading the file took.
+
+    A minute's wait is cut short once all is read. The question is pasted, and sent at once or after a pause.
+    """
+    workspace, composer = window.workspace, window.page.composer
+    window.start([])
+    workspace.load(ModelChoice(options.model, bits=options.bits))
+    _wait(lambda: not workspace.loader.loading)
+    session = workspace.loader.loaded.session
+    file = Attachment(DOCUMENT.name, session.decode(session.encode(DOCUMENT.read_text(encoding="utf-8"))[:FILE_TOKENS]))
+    arrivals: list[float] = []
+    workspace.streamed.connect(lambda: workspace.chat.stats.generated_tokens and arrivals.append(time.perf_counter()))
+
+    def ask(question: str, file: Attachment | None) -> tuple[float, float]:
+        window.show_chat(None)
+        workspace.configure(None, Settings(temperature=0, max_tokens=4))
+        attached = time.perf_counter()
+        if file:
+            composer.attach(file)
+        _wait(lambda: workspace.ahead.is_done or time.perf_counter() > attached + SECONDS_BEFORE)
+        reading = time.perf_counter() - attached
+        composer.editor.insertPlainText(question)
+        if options.pause:
+            _wait(lambda: workspace.ahead.is_done or time.perf_counter() > attached + SECONDS_BEFORE)
+        arrivals.clear()
+        sent = time.perf_counter()
+        composer.submitted.emit()
+        _wait(lambda: not workspace.job)
+        return arrivals[0] - sent, reading
+
+    _, before, with_file, after = map(ask, QUESTIONS, (None, None, file, None))  # the first warms up
+    return [(before[0] + after[0]) / 2, *with_file]
+
+
 def _send(workspace: Workspace) -> None:
     workspace.chat.unsent = Unsent(PROMPT)
     workspace.send()
@@ -115,7 +160,8 @@ def _measure(options: argparse.Namespace) -> None:
         edgespec.Library = partial(edgespec.Library, folder)
         edgespec.set_default_model = lambda model: None
         application, workspace = Application(), Workspace()
-        print({"start": start, "stream": stream, "decode": decode}[options.measure](Window(workspace), options))
+        measure = {"start": start, "stream": stream, "decode": decode, "attach": attach}[options.measure]
+        print(measure(Window(workspace), options))
         workspace.close()
         stop_typesetting()
         application.shutdown()
@@ -128,9 +174,11 @@ def _output(*arguments: str) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["start", "stream", "decode"])
+    parser.add_argument("parts", nargs="*", default=["start", "stream", "decode", "attach"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--tokens", type=int, default=160)
+    parser.add_argument("--bits", type=int, default=8, help="of the model that a file is attached for")
+    parser.add_argument("--pause", action="store_true", help="between writing the question about it and Send")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chunk-size", type=int, default=4, help="characters in each scripted chunk")
     parser.add_argument("--replies", nargs="+", choices=REPLIES, default=list(REPLIES), help="those to stream")
@@ -156,6 +204,15 @@ def main() -> None:
             print(f"Command line {in_terminal:.1f} tokens/s, app {in_app:.1f}", flush=True)
             ratios.append(in_app / in_terminal)
         print(f"The app decodes at {statistics.median(ratios):.2f}× the command line's rate (target: 0.85× at least)")
+    if "attach" in options.parts:
+        ratios = []
+        for _ in range(options.runs):
+            without, with_file, reading = measured("attach")
+            print(
+                f"First token after {without:.3f} s, with a file {with_file:.3f} s, read in {reading:.0f} s", flush=True
+            )
+            ratios.append(with_file / without)
+        print(f"With a file it takes {statistics.median(ratios):.2f}× as long (target: 1.5× at most)")
     return None
 
 

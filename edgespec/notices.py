@@ -1,16 +1,31 @@
 """One-sentence notices of fallbacks and rebuilds, sent to the `edgespec` logger."""
 
 import logging
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 logger = logging.getLogger("edgespec")
+said_once: set[str] = set()
+_unasked = ContextVar("unasked", default=False)
 
 
 def notice(sentence: str) -> None:
     logger.warning("%s", sentence)
 
 
-@cache
 def notice_once(sentence: str) -> None:
     """Say something about the machine or the installation, once in a process."""
-    notice(sentence)
+    if not (_unasked.get() or sentence in said_once):
+        said_once.add(sentence)
+        notice(sentence)
+
+
+@contextmanager
+def unasked_work() -> Iterator[None]:
+    """In this block `notice_once` says nothing, and leaves each sentence to the first request that it concerns."""
+    token = _unasked.set(True)
+    try:
+        yield
+    finally:
+        _unasked.reset(token)

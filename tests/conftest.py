@@ -85,9 +85,9 @@ def home(request, tmp_path_factory, monkeypatch, shared_home):
 @pytest.fixture
 def notices(caplog):
     """Returns the notices said so far."""
-    from edgespec.notices import notice_once
+    from edgespec.notices import said_once
 
-    notice_once.cache_clear()
+    said_once.clear()
     caplog.set_level(logging.WARNING, "edgespec")
     return lambda: [record.getMessage() for record in caplog.records if record.name == "edgespec"]
 

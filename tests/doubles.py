@@ -38,6 +38,9 @@ class Knowing:
     def backlog(self, context):
         return 0
 
+    def read_ahead(self, context, end, most):
+        return False
+
     def bytes_for(self, tokens):
         return 0
 

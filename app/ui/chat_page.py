@@ -121,7 +121,7 @@ class ChatPage(Box):
         return "Thinking…" if last.thinking and not last.content else "Writing…"
 
     def _keep(self, unsent: Unsent) -> None:
-        self._workspace.chat.unsent = unsent
+        self._workspace.write(unsent)
         self._pause.start()
 
     def _start(self, text: str) -> None:

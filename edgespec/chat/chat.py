@@ -13,6 +13,7 @@ from edgespec.chat.formats.json_form import conversation_to_dict
 from edgespec.chat.items import user_message
 from edgespec.chat.messages import Conversation, Message, Tool, ToolChoice
 from edgespec.chat.prompt_requests import next_request
+from edgespec.chat.reading_ahead import ReadAhead
 from edgespec.chat.replaying import replay
 from edgespec.chat.streams import cut_short, extended, last_reply, opening_message
 from edgespec.chat.tools.definitions import take_choice
@@ -48,6 +49,7 @@ class Chat(Closing):
         self._engine = engine
         self._conversation = conversation
         self._sequence: SequenceHandle | None = None
+        self._ahead = ReadAhead(engine)
         self._view_notice = ""  # the last one given, so that it is not repeated at each reply
 
     @property
@@ -109,6 +111,11 @@ class Chat(Closing):
         self, text: str, *, images: Sources = (), cancel: Event | None = None, **settings: Unpack[ReplyArguments]
     ) -> Reply:
         return last_reply(self.stream(text, images=images, cancel=cancel, **settings))
+
+    def read_ahead(self, text: str = "", *, images: Sources = (), **settings: Unpack[SettingsArguments]) -> bool:
+        """Prefill a little of a message that is still being written. Call it again, in idle time, while it is True."""
+        self._engine.check_usable()
+        return self._ahead.step(self._live(), self._viewed(self.messages), text, images, dict(settings))
 
     def add_result(self, call_id: str, result: object) -> None:
         """Give the result of one of the last reply's calls, as text or as a value for JSON."""
@@ -200,6 +207,7 @@ class Chat(Closing):
     def close(self) -> None:
         if self._sequence:
             self._sequence.close()
+        self._ahead.close()
 
     def _live(self) -> SequenceHandle | None:
         return self._sequence if self._sequence and not self._sequence.closed else None
@@ -280,6 +288,7 @@ class Chat(Closing):
             sequence.begin(request)
         else:
             sequence = self._sequence = SequenceHandle.start(self._engine, request)
+        self._ahead.hand_to(sequence.state)
         if (view_notice := viewed.view_notice) not in ("", self._view_notice):
             notice(view_notice)
         self._view_notice = view_notice

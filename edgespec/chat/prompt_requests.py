@@ -1,5 +1,6 @@
 """Requests for the next message of a conversation, and for the items given to `Session.generate`."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,12 +14,13 @@ from edgespec.chat.prompts import prompt_of, waypoints
 from edgespec.chat.template.config import PromptConfig, prompt_config
 from edgespec.chat.template.dates import date_for
 from edgespec.chat.template.pictures import check_pictures, with_newest_pictures
+from edgespec.chat.template.rendering import PLACEHOLDER
 from edgespec.chat.template.thinking import opens_thinking, reply_text, thinking_marks
 from edgespec.chat.template.turns import generated_ids
 from edgespec.chat.tools.reader import CallReader
 from edgespec.errors import InputError
 from edgespec.models.model import Model
-from edgespec.models.prompt import Prompt
+from edgespec.models.prompt import Prompt, shared_length
 from edgespec.notices import notice_once
 from edgespec.session.output.parser import ReplyParser
 from edgespec.session.output.writer import ReplyWriter
@@ -27,6 +29,7 @@ from edgespec.session.request import Request, raw_request
 from edgespec.session.settings import Settings
 
 _REPLY_ROOM = 1024  # tokens kept free for a reply of no set length, or a quarter of the context if that is less
+_LONGEST_WORD = 24  # characters, for text with no spaces
 _TAIL = 64  # tokens at the end of a prompt that show whether it opens or closes the thinking
 
 
@@ -36,7 +39,7 @@ def next_request(
     """The request for a chat's next reply, or for more of `begun`; and the conversation as it fits the context."""
     check_pictures(model, conversation.messages)
     config = prompt_config(model, conversation, settings)
-    room = min(settings.max_tokens or _REPLY_ROOM, model.context_length // 4)
+    room = _reply_room(model, settings)
     # A reply that is continued sees the same messages as before, for as long as they fit.
     same = prompt_within(config, conversation, model.context_length - 1) if begun else None
     prompt, fitted = (same, conversation) if same else fit(config, conversation, room)
@@ -50,6 +53,21 @@ def next_request(
                 "Send a new message."
             )
     return request.checked(model), fitted
+
+
+def unsent_request(model: Model, conversation: Conversation, settings: Settings) -> tuple[Request, int]:
+    """For a conversation whose last message is being typed; and how many tokens come before that one's last word."""
+    check_pictures(model, conversation.messages)
+    config = prompt_config(model, conversation, settings)
+    prompt, fitted = fit(config, conversation, _reply_room(model, settings))
+    *earlier, last = messages = fitted.in_view
+    other = prompt_of(config, [*earlier, replace(last, content=_before_last_word(last.content) + PLACEHOLDER[0])])
+    request = Request(
+        prompt=prompt,
+        settings=Settings(max_tokens=settings.max_tokens, draft_tokens=settings.draft_tokens),
+        waypoints=() if model.trimmable else waypoints(config, messages, prompt),
+    )
+    return request, min(shared_length(prompt.content, other.content), len(prompt) - 1)
 
 
 def item_request(model: Model, item: Item, settings: Settings, *, raw: bool, system: str | None) -> Request:
@@ -72,6 +90,15 @@ def thinks_unasked(model: Model) -> bool | None:
     if not (by_default or config.traits.has_switch):
         return None
     return by_default if config.think is None else config.think
+
+
+def _reply_room(model: Model, settings: Settings) -> int:
+    return min(settings.max_tokens or _REPLY_ROOM, model.context_length // 4)
+
+
+def _before_last_word(text: str) -> str:
+    """The tokens of a word change as it is typed, and some caches cannot go back a few rows."""
+    return text[:-_LONGEST_WORD] + re.sub(r"\s*\S*\Z", "", text[-_LONGEST_WORD:])
 
 
 def _messages_request(model: Model, conversation: Conversation, parsed: ParsedRequest) -> Request:

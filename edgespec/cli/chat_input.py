@@ -1,8 +1,12 @@
 """What the user types into the terminal chat, one message at a time."""
 
+import signal
 import sys
+import threading
+import time
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
@@ -13,12 +17,16 @@ from edgespec import limits
 from edgespec.chat.documents.text_files import decode_text, read_at_most, too_big
 from edgespec.cli import terminal
 
+IdleWork = Callable[[str], bool]  # takes a short step for the text so far, and says whether more remain
 
-def messages(commands: Iterable[str]) -> Iterator[str]:
-    return _typed(commands) if sys.stdin.isatty() else _piped()
+_PAUSE = 0.4  # seconds without a key, after which the text counts as changed
 
 
-def _typed(commands: Iterable[str]) -> Iterator[str]:
+def messages(commands: Iterable[str], work: IdleWork) -> Iterator[str]:
+    return _typed(commands, work) if sys.stdin.isatty() else _piped()
+
+
+def _typed(commands: Iterable[str], work: IdleWork) -> Iterator[str]:
     keys = KeyBindings()
 
     @keys.add("enter")
@@ -45,9 +53,10 @@ def _typed(commands: Iterable[str]) -> Iterator[str]:
         enable_open_in_editor=True,
         output=create_output(always_prefer_tty=True),
     )
+    typing = _Typing(editor, work)
     while True:
         try:
-            text = editor.prompt()
+            text = typing.prompt()
         except KeyboardInterrupt:
             if not editor.default_buffer.text:
                 terminal.say("Ctrl-D or /quit leaves.", dim=True)
@@ -55,6 +64,54 @@ def _typed(commands: Iterable[str]) -> Iterator[str]:
             return
         else:
             yield text
+
+
+class _Typing:
+    """The editor runs on a thread of its own, so that keys show at once while the model's thread works."""
+
+    def __init__(self, editor: PromptSession[str], work: IdleWork) -> None:
+        self._editor, self._work = editor, work
+        self._wake = threading.Event()
+        self._last_key = 0.0
+        editor.default_buffer.on_text_changed += self._note_key
+
+    def prompt(self) -> str:
+        line: Future[str] = Future()
+        earlier = signal.signal(signal.SIGINT, self._pass_on_interrupt)
+        try:
+            threading.Thread(target=self._edit, args=(line,), daemon=True).start()
+            self._work_until(line)
+            return line.result()
+        finally:
+            signal.signal(signal.SIGINT, earlier)
+
+    def _edit(self, line: Future[str]) -> None:
+        try:
+            line.set_result(self._editor.prompt(handle_sigint=False))
+        except BaseException as error:
+            line.set_exception(error)
+        self._wake.set()
+
+    def _work_until(self, line: Future[str]) -> None:
+        text, has_more, taken_at = "", True, time.monotonic()
+        while not line.done():
+            now = time.monotonic()
+            until_pause = self._last_key + _PAUSE - now if self._last_key > taken_at else None
+            if until_pause is not None and until_pause <= 0:
+                text, has_more, taken_at = self._editor.default_buffer.text, True, now
+            elif has_more:
+                has_more = self._work(text)
+            else:
+                self._wake.wait(until_pause)
+                self._wake.clear()
+
+    def _note_key(self, buffer: object) -> None:
+        self._last_key = time.monotonic()
+        self._wake.set()
+
+    def _pass_on_interrupt(self, number: int, frame: object) -> None:
+        if loop := self._editor.app.loop:
+            loop.call_soon_threadsafe(self._editor.app.key_processor.send_sigint)
 
 
 def _piped() -> Iterator[str]:

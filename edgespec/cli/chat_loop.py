@@ -1,6 +1,7 @@
 """The terminal chat's loop: each line is a message or a command."""
 
 import re
+from functools import partial
 
 from edgespec.cli import chat_input
 from edgespec.cli.chat_commands import current, saved
@@ -13,7 +14,7 @@ _ALIASES = {"?": "help", "exit": "quit", "bye": "quit", "clear": "new", "reset":
 
 
 def converse(room: Room) -> None:
-    for line in chat_input.messages(COMMANDS):
+    for line in chat_input.messages(COMMANDS, partial(_read_ahead, room)):
         try:
             if command := _COMMAND.fullmatch(line.strip()):
                 name = _ALIASES.get(command[1], command[1])
@@ -23,13 +24,22 @@ def converse(room: Room) -> None:
                     )
                 COMMANDS[name][1](room, command[2] or "")
             elif line.strip():
-                current.send(room, line[1:] if _COMMAND.fullmatch(line[1:]) and line[0] == "/" else line)
+                current.send(room, _unescaped(line))
         except _Quit:
             return
         except (EdgespecError, KeyboardInterrupt) as error:
             if not room.pool.session:  # neither the new model nor the old one could be loaded
                 raise
             say(str(error) or "Interrupted.")
+
+
+def _read_ahead(room: Room, line: str) -> bool:
+    text = "" if _COMMAND.fullmatch(line.strip()) else _unescaped(line)
+    return room.chat.read_ahead(room.attached.message(text), images=room.attached.pictures)
+
+
+def _unescaped(line: str) -> str:
+    return line[1:] if _COMMAND.fullmatch(line[1:]) and line[0] == "/" else line
 
 
 class _Quit(Exception):

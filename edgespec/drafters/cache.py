@@ -95,14 +95,19 @@ class DraftCache:
     def catch_up(self, tokens: Sequence[int], prompt: Prompt, *, leave: int = MOST_WITH_HEAD) -> None:
         """Read and commit all the tokens, but for the last at least and `leave` at most."""
         self.keep(len(tokens) - 1)
-        if len(tokens) - self.end > MOST_BACKLOG or len(tokens) - self._start > self._most_rows:
-            self._restart(max(0, len(tokens) - max(1, min(MOST_BACKLOG, self._most_rows // 2))))
+        self._bound_backlog(len(tokens))
         after_pictures = max((rows.stop for rows, _ in prompt.embedded), default=0)
         while (start := self.end) < max(len(tokens) - leave, after_pictures):
-            end = prompt.chunk_end(start, min(start + self.model.prompt_step, len(tokens) - 1))
-            self.model.runner.run([self.rows(mx.array(list(tokens[start:end])), prompt, 0)])
-            mx.eval(self._cache.arrays())
-            self.commit()
+            self._read(tokens, prompt, min(start + self.model.prompt_step, len(tokens) - 1))
+
+    def read_ahead(self, tokens: Sequence[int], prompt: Prompt, most: int) -> bool:
+        """Read and commit up to `most` more of the tokens, or encode some of a picture. False if none were left."""
+        if self.end >= len(tokens):
+            return False
+        self._bound_backlog(len(tokens))
+        if prompt.prepare(self.end):
+            self._read(tokens, prompt, min(self.end + most, len(tokens)))
+        return True
 
     def fork(self) -> "DraftCache":
         fork = DraftCache(self.model)
@@ -117,6 +122,16 @@ class DraftCache:
     def load(self, arrays: Arrays) -> None:
         self._start, length = map(int, arrays["span"])
         self._cache.load({name: array for name, array in arrays.items() if name != "span"}, length)
+        self.commit()
+
+    def _bound_backlog(self, length: int) -> None:
+        if length - self.end > MOST_BACKLOG or length - self._start > self._most_rows:
+            self._restart(max(0, length - max(1, min(MOST_BACKLOG, self._most_rows // 2))))
+
+    def _read(self, tokens: Sequence[int], prompt: Prompt, end: int) -> None:
+        chunk = tokens[self.end : prompt.chunk_end(self.end, end)]
+        self.model.runner.run([self.rows(mx.array(list(chunk)), prompt, 0)])
+        mx.eval(self._cache.arrays())
         self.commit()
 
     def _restart(self, start: int) -> None:

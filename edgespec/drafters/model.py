@@ -61,6 +61,10 @@ class ModelState(DraftState):
         unseen = sum(rows.start >= read for rows, _ in context.prompt.embedded)
         return min(len(context.tokens) - read, MOST_BACKLOG) + _PICTURE_ROWS * unseen
 
+    def read_ahead(self, context: Context, end: int, most: int) -> bool:
+        own = self._own_context(context)
+        return self._cache.read_ahead(own.tokens[: draft_length(end, self._swaps)], own.prompt, most)
+
     def bytes_for(self, tokens: int) -> int:
         return self._cache.bytes_for(draft_length(tokens, self._swaps))
 
@@ -90,6 +94,7 @@ class ModelState(DraftState):
 
     def rewind(self, length: int) -> None:
         self._cache.keep(draft_length(length, self._swaps))
+        self._swaps = [swap for swap in self._swaps if swap[0] < length]
 
     def fork(self) -> "ModelState":
         fork = ModelState(self._cache.fork())

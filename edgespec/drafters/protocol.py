@@ -1,7 +1,7 @@
 """What the decoding loop asks of a drafter.
 
 A drafter is lazy. It is never fed; when asked to propose, it reads whatever it has not yet seen from the context.
-So a drafter that is not used costs nothing.
+So a drafter that is not used costs a reply nothing.
 """
 
 from collections.abc import Sequence
@@ -74,6 +74,13 @@ class DraftState:
     def backlog(self, context: Context) -> int:
         """How many rows the drafter must prefill before it can propose."""
         return 0
+
+    def read_ahead(self, context: Context, end: int, most: int) -> bool:
+        """In idle time, prefill about `most` rows of the first `end` tokens, and say whether there were any to read.
+
+        The context's text has not been sent. Once it is rewound, `export` must give none of it.
+        """
+        return False
 
     def bytes_for(self, tokens: int) -> int:
         """The most further bytes that it holds after drafting for a sequence of this length. It runs no operation."""

@@ -56,6 +56,11 @@ class Prompt:
     def extended(self, tokens: Iterable[int]) -> "Prompt":
         return Prompt((*self.spans, TextSpan(tuple(tokens))))
 
+    def with_work_of(self, other: "Prompt") -> "Prompt":
+        """The same prompt, with another's spans where they are equal, since those may be partly embedded."""
+        begun = {span.digest: span for _, span in other.embedded}
+        return Prompt(tuple(begun.get(it.digest, it) if isinstance(it, EmbeddingSpan) else it for it in self.spans))
+
     @cached_property
     def tokens(self) -> tuple[int, ...]:
         return tuple(chain.from_iterable(span.tokens for span in self.spans))

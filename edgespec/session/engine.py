@@ -152,7 +152,7 @@ class Engine:
         room = _CONTEXT_SHARE * (scheduler.budget_bytes - weights) - _PADDING
         price = Caches(model, scheduler.drafters).whole_bytes
         fitting = bisect_right(range(1, self._wanted_context + 1), room, key=price)
-        longest_open = max((len(sequence.state.tokens) for sequence in scheduler.sequences), default=0)
+        longest_open = max((len(each.state.tokens) for each in scheduler.sequences if not each.unsent), default=0)
         before = model.context_length
         model.context_length = min(self._wanted_context, max(fitting, _LEAST_CONTEXT, longest_open + 1))
         if model.context_length < min(before, self._wanted_context):

@@ -120,6 +120,13 @@ class SequenceState:
             caches.aligned = caches.length
         self._found_cached(gained)
 
+    def take_over(self, other: "SequenceState", rows: int, shared: int) -> None:
+        """Take the first `rows` rows of a fork that read on from its own, and that will not be used again."""
+        other.caches.go_back(rows, shared)
+        gained, self.caches, self._round_start = other.caches.length - self.caches.length, other.caches, None
+        self.caches.adopted = True
+        self._found_cached(gained)
+
     def drop_caches(self) -> None:
         """Free its memory. Prefill then rebuilds the caches from its tokens."""
         self.caches, self._round_start = Caches(self.model, self.caches.drafters), None

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from edgespec import Conversation, Library, Message, Picture, StateError
-from edgespec.notices import notice_once
+from edgespec.notices import said_once
 
 PAGE, SECTOR = 4096, 512
 PICTURE = Picture(random.Random(0).randbytes(6000))
@@ -137,7 +137,7 @@ def test_search_finds_a_word_whose_place_in_the_index_is_overwritten(tmp_path, j
 
 
 def test_damage_that_is_read_around_is_said_once(whole, tmp_path, notices):
-    notice_once.cache_clear()
+    said_once.clear()
     with zeroed(tmp_path, whole[0], (whole[1]["messages_in_order"] - 1) * PAGE, PAGE) as library:
         assert not refused(library)
     assert ["partly damaged" in sentence for sentence in notices()] == [True]

@@ -15,7 +15,7 @@ from mlx.utils import tree_map_with_path
 from edgespec import limits
 from edgespec.drafters.protocol import Context, DraftState, DraftWriter
 from edgespec.drafters.trained.config import Config
-from edgespec.drafters.trained.state import CachedState
+from edgespec.drafters.trained.state import CachedState, DiscardingWriter
 from edgespec.drafters.trained.weights import Tensors, read_tensors, weight_files
 from edgespec.models import memory
 from edgespec.models.caches.features import Features
@@ -145,7 +145,7 @@ class TrainedDrafter(nn.Module):
         rows = self.target.runner.run([Rows(mx.array(tokens[:-1]), cache, 0)], self.taps).features
         assert rows is not None
         features.write(0, rows)
-        state.propose(Context(tokens, features, cache), cast(DraftWriter, _WarmUpWriter()))
+        state.propose(Context(tokens, features, cache), cast(DraftWriter, DiscardingWriter()))
         if isinstance(state, CachedState):
             self.row_bytes = sum(past.row_bytes for past in state.pasts)
 
@@ -167,18 +167,6 @@ class TrainedDrafter(nn.Module):
         if not mx.all((ids >= 0) & (ids < self.target.width)):
             self.config.misfit(self.target, "its d2t table names tokens that the target lacks")
         return ids
-
-
-class _WarmUpWriter:
-    """As much of a `DraftWriter` as a trained drafter uses."""
-
-    room = 1
-
-    def draw(self, logits: mx.array, ids: mx.array | None = None, confidence: mx.array | None = None) -> mx.array:
-        if mx.isnan(logits).any():
-            raise ValueError("its logits are not numbers")
-        self.room = 0
-        return mx.zeros(len(logits), mx.int32)
 
 
 def _scheme(bits: int, path: str, layer: nn.Module) -> dict[str, int] | bool:

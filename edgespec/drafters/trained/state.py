@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable
-from typing import Self
+from dataclasses import replace
+from typing import Self, cast
 
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache
@@ -64,6 +65,18 @@ class Past:
         return self.since(self.offset - 2 * window) if window and self.offset - self.start > 3 * window else self
 
 
+class DiscardingWriter:
+    """As much of a `DraftWriter` as a trained drafter uses, for a draft of one token that nobody wants."""
+
+    room = 1
+
+    def draw(self, logits: mx.array, ids: mx.array | None = None, confidence: mx.array | None = None) -> mx.array:
+        if mx.isnan(logits).any():
+            raise ValueError("its logits are not numbers")
+        self.room = 0
+        return mx.zeros(len(logits), mx.int32)
+
+
 class CachedState(DraftState):
     """`write` drafts from the unread features, and must leave in `pasts` only rows made from the target's own states.
 
@@ -81,6 +94,18 @@ class CachedState(DraftState):
 
     def backlog(self, context: Context) -> int:
         return max(context.features.end - max(self.position, context.features.start), 0)
+
+    def read_ahead(self, context: Context, end: int, most: int) -> bool:
+        """A head reads only as it drafts, so it drafts for the sequence as that was when it was shorter."""
+        features, start = context.features.fork(), max(self.position, context.features.start)
+        after_pictures = max((rows.stop for rows, _ in context.prompt.embedded), default=0)
+        features.rewind(min(max(start + self.lookahead + most, after_pictures), end - 1))
+        if features.end <= start + self.lookahead or features.end < after_pictures:
+            return False
+        shorter = replace(context, tokens=context.tokens[: features.end + 1], features=features)
+        self.propose(shorter, cast(DraftWriter, DiscardingWriter()))
+        mx.eval([past.rows() for past in self.pasts])
+        return self.position > start
 
     def bytes_for(self, tokens: int) -> int:
         count = min(max(tokens - self.position, 0), CONTEXT) + limits.DRAFT_TOKENS  # fewer features than that are kept

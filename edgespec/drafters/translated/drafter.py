@@ -37,11 +37,23 @@ class TranslatedState(DraftState):
         self._transcript: Transcript | None = None
         self._tokens: list[int] = []  # own tokens, of which the cache holds those up to the cache's end
         self._seen = 0  # how many of the target's tokens those stand for
+        self._may_hold_unsent = False  # `rewind` cannot tell which own tokens to drop; only the next proposal can
 
     def backlog(self, context: Context) -> int:
         """In the target's tokens, which are about as many."""
         pictures = sum(len(rows) for rows, _ in context.prompt.embedded if rows.start >= self._seen)
         return min(max(1, len(context.tokens) - self._seen - pictures), MOST_BACKLOG)
+
+    def read_ahead(self, context: Context, end: int, most: int) -> bool:
+        """It leaves out twice as many own tokens as the target has after `end`, which may yet change."""
+        if not (transcript := self._follow(context)):
+            return False
+        tokens = transcript.tokens[: max(0, transcript.stable - 2 * (len(context.tokens) - end))]
+        self._cache.keep(shared_length(self._tokens, transcript.tokens))
+        self._tokens, self._may_hold_unsent = transcript.tokens.copy(), True
+        has_read = self._cache.read_ahead(tokens, NO_PROMPT, most)
+        self._seen = max(0, transcript.followed - (len(self._tokens) - self._cache.end))
+        return has_read
 
     def bytes_for(self, tokens: int) -> int:
         """Until a prompt is put in the draft model's template, nothing tells how many own tokens it takes."""
@@ -94,7 +106,7 @@ class TranslatedState(DraftState):
         return fork
 
     def export(self) -> Arrays:
-        arrays = self._cache.export()
+        arrays = {} if self._may_hold_unsent else self._cache.export()
         return {**arrays, "tokens": mx.array(self._tokens), "seen": mx.array([self._seen])} if arrays else {}
 
     def load(self, arrays: Arrays) -> None:
@@ -112,7 +124,7 @@ class TranslatedState(DraftState):
     def _catch_up(self, transcript: Transcript, others: Sequence["TranslatedState"]) -> None:
         cache, tokens = self._cache, transcript.tokens
         cache.keep(shared_length(self._tokens, tokens))
-        self._tokens, self._seen = tokens.copy(), transcript.followed
+        self._tokens, self._seen, self._may_hold_unsent = tokens.copy(), transcript.followed, False
         if cache.lags(len(tokens)):
             for other in others:
                 cache.borrow(other._cache, shared_length(tokens, other._tokens))

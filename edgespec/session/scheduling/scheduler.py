@@ -28,6 +28,7 @@ from edgespec.session.decoder import Decoder, Results
 from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.results import Activity, Chunk
 from edgespec.session.round.verifying import PromptChunk
+from edgespec.session.scheduling.idle_chunks import IdleChunks
 from edgespec.session.scheduling.jobs import OutputQueue
 from edgespec.session.scheduling.prefill import encode_pictures, next_chunks, share_prefixes
 from edgespec.session.scheduling.prefix_cache import PrefixCache
@@ -48,6 +49,7 @@ class ScheduledSequence:
     admitted: float = field(default_factory=time.perf_counter)  # when its reply began: the earliest keeps its memory
     prefill_only: bool = False  # it is given memory for a round, which its handle then takes by hand
     proposal: Proposal | None = None  # while this is pending, its caches are neither shared nor evicted
+    unsent: bool = False  # its prompt is read in idle time, and it never runs
     preempted: bool = False
     evicted: bool = False  # its caches were dropped, and it has had no token since
     isolated: bool = False  # it was in a pass that failed, so it has steps of its own until its next token
@@ -65,7 +67,7 @@ class Scheduler:
         self.budget_bytes = budget_bytes  # for the whole process
         self.drafters: Mapping[str, Drafter] = {}
         self.model, self._decoder = model, Decoder(model)
-        self.pacer = self._decoder.pacer
+        self.pacer, self._idle_chunks = self._decoder.pacer, IdleChunks(self._decoder)
         self._waiting: deque[OutputQueue] = deque()
         self._running: list[ScheduledSequence] = []  # these two in the order of admission
         self._paused: list[ScheduledSequence] = []
@@ -159,6 +161,14 @@ class Scheduler:
         sequence.forget_setbacks()
         return sequence.proposal
 
+    def read_ahead(self, sequence: ScheduledSequence, end: int) -> bool:
+        """Prefill one short chunk of an unsent prompt's first `end` tokens. False if there is none, or no memory."""
+        if sequence.evicted:  # reading it again would only lose it again
+            return False
+        state = self.checkout(sequence)
+        self._share([state])
+        return self._make_spare_room(state) and self._idle_chunks.read(state, end)
+
     def finish(self, sequence: ScheduledSequence, *, keep: bool = True) -> None:
         """Let go of a sequence. With `keep`, what it computed goes to the prefix cache."""
         state = self.checkout(sequence)
@@ -189,6 +199,7 @@ class Scheduler:
 
     def evict_idle(self) -> bool:
         idle, vision = [sequence for sequence in self._idle if not sequence.proposal], self.model.vision
+        idle.sort(key=lambda sequence: not sequence.unsent)
         return self._evict_first(idle) or (vision is not None and vision.evict_embeddings())
 
     # The parts of a step
@@ -213,13 +224,15 @@ class Scheduler:
     def _share_prefixes(self) -> list[ScheduledSequence]:
         """Return the running sequences, less those that wait for another to prefill what they have in common."""
         prefilling = [sequence.state for sequence in self._running if sequence.state.to_prefill]
-        following: list[SequenceState] = []
-        if prefilling:
-            self._decoder.undo_pending_round()
-            sources = [sequence.state for sequence in self.sequences if not sequence.proposal]
-            with self.prefixes.emptied_on_error():
-                following = share_prefixes(prefilling, self.prefixes, sources, self._queued)
+        following = self._share(prefilling) if prefilling else []
         return [sequence for sequence in self._running if sequence.state not in following]
+
+    def _share(self, prefilling: list[SequenceState]) -> list[SequenceState]:
+        self._decoder.undo_pending_round()
+        sources = [sequence.state for sequence in self.sequences if not sequence.proposal]
+        with self.prefixes.emptied_on_error():
+            return share_prefixes(prefilling, self.prefixes, sources, self._queued)
+        return []
 
     def _preempt_until_fit(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
         """Pause the newest sequences until the rest fit. They keep their caches until that memory is needed too.
@@ -313,11 +326,20 @@ class Scheduler:
     def _make_room(self, batch: list[ScheduledSequence], *last_resorts: memory.Eviction) -> bool:
         return memory.make_room(self.budget_bytes, lambda: sum(s.state.bytes_needed for s in batch), *last_resorts)
 
+    def _make_spare_room(self, state: SequenceState) -> bool:
+        """Take memory only from the prefix cache, and only if that can be enough."""
+        while (short := memory.held_bytes() + state.bytes_needed - self.budget_bytes) > 0:
+            if short > self.prefixes.nbytes or not self.prefixes.evict():
+                return False
+            memory.release_freed_memory()
+        return True
+
     def _evict_first(self, sequences: list[ScheduledSequence]) -> bool:
         victim = next((sequence for sequence in sequences if sequence.state.caches.length), None)
         if victim:
             self.checkout(victim).drop_caches()
             victim.evicted = True
+        if victim and not victim.unsent:
             notice_once("Memory is short, so a sequence's KV cache was dropped. Its text is read again when needed.")
         return victim is not None
 

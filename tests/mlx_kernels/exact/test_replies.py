@@ -1,5 +1,6 @@
 """On a device that rounds by the number of rows, exact rows keep a reply the same however it is run."""
 
+import mlx.core as mx
 import pytest
 
 import edgespec
@@ -80,3 +81,25 @@ def test_a_family_that_the_native_kernels_do_not_vouch_for_can_be_checked(small,
 def test_a_value_that_is_no_bool_is_refused(tiny):
     with pytest.raises(edgespec.InputError, match="exact must be True, False or None, not 'no'"):
         edgespec.load(tiny(), exact="no")
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+def test_reading_ahead_changes_no_bit(tiny, uneven, monkeypatch, kind):
+    monkeypatch.setattr(Model, "prompt_step", 8)
+    folder = tiny(kind, dtype=mx.bfloat16, num_hidden_layers=1 if kind == "llama" else 2, intermediate_size=64)
+    typed = ["one two three four five six", "one two three for five six seven"]
+    settings = SETTINGS | {"max_tokens": 3, "logit_bias": dict.fromkeys(b"abcd", 20)}
+
+    def replies(drafts):
+        chat = session.chat(**settings)
+        for sent in ("one two three for five six seven", "one two three for a change"):
+            for text in drafts:
+                while chat.read_ahead(text):
+                    pass
+            yield chat.send(sent)
+
+    with edgespec.load(folder, exact=True, draft="none", prefix_cache_bytes=0) as session:
+        early, late = list(replies(typed)), list(replies([]))
+    assert [reply.logprobs for reply in early] == [reply.logprobs for reply in late]
+    assert early[0].stats.cached_tokens == 32
+    assert early[1].stats.cached_tokens > late[1].stats.cached_tokens or kind != "llama"

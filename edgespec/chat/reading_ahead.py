@@ -1,0 +1,67 @@
+"""A chat's next prompt, prefilled while its message is typed."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from edgespec.chat.items import user_message
+from edgespec.chat.messages import Conversation
+from edgespec.chat.prompt_requests import unsent_request
+from edgespec.notices import unasked_work
+from edgespec.pictures import Sources, read_pictures
+from edgespec.session.engine import Engine
+from edgespec.session.handles.handle import SequenceHandle
+from edgespec.session.handles.unsent import UnsentPrompt
+from edgespec.session.state import SequenceState
+
+_STAND_IN = "x"  # for a message with no text yet, which a template might leave out
+
+
+class ReadAhead:
+    """Reading ahead only saves time. After an error it stops, silently, until the message changes."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._prompt: UnsentPrompt | None = None
+        self._made_from: tuple[object, ...] = ()
+
+    def step(
+        self, origin: SequenceHandle | None, before: Conversation, text: str, images: Sources, changes: dict[str, Any]
+    ) -> bool:
+        """Read one chunk of the prompt that this message would have after `before`, and say whether there was one."""
+        if self._engine.busy:
+            self._engine.step()
+            return True
+        with unasked_work():
+            try:
+                if self._made_from != (wanted := (before, text, read_pictures(images), changes)):
+                    self._made_from = wanted
+                    self._follow(origin, *wanted)
+                return self._prompt is not None and self._prompt.read()
+            except Exception:
+                if self._prompt:
+                    self._prompt.handle.close(keep=False)
+                return False
+
+    def hand_to(self, state: SequenceState) -> None:
+        """Give what was read to the sequence that has begun a reply."""
+        if prompt := self._take():
+            with contextlib.suppress(Exception):
+                prompt.hand_to(state)
+
+    def close(self) -> None:
+        """What was read goes to the prefix cache, in case the user comes back to it."""
+        if prompt := self._take():
+            prompt.handle.close()
+
+    def _follow(
+        self, origin: SequenceHandle | None, before: Conversation, text: str, images: Sources, changes: dict[str, Any]
+    ) -> None:
+        message = user_message(text if text.strip() else _STAND_IN, images)
+        conversation = replace(before, messages=(*before.messages, message))
+        request, end = unsent_request(self._engine.model, conversation, before.settings.replace(**changes))
+        self._prompt = UnsentPrompt(self._engine, origin, request, end, self._prompt)
+
+    def _take(self) -> UnsentPrompt | None:
+        prompt, self._prompt, self._made_from = self._prompt, None, ()
+        return prompt
