@@ -2,7 +2,8 @@
 
     python -m benchmarks.templates llama.cpp/models/templates
 
-Each template gets a byte vocabulary, with the marks that it writes as added tokens.
+Each template gets a byte vocabulary, with the marks that it writes as added tokens. Last, every text that the other
+checks rendered is compared with Transformers' own, as text and as ids.
 """
 
 import logging
@@ -13,12 +14,17 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from unittest.mock import patch
+
+from transformers import AutoTokenizer
 
 from edgespec import InputError, Message
 from edgespec.chat.template.efforts import EFFORTS
 from edgespec.chat.template.thinking import opens_thinking
 from edgespec.chat.template.traits import PLAIN
+from edgespec.models.tokenizing.jinja import render_chat
 from tests.chat.round_trip import NESTED, ODD_CONVERSATIONS, Family
+from tests.models.twins import both_renderings
 
 ASK = Message("user", "Is it wet?")
 RANDOM_TURNS = 40
@@ -90,6 +96,14 @@ def forgery(family: Family) -> str | None:
     return "stays text" if controls(" ".join(family.tokenizer.added)) == controls("Hello") else None
 
 
+def as_transformers(family: Family, pretrained: AutoTokenizer, renderings: list[tuple]) -> str | None:
+    for _, messages, variables, _ in renderings:
+        ours, theirs = both_renderings(pretrained, messages, variables)
+        if ours != theirs or family.tokenizer.encode(ours or "") != pretrained.encode(theirs or ""):
+            return None
+    return "same" if renderings else None
+
+
 def main(folder: Path) -> None:
     logging.disable()
     checks: list[Callable[[Family], str | None]] = [
@@ -98,16 +112,19 @@ def main(folder: Path) -> None:
     ]
     counts: Counter[tuple[str, str]] = Counter()
     for file in sorted(folder.glob("*.jinja")):
-        with tempfile.TemporaryDirectory() as scratch:
-            family = Family(file.read_text(), Path(scratch))
-        outcomes = []
-        for check in checks:
-            try:
-                outcomes.append(check(family) or "FAILED")
-            except InputError:
-                outcomes.append("refused")
-            counts[check.__name__, outcomes[-1]] += 1
-        print(f"{file.stem:50}", *(f"{outcome:15}" for outcome in outcomes))
+        outcomes = {}
+        with patch("edgespec.models.tokenizer.render_chat", wraps=render_chat) as rendering:
+            with tempfile.TemporaryDirectory() as scratch:
+                family, pretrained = Family(file.read_text(), Path(scratch)), AutoTokenizer.from_pretrained(scratch)
+            for check in checks:
+                try:
+                    outcomes[check.__name__] = check(family) or "FAILED"
+                except InputError:
+                    outcomes[check.__name__] = "refused"
+        renderings = [call.args for call in rendering.call_args_list]
+        outcomes["as_transformers"] = as_transformers(family, pretrained, renderings) or "FAILED"
+        counts.update(outcomes.items())
+        print(f"{file.stem:50}", *(f"{outcome:15}" for outcome in outcomes.values()))
     for (check_name, outcome), count in sorted(counts.items()):
         print(f"{check_name:16} {outcome:15} {count}")
 

@@ -8,6 +8,7 @@ import sys
 import mlx.core as mx
 import pytest
 
+from edgespec.models.tokenizer import Tokenizer
 from tests.tiny import make_model
 
 HOST = """
@@ -47,6 +48,40 @@ def test_importing_loading_and_answering_change_nothing_global(tiny, hard):
     assert done.returncode == 0, done.stderr
     before, after = json.loads(done.stdout)
     assert after == before and after["limits"] == [256, hard]
+
+
+HOSTS_OWN = """
+import sys
+import edgespec
+
+def answer():
+    with edgespec.load(sys.argv[1], draft=None) as session:
+        return session.chat().send("Hi", max_tokens=2, temperature=0).text
+
+{}
+import mlx_lm.models.llama, mlx_lm.tuner.lora
+from mlx_lm import generate, load
+model, tokenizer = load(sys.argv[1])
+assert type(model) is mlx_lm.models.llama.Model and mlx_lm.tuner.lora.LoRALinear and mlx_lm.tuner.train
+assert isinstance(generate(model, tokenizer, "Hi", max_tokens=1), str) and callable(mlx_lm.convert)
+assert type(mlx_lm) is type(sys) and mlx_lm.utils.TokenizerWrapper is type(tokenizer)
+answer()
+"""
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "import mlx_lm; answer()",
+        "answer(); import mlx_lm; assert 'stream_generate' in dir(mlx_lm)",
+        "answer(); from mlx_lm.generate import generate_step",
+        "answer(); import mlx_lm; mlx_lm.batch_generate = None; mlx_lm.load; assert not mlx_lm.batch_generate",
+    ],
+)
+def test_the_host_has_the_whole_of_mlx_lm_whenever_it_imports_it(tiny, opening):
+    Tokenizer(tiny())  # so that the host's start is a later one
+    done = subprocess.run([sys.executable, "-c", HOSTS_OWN.format(opening), tiny()], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_command_raises_a_low_soft_limit_for_a_model_of_many_files(tmp_path):

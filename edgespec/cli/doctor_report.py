@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.generate import generate_step
 
 from edgespec.chat.session import Session
 from edgespec.cli import terminal
 from edgespec.cli.bench_prompts import PROMPTS
 from edgespec.models.exactness.checks import pass_seconds
 from edgespec.models.exactness.finding import findings
+from edgespec.models.host import harmless_imports
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import content_hash
 from edgespec.models.loading.presets import target_and_bits
@@ -98,6 +98,9 @@ def _our_speed(session: Session, tokens: int) -> dict[str, Any]:
 
 def _mlx_lm_speed(folder: Path, bits: int | None, prompt: list[int], tokens: int) -> float:
     """mlx-lm's own loop and layers, on the same weights. Unlike its `generate`, this wires no memory, as we do not."""
+    with harmless_imports():
+        from mlx_lm.generate import generate_step
+
     fingerprint = content_hash([folder / "config.json", *weight_files(folder)])
     module, _ = load_weights(folder, bits=bits, adapter=None, fingerprint=fingerprint, report=lambda *_: None)
     times = [time.perf_counter() for _ in generate_step(mx.array(prompt), module, max_tokens=tokens)]

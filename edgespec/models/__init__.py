@@ -1,8 +1,6 @@
 """Finding, loading and running models, and caches that roll back."""
 
-import sys
+from edgespec.models.deferred_imports import defer_package
 
-from edgespec.models.host import MlxLmImport
-
-if "mlx_lm" not in sys.modules:
-    sys.meta_path.insert(0, MlxLmImport())
+defer_package("mlx_lm")  # whose `__init__` imports Transformers
+defer_package("mlx_lm.tuner")  # and this one's, the trainer

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
-import mlx_lm
 from mlx import nn
+from mlx_lm._version import __version__ as mlx_lm_version
 
 from edgespec.mlx_kernels.backend import MLX_VERSION, backend, on_cuda
 from edgespec.models.patches.native_ops import NUMERICS, accelerate, native_ops
@@ -29,7 +29,7 @@ class Backend:
         """If any of these differs, the same weights may give other bits."""
         options = sorted(each for each in os.environ.items() if each[0].startswith("MLX_"))  # TF32 is one
         device = str(mx.default_device()), mx.device_info().get("device_name"), platform.mac_ver()[0]
-        return self.name, NUMERICS, MLX_VERSION, mlx_lm.__version__, device, options
+        return self.name, NUMERICS, MLX_VERSION, mlx_lm_version, device, options
 
 
 BACKENDS = {

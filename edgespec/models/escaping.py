@@ -4,9 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 
-from transformers.utils.chat_template_utils import mark_control_tokens
-
-_MARKER = mark_control_tokens("x", re.compile("x"))[0]  # which Transformers drops as it encodes
+_MARKER = "\U000f0000"  # of private use; it is dropped as the text is encoded
 _SPELLED_MARKER = re.compile(rf"(?<=[<\[])(?:{re.escape(ascii(_MARKER)[1:-1])}|{re.escape(json.dumps(_MARKER)[1:-1])})")
 
 
@@ -20,8 +18,9 @@ def escaper(controls: Iterable[str]) -> Callable[[str], str]:
     return lambda text: pattern.sub(rf"\g<0>{_MARKER}", text)
 
 
-def is_escaped(text: str) -> bool:
-    return _MARKER in text
+def between_markers(text: str) -> list[str]:
+    """The pieces that must be encoded apart."""
+    return text.split(_MARKER)
 
 
 def with_markers_restored(prompt: str) -> str:

@@ -4,48 +4,22 @@ import logging
 import os
 import random
 import resource
-import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from importlib import import_module
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
-from types import ModuleType
 from typing import Any
 
 
-class MlxLmImport:
-    """A finder that runs the first import of mlx-lm without its side effects, and then leaves `sys.meta_path`.
+@contextmanager
+def harmless_imports() -> Iterator[None]:
+    """For importing any part of mlx-lm but its layers, without the side effects.
 
-    That import sets the limits on open files to 2,048 and 4,096. It fails under a lower hard limit, and a hard limit
-    that it has lowered cannot be raised again. Any of many modules can be the first to import mlx-lm, and importing it
-    ahead of them all would cost `--help` and the app's window a second or two.
+    It sets the limits on open files to 2,048 and 4,096. That fails under a lower hard limit, and a hard limit that has
+    been lowered cannot be raised again.
     """
-
-    _is_searching = False
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        """The usual spec of mlx-lm, with a guarded loader. None for any other module."""
-        if name != "mlx_lm" or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec = find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec and spec.loader:
-            run = spec.loader.exec_module
-
-            def run_guarded(module: ModuleType) -> None:
-                with _limits_kept(), _variable_kept("TRANSFORMERS_NO_ADVISORY_WARNINGS"), _python_random_kept():
-                    run(module)
-                    import_module("mlx_lm.tuner")  # for adapters; it is the part that imports rich
-                sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
-
-            spec.loader.exec_module = run_guarded  # type: ignore[method-assign]
-        return spec
+    with _limits_kept(), _variable_kept("TRANSFORMERS_NO_ADVISORY_WARNINGS"), _python_random_kept():
+        yield
 
 
 @contextmanager

@@ -123,10 +123,11 @@ def compiled_for(model: "Model", grammar: str, *, marks_as_text: bool = False) -
 def vocabulary_of(tokenizer: "Tokenizer", width: int, *, marks_as_text: bool) -> "LLTokenizer":
     """No pattern matches an added token such as `<tool_call>`, unless `marks_as_text`. None matches an end token."""
     from llguidance import LLTokenizer, TokenizerWrapper
-    from llguidance.hf import from_tokenizer
 
-    ends = sorted(tokenizer.end_tokens) or None
-    vocabulary = from_tokenizer(tokenizer.pretrained, max(width, tokenizer.size), ends, [] if marks_as_text else None)
+    if tokenizer.pipeline is None:
+        raise ValueError("it has no tokenizer.json.")
+    ends, size = sorted(tokenizer.end_tokens) or None, max(width, tokenizer.size)
+    vocabulary = LLTokenizer(tokenizer.pipeline.to_str(), size, ends, [] if marks_as_text else None)
     return LLTokenizer(TokenizerWrapper(_MarksAsText(vocabulary)), eos_token=ends) if marks_as_text else vocabulary
 
 

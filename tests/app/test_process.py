@@ -20,7 +20,7 @@ from edgespec import Settings
 class Window(main.Window):
     def start(self, files):
         super().start(files)
-        print(sorted({"mlx", "mlx_lm", "transformers"} & self.imported_when_shown), flush=True)
+        print(sorted({"mlx", "mlx_lm.models", "transformers"} & self.imported_when_shown), flush=True)
         self.workspace.load(ModelChoice(sys.argv[1]))
         self.workspace.configure(None, Settings(logit_bias={ord("a"): 100}))
         self.workspace.chat.unsent = Unsent("Go on for ever")

@@ -14,7 +14,7 @@ CHANGES = {
         mx, "device_info", lambda info=mx.device_info: info() | {"device_name": "M9"}
     ),
     "TF32": lambda patch: patch.setenv("MLX_ENABLE_TF32", "2"),
-    "mlx-lm": lambda patch: patch.setattr("mlx_lm.__version__", "99"),
+    "mlx-lm": lambda patch: patch.setattr("edgespec.models.backends.mlx_lm_version", "99"),
     "quantizer": lambda patch: patch.setattr("edgespec.models.loading.quantizing.VERSION", 99),
 }
 

@@ -42,7 +42,7 @@ def reply_syntax(tokenizer: Tokenizer, before: str, after: str) -> tuple[Syntax,
     """
 
     def known(mark: str) -> bool:
-        return mark in tokenizer.template or mark in tokenizer.table
+        return mark in tokenizer.template or tokenizer.id_of(mark) is not None
 
     if known(HEADER_END) and known("<|channel|>"):
         marks = f"<|channel|>analysis{HEADER_END}", f"<|end|>{_NEXT_MESSAGE}"

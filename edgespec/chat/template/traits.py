@@ -195,10 +195,9 @@ class _Probe:
 
     def _inline_tools(self, variable: str, prompt: str, writes_results: bool) -> ToolStyle | None:
         """A template that leaves calls to the content: its prompt names their mark, or else its vocabulary has it."""
-        for place in (prompt, self._tokenizer.table):
-            if format := next((each for each in INLINE if each.opening in place), None):
-                return ToolStyle(format=format, variable=variable, writes_results=writes_results)
-        return None
+        formats = [each for each in INLINE if each.opening in prompt]
+        formats += [each for each in INLINE if self._tokenizer.id_of(each.opening) is not None]
+        return ToolStyle(format=formats[0], variable=variable, writes_results=writes_results) if formats else None
 
     def _controls(self, written: str) -> set[str]:
         """The special tokens, and the other added ones that the template writes. `<table>` is neither."""

@@ -23,9 +23,9 @@ class Vocabulary:
 
     def __init__(self, model: Model) -> None:
         tokenizer = model.tokenizer
-        if not tokenizer.pretrained.is_fast:
+        if tokenizer.pipeline is None:
             raise ModelError(f"{model.name} has no tokenizer.json, without which drafts cannot be translated.")
-        self._backend = tokenizer.pretrained.backend_tokenizer
+        self._backend = tokenizer.pipeline
         self._lead: list[int] = self._backend.encode(_LEAD, add_special_tokens=False).ids
         self._lead_length = len(self._backend.decode(self._lead, skip_special_tokens=False))
         controls = sorted((text for text, special in tokenizer.added.items() if special), key=len, reverse=True)

@@ -25,6 +25,8 @@ def full_name(name: str, known: Iterable[str] = ()) -> str:
 
 
 def is_hub_id(name: str) -> bool:
+    if name in cached_names():  # which spares a start the import of the Hub's client
+        return True
     from huggingface_hub.utils import validate_repo_id
 
     try:

@@ -9,13 +9,14 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_flatten, tree_unflatten
-from mlx_lm.tuner import dora, lora
-from mlx_lm.tuner.utils import load_adapters
-from mlx_lm.utils import load_model
+from mlx_lm.tuner.dora import DoRAEmbedding, DoRALinear
+from mlx_lm.tuner.lora import LoRAEmbedding, LoRALinear, LoRASwitchLinear
 
 from edgespec.errors import ModelError
 from edgespec.mlx_kernels.backend import native
 from edgespec.models.backends import current_backend
+from edgespec.models.deferred_imports import private_copy
+from edgespec.models.host import harmless_imports
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import tidied
 from edgespec.models.loading.hub import content_hash, read_config
@@ -31,7 +32,8 @@ Report = Callable[[str, int, int], None]
 Layers = dict[str, nn.Module]  # by path
 
 ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
-_ADAPTED = (lora.LoRALinear, lora.LoRAEmbedding, lora.LoRASwitchLinear, dora.DoRALinear, dora.DoRAEmbedding)
+_ADAPTED = (LoRALinear, LoRAEmbedding, LoRASwitchLinear, DoRALinear, DoRAEmbedding)
+_load_model = private_copy("mlx_lm.utils", without=("huggingface_hub", "modelscope", "tokenizer_utils")).load_model
 # What mlx-lm and MLX raise for files that are missing, damaged or of another model.
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError)
 
@@ -77,7 +79,7 @@ def open_weights(folder: Path, bits: int | None, adapter: Path | None) -> tuple[
     """The module, with no weight read yet, and its config. One that cannot be had at `bits` is refused."""
     try:
         with tidied(folder) as view:
-            module, config = load_model(
+            module, config = _load_model(
                 view, lazy=True, trust_remote_code=False, **loading_options(read_config(folder))
             )
     except SystemExit as error:  # as some of mlx-lm's definitions do on import
@@ -99,6 +101,8 @@ def open_weights(folder: Path, bits: int | None, adapter: Path | None) -> tuple[
 
 def _adapt(module: nn.Module, adapter: Path, *, merge: bool) -> None:
     """An adapter is merged into float weights only: on quantized ones it would be rounded away."""
+    with harmless_imports():
+        from mlx_lm.tuner.utils import load_adapters
     try:
         load_adapters(module, str(adapter))
     except _UNREADABLE as error:
