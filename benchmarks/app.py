@@ -50,12 +50,7 @@ REPLIES = {
 }
 REPLY_BYTES, CHUNKS_A_SECOND, EARLIER_MESSAGES = 30_000, 200, 200
 DOCUMENT, FILE_TOKENS, SECONDS_BEFORE = Path(__file__).parent.parent / "docs" / "architecture.md", 2000, 60
-QUESTIONS = (  # each begins differently, so that none finds another in the prefix cache
-    "Say what a scheduler does when memory runs short.",
-    "What does a scheduler do when memory runs short?",
-    "How does a scheduler act when memory runs short?",
-    "Tell how a scheduler acts when memory runs short.",
-)
+QUESTION = "What does a scheduler do when memory runs short?"
 
 
 def start(window: Window, options: argparse.Namespace) -> float:
@@ -107,10 +102,11 @@ def decode(window: Window, options: argparse.Namespace) -> float:
     return window.workspace.chat.stats.decode_tps
 
 
-def attach(window: Window, options: argparse.Namespace) -> list[float]:
-    """Seconds from Send to the first token without a file and with one, and those that reading the file took.
+def attach(window: Window, options: argparse.Namespace) -> list[Any]:
+    """The seconds that reading a file takes; then pairs of waits from Send to the first token, without it and with it.
 
-    A minute's wait is cut short once all is read. The question is pasted, and sent at once or after a pause.
+    The minute before Send is cut short once all is read, and later chats find the file in the prefix cache. The
+    question is pasted, and sent at once in the first list of pairs, and after a pause in the second.
     """
     workspace, composer = window.workspace, window.page.composer
     window.start([])
@@ -121,25 +117,28 @@ def attach(window: Window, options: argparse.Namespace) -> list[float]:
     arrivals: list[float] = []
     workspace.streamed.connect(lambda: workspace.chat.stats.generated_tokens and arrivals.append(time.perf_counter()))
 
-    def ask(question: str, file: Attachment | None) -> tuple[float, float]:
+    readings: list[float] = []
+
+    def ask(file: Attachment | None, pause: bool) -> float:
         window.show_chat(None)
         workspace.configure(None, Settings(temperature=0, max_tokens=4))
         attached = time.perf_counter()
         if file:
             composer.attach(file)
         _wait(lambda: workspace.ahead.is_done or time.perf_counter() > attached + SECONDS_BEFORE)
-        reading = time.perf_counter() - attached
-        composer.editor.insertPlainText(question)
-        if options.pause:
+        readings.append(time.perf_counter() - attached)
+        composer.editor.insertPlainText(f"{chr(ord('A') + len(readings) % 26)}. {QUESTION}")  # so that it is not cached
+        if pause:
             _wait(lambda: workspace.ahead.is_done or time.perf_counter() > attached + SECONDS_BEFORE)
         arrivals.clear()
         sent = time.perf_counter()
         composer.submitted.emit()
         _wait(lambda: not workspace.job)
-        return arrivals[0] - sent, reading
+        return arrivals[0] - sent
 
-    _, before, with_file, after = map(ask, QUESTIONS, (None, None, file, None))  # the first warms up
-    return [(before[0] + after[0]) / 2, *with_file]
+    ask(None, pause=False)  # to warm up
+    modes = [[[ask(None, pause), ask(file, pause)] for _ in range(options.runs)] for pause in (False, True)]
+    return [max(readings), *modes]
 
 
 def _send(workspace: Workspace) -> None:
@@ -178,7 +177,6 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--tokens", type=int, default=160)
     parser.add_argument("--bits", type=int, default=8, help="of the model that a file is attached for")
-    parser.add_argument("--pause", action="store_true", help="between writing the question about it and Send")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chunk-size", type=int, default=4, help="characters in each scripted chunk")
     parser.add_argument("--replies", nargs="+", choices=REPLIES, default=list(REPLIES), help="those to stream")
@@ -205,14 +203,15 @@ def main() -> None:
             ratios.append(in_app / in_terminal)
         print(f"The app decodes at {statistics.median(ratios):.2f}× the command line's rate (target: 0.85× at least)")
     if "attach" in options.parts:
-        ratios = []
-        for _ in range(options.runs):
-            without, with_file, reading = measured("attach")
+        reading, *modes = measured("attach")
+        print(f"A file of {FILE_TOKENS:,} tokens was read in {reading:.0f} s")
+        for name, pairs in zip(("at once", "after a pause"), modes, strict=True):
+            without, with_file = (statistics.median(waits) * 1000 for waits in zip(*pairs, strict=True))
+            ratios = sorted(slower / faster for faster, slower in pairs)
             print(
-                f"First token after {without:.3f} s, with a file {with_file:.3f} s, read in {reading:.0f} s", flush=True
+                f"Sent {name}: first token after {without:.0f} ms, with the file {with_file:.0f} ms: "
+                f"{statistics.median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f}; target: 1.5× at most)"
             )
-            ratios.append(with_file / without)
-        print(f"With a file it takes {statistics.median(ratios):.2f}× as long (target: 1.5× at most)")
     return None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
+from edgespec.chat.attachments import Attachment
 from edgespec.chat.fitting import fit, prompt_within
 from edgespec.chat.grammar.calls import compiling_call_grammar
 from edgespec.chat.items import Item, ParsedRequest, read_item
@@ -61,7 +62,9 @@ def unsent_request(model: Model, conversation: Conversation, settings: Settings)
     config = prompt_config(model, conversation, settings)
     prompt, fitted = fit(config, conversation, _reply_room(model, settings))
     *earlier, last = messages = fitted.in_view
-    other = prompt_of(config, [*earlier, replace(last, content=_before_last_word(last.content) + PLACEHOLDER[0])])
+    typed, files = Attachment.split(last.content)
+    going_on = replace(last, content=Attachment.join(_before_last_word(typed) + PLACEHOLDER, files))
+    other = prompt_of(config, [*earlier, going_on])
     request = Request(
         prompt=prompt,
         settings=Settings(max_tokens=settings.max_tokens, draft_tokens=settings.draft_tokens),

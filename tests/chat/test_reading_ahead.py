@@ -107,6 +107,14 @@ def test_a_changed_word_does_not_cost_the_file(tiny, kind):
     assert unread(chat.send(MESSAGE.replace("the last", "a good"))) < len(QUESTION) + TAIL
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("question", ["", QUESTION])
+def test_a_file_is_read_to_its_end_whether_or_not_a_question_follows(tiny, kind, question):
+    chat = edgespec.load(tiny(kind), draft="none").chat(**SETTINGS)
+    read_ahead(chat, files_only := Attachment.join("", [FILE]))
+    assert chat.send(Attachment.join(question, [FILE])).stats.cached_tokens == len(f".user.{files_only}")
+
+
 def test_chunks_are_short_and_a_request_goes_first(tiny, passes):
     session = edgespec.load(tiny(), draft="none")
     chat = session.chat(**SETTINGS)
