@@ -1,17 +1,13 @@
 """A draft model's cache for one sequence, and how it catches up with that sequence."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import mlx.core as mx
 
 from edgespec import limits
-from edgespec.drafters.hints import SEARCHED
-from edgespec.mlx_kernels.calls import DraftRules
 from edgespec.models.model import Model
 from edgespec.models.prompt import Prompt
 from edgespec.models.protocols import Arrays, Cache, Mark, Rows
-from edgespec.models.runners.fused import FusedRunner
 
 MOST_BACKLOG = 1536  # a drafter further behind than this reads only the latest tokens, so that catching up is bounded
 MOST_WITH_HEAD = 8  # rows; more than these are read without the output head, which is costly
@@ -19,9 +15,9 @@ _WORTH_BORROWING = 32  # rows
 
 
 class DraftCache:
-    """The KV cache for the sequence's tokens from `_start` up to `end`, which are the draft model's own ids."""
+    """The KV cache for the sequence's tokens from `start` up to `end`, which are the draft model's own ids."""
 
-    _start: int
+    start: int
     _cache: Cache
     _committed: Mark  # rows past this one may yet be taken back
 
@@ -32,30 +28,28 @@ class DraftCache:
 
     @property
     def end(self) -> int:
-        return self._start + self._cache.length
+        return self.start + self._cache.length
 
-    def rows(self, tokens: mx.array, prompt: Prompt, scored: int) -> Rows:
+    def rows(self, tokens: mx.array | Sequence[int], prompt: Prompt, scored: int) -> Rows:
         """The next rows of the sequence."""
-        start, end = self.end, self.end + tokens.size
+        start, end = self.end, self.end + len(tokens)
         positions = prompt.positions(start, end)
-        shifted = None if positions is None else positions - self._start
-        readable = mx.minimum(tokens, self.model.width - 1)  # the target may have added tokens
+        shifted = None if positions is None else positions - self.start
+        last = self.model.width - 1  # the target may have added tokens
+        if isinstance(tokens, mx.array):
+            readable = mx.minimum(tokens, last)
+        else:
+            readable = mx.array([min(token, last) for token in tokens])
         return Rows(readable, self._cache, scored, prompt.embeddings(start, end), shifted, not scored)
-
-    def draft(self, tokens: Sequence[int], rules: DraftRules) -> tuple[list[int], list[float]]:
-        """Read and commit the rest of the tokens, and have the native loop draw a draft, with its confidence."""
-        runner = cast(FusedRunner, self.model.runner)
-        drawn, confidence = runner.draft(self._cache, tokens[-SEARCHED:], len(tokens) - self.end, rules)
-        self.commit(less=len(drawn) - 1)
-        return drawn, confidence
 
     def commit(self, *, less: int = 0) -> None:
         """Make the present end the one that `accept` and `keep` return to. Only a trimmable cache takes `less` rows."""
         self._committed = Mark(self._cache.length - less) if less else self._cache.mark()
 
     def trim(self, length: int) -> None:
-        """Drop the rows, none of them committed, past the first `length` tokens. The cache must be trimmable."""
-        self._cache.restore(Mark(length - self._start))
+        """Drop the rows past the first `length` tokens. The cache must be trimmable."""
+        self._cache.restore(Mark(length - self.start))
+        self._committed = Mark(min(self._committed.length, self._cache.length))
 
     def accept(self, count: int) -> None:
         """Drop the rows that are not committed, but for the first `count` if the cache can keep those."""
@@ -65,7 +59,7 @@ class DraftCache:
 
     def keep(self, length: int) -> None:
         """Keep only committed rows, of the first `length` tokens at most."""
-        kept = length - self._start
+        kept = length - self.start
         if kept < self._committed.length:
             if kept <= 0 or not self._cache.trimmable:
                 self._restart(0)
@@ -75,7 +69,7 @@ class DraftCache:
 
     def bytes_for(self, length: int) -> int:
         """The most that catching up with a sequence of this length, and drafting from it, adds."""
-        behind = MOST_BACKLOG if length - self._start > self._most_rows else max(0, length - self.end)
+        behind = MOST_BACKLOG if length - self.start > self._most_rows else max(0, length - self.end)
         most = 2 * MOST_BACKLOG  # half of them borrowed
         return self._cache.bytes_for(self._cache.length + min(behind, most) + limits.DRAFT_TOKENS)
 
@@ -85,11 +79,11 @@ class DraftCache:
 
     def borrow(self, other: "DraftCache", shared: int) -> None:
         """Take another's rows for the first `shared` tokens. Sequences that arrive together often begin alike."""
-        shared = min(shared, other.end, other._start + MOST_BACKLOG)
-        if self._start <= other._start and shared > max(self.end, other._start) + _WORTH_BORROWING:
+        shared = min(shared, other.end, other.start + MOST_BACKLOG)
+        if self.start <= other.start and shared > max(self.end, other.start) + _WORTH_BORROWING:
             whole = other._cache.fork()
-            whole.restore(Mark(shared - other._start))
-            self._start, self._cache = other._start, whole.fork()  # or the first write would copy the dropped rows too
+            whole.restore(Mark(shared - other.start))
+            self.start, self._cache = other.start, whole.fork()  # or the first write would copy the dropped rows too
             self.commit()
 
     def catch_up(self, tokens: Sequence[int], prompt: Prompt, *, leave: int = MOST_WITH_HEAD) -> None:
@@ -111,30 +105,30 @@ class DraftCache:
 
     def fork(self) -> "DraftCache":
         fork = DraftCache(self.model)
-        fork._start, fork._cache, fork._committed = self._start, self._cache.fork(), self._committed
+        fork.start, fork._cache, fork._committed = self.start, self._cache.fork(), self._committed
         return fork
 
     def export(self) -> Arrays:
         if not self._cache.length:
             return {}
-        return {"span": mx.array([self._start, self._cache.length]), **self._cache.export()}
+        return {"span": mx.array([self.start, self._cache.length]), **self._cache.export()}
 
     def load(self, arrays: Arrays) -> None:
-        self._start, length = map(int, arrays["span"])
+        self.start, length = map(int, arrays["span"])
         self._cache.load({name: array for name, array in arrays.items() if name != "span"}, length)
         self.commit()
 
     def _bound_backlog(self, length: int) -> None:
-        if length - self.end > MOST_BACKLOG or length - self._start > self._most_rows:
+        if length - self.end > MOST_BACKLOG or length - self.start > self._most_rows:
             self._restart(max(0, length - max(1, min(MOST_BACKLOG, self._most_rows // 2))))
 
     def _read(self, tokens: Sequence[int], prompt: Prompt, end: int) -> None:
         chunk = tokens[self.end : prompt.chunk_end(self.end, end)]
-        self.model.runner.run([self.rows(mx.array(list(chunk)), prompt, 0)])
+        self.model.runner.run([self.rows(chunk, prompt, 0)])
         mx.eval(self._cache.arrays())
         self.commit()
 
     def _restart(self, start: int) -> None:
-        self._start = start
+        self.start = start
         self._cache = self.model.runner.new_cache()
         self.commit()

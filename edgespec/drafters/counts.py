@@ -5,10 +5,10 @@ from itertools import product
 
 import numpy as np
 
+from edgespec.drafters.copying import EVEN_MATCH
 from edgespec.models.memory import HostBytes
 
 RUN_SIZES = (32, 16, 8, 4, 2)
-EVEN_MATCH = 2  # a match of this many tokens goes on half of the time; the pacer corrects this from experience
 _SLOT_BYTES = 10
 _MOST_SEEN = 64  # counts are halved here, so that a new habit soon replaces an old one
 _LEAST_CHANCE = 0.1  # of a whole draft, below which no row pays

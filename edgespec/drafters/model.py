@@ -1,21 +1,19 @@
 """Drafting with a smaller model that shares the target's tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import mlx.core as mx
 
 from edgespec import limits
 from edgespec.drafters.cache import MOST_BACKLOG, DraftCache
-from edgespec.drafters.hints import hint_after, takes_hints
 from edgespec.drafters.pictures import DraftPrompt, PictureRows, draft_length
-from edgespec.drafters.protocol import Context, DraftState, DraftWriter, NativeWriter
-from edgespec.mlx_kernels.calls import DraftRules
+from edgespec.drafters.protocol import Context, DraftState, DraftWriter
+from edgespec.drafters.stepping import Stepper, draw_drafts
 from edgespec.models.loading.quantizing import leaves
 from edgespec.models.model import Model
 from edgespec.models.prompt import shared_length
 from edgespec.models.protocols import Arrays
-from edgespec.models.runners.fused import FusedRunner
 from edgespec.models.tokenizer import Tokenizer
 
 _PICTURE_ROWS = 1024  # encoding a tile takes about as long as reading this many
@@ -37,22 +35,22 @@ class ModelDrafter:
     free = False
 
     def __init__(self, model: Model, target: Model) -> None:
-        self.model = model
+        self.model, self._end_tokens = model, target.tokenizer.end_tokens
         self.identity, self.nbytes = model.identity, model.nbytes
         dense = [layer for layer in leaves(model.module).values() if not hasattr(layer, "num_experts")]
         arrays = [array for layer in dense for array in layer.values() if isinstance(array, mx.array)]
         self.size = sum(array.nbytes for array in arrays) / target.nbytes  # it errs low, since experts are left out
 
     def begin(self) -> DraftState:
-        return ModelState(DraftCache(self.model))
+        return ModelState(DraftCache(self.model), self._end_tokens)
 
     def propose_all(self, states: Sequence[Any], contexts: Sequence[Context], drafts: Sequence[DraftWriter]) -> None:
         states[0].propose_together(states, contexts, drafts)
 
 
 class ModelState(DraftState):
-    def __init__(self, cache: DraftCache) -> None:
-        self._cache = cache
+    def __init__(self, cache: DraftCache, end_tokens: Collection[int]) -> None:
+        self._cache, self._end_tokens = cache, end_tokens
         self._draft_prompt: DraftPrompt | None = None
         self._swaps: list[PictureRows] = []  # of the prompt that the cache was filled from
 
@@ -82,12 +80,10 @@ class ModelState(DraftState):
                 for other, theirs in zip(caches[:index], contexts, strict=False):
                     cache.borrow(other, _shared_rows(context, theirs))
             cache.catch_up(context.tokens, context.prompt)
-        if not takes_hints(caches[0].model, len(caches)):
-            _draft_batched(caches, contexts, drafts)
-        elif rules := _native_rules(caches[0], contexts[0], drafts[0]):
-            drafts[0].copy(*caches[0].draft(contexts[0].tokens, rules))
+        if caches[0].model.backend.cheap_sync:
+            draw_drafts([ModelState._stepper(*each) for each in zip(states, contexts, drafts, strict=True)])
         else:
-            _draft_with_hints(caches[0], contexts[0], drafts[0])
+            _draft_on_device(caches, contexts, drafts)
 
     def accept(self, count: int) -> None:
         self._cache.accept(count)
@@ -97,7 +93,7 @@ class ModelState(DraftState):
         self._swaps = [swap for swap in self._swaps if swap[0] < length]
 
     def fork(self) -> "ModelState":
-        fork = ModelState(self._cache.fork())
+        fork = ModelState(self._cache.fork(), self._end_tokens)
         fork._draft_prompt, fork._swaps = self._draft_prompt, self._swaps
         return fork
 
@@ -108,6 +104,9 @@ class ModelState(DraftState):
     def load(self, arrays: Arrays) -> None:
         self._swaps = [(int(start), int(end), int(rows)) for start, end, rows in arrays.get("swaps", ())]
         self._cache.load({name: array for name, array in arrays.items() if name != "swaps"})
+
+    def _stepper(self, context: Context, draft: DraftWriter) -> Stepper:
+        return Stepper(self._cache, _SharedDraft(context.tokens, draft, self._end_tokens), context.prompt, settled=True)
 
     def _own_context(self, context: Context) -> Context:
         """The context in this model's own rows. The cache has been rewound to what it shares with the last one."""
@@ -120,7 +119,30 @@ class ModelState(DraftState):
         return self._draft_prompt.of(context)
 
 
-def _draft_batched(caches: Sequence[DraftCache], contexts: Sequence[Context], drafts: Sequence[DraftWriter]) -> None:
+class _SharedDraft:
+    """An `OpenDraft` whose tokens are the target's too."""
+
+    scored = 1
+
+    def __init__(self, tokens: Sequence[int], draft: DraftWriter, end_tokens: Collection[int]) -> None:
+        self.tokens, self._first, self._draft, self._end_tokens = list(tokens), len(tokens), draft, end_tokens
+        self._confidence: list[float] = []
+
+    @property
+    def room(self) -> int:
+        return self._draft.room - len(self._confidence)
+
+    def take(self, logits: mx.array) -> bool:
+        token, chance = self._draft.guess(logits, None, self.tokens[self._first :])
+        self.tokens.append(max(token, 0))  # a row that failed is only a poor guess
+        self._confidence.append(chance)
+        return token not in self._end_tokens and self._draft.wants_more(self._confidence)
+
+    def finish(self) -> None:
+        self._draft.copy(self.tokens[self._first :], self._confidence)
+
+
+def _draft_on_device(caches: Sequence[DraftCache], contexts: Sequence[Context], drafts: Sequence[DraftWriter]) -> None:
     """Each pass serves all the sequences that still want a token. The tokens stay on the device."""
     unread = {index: mx.array(list(contexts[index].tokens[cache.end :])) for index, cache in enumerate(caches)}
     is_first = True
@@ -134,31 +156,6 @@ def _draft_batched(caches: Sequence[DraftCache], contexts: Sequence[Context], dr
         rows = logits.split(len(batch)) if len(batch) > 1 else [logits]
         drawn = {index: drafts[index].draw(row) for index, row in zip(unread, rows, strict=True)}
         unread, is_first = {index: token for index, token in drawn.items() if drafts[index].room}, False
-
-
-def _native_rules(cache: DraftCache, context: Context, draft: DraftWriter) -> DraftRules | None:
-    """None unless the whole draft can be left to the native loop."""
-    is_plain = context.prompt.positions(cache.end, cache.end + 1) is None
-    if is_plain and draft.room and isinstance(cache.model.runner, FusedRunner) and isinstance(draft, NativeWriter):
-        return draft.rules()
-    return None
-
-
-def _draft_with_hints(cache: DraftCache, context: Context, draft: DraftWriter) -> None:
-    """The Python form of `FusedRunner.draft`, for rules that the native loop cannot apply."""
-    tokens = list(context.tokens)
-    while draft.room:
-        hint = hint_after(tokens, draft.room - 1)
-        rows = cache.rows(mx.array(tokens[cache.end :] + hint), context.prompt, 1 + len(hint))
-        logits = cache.model.runner.run([rows]).logits
-        assert logits is not None
-        if len(tokens) == len(context.tokens):
-            cache.commit(less=len(hint))
-        for row, hinted in enumerate([*hint, None]):
-            tokens.append(int(draft.draw(logits[row : row + 1])))
-            if tokens[-1] != hinted or not draft.room:
-                break
-        cache.trim(len(tokens) - 1)
 
 
 def _shared_rows(own: Context, other: Context) -> int:

@@ -10,7 +10,6 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 import mlx.core as mx
 
-from edgespec.mlx_kernels.calls import DraftRules
 from edgespec.models.caches.features import Features
 from edgespec.models.prompt import Prompt
 from edgespec.models.protocols import Arrays, Cache
@@ -50,7 +49,7 @@ class DraftWriter(Protocol):
     def copy(self, tokens: Sequence[int], confidence: Sequence[float]) -> None:
         """Append tokens that the host already knows, up to the first banned one."""
 
-    def guess(self, logits: mx.array, ids: mx.array, after: Sequence[int]) -> tuple[int, float]:
+    def guess(self, logits: mx.array, ids: mx.array | None, after: Sequence[int]) -> tuple[int, float]:
         """The id that `draw` would give for one row if `after` were appended first, and its probability.
 
         It appends nothing, and syncs. `ids` may lie past the target's. A failed row gives a negative id.
@@ -58,14 +57,6 @@ class DraftWriter(Protocol):
 
     def wants_more(self, confidence: Sequence[float]) -> bool:
         """Whether there would be room for another token, after a draft with this confidence."""
-
-
-@runtime_checkable
-class NativeWriter(Protocol):
-    """A `DraftWriter` that can state its rules, so that a native loop draws for it."""
-
-    def rules(self) -> DraftRules | None:
-        """None if a draw needs Python, as under a grammar or a penalty."""
 
 
 class DraftState:

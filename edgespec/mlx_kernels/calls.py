@@ -119,24 +119,6 @@ class SampleCall(NamedTuple):
         return _ROW.pack(temperature, row.top_p, log_min_p, top_k, self.width, options, key)
 
 
-class DraftRules(NamedTuple):
-    """How the native draft loop draws, and where it stops."""
-
-    rows: Sequence[RowSettings]  # one for each token of the longest draft
-    vocabulary: int
-    end_tokens: Sequence[int]
-    least_confidence: float
-    # A token's chance is its confidence plus the correction of its bin. A draft of n tokens ends unless the product of
-    # their chances is above floors[n].
-    edges: Sequence[float]
-    corrections: Sequence[float]
-    floors: Sequence[float]
-
-    def table(self, width: int) -> mx.array:
-        """That of a `SampleCall`, for logits of this width."""
-        return SampleCall(_UNREAD_FLOATS, self.rows, min(width, self.vocabulary)).table()
-
-
 @dataclass(frozen=True)
 class Claim:
     """One sequence's part in a verification: it has `length` draft tokens, and `length + 1` rows of samples."""

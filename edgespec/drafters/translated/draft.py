@@ -17,7 +17,7 @@ _WORTH_FINISHING = 0.3  # the chance of a draft from which one more step is spen
 
 
 class TranslatedDraft:
-    """The draft model reads `tokens` and scores the last `scored`, for as long as `take` asks it to."""
+    """An `OpenDraft` whose tokens are translated as they are drawn."""
 
     def __init__(self, vocabularies: VocabularyMap, transcript: Transcript, anchor: int, draft: DraftWriter) -> None:
         self._vocabularies, self._draft = vocabularies, draft
@@ -32,6 +32,10 @@ class TranslatedDraft:
         self._text = ""
         self._guesses: list[int] = []  # the target's tokens for that text
         self._confidence: list[float] = []
+
+    @property
+    def room(self) -> int:
+        return min(self._most_steps - len(self._steps), self._draft.room + 1 - len(self._guesses))
 
     def finish(self) -> None:
         self._draft.copy(self._guesses, self._confidence)

@@ -2,20 +2,20 @@
 
 import copy
 from collections.abc import Sequence
-from itertools import accumulate
 
 import mlx.core as mx
 
 from edgespec.drafters.cache import MOST_BACKLOG, MOST_WITH_HEAD, DraftCache
 from edgespec.drafters.model import ModelDrafter
 from edgespec.drafters.protocol import NO_PROMPT, Context, DraftState, DraftWriter
+from edgespec.drafters.stepping import Stepper, draw_drafts
 from edgespec.drafters.translated.draft import STEPS_PER_TOKEN, TranslatedDraft
 from edgespec.drafters.translated.templates import Templates
 from edgespec.drafters.translated.transcript import Transcript
 from edgespec.drafters.translated.vocabulary import VocabularyMap
 from edgespec.models.model import Model
 from edgespec.models.prompt import shared_length
-from edgespec.models.protocols import Arrays, Rows
+from edgespec.models.protocols import Arrays
 
 
 class TranslatedDrafter(ModelDrafter):
@@ -67,30 +67,18 @@ class TranslatedState(DraftState):
     def propose_together(
         states: Sequence["TranslatedState"], contexts: Sequence[Context], drafts: Sequence[DraftWriter]
     ) -> None:
-        """Each pass of the draft model serves all the sequences that still want a token."""
-        translations: dict[TranslatedState, TranslatedDraft] = {}
+        steppers: dict[TranslatedState, Stepper] = {}
         for state, context, draft in zip(states, contexts, drafts, strict=True):
             if transcript := state._follow(context):
                 peers = [other for other, theirs in zip(states, contexts, strict=True) if theirs.scope == context.scope]
-                state._catch_up(transcript, [other for other in peers if other in translations])
-                translations[state] = TranslatedDraft(state._vocabularies, transcript, context.tokens[-1], draft)
-        going = list(translations.items())
-        while going:
-            batch = [state._rows(translation) for state, translation in going]
-            logits = states[0]._cache.model.runner.run(batch).logits
-            assert logits is not None
-            for state, _ in going:
-                if state._cache.model.trimmable:
-                    state._cache.commit()
-            ends = tuple(accumulate(rows.scored for rows in batch))
-            shares = logits.split(ends[:-1]) if len(batch) > 1 else [logits]
-            going = [
-                (state, translation)
-                for (state, translation), own in zip(going, shares, strict=True)
-                if translation.take(own)
-            ]
-        for translation in translations.values():
-            translation.finish()
+                state._catch_up(transcript, [other for other in peers if other in steppers])
+                translation = TranslatedDraft(state._vocabularies, transcript, context.tokens[-1], draft)
+                steppers[state] = Stepper(state._cache, translation, NO_PROMPT, settled=False)
+        draw_drafts(list(steppers.values()))
+        for state, stepper in steppers.items():
+            state._tokens = stepper.draft.tokens
+            if state._cache.model.trimmable:
+                state._cache.commit()
 
     def accept(self, count: int) -> None:
         """The next proposal finds out which rows stand, from the text that came."""
@@ -132,11 +120,3 @@ class TranslatedState(DraftState):
             cache.catch_up(tokens[:-1], NO_PROMPT, leave=MOST_WITH_HEAD - 1)
         else:  # such a cache cannot go back, so it commits no token that may change
             cache.catch_up(tokens[: transcript.stable], NO_PROMPT, leave=1)
-
-    def _rows(self, translation: TranslatedDraft) -> Rows:
-        cache, tokens = self._cache, translation.tokens
-        last = len(tokens) - translation.scored  # the first row to be scored, which may have been read, or chosen again
-        if cache.end > last:
-            cache.keep(last)
-        self._tokens[last:] = tokens[last:]
-        return cache.rows(mx.array(tokens[cache.end :]), NO_PROMPT, translation.scored)

@@ -17,6 +17,13 @@ constexpr uint32_t kConfidence = 1, kIds = 2, kTopP = 4, kProbes = 8, kCandidate
 constexpr uint32_t kLastColumn = 0xffffff, kMostBits = 0x7fffff;
 constexpr float kMostNoise = 17;
 
+// A row of SampleCall.table.
+struct RowSettings {
+  float temperature, top_p, log_min_p;
+  int32_t top_k, width;
+  uint32_t options, key_low, key_high;
+};
+
 uint32_t mix(uint32_t value) {
   value = (value ^ value >> 16) * 0x7feb352d;
   value = (value ^ value >> 15) * 0x846ca68b;
@@ -200,11 +207,6 @@ class RowSampler {
   uint64_t cut_;  // the lowest rank that top-k and top-p keep
 };
 
-RowSampler& sampler_of_thread() {
-  thread_local RowSampler sampler;
-  return sampler;
-}
-
 // Takes SampleCall.inputs and gives the fields of Samples.
 std::vector<mx::array> sample(std::vector<mx::array> inputs, bool candidates) {
   require(inputs.size() == 5 && inputs[0].ndim() == 2, "sample takes logits and four more arrays");
@@ -215,7 +217,7 @@ std::vector<mx::array> sample(std::vector<mx::array> inputs, bool candidates) {
 
   return lazy("Sample", inputs, {ints, ints, floats, ints, ints, mask}, [=](const Buffers& in, const Buffers& out) {
     parallel_for(rows, [&](int row) {
-      RowSampler& sampler = sampler_of_thread();
+      thread_local RowSampler sampler;
       const ptrdiff_t start = ptrdiff_t(row) * columns;
       RowSettings settings = in[1].as<RowSettings>()[row];
       if (settings.options & kTopP) settings.top_p = std::fmax(in[3].as<float>()[row], 0.0f);
@@ -239,11 +241,5 @@ std::vector<mx::array> sample(std::vector<mx::array> inputs, bool candidates) {
 const Bindings bindings([](nb::module_& m) { m.def("sample", &sample); });
 
 }  // namespace
-
-Drawn draw_token(Numbers logits, const RowSettings& settings) {
-  RowSampler& sampler = sampler_of_thread();
-  sampler.sample(logits, settings, nullptr);
-  return {sampler.token(), sampler.confidence()};
-}
 
 }  // namespace edgespec

@@ -8,20 +8,6 @@
 
 namespace edgespec {
 
-// A row of SampleCall.table.
-struct RowSettings {
-  float temperature, top_p, log_min_p;
-  int32_t top_k, width;
-  uint32_t options, key_low, key_high;
-};
-
-struct Drawn {
-  int token;  // negative if the row failed
-  float confidence;
-};
-
-Drawn draw_token(Numbers logits, const RowSettings& settings);
-
 constexpr int kSampleBlock = 64;
 
 // Copies `count` logits to `values`, with +inf for NaN and -inf up to a whole block, and finds each block's largest.

@@ -1,7 +1,6 @@
-// The fused step and the draft loop, as operations on MLX arrays.
+// The fused step, as operations on MLX arrays.
 #include <nanobind/stl/tuple.h>
 
-#include "drafting.h"
 #include "stack_arrays.h"
 #include "stack_reader.h"
 #include "threads.h"
@@ -54,31 +53,6 @@ class FusedModel {
                 })[0];
   }
 
-  // The part has as many rows as the longest draft would read, and `latest` ends with those that the cache lacks.
-  // Gives the tokens, padded with -1, their confidence, and an array that is ready once the pages are written.
-  Arrays draft(const GivenPart& given, std::vector<int32_t> latest, const mx::array& table,
-               nb::handle given_rules) const {
-    Arrays inputs;
-    std::vector<Result> none;
-    const PartShape shape = add_part(given, inputs, none);
-    const DraftRules rules = read_rules(given_rules, table);
-    const int most = rules.rows.size(), unread = shape.rows - (most - 1);
-    require(!shape.recurrent && !shape.embedded && shape.places.empty(), "Only plain rows can be drafted from.");
-    require(unread > 0 && size_t(unread) <= latest.size(), "The rows do not fit their counts.");
-    for (int32_t& token : latest) token = std::min(token, stack_->embedding.outputs - 1);  // the target may have more
-    auto kernel = [=, stack = stack_](const Buffers& inputs, const Buffers& out) {
-      BufferQueue in(inputs), unused(out);
-      Part part = shape.bind(in, unused);
-      part.rows = unread;
-      Draft draft = write_draft(*stack, part, latest, rules);
-      draft.tokens.resize(most, -1), draft.confidence.resize(most);
-      std::ranges::copy(draft.tokens, out[0].as<int32_t>()), std::ranges::copy(draft.confidence, out[1].as<float>());
-      *out[2].as<bool>() = true;
-    };
-    return lazy("Draft", std::move(inputs), {{{most}, mx::int32}, {{most}, mx::float32}, {{}, mx::bool_}}, kernel,
-                Layout::strided);
-  }
-
   int pool_of(size_t layer) const { return stack_->attention_of(layer).pool; }
 
   // The keys and the values that the last of `length` rows saw in a layer, each [1, key heads, rows, width].
@@ -102,7 +76,6 @@ class FusedModel {
     return lazy("Attended", std::move(pages), {result, result}, kernel, Layout::strided);
   }
 
-  int width() const { return stack_->head.outputs; }
   int state_size() const { return stack_->sizes.state; }
 
   std::vector<PagePool> pools;
@@ -136,23 +109,6 @@ class FusedModel {
     return part;
   }
 
-  DraftRules read_rules(nb::handle given, const mx::array& table) const {
-    require(table.is_available() && table.flags().row_contiguous && table.size() &&
-                table.nbytes() == table.shape(0) * sizeof(RowSettings),
-            "A draft needs settings for each row.");
-    auto floats = [&](const char* name) { return nb::cast<std::vector<float>>(given.attr(name)); };
-    const DraftRules rules{{table.data<RowSettings>(), table.data<RowSettings>() + table.shape(0)},
-                           nb::cast<std::vector<int>>(given.attr("end_tokens")),
-                           nb::cast<float>(given.attr("least_confidence")),
-                           floats("edges"),
-                           floats("corrections"),
-                           floats("floors")};
-    require(rules.floors.size() >= rules.rows.size() && rules.corrections.size() == rules.edges.size() + 1 &&
-                std::ranges::all_of(rules.rows, [&](auto& row) { return row.width <= stack_->head.outputs; }),
-            "The rules do not fit the draft.");
-    return rules;
-  }
-
   void check_state(const mx::array& state) const {
     require(state.dtype() == mx::float32 && state.shape() == mx::Shape{state_size()},
             "The state does not fit the model.");
@@ -178,8 +134,6 @@ const Bindings bindings([](nb::module_& m) {
           "pools", [](const FusedModel& self) { return self.pools; }, nb::rv_policy::move)
       .def_prop_ro("state_size", &FusedModel::state_size)
       .def("step", &FusedModel::step, "batch"_a, "taps"_a)
-      .def_prop_ro("width", &FusedModel::width)
-      .def("draft", &FusedModel::draft, "part"_a, "latest"_a, "table"_a, "rules"_a)
       .def("replay", &FusedModel::replay_rows, "state"_a, "tape"_a, "rows"_a)
       .def("pool_of", &FusedModel::pool_of, "layer"_a)
       .def("attended", &FusedModel::attended, "layer"_a, "pages"_a, "written"_a, "length"_a);

@@ -7,8 +7,6 @@ import mlx.core as mx
 
 from edgespec.drafters.protocol import BatchDrafter
 from edgespec.mlx_kernels import sample
-from edgespec.mlx_kernels.calls import DraftRules
-from edgespec.session.pacing.history import CONFIDENCE_EDGES
 from edgespec.session.pacing.plan import Plan
 from edgespec.session.results import TARGET
 from edgespec.session.state import SequenceState
@@ -124,32 +122,17 @@ class SamplingWriter:
         self._confidence += confidence[:allowed]
         self._append(mx.array(list(tokens[:allowed]), mx.int32))
 
-    def guess(self, logits: mx.array, ids: mx.array, after: Sequence[int]) -> tuple[int, float]:
-        sampler, before = self._state.sampler, mx.array([*self._known, *after], mx.int32)
-        samples = sample(
-            sampler.adjust(logits, before, before.size, ids),
-            sampler.rows(before.size, 1),
-            ids=ids,
-            top_p=sampler.top_p(before, before.size, 1),
-            backend=self._state.model.backend.name,
-        )
+    def guess(self, logits: mx.array, ids: mx.array | None, after: Sequence[int]) -> tuple[int, float]:
+        sampler, model, length = self._state.sampler, self._state.model, len(self._known) + len(after)
+        top_p = None
+        if sampler.active:
+            before = mx.array([*self._known, *after], mx.int32)
+            logits, top_p = sampler.adjust(logits, before, length, ids), sampler.top_p(before, length, 1)
+        vocabulary = model.vocabulary if ids is None else None
+        rows = sampler.rows(length, 1)
+        samples = sample(logits, rows, vocabulary=vocabulary, ids=ids, top_p=top_p, backend=model.backend.name)
         mx.eval(samples.tokens, samples.confidence)
         return int(samples.tokens), float(samples.confidence)
-
-    def rules(self) -> DraftRules | None:
-        state, plan = self._state, self._plan
-        if state.sampler.active or self.length:
-            return None
-        most = min(self.room, plan.longest or 1) if plan else self.room
-        return DraftRules(
-            rows=state.sampler.rows(0, most),
-            vocabulary=state.model.vocabulary,
-            end_tokens=list(state.model.tokenizer.end_tokens),
-            least_confidence=state.settings.min_confidence,
-            edges=CONFIDENCE_EDGES if plan else (),
-            corrections=plan.history.corrections() if plan else [0.0],
-            floors=plan.floors.tolist() if plan else [-1.0] * most,
-        )
 
     def wants_more(self, confidence: Sequence[float]) -> bool:
         return len(confidence) < self.room and self._pays_to_go_on([*self._confidence, *confidence])

@@ -9,10 +9,9 @@ from mlx import nn
 
 import edgespec.models.runners.fused.stacks as stacks
 from edgespec.mlx_kernels.backend import native
-from edgespec.mlx_kernels.calls import DraftRules
 from edgespec.models.caches.paged import PagedCache
 from edgespec.models.families import family_of
-from edgespec.models.protocols import ROUND_ROWS, Cache, Mark, Output, Rows
+from edgespec.models.protocols import ROUND_ROWS, Output, Rows
 
 
 class Part(NamedTuple):
@@ -49,20 +48,6 @@ class FusedRunner:
             tape = recurrent.pop(0) if part.taped else None
             cast(PagedCache, rows.cache).advance(part.tokens.size, part.pages, written, state, tape)
         return Output(logits if logits.size else None, features if taps else None)
-
-    def draft(
-        self, cache: Cache, latest: Sequence[int], unread: int, rules: DraftRules
-    ) -> tuple[list[int], list[float]]:
-        """Draw a draft after `latest`, whose last `unread` a trimmable cache lacks. It syncs.
-
-        The cache gains those, and all of the draft but its last token.
-        """
-        part = _part(Rows(mx.array([0] * (unread + len(rules.rows) - 1)), cache, 0))
-        padded, confidence, written = self._model.draft(part, latest, rules.table(self._model.width), rules)
-        tokens = [token for token in padded.tolist() if token >= 0]
-        cast(PagedCache, cache).advance(part.tokens.size, part.pages, written, None, None)
-        cache.restore(Mark(part.position + unread + len(tokens) - 1))
-        return tokens, confidence.tolist()[: len(tokens)]
 
 
 def fused_runner(
