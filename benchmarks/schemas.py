@@ -63,20 +63,13 @@ def tickets(options: argparse.Namespace) -> None:
 def speed(options: argparse.Namespace) -> None:
     """The plain replies advance a token each in turn, since a machine's speed drifts by more than they differ."""
     held = {"schema": Ticket.model_json_schema()}
-    with edgespec.load(LARGE, bits=8) as session:
-        session.chat().send(TICKETS[0], max_tokens=48)  # for the pacer to learn the costs
-        slowdowns, gains = [], {"schema": [], "free": []}
+    with edgespec.load(LARGE, bits=8, draft="none") as session:
+        slowdowns = []
         for ticket in TICKETS[1 :: len(TICKETS) // 5]:
-            streams = [
-                timed(session.chat().stream(ticket, max_tokens=40, draft_tokens=0, **each)) for each in (held, {})
-            ]
+            streams = [timed(session.chat().stream(ticket, max_tokens=40, **each)) for each in (held, {})]
             seconds = np.array([[each[1] for each in pair] for pair in zip(*streams, strict=False)])[1:]
             slowdowns.append(median(seconds[:, 0] / seconds[:, 1]))
-            for ratios, asked, plain in zip(gains.values(), (held, {}), seconds.mean(axis=0), strict=True):
-                job = session.submit(ticket, scope=f"{ticket} {asked}", max_tokens=40, **asked)
-                ratios.append(job.result().stats.decode_tps * plain)
     print(f"A plain token takes {median(slowdowns):.3f} times as long under the schema")
-    print(f"Drafting gains {median(gains['schema']):.2f} under it, and {median(gains['free']):.2f} on free text")
 
 
 def replay(options: argparse.Namespace) -> None:

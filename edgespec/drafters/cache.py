@@ -12,6 +12,8 @@ from edgespec.models.protocols import Arrays, Cache, Mark, Rows
 MOST_BACKLOG = 1536  # a drafter further behind than this reads only the latest tokens, so that catching up is bounded
 MOST_WITH_HEAD = 8  # rows; more than these are read without the output head, which is costly
 _WORTH_BORROWING = 32  # rows
+# On a CPU, reading or attending to more rows than these costs more than it gains over a tail and n-grams' help.
+_MOST_READ, _MOST_ATTENDED, _TAIL = 256, 2048, 48
 
 
 class DraftCache:
@@ -73,6 +75,10 @@ class DraftCache:
         most = 2 * MOST_BACKLOG  # half of them borrowed
         return self._cache.bytes_for(self._cache.length + min(behind, most) + limits.DRAFT_TOKENS)
 
+    def backlog(self, behind: int, prompt: Prompt) -> int:
+        """How many rows `catch_up` reads when it is this far behind."""
+        return _TAIL if self._skips(behind, prompt) else min(behind, MOST_BACKLOG)
+
     def lags(self, length: int) -> bool:
         """Whether it is worth borrowing the rows of a sequence of this length."""
         return self._cache.trimmable and length - self.end > _WORTH_BORROWING
@@ -89,6 +95,8 @@ class DraftCache:
     def catch_up(self, tokens: Sequence[int], prompt: Prompt, *, leave: int = MOST_WITH_HEAD) -> None:
         """Read and commit all the tokens, but for the last at least and `leave` at most."""
         self.keep(len(tokens) - 1)
+        if self._skips(len(tokens) - self.end, prompt):
+            self._restart(len(tokens) - _TAIL)
         self._bound_backlog(len(tokens))
         after_pictures = max((rows.stop for rows, _ in prompt.embedded), default=0)
         while (start := self.end) < max(len(tokens) - leave, after_pictures):
@@ -127,6 +135,11 @@ class DraftCache:
         self.model.runner.run([self.rows(chunk, prompt, 0)])
         mx.eval(self._cache.arrays())
         self.commit()
+
+    def _skips(self, behind: int, prompt: Prompt) -> bool:
+        """N-grams can stand in for skipped text only where the host sees each draw, and never for a picture."""
+        is_long = behind > _MOST_READ or self._cache.length + behind > _MOST_ATTENDED
+        return is_long and self.model.backend.cheap_sync and not prompt.embedded
 
     def _restart(self, start: int) -> None:
         self.start = start

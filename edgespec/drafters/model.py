@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from edgespec import limits
-from edgespec.drafters.cache import MOST_BACKLOG, DraftCache
+from edgespec.drafters.cache import DraftCache
 from edgespec.drafters.pictures import DraftPrompt, PictureRows, draft_length
 from edgespec.drafters.protocol import Context, DraftState, DraftWriter
 from edgespec.drafters.stepping import Stepper, draw_drafts
@@ -57,7 +57,7 @@ class ModelState(DraftState):
     def backlog(self, context: Context) -> int:
         context, read = self._own_context(context), self._cache.end
         unseen = sum(rows.start >= read for rows, _ in context.prompt.embedded)
-        return min(len(context.tokens) - read, MOST_BACKLOG) + _PICTURE_ROWS * unseen
+        return self._cache.backlog(len(context.tokens) - read, context.prompt) + _PICTURE_ROWS * unseen
 
     def read_ahead(self, context: Context, end: int, most: int) -> bool:
         own = self._own_context(context)

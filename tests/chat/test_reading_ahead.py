@@ -80,7 +80,8 @@ def test_typing_reads_each_token_once_and_leaves_the_reply_as_it_was(tiny, eithe
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_whatever_changes_before_it_is_sent_the_reply_is_the_same(tiny, either_backend, kind):
+def test_whatever_changes_before_it_is_sent_the_reply_is_the_same(tiny, either_backend, monkeypatch, kind):
+    monkeypatch.setattr("edgespec.drafters.cache._MOST_READ", 1000)  # so that both chats' drafters read everything
     changes = [
         lambda chat: chat.send(QUESTION),
         lambda chat: chat.send(MESSAGE.replace("Which", "What")),

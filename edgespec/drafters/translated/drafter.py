@@ -42,7 +42,7 @@ class TranslatedState(DraftState):
     def backlog(self, context: Context) -> int:
         """In the target's tokens, which are about as many."""
         pictures = sum(len(rows) for rows, _ in context.prompt.embedded if rows.start >= self._seen)
-        return min(max(1, len(context.tokens) - self._seen - pictures), MOST_BACKLOG)
+        return self._cache.backlog(max(1, len(context.tokens) - self._seen - pictures), NO_PROMPT)
 
     def read_ahead(self, context: Context, end: int, most: int) -> bool:
         """It leaves out twice as many own tokens as the target has after `end`, which may yet change."""
