@@ -87,12 +87,12 @@ def test_a_value_that_is_no_bool_is_refused(tiny):
 def test_reading_ahead_changes_no_bit(tiny, uneven, monkeypatch, kind):
     monkeypatch.setattr(Model, "prompt_step", 8)
     folder = tiny(kind, dtype=mx.bfloat16, num_hidden_layers=1 if kind == "llama" else 2, intermediate_size=64)
-    typed = ["one two three four five six", "one two three for five six seven"]
+    typed = ["one two three four five six", "one two three for five sixty seven"]
     settings = SETTINGS | {"max_tokens": 3, "logit_bias": dict.fromkeys(b"abcd", 20)}
 
     def replies(drafts):
         chat = session.chat(**settings)
-        for sent in ("one two three for five six seven", "one two three for a change"):
+        for sent in ("one two three for five sixty seven", "one two three for a change"):
             for text in drafts:
                 while chat.read_ahead(text):
                     pass
