@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice, takewhile
 
-EVEN_MATCH = 2  # a match of this many tokens goes on half of the time; the pacer corrects this from experience
 _KEY_SIZES = (1, 2, 4, 8, 16)
 _CANDIDATES = 6  # how many of a key's latest places are compared
 _LONGEST_MATCH = 64
@@ -33,6 +32,11 @@ def as_text(tokens: Sequence[int]) -> str:
         return "".join([chr(each if 0 <= each < _FIRST_PICTURE else _FIRST_PICTURE + each % 2**16) for each in tokens])
 
 
+def doubt(matched: int) -> float:
+    """The odds against a match of this many tokens going on. The pacer corrects them from experience."""
+    return float(6 / matched**1.5)
+
+
 def best_copy(text: str, most: int) -> Copy | None:
     """Up to `most` tokens, which stop before any picture."""
     key, ends = _earlier_places(text)
@@ -44,7 +48,7 @@ def best_copy(text: str, most: int) -> Copy | None:
     tokens = list(takewhile(lambda token: token < _FIRST_PICTURE, map(ord, following)))
     if not tokens:
         return None
-    confidence = [(matched + i) / (matched + i + EVEN_MATCH) for i in range(len(tokens))]
+    confidence = [1 / (1 + doubt(matched + i)) for i in range(len(tokens))]
     confidence[0] /= 1 + sum(length == matched and text[end] != text[source] for length, end in matches)
     return Copy(key, source, tokens, confidence)
 

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from edgespec.drafters.copying import EVEN_MATCH
+from edgespec.drafters.copying import doubt
 from edgespec.models.memory import HostBytes
 
 RUN_SIZES = (32, 16, 8, 4, 2)
@@ -51,7 +51,7 @@ class Counts:
                 slot, tag = self._place(scope, before[-size:])
                 if self._tags[slot] == tag and (seen := self._seen[slot]):
                     votes = (seen + self._lead[slot]) / 2
-                    return self._tokens[slot], votes / (seen + EVEN_MATCH / size)
+                    return self._tokens[slot], votes / (seen + doubt(size))
         return None
 
     def _place(self, scope: str, run: Sequence[int]) -> tuple[int, int]:

@@ -17,9 +17,9 @@ from edgespec.models.prompt import Prompt
 from edgespec.models.protocols import Rows
 
 _SEARCHED = 8192  # the latest tokens
-_LONGEST_HINT = 4
-_LEAST_HINT_CHANCE = 0.35  # a row costs about a fifth of a pass, and the draft may end before it
-_BOOST = 9.0  # is added to the logit of a copy that is certain
+_LONGEST_HINT = 5
+_LEAST_HINT_CHANCE = 0.12  # a row costs about 0.07 of a pass, and the draft may end before it
+_BOOST = 11.0  # is added to the logit of a copy that is certain
 
 
 class OpenDraft(Protocol):

@@ -62,8 +62,8 @@ def test_an_unlikely_copy_is_not_read_as_a_hint(session, passes):
         session.sequence(prompt, draft_tokens=8, logit_bias=only(b"z")).propose()
         return passes(session)[0] - len(prompt)
 
-    assert rows_for("a1b2b") == 0
-    assert rows_for("ab12ab") == 1
+    assert rows_for("b1b2b") == 0  # its two places disagree
+    assert rows_for("ab1234ab") == 2
 
 
 def test_only_the_tail_of_a_long_prompt_is_read_and_the_tokens_stay_the_same(session, passes):
