@@ -275,7 +275,7 @@ class Session(Closing):
 
 def checked_options(options: Options) -> Options:
     """The options of `load`, each in one spelling. Any that no model could take is refused, before the long wait."""
-    for name in ("draft_bits", "kv_bits"):
+    for name in ("bits", "draft_bits", "kv_bits"):
         check_bits(name, options[name])
     for name, least in (("context", 2), ("prefix_cache_bytes", 0)):
         if options[name] is not None:

@@ -19,7 +19,7 @@ from edgespec.models.loading.hub import content_hash
 from edgespec.models.loading.presets import target_and_bits
 from edgespec.models.loading.progress import Report
 from edgespec.models.loading.weights import load_weights
-from edgespec.models.model import load_model
+from edgespec.models.model import check_bits, load_model
 
 _ROWS = (1, 2, 4, 8, 16)
 _GPU_TOKENS, _CPU_TOKENS = 96, 8  # of each timed reply; on a CPU, mlx-lm takes up to seconds for one
@@ -29,6 +29,7 @@ _PATH = re.compile(r"(?<![\w/])/[^\s/]+/[^,;:)\n]*")
 def measure(given: str | None, bits: int | None, exact: bool | None, progress: Report) -> dict[str, Any]:
     name, bits = target_and_bits(given, bits)
     tokens = _GPU_TOKENS if mx.default_device() == mx.gpu else _CPU_TOKENS
+    check_bits("bits", bits)
     model = load_model(name, bits=bits, exact=exact, progress=progress)
     folder, finding = model.folder, model.finding or next((each for each in findings() if each.model == name), None)
     terminal.status("Timing passes")

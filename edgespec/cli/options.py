@@ -66,7 +66,7 @@ class ModelOptions:
         list[str] | None,
         flag("NAME", "auto (default), none, ngram, mtp, or a Hub id or folder. Repeats.", "--draft", "--draft-model"),
     ] = None
-    draft_bits: Annotated[int | None, flag("4|8", "Quantize the drafter while loading.")] = None
+    draft_bits: Annotated[int | None, flag("4|6|8", "Quantize the drafter while loading.")] = None
     kv_bits: Annotated[int | None, flag("4|8", "Quantize the cache of full-attention layers.")] = None
     context: Annotated[int | None, flag("N", "Most tokens in a sequence. Default: the model's, or what fits.")] = None
     adapter: Annotated[str | None, flag("FOLDER", "A LoRA adapter from mlx-lm.", "--adapter", "--adapter-path")] = None

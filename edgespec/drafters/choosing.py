@@ -24,7 +24,7 @@ from edgespec.notices import notice
 DraftChoice = str | os.PathLike[str] | Drafter | Sequence[str | os.PathLike[str] | Drafter] | None
 
 _TRAINED_BITS = 4  # of a trained drafter that the user did not name
-_MODEL_BITS = 8  # at 4 bits, a small model is right less often
+_MODEL_BITS = 6  # with fewer, a small model loses more in acceptance than it saves in time
 
 
 def listed(choice: DraftChoice) -> list[str | Drafter]:

@@ -217,7 +217,6 @@ def open_model(name: str, folder: Path, bits: int | None, adapter: str | None = 
 
 def check_model(name: str, *, bits: int | None, beside: int, progress: Report) -> Path:
     """The folder of a model whose weights fit in memory beside `beside` bytes of others. It is not loaded."""
-    check_bits("bits", bits)
     folder = fetch(name, progress, pickled=False)
     read_config(folder)  # which refuses a folder that holds no model
     if not weight_files(folder):
@@ -237,8 +236,9 @@ def require_fit(name: str, needed: int, beside: int) -> None:
 
 
 def check_bits(label: str, value: object) -> None:
-    if value not in (None, 4, 8):
-        raise InputError(f"{label} must be 4 or 8, not {value!r}.")
+    *others, last = (4, 6, 8) if label == "draft_bits" else (4, 8)
+    if value not in (None, *others, last):
+        raise InputError(f"{label} must be {', '.join(map(str, others))} or {last}, not {value!r}.")
 
 
 def _context_length(config: dict[str, Any]) -> int:

@@ -87,7 +87,7 @@ def test_auto_prefers_the_targets_family_on_disk_and_else_names_a_model(put_on_d
     assert notices()[-2].startswith("A small model on disk cannot draft")
 
 
-@pytest.mark.parametrize(("bits", "asked", "given"), [(None, None, None), (8, None, 8), (4, None, 8), (8, 4, 4)])
+@pytest.mark.parametrize(("bits", "asked", "given"), [(None, None, None), (8, None, 6), (4, None, 6), (8, 4, 4)])
 def test_a_draft_model_is_quantized_if_its_target_is(tiny, bits, asked, given):
     session = edgespec.load(tiny(), bits=bits, draft=tiny(seed=1), draft_bits=asked)
     assert session._engine.scheduler.drafters["model"].model.bits == given

@@ -98,10 +98,12 @@ def test_a_model_that_would_fill_the_gpu_is_said_to_before_it_loads(tiny, monkey
     assert "the GPU can keep resident" in said[0][0]
 
 
-@pytest.mark.parametrize("option", ["bits", "kv_bits", "draft_bits"])
-def test_only_4_and_8_bits_are_offered(tiny, option):
-    with pytest.raises(InputError, match=f"{option} must be 4 or 8, not 3"):
-        edgespec.load(tiny(), **{option: 3})
+@pytest.mark.parametrize(
+    ("option", "bits", "offered"), [("bits", 6, "4 or 8"), ("kv_bits", 6, "4 or 8"), ("draft_bits", 3, "4, 6 or 8")]
+)
+def test_only_some_bits_are_offered(tiny, option, bits, offered):
+    with pytest.raises(InputError, match=f"{option} must be {offered}, not {bits}"):
+        edgespec.load(tiny(), **{option: bits})
 
 
 def test_weights_are_known_by_their_content(tmp_path):

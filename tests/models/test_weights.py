@@ -249,7 +249,7 @@ def test_quantizing_follows_the_model_own_choices_and_skips_what_does_not_divide
 
 @needs_kernels
 @pytest.mark.usefixtures("isa")
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 6, 8])
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16], ids=str)
 def test_searched_scales_lose_less_than_mlx_own(bits, dtype):
     weight = mx.concatenate([0.05 * normal(40, 256), mx.zeros((1, 256)), mx.full((1, 256), 0.25)]).astype(dtype)

@@ -47,9 +47,9 @@ void use_huge_pages(void* data, size_t size) {
 std::vector<mx::array> quantize(const mx::array& weights, int group, int bits) {
   require(weights.ndim() >= 2 && is_float(weights), "Only a float matrix can be quantized.");
   const int inputs = weights.shape(-1), groups = inputs / std::max(group, 1);
-  require(bits == 4 || bits == 8, "The native quantizer gives 4 or 8 bits.");
+  require(bits == 4 || bits == 6 || bits == 8, "The native quantizer gives 4, 6 or 8 bits.");
   require_scheme(inputs, bits, group);
-  const Result codes{with_last(weights.shape(), inputs / (32 / bits)), mx::uint32};
+  const Result codes{with_last(weights.shape(), inputs / 32 * bits), mx::uint32};
   const Result scales{with_last(weights.shape(), groups), weights.dtype()};
   return lazy("Quantize", {weights}, {codes, scales, scales}, [=, rows = weights.size() / inputs](auto& in, auto& out) {
     const Unpacked all = unpacked(out);

@@ -63,7 +63,7 @@ Grids search(const float* weights, int count, int bits, Format format) {
   static constexpr float kLowCuts[kCandidates] = {0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3};
   static constexpr float kHighCuts[kCandidates] = {0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3};
   auto cut = [&](const float* cuts) {
-    return (bits == 4 ? load(cuts) * 0.3f - 0.1f : load(cuts) * 0.7f - 1.4f) * step;
+    return (bits < 8 ? load(cuts) * 0.3f - 0.1f : load(cuts) * 0.7f - 1.4f) * step;
   };
 
   Grids best{splat(step), splat(low)};
@@ -72,7 +72,7 @@ Grids search(const float* weights, int count, int bits, Format format) {
     const Floats bias = low + cut(kLowCuts + first);
     Grids grids{(high - cut(kHighCuts + first) - bias) / top, bias};
     // At 8 bits, rounding the scale for storage would undo the fit.
-    for (int pass = 0; bits == 4 && pass < 2; ++pass) grids = refit(grids, weights, count, top);
+    for (int pass = 0; bits < 8 && pass < 2; ++pass) grids = refit(grids, weights, count, top);
     grids = {rounded(grids.scale, format), rounded(grids.bias, format)};
     const Floats errors = squared_error(grids, weights, count, top);
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -98,6 +98,11 @@ void quantize_groups<kIsa>(Numbers weights, int count, int group, int bits, cons
       const Ints codes = __builtin_convertvector(code_of((load(values + i) - grid.bias) * inverse, top), Ints);
       if (bits == 8) {
         write(bytes, low_bytes(codes));
+      } else if (bits == 6) {
+        for (int lane = 0; lane < kLanes; lane += 4) {
+          const int four = codes[lane] | codes[lane + 1] << 6 | codes[lane + 2] << 12 | codes[lane + 3] << 18;
+          std::memcpy(bytes + lane / 4 * 3, &four, 3);
+        }
       } else {
         const auto pairs = Vector<uint64_t, kLanes / 2>(codes);
         write(bytes, __builtin_convertvector(pairs | pairs >> 28, Vector<uint8_t, kLanes / 2>));

@@ -32,7 +32,7 @@ def quantized_layers(module: nn.Module, bits: int) -> Iterator[tuple[str, nn.Mod
     while plan:
         path, source, scheme = plan.popleft()  # so that the float weights are freed as we go
         layer = source.to_quantized(**scheme)
-        covered = layer.mode == "affine" and layer.bits in (4, 8) and layer.group_size in GROUPS
+        covered = layer.mode == "affine" and layer.bits in (4, 6, 8) and layer.group_size in GROUPS
         if covered and current_backend().native:
             layer.weight, layer.scales, layer.biases = native().quantize(source.weight, layer.group_size, layer.bits)
         module.update_modules(tree_unflatten([(path, layer)]))
@@ -55,7 +55,7 @@ def _plan(module: nn.Module, bits: int) -> deque[tuple[str, nn.Module, dict[str,
         if path.endswith("embed_tokens") and family_of(module).float_embedding:
             continue
         width = layer.weight.shape[-1]
-        kept_bits = 8 if path.endswith(_SENSITIVE) else bits
+        kept_bits = 8 if bits == 4 and path.endswith(_SENSITIVE) else bits
         # At 4 bits, groups of 64 lose more than llama.cpp's Q4_0 does.
         scheme = {"group_size": 32 if kept_bits == 4 or width % 64 else 64, "bits": kept_bits}
         if choice := predicate(path, layer):
