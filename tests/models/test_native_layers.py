@@ -1,4 +1,5 @@
 import mlx.core as mx
+import numpy as np
 import pytest
 from mlx import nn
 from mlx.utils import tree_flatten
@@ -57,6 +58,32 @@ def test_every_format_is_multiplied_natively(scheme):
     accelerate(layer)
     assert not uncovered_formats(layer)
     check_rows(layer, x, expected, INT8)
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+@pytest.mark.parametrize("group", [32, 64])
+def test_no_sum_overflows_with_the_largest_weights_and_inputs(bits, group):
+    """Weights are at either end of their range, and some output has each row's signs or their opposites."""
+    generator = np.random.default_rng(0)
+    signs = np.concatenate([np.ones((8, 128)), generator.choice([-1.0, 1.0], (24, 128))])
+    sizes = generator.uniform(0.9, 1, signs.shape) * (generator.random(signs.shape) < np.linspace(1, 0.2, 32)[:, None])
+    signs[:, ::group], signs[:, 1::group] = 1, -1
+    layer = nn.Linear(128, 64, bias=False)
+    layer.weight = mx.array(np.concatenate([signs, -signs]), mx.float32)
+    layer, x = layer.to_quantized(group, bits), mx.array(np.concatenate([signs * sizes, -signs * sizes]), mx.float32)
+    expected = layer(x)
+    accelerate(layer)
+    assert (abs(layer(x) - expected).max(axis=1) < INT8 * abs(expected).max(axis=1)).all()
+
+
+def test_an_outlier_among_the_inputs_leaves_the_others_their_precision():
+    layer, x = filled(nn.Linear(256, 40, bias=False)), normal(5, 256)
+    layer.weight[:, :64] = 0
+    x[:, 7] = 3000
+    layer = layer.to_quantized(64, 8)
+    expected = layer(x)
+    accelerate(layer)
+    assert error(layer(x), expected) < INT8
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])

@@ -48,17 +48,15 @@ EDGESPEC_INLINE void encode_group(Numbers from, char* group) {
   write(group + kCodeGroup * Bits / 8, std::bit_cast<uint32_t>(bias) | std::bit_cast<uint32_t>(scale) >> 16);
 }
 
-// Puts the vectors `stride` apart.
+// One vector of a row of groups.
 template <int Bits>
-EDGESPEC_INLINE void decode_group(const char* group, Floats* to, int stride) {
-  const Words factors = read<uint32_t>(group + kCodeGroup * Bits / 8) + Words{};
-  const Floats scale = Floats(factors << 16), bias = Floats(factors & kBfloat16);
-  EDGESPEC_UNROLL
-  for (int v = 0; v < kGroupVectors * Bits / 8; ++v) {
-    const Ints codes = read_codes(group + v * kLanes);
-    to[v * stride] = fma(to_floats(Bits == 8 ? codes : codes & 0xf), scale, bias);
-    if (Bits == 4) to[(v + kGroupVectors / 2) * stride] = fma(to_floats(codes >> 4), scale, bias);
-  }
+EDGESPEC_INLINE Floats decode_vector(const char* row, unsigned index) {
+  constexpr unsigned kStored = kGroupVectors * Bits / 8;  // vectors of bytes in a group
+  const char* group = row + index / kGroupVectors * RowFormat::group_bytes(Bits);
+  const Words factors = read<uint32_t>(group + kStored * kLanes) + Words{};
+  const Ints bytes = read_codes(group + index % kStored * kLanes);
+  const Ints codes = Bits == 8 ? bytes : index % kGroupVectors < kStored ? bytes & 0xf : bytes >> 4;
+  return fma(to_floats(codes), Floats(factors << 16), Floats(factors & kBfloat16));
 }
 
 }  // namespace

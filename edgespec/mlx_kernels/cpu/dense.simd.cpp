@@ -13,7 +13,7 @@ namespace edgespec {
 namespace {
 
 // A tile of the result stays in registers.
-constexpr int kTileRows = 6, kTileVectors = kIsa == Isa::avx512 || kIsa == Isa::neon ? 4 : 2;
+constexpr int kTileRows = 6, kTileVectors = kManyRegisters ? 4 : 2;
 constexpr int kStrip = kTileVectors * kLanes;  // columns of a tile
 constexpr int kColumns = 128, kDepth = 384;    // of the part of a matrix that stays in the second-level cache
 constexpr int kProductRows = 32 * kTileRows, kQueryRows = 4 * kTileRows;  // in a task

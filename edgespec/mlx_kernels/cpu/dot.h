@@ -24,24 +24,6 @@ struct Dot {
   EDGESPEC_INLINE Ints total() const { return Ints(sum); }
 };
 
-#elif defined(EDGESPEC_ISA_avx2)
-
-// Sums are 16 bits wide for as many steps as cannot overflow. Bytes would in one, and are left to fine.h.
-template <int Bits>
-struct Dot {
-  static_assert(Bits <= 6);
-  static constexpr int kOffset = 0, kRun = Bits <= 4 ? 8 : Bits == 5 ? 4 : 2;
-  __m256i run, sum{};
-
-  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs, int step) {
-    const __m256i products = _mm256_maddubs_epi16(__m256i(codes), _mm256_set1_epi32(read<int32_t>(inputs)));
-    run = step % kRun ? _mm256_add_epi16(run, products) : products;
-    asm("" : "+x"(run));  // or the compiler puts off the additions and runs out of registers
-    if ((step + 1) % kRun == 0) sum = _mm256_add_epi32(sum, _mm256_madd_epi16(run, _mm256_set1_epi16(1)));
-  }
-  EDGESPEC_INLINE Ints total() const { return Ints(sum); }
-};
-
 #elif defined(EDGESPEC_ISA_neon)
 
 // The instruction wants both sides signed.
@@ -50,8 +32,15 @@ struct Dot {
   static constexpr int kOffset = Bits == 8 ? 128 : 0;
   Ints sum{};
 
-  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs, int) {
-    sum = vdotq_s32(sum, int8x16_t(codes ^ kOffset * 0x01010101u), int8x16_t(vdupq_n_s32(read<int32_t>(inputs))));
+  EDGESPEC_INLINE static int8x16_t as_signed(Words codes) { return int8x16_t(codes ^ kOffset * 0x01010101u); }
+
+  // One load serves four steps, since the instruction picks a word of it.
+  EDGESPEC_INLINE void add(Words codes, const int8_t* inputs, int step) {
+    const int8x16_t four_steps = vld1q_s8(inputs - step % 4 * 4);
+    if (step % 4 == 0) sum = vdotq_laneq_s32(sum, as_signed(codes), four_steps, 0);
+    if (step % 4 == 1) sum = vdotq_laneq_s32(sum, as_signed(codes), four_steps, 1);
+    if (step % 4 == 2) sum = vdotq_laneq_s32(sum, as_signed(codes), four_steps, 2);
+    if (step % 4 == 3) sum = vdotq_laneq_s32(sum, as_signed(codes), four_steps, 3);
   }
   EDGESPEC_INLINE Ints total() const { return sum; }
 };

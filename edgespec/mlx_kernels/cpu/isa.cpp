@@ -8,7 +8,7 @@
 namespace edgespec {
 namespace {
 
-constexpr const char* kNames[] = {"portable", "avx2", "avx512", "neon"};
+constexpr const char* kNames[] = {"portable", "avx2", "avx512", "neon", "i8mm"};
 
 std::vector<Isa> detect() {
   std::vector<Isa> found{Isa::portable};
@@ -19,7 +19,10 @@ std::vector<Isa> detect() {
     if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw")) found.push_back(Isa::avx512);
   }
 #elif defined(__aarch64__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(Isa::neon);
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    found.push_back(Isa::neon);
+    if (getauxval(AT_HWCAP2) & HWCAP2_I8MM) found.push_back(Isa::i8mm);
+  }
 #endif
   return found;
 }

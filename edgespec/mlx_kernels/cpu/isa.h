@@ -9,10 +9,14 @@
 
 namespace edgespec {
 
-enum class Isa { portable, avx2, avx512, neon };
+enum class Isa { portable, avx2, avx512, neon, i8mm };
 
 #ifdef EDGESPEC_ISA
 constexpr Isa kIsa = Isa::EDGESPEC_ISA;
+#endif
+
+#ifdef EDGESPEC_ISA_i8mm  // NEON with one more instruction
+#define EDGESPEC_ISA_neon
 #endif
 
 // The names of the sets that this machine runs, slowest first. The last is in use until `use_isa` names another.
@@ -30,6 +34,8 @@ auto with_isa(Body&& body) {
     case Isa::avx2:
       return body.template operator()<Isa::avx2>();
 #elif defined(__aarch64__)
+    case Isa::i8mm:
+      return body.template operator()<Isa::i8mm>();
     case Isa::neon:
       return body.template operator()<Isa::neon>();
 #endif

@@ -15,6 +15,9 @@ namespace edgespec {
 
 constexpr int kPanel = 32;  // outputs that are computed together
 constexpr int kBlock = 32;  // inputs that share one int8 scale
+constexpr int kChunk = 64;  // rows whose inputs stay in the second-level cache together
+
+using Sums = float[kPanel];  // of one row
 
 // Float weights are row-major, as MLX holds them. Quantized weights, `code * scale + bias`, are packed:
 //   codes    [bits planes][panel][block][kPanel] words. One block of one output fills `bits` words, one in each plane.
@@ -61,22 +64,30 @@ struct Block {
   float scale, sum;
 };
 
-constexpr int kFine = 2 * kBlock;  // inputs that share one int16 scale
+constexpr int kRun = kBlock / 2;
 
-// Of every four inputs, the codes hold the first and third and then the others, as the bytes of a word unpack.
-struct FineBlock {
-  int16_t codes[kFine];
-  float scale, sum, sums[2];  // the sum of the whole, and of each block in it
+// Of every four inputs, two are summed in one 16-bit lane and two in another. See runs.h.
+struct Run {
+  int8_t codes[kRun];
+  int16_t offsets[2], multipliers[2];  // for each lane
 };
 
-constexpr bool reads_finely(Isa isa, int bits) { return isa == Isa::avx2 && bits == 8; }
+// What AVX2 reads in place of a Block. An input is `code * multiplier * scale`.
+struct alignas(64) RunBlock {
+  Run runs[2];
+  float scale;    // the same in the whole row
+  float sums[2];  // in scales: of this block, and of it and the one before
+};
 
-// Rows of activations. Float matrices read `values`, and quantized ones `blocks` or else `fine`.
+// MXFP4 is multiplied as codes of 5 bits.
+constexpr bool is_wide(int bits, bool mxfp4) { return bits > 4 || mxfp4; }
+
+// Rows of activations. Float matrices read `values`, and quantized ones one of the other forms.
 struct Activations {
   int rows, width;
-  float* values;    // [rows][width]
-  Block* blocks;    // [width / kBlock][rows], or null if no matrix needs them
-  FineBlock* fine;  // [width / kFine, rounded up][rows], likewise
+  float* values;            // [rows][width]
+  Block* blocks;            // [width / kBlock][rows], or null if no matrix needs them
+  RunBlock *wide, *narrow;  // likewise: for weights with wide codes, and for the others
 
   float* row(int index) const { return values + size_t(index) * width; }
 };
@@ -85,18 +96,25 @@ struct Activations {
 class Table {
  public:
   Table(size_t rows, int width)
-      : values_(rows * width), blocks_(rows * (width / kBlock)), fine_(rows * ceil_div(width, kFine)), width_(width) {}
+      : values_(rows * width),
+        blocks_(rows * (width / kBlock)),
+        wide_(rows * (width / kBlock)),
+        narrow_(rows * (width / kBlock)),
+        width_(width) {}
   float* operator[](size_t row) const { return values_.get() + row * width_; }
   int width() const { return width_; }
 
   // The first rows, as these matrices read them.
   Activations first(int rows, Isa isa, std::initializer_list<const Matrix*> readers) const {
-    Activations x{rows, width_, values_.get(), nullptr, nullptr};
+    Activations x{rows, width_, values_.get()};
     for (const Matrix* matrix : readers) {
-      if (reads_finely(isa, matrix->bits)) {
-        x.fine = fine_.get();
-      } else if (matrix->bits) {
+      if (!matrix->bits) continue;
+      if (isa != Isa::avx2) {
         x.blocks = blocks_.get();
+      } else if (is_wide(matrix->bits, matrix->exponents)) {
+        x.wide = wide_.get();
+      } else {
+        x.narrow = narrow_.get();
       }
     }
     return x;
@@ -105,7 +123,7 @@ class Table {
  private:
   Scratch<float> values_;
   Scratch<Block> blocks_;
-  Scratch<FineBlock> fine_;
+  Scratch<RunBlock> wide_, narrow_;
   int width_;
 };
 

@@ -20,6 +20,7 @@ namespace edgespec {
 namespace {
 
 constexpr int kLanes = kIsa == Isa::avx512 ? 16 : kIsa == Isa::avx2 ? 8 : 4;
+constexpr bool kManyRegisters = kIsa != Isa::portable && kIsa != Isa::avx2;  // 32, and not 16
 constexpr int kCacheLine = 64;
 
 template <class T, int N>
@@ -32,6 +33,10 @@ using Floats = Vector<float>;
 using Ints = Vector<int32_t>;
 using Words = Vector<uint32_t>;
 using Halves = Vector<uint16_t>;
+
+struct Pair {
+  Floats first, second;
+};
 
 template <class V>
 EDGESPEC_INLINE V read(const void* from) {
@@ -48,21 +53,31 @@ EDGESPEC_INLINE void write(void* to, V value) {
 EDGESPEC_INLINE Floats splat(float value) { return value - Floats{}; }
 EDGESPEC_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
+// With few registers, the compiler would read a value from memory again for each use.
+EDGESPEC_INLINE Floats in_register(Floats values) {
+#if defined(EDGESPEC_ISA_avx2)
+  asm("" : "+x"(values));
+#endif
+  return values;
+}
+
 // The low byte of each lane. GCC would do this lane by lane if asked in one step.
 EDGESPEC_INLINE Vector<uint8_t> low_bytes(Ints values) {
   return __builtin_convertvector(__builtin_convertvector(values, Halves), Vector<uint8_t>);
 }
 
-// What differs between the sets. `pair_sums` adds neighbouring lanes: a's sums come first, then b's.
+// What differs between the sets. `zip` interleaves the first halves of a and b and then their second halves, within
+// each four lanes. `zip_fours` does so with whole fours.
 #if defined(EDGESPEC_ISA_avx512)
 
 EDGESPEC_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 EDGESPEC_INLINE Words widen(Halves h) { return Words(_mm512_cvtepu16_epi32(__m256i(h))); }
 EDGESPEC_INLINE Floats from_f16(Halves h) { return _mm512_cvtph_ps(__m256i(h)); }
 EDGESPEC_INLINE Halves to_f16(Floats v) { return Halves(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
-EDGESPEC_INLINE Floats pair_sums(Floats a, Floats b) {
-  const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-  return _mm512_permutex2var_ps(a, __m512i(even), b) + _mm512_permutex2var_ps(a, __m512i(even + 1), b);
+EDGESPEC_INLINE Pair zip(Floats a, Floats b) { return {_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b)}; }
+EDGESPEC_INLINE Pair zip_fours(Floats a, Floats b) {
+  const Ints first = {0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23};
+  return {_mm512_permutex2var_ps(a, __m512i(first), b), _mm512_permutex2var_ps(a, __m512i(first + 8), b)};
 }
 
 #elif defined(EDGESPEC_ISA_avx2)
@@ -71,8 +86,9 @@ EDGESPEC_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_p
 EDGESPEC_INLINE Words widen(Halves h) { return Words(_mm256_cvtepu16_epi32(__m128i(h))); }
 EDGESPEC_INLINE Floats from_f16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 EDGESPEC_INLINE Halves to_f16(Floats v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
-EDGESPEC_INLINE Floats pair_sums(Floats a, Floats b) {
-  return Floats(_mm256_permute4x64_pd(__m256d(_mm256_hadd_ps(a, b)), 0b11'01'10'00));
+EDGESPEC_INLINE Pair zip(Floats a, Floats b) { return {_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b)}; }
+EDGESPEC_INLINE Pair zip_fours(Floats a, Floats b) {
+  return {_mm256_permute2f128_ps(a, b, 0x20), _mm256_permute2f128_ps(a, b, 0x31)};
 }
 
 #elif defined(EDGESPEC_ISA_neon)
@@ -81,7 +97,8 @@ EDGESPEC_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a
 EDGESPEC_INLINE Words widen(Halves h) { return vmovl_u16(h); }
 EDGESPEC_INLINE Floats from_f16(Halves h) { return vcvt_f32_f16(vreinterpret_f16_u16(h)); }
 EDGESPEC_INLINE Halves to_f16(Floats v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
-EDGESPEC_INLINE Floats pair_sums(Floats a, Floats b) { return vpaddq_f32(a, b); }
+EDGESPEC_INLINE Pair zip(Floats a, Floats b) { return {vzip1q_f32(a, b), vzip2q_f32(a, b)}; }
+EDGESPEC_INLINE Pair zip_fours(Floats a, Floats b) { return {a, b}; }
 
 #else
 
@@ -101,9 +118,10 @@ EDGESPEC_INLINE Halves to_f16(Floats v) {
   const Words half = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : beyond;
   return __builtin_convertvector(half | (Words(v) >> 16 & 0x8000), Halves);
 }
-EDGESPEC_INLINE Floats pair_sums(Floats a, Floats b) {
-  return Floats{a[0] + a[1], a[2] + a[3], b[0] + b[1], b[2] + b[3]};
+EDGESPEC_INLINE Pair zip(Floats a, Floats b) {
+  return {Floats{a[0], b[0], a[1], b[1]}, Floats{a[2], b[2], a[3], b[3]}};
 }
+EDGESPEC_INLINE Pair zip_fours(Floats a, Floats b) { return {a, b}; }
 
 #endif
 
@@ -155,13 +173,24 @@ EDGESPEC_INLINE auto reduce(V values, Combine combine) {
   }
 }
 
-// Lane i of the result is the sum of vectors[i], added in an order that does not depend on i.
-template <int N = kLanes>
-EDGESPEC_INLINE Floats lane_sums(const Floats* vectors) {
-  if constexpr (N == 1) {
-    return *vectors;
-  } else {
-    return pair_sums(lane_sums<N / 2>(vectors), lane_sums<N / 2>(vectors + N / 2));
+// Lane i of vector j changes places with lane j of vector i: first within squares of four, and then the squares do.
+EDGESPEC_INLINE void transpose(Floats (&vectors)[kLanes]) {
+  constexpr int kFours = kLanes / 4;
+  EDGESPEC_UNROLL
+  for (int i = 0; i < kLanes; i += 4) {
+    const Pair even = zip(vectors[i], vectors[i + 2]), odd = zip(vectors[i + 1], vectors[i + 3]);
+    const Pair low = zip(even.first, odd.first), high = zip(even.second, odd.second);
+    vectors[i] = low.first, vectors[i + 1] = low.second, vectors[i + 2] = high.first, vectors[i + 3] = high.second;
+  }
+  EDGESPEC_UNROLL
+  for (int moved = 1; moved < kFours; moved *= 2) {
+    Pair pairs[kLanes / 2];
+    EDGESPEC_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) pairs[i] = zip_fours(vectors[i], vectors[i + kLanes / 2]);
+    EDGESPEC_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      vectors[i / 4 * 8 + i % 4] = pairs[i].first, vectors[i / 4 * 8 + 4 + i % 4] = pairs[i].second;
+    }
   }
 }
 

@@ -137,15 +137,15 @@ class Runner {
     }
   }
 
-  // Rounding the head's input to int8 would be a fifth of a quantized model's whole error. So what the rounding loses
-  // goes through the head as a second row.
+  // Rounding the head's input to blocks of int8 would be a fifth of an 8-bit model's whole error. So what the rounding
+  // loses goes through an 8-bit head as a second row.
   void score(const std::vector<int>& rows) {
     const Matrix& head = stack_.head;
     const int count = rows.size();
     const Table inputs(2 * count, hidden_);
     for (int row = 0; row < count; ++row) std::copy_n(residual_[rows[row]], hidden_, inputs[row]);
     const Activations x = inputs.first(2 * count, I, {&head});
-    if (!x.blocks || head.bias) {
+    if (!x.blocks || head.bits < 8 || head.bias) {
       const Product product{&head, 0, head.outputs, 0, count, pass_.logits};
       return step_.project(inputs.first(count, I, {&head}), [](int) {}, {&product, 1});
     }

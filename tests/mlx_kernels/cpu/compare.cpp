@@ -215,9 +215,12 @@ bool multiplies_rightly(int bits, bool mxfp4) {
   if (mxfp4) matrix.exponents = factors.data();
   pack({words.data(), scales.data(), biases.data(), exponents.data()}, matrix);
 
-  // Whole numbers, with a 127 in each block, lose nothing as int8.
+  // Whole numbers lose nothing as int8 with a 127 in each block, nor in the lanes of runs.h if the others are small.
   const Table inputs(kCount, kInputs);
-  for (int i = 0; i < kCount * kInputs; ++i) inputs[0][i] = i % kBlock ? int(engine() % 255) - 127 : 127;
+  for (int i = 0; i < kCount * kInputs; ++i) {
+    const int place = i % kRun, small = int(engine() % 31) - 15;
+    inputs[0][i] = place == 0 || place == 2 ? 127 : place < 4 ? -std::abs(small) : small;
+  }
   std::vector<float> looked_up(weights.size()), products(kCount * kOutputs), expected;
   with_isa([&]<Isa I> {
     for (int row = 0; row < kOutputs; ++row) look_up<I>(matrix, row, &looked_up[row * kInputs]);

@@ -22,7 +22,7 @@ COMMON = [Path(__file__).with_name("compare.cpp")] + [
 PER_SET = [SOURCES / f"{name}.simd.cpp" for name in ("rows", "attention", "delta", "dense", "matrix", "quantize")]
 SETS = {
     "x86_64": {"portable": [], "avx2": ["-march=haswell"], "avx512": ["-march=cascadelake"]},
-    "aarch64": {"portable": [], "neon": ["-march=armv8.2-a+dotprod"]},
+    "aarch64": {"portable": [], "neon": ["-march=armv8.2-a+dotprod"], "i8mm": ["-march=armv8.2-a+dotprod+i8mm"]},
 }
 
 
@@ -58,7 +58,8 @@ def output(*command):
 def test_neon_agrees_with_the_portable_kernels_and_older_arm_cores_get_those(tmp_path):
     need("aarch64-linux-gnu-g++", "qemu-aarch64")
     program = build(tmp_path, "aarch64", "aarch64-linux-gnu-g++", "-static")
-    assert output("qemu-aarch64", "-cpu", "cortex-a76", program) == ["portable agrees", "neon agrees"]
+    assert output("qemu-aarch64", "-cpu", "max", program) == ["portable agrees", "neon agrees", "i8mm agrees"]
+    assert output("qemu-aarch64", "-cpu", "cortex-a76", program, "briefly") == ["portable agrees", "neon agrees"]
     assert output("qemu-aarch64", "-cpu", "cortex-a53", program, "briefly") == ["portable agrees"]
 
 
