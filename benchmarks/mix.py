@@ -1,9 +1,16 @@
-"""Drafting on a mix of prompts, against plain decoding and against llama.cpp's best for each prompt, on Linux.
+"""Reading and decoding on a mix of prompts, beside llama.cpp and ik_llama.cpp, each at its best, on Linux.
 
-python benchmarks/mix.py MODEL --llama-server PROGRAM --gguf FILE [--draft-gguf FILE] [--json FILE]
+python benchmarks/mix.py MODEL --ik-llama-cpp PROGRAM --llama-cpp PROGRAM --gguf FILE --draft-gguf FILE --json FILE
 
-Replies are greedy, at 8 bits, and timed from their first token. Both sides get the same threads, which EDGESPEC_THREADS
-sets. llama.cpp takes a draft model only if it has the target's vocabulary.
+All get the same token ids and threads, and take turns prompt by prompt, after a short reply that is not timed. Replies
+are greedy. No cache, n-gram or draft from an earlier reply to the same prompt serves a timed one.
+
+Reading is timed from empty caches to the first token, and decoding from the first token to the last. edgespec's time is
+the wall clock around its Python calls, and it reads with `auto`. A peer's time is its server's own, without HTTP, and
+it reads with no draft model. A draft model must read the prompt too: edgespec's and ik_llama.cpp's times include that,
+and llama.cpp's do not. A peer's rate of decoding is that of its fastest way for each prompt.
+
+Each prompt's figures go to the JSON file at once. A later run with that file measures only what is missing.
 """
 
 import argparse
@@ -13,134 +20,175 @@ import time
 import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from statistics import geometric_mean
 
-from server import calling, serving
+import peers
+from peers import Peer, Rates
 from transformers import AutoTokenizer
 
 import edgespec
-from edgespec.mlx_kernels.backend import native
 from edgespec.models.loading.hub import fetch
 
-Rates = dict[str, float]  # tokens/s, by the way of decoding
-
-PLAIN_TOKENS = 12  # of llama.cpp, whose plain rate does not depend on the text
-# On other prompts, these beat its defaults: drafts of 3 whatever their confidence, and lookups by `ngram-cache`.
-LLAMA_DRAFT = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6"
-LLAMA_LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
+MEASURES = ("reading", "decoding")
+READING = {"document-orchard": "500", "document-lease": "500", "document-survey": "3,000"}  # about so many tokens
+DRAFTS = ("auto", "none", "ngram")
 
 
-def edgespec_rates(sessions: dict[str, edgespec.Session], prompt: list[int], tokens: int, folder: Path) -> Rates:
-    """The ways take turns round by round, so that all meet an equally busy machine. The first reads the prompt."""
-    (first, reader), *others = sessions.items()
-    sequences = {first: reader.sequence(prompt, max_tokens=tokens, temperature=0)}
-    while len(sequences[first].tokens) == len(prompt):
-        reader.advance([sequences[first]])
-    sequences[first].save(folder / "state")
-    sequences |= {way: session.resume_sequence(folder / "state") for way, session in others}
-    seconds = dict.fromkeys(sessions, 0.0)
-    while going := [way for way, sequence in sequences.items() if not sequence.finished]:
-        way = min(going, key=lambda way: len(sequences[way].tokens))
-        began = time.perf_counter()
-        sessions[way].advance([sequences[way]])
-        seconds[way] += time.perf_counter() - began
-    replies = {tuple(sequence.reply.tokens) for sequence in sequences.values()}
-    for sequence in sequences.values():
-        sequence.close()
-    if len(replies) > 1:
-        raise SystemExit("A drafter changed a reply.")
-    timed = len(replies.pop()) - 1
-    return {way: timed / seconds[way] for way in sessions}
+class Edgespec:
+    """A session for each way of decoding. The first reads the prompt, and the others load its caches."""
 
+    def __init__(self, sessions: dict[str, edgespec.Session], tokens: int, state: Path) -> None:
+        self._sessions, self._tokens, self._state = sessions, tokens, state
+        self._reader, *self._others = sessions
+        self._sequences: dict[str, edgespec.Sequence] = {}
+        self._prompt: list[int] = []
 
-def llama_rates(ports: dict[str, int], prompt: list[int], tokens: int) -> Rates:
-    """The first server reads the prompt, and the others load its caches."""
-    reader = next(iter(ports.values()))
-    post(reader, "/completion", prompt=prompt, n_predict=1)
-    post(reader, "/slots/0?action=save", filename="slot")
-    rates = {}
-    for way, port in ports.items():
-        post(port, "/slots/0?action=restore", filename="slot")
-        count = PLAIN_TOKENS if way == "plain" else tokens
-        reply = post(port, "/completion", prompt=prompt, n_predict=count, temperature=0)
-        rates[way] = reply["timings"]["predicted_per_second"]
-    return rates
+    def warm_up(self) -> None:
+        for session in self._sessions.values():
+            session.generate(["Say hello."], max_tokens=8, temperature=0)
 
+    def reading_rate(self, prompt: list[int]) -> float:
+        self._close_sequences()
+        session, began = self._sessions[self._reader], time.perf_counter()
+        sequence = session.sequence(prompt, max_tokens=self._tokens, temperature=0)
+        while len(sequence.tokens) == len(prompt):
+            session.advance([sequence])
+        self._prompt, self._sequences = prompt, {self._reader: sequence}
+        return len(prompt) / (time.perf_counter() - began)
 
-def post(port: int, path: str, **body: object) -> dict:
-    with calling(port, path, body) as response:
-        if response.status != 200:
-            raise SystemExit(f"llama-server refused {path}: {response.read().decode()}")
-        return json.load(response)
+    def prepare(self, prompt: list[int]) -> None:
+        if prompt != self._prompt:
+            self.reading_rate(prompt)
+        self._sequences[self._reader].save(self._state)
+        self._sequences |= {way: self._sessions[way].resume_sequence(self._state) for way in self._others}
+
+    def decoding_rates(self) -> Rates:
+        """The ways take turns round by round, so that all meet an equally busy machine."""
+        sequences, seconds = self._sequences, dict.fromkeys(self._sequences, 0.0)
+        before = len(sequences[self._reader].tokens)
+        while going := [way for way, sequence in sequences.items() if not sequence.finished]:
+            way = min(going, key=lambda way: len(sequences[way].tokens))
+            began = time.perf_counter()
+            self._sessions[way].advance([sequences[way]])
+            seconds[way] += time.perf_counter() - began
+        if len({tuple(sequence.tokens) for sequence in sequences.values()}) > 1:
+            raise SystemExit("A drafter changed a reply.")
+        timed = len(sequences[self._reader].tokens) - before
+        self._close_sequences()
+        return {way: timed / taken for way, taken in seconds.items()}
+
+    def _close_sequences(self) -> None:
+        for sequence in self._sequences.values():
+            sequence.close()
+        self._prompt, self._sequences = [], {}
 
 
 @contextmanager
-def llama_servers(options: argparse.Namespace, folder: Path) -> Iterator[dict[str, int]]:
-    """The port of a server for each way, since a request cannot choose one. They share the mapped weights."""
-    threads = native().thread_count()
-    command = (options.llama_server, "-m", options.gguf, "-t", threads, "-np", 1, "-c", 3328)
-    command += ("--cache-ram", 0, "--slot-save-path", folder)
-    ways = {"lookup": LLAMA_LOOKUP.split(), "plain": []}
-    if options.draft_gguf:
-        ways = {"draft": ["-md", options.draft_gguf, "-td", threads, *LLAMA_DRAFT.split()]} | ways
-    with ExitStack() as stack:
-        yield {way: stack.enter_context(serving(*command, *flags)) for way, flags in ways.items()}
-
-
-def measure(options: argparse.Namespace) -> Iterator[dict]:
-    tokenizer = AutoTokenizer.from_pretrained(fetch(options.model))
+def running(options: argparse.Namespace, context: int) -> Iterator[dict[str, Edgespec | Peer]]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        ports = stack.enter_context(llama_servers(options, folder))
-        sessions = {
-            draft: stack.enter_context(edgespec.load(options.model, bits=8, draft=draft))
-            for draft in ("auto", "none", *([] if options.no_ngram else ["ngram"]))
-        }
-        for name, text in tomllib.loads(options.prompts.read_text(encoding="utf-8")).items():
-            prompt = tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}], add_generation_prompt=True, enable_thinking=False
-            )["input_ids"]
-            ours = edgespec_rates(sessions, prompt, options.tokens, folder)
-            theirs = llama_rates(ports, prompt, options.tokens)
-            yield {"prompt": name, "prompt_tokens": len(prompt), "edgespec": ours, "llama.cpp": theirs}
+        loading = {"bits": options.bits, "prefix_cache_bytes": 0}
+        drafts = DRAFTS if "decoding" in options.measures else DRAFTS[:1]
+        sessions = {way: stack.enter_context(edgespec.load(options.model, draft=way, **loading)) for way in drafts}
+        programs = {"edgespec": Edgespec(sessions, options.tokens, folder / "state")}
+        for name in peers.chosen(options):
+            programs[name] = stack.enter_context(peers.running(name, options, context, folder / name))
+        for program in programs.values():
+            program.warm_up()
+        yield programs
 
 
-def ratios(row: dict) -> dict[str, float]:
-    ours, theirs = row["edgespec"], row["llama.cpp"]
-    found = {
-        "auto against llama.cpp's best": ours["auto"] / max(theirs.values()),
-        "auto against plain": ours["auto"] / ours["none"],
-        "plain against llama.cpp's plain": ours["none"] / theirs["plain"],
+def chosen_prompts(options: argparse.Namespace) -> dict[str, list[int]]:
+    texts = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+    for pattern in options.prompts:
+        if not any(fnmatch(name, pattern) for name in texts):
+            raise SystemExit(f"No prompt matches {pattern}. They are {', '.join(texts)}.")
+    tokenizer = AutoTokenizer.from_pretrained(fetch(options.model))
+    return {
+        name: tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}], add_generation_prompt=True, enable_thinking=False
+        )["input_ids"]
+        for name, text in texts.items()
+        if any(fnmatch(name, pattern) for pattern in options.prompts)
     }
-    if "ngram" in ours:
-        found["auto against the better of plain and n-grams"] = ours["auto"] / max(ours["none"], ours["ngram"])
-        found["n-grams against plain"] = ours["ngram"] / ours["none"]
-    return found
+
+
+def measure(options: argparse.Namespace, results: dict) -> Iterator[tuple[str, str, dict]]:
+    """The measure, the prompt's name and each program's rates, for all that the results lack."""
+    prompts = chosen_prompts(options)
+    missing = {(measure, name) for measure in options.measures for name in prompts if name not in results[measure]}
+    missing -= {("reading", name) for name in prompts if name not in READING}
+    if not missing:
+        return
+    context = max(len(prompts[name]) for _, name in missing) + options.tokens + 64  # with room for a last draft
+    with running(options, context) as programs:
+        for name, prompt in prompts.items():
+            if ("reading", name) in missing:
+                yield "reading", name, {side: program.reading_rate(prompt) for side, program in programs.items()}
+            if ("decoding", name) in missing:
+                for program in programs.values():
+                    program.prepare(prompt)
+                yield "decoding", name, {side: program.decoding_rates() for side, program in programs.items()}
+
+
+def ratios(results: dict) -> Iterator[tuple[str, str, float]]:
+    """What is compared, on which prompt, and edgespec's speed over the other's."""
+    for name, row in results["decoding"].items():
+        ours = row["edgespec"]
+        best = {peer: max(row[peer].values()) for peer in results["peers"]}
+        yield "auto against the better peer", name, ours["auto"] / max(best.values())
+        for peer, rate in best.items():
+            yield f"auto against {peer}'s best", name, ours["auto"] / rate
+            yield f"plain against {peer}'s plain", name, ours["none"] / row[peer]["plain"]
+        yield "auto against plain", name, ours["auto"] / ours["none"]
+        yield "n-grams against plain", name, ours["ngram"] / ours["none"]
+        yield "auto against the better of plain and n-grams", name, ours["auto"] / max(ours["none"], ours["ngram"])
+    for name, row in results["reading"].items():
+        theirs = {peer: row[peer] for peer in results["peers"]}
+        for other, rate in ({"the better peer": max(theirs.values())} | theirs).items():
+            yield f"reading {READING[name]} tokens against {other}", name, row["edgespec"] / rate
+
+
+def print_summary(results: dict) -> None:
+    comparisons: dict[str, dict[str, float]] = {}
+    for comparison, name, ratio in ratios(results):
+        comparisons.setdefault(comparison, {})[name] = ratio
+    for comparison, found in comparisons.items():
+        worst, best = min(found, key=found.get), max(found, key=found.get)
+        print(
+            f"{comparison}: {geometric_mean(found.values()):.2f}, the geometric mean of {len(found)};",
+            f"worst {found[worst]:.2f} ({worst}), best {found[best]:.2f} ({best})",
+        )
+
+
+def earlier_results(options: argparse.Namespace) -> dict:
+    setup = {"model": options.model, "bits": options.bits, "tokens": options.tokens, "peers": peers.chosen(options)}
+    if not options.json.exists():
+        return setup | {measure: {} for measure in MEASURES}
+    results = json.loads(options.json.read_text())
+    if differing := [key for key, value in setup.items() if results.get(key) != value]:
+        raise SystemExit(f"{options.json} is of a run with other settings ({', '.join(differing)}). Name a new file.")
+    return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
-    parser.add_argument("--llama-server", required=True, metavar="PROGRAM")
-    parser.add_argument("--gguf", required=True, metavar="FILE", help="the model at Q8_0")
-    parser.add_argument("--draft-gguf", metavar="FILE")
-    parser.add_argument("--prompts", type=Path, default=Path(__file__).with_suffix(".toml"), metavar="FILE")
+    peers.add_options(parser)
+    parser.add_argument("--draft-gguf", metavar="FILE", help="the peers' draft model")
+    parser.add_argument("--json", type=Path, required=True, metavar="FILE", help="where the rates are kept")
+    parser.add_argument("--measures", nargs="+", choices=MEASURES, default=MEASURES, help="default: both")
+    parser.add_argument("--prompts", nargs="+", default=["*"], metavar="NAME", help="of mix.toml, or such as 'code-*'")
     parser.add_argument("--tokens", type=int, default=128, help="the most in a reply; default: %(default)s")
-    parser.add_argument("--no-ngram", action="store_true", help="leave out n-grams alone")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rates here")
-    options, rows = parser.parse_args(), []
-    for row in measure(options):
-        rows.append(row)
-        sides = (
-            ", ".join(f"{way} {rate:.1f}" for way, rate in row[side].items()) for side in ("edgespec", "llama.cpp")
-        )
-        print(f"{row['prompt']:24}", "; llama.cpp: ".join(sides), flush=True)
-        if options.json:
-            options.json.write_text(json.dumps({"model": options.model, "rows": rows}, indent=1))
-    for name in ratios(rows[0]):
-        values = [ratios(row)[name] for row in rows]
-        print(f"{name}: geometric mean {geometric_mean(values):.2f}, worst {min(values):.2f}, best {max(values):.2f}")
+    options = parser.parse_args()
+    results, partial = earlier_results(options), options.json.with_suffix(".partial")
+    for kind, name, rates in measure(options, results):
+        results[kind][name] = rates
+        partial.write_text(json.dumps(results, indent=1))
+        partial.replace(options.json)
+        print(kind, name, json.loads(json.dumps(rates), parse_float=lambda text: round(float(text), 1)), flush=True)
+    print_summary(results)
 
 
 if __name__ == "__main__":

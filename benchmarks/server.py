@@ -64,14 +64,14 @@ def serving(*command: object) -> Iterator[int]:
             while not is_healthy(port):
                 if process.poll() is not None:
                     raise SystemExit(f"This did not start: {' '.join(words)}")
-                time.sleep(0.2)
+                time.sleep(0.01)
             yield port
         finally:
             process.terminate()
 
 
 def serving_edgespec(options: argparse.Namespace, *flags: object):
-    loading = ("--model", options.model, "--bits", 8, "--draft", options.draft)
+    loading = ("--model", options.model, "--bits", options.bits, "--draft", options.draft)
     return serving(sys.executable, "-m", "edgespec", "serve", *loading, *flags)
 
 
@@ -91,8 +91,8 @@ def is_healthy(port: int) -> bool:
     return False
 
 
-def ask(port: int, tokens: int, number: int) -> Timing:
-    body = {"messages": question(number), "max_tokens": tokens, "temperature": 0}
+def ask(port: int, tokens: int, messages: list[dict]) -> Timing:
+    body = {"messages": messages, "max_tokens": tokens, "temperature": 0}
     began, times, usage = time.perf_counter(), [], {}
     with calling(
         port, "/v1/chat/completions", body | {"stream": True, "stream_options": {"include_usage": True}}
@@ -110,7 +110,7 @@ def burst(port: int, clients: int, tokens: int, numbers: range) -> tuple[float, 
     """Total tokens/s, reading the prompts included, and the median seconds to a first token."""
     began = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        timings = list(pool.map(partial(ask, port, tokens), numbers))
+        timings = list(pool.map(partial(ask, port, tokens), map(question, numbers)))
     rate = sum(timing.tokens for timing in timings) / (time.perf_counter() - began)
     return rate, median(timing.first_seconds for timing in timings)
 
@@ -147,12 +147,12 @@ def library(options: argparse.Namespace) -> None:
         return len(reply.tokens) / (time.perf_counter() - began)
 
     def served(number: int) -> float:
-        timing = ask(port, options.tokens, number)
+        timing = ask(port, options.tokens, question(number))
         return timing.tokens / timing.last_seconds
 
     with (
         serving_edgespec(options) as port,
-        edgespec.load(options.model, bits=8, draft=options.draft) as session,
+        edgespec.load(options.model, bits=options.bits, draft=options.draft) as session,
     ):
         turns = [(served(number), direct(number)) for number in range(options.turns + 1)][1:]
     ratios = sorted(round(ours / theirs, 2) for ours, theirs in turns)
@@ -212,9 +212,10 @@ def main() -> None:
     measures = {"peer": peer, "library": library, "soak": soak}
     parser.add_argument("measure", choices=measures)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--bits", type=int, default=8)
     parser.add_argument("--draft", default="auto")
     parser.add_argument("--llama-server")
-    parser.add_argument("--gguf", help="the same model, as Q8_0")
+    parser.add_argument("--gguf", help="the same model, as Q8_0 for 8 bits")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 4, 8])
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--turns", type=int, default=3)

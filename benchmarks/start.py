@@ -1,48 +1,68 @@
-"""Times a later start, from the process's birth to its first token, with the preset's drafter.
+"""Times a server from its start to its first token, beside llama.cpp and ik_llama.cpp, on Linux.
 
-python benchmarks/start.py [--other FOLDER]
+python benchmarks/start.py MODEL --ik-llama-cpp PROGRAM --llama-cpp PROGRAM --gguf FILE [--first]
 
-The folder is a checkout of another version, with its kernels built into it. The two then take turns.
+Every side's time runs from launching its process, through polling its /health, to the first streamed token of a short
+chat. The weights are in the system's file cache. edgespec has its defaults, with the draft model and the whole context.
+A peer has its quickest flags, a small context and no draft model.
 """
 
 import argparse
-import subprocess
-import sys
+import os
+import resource
+import tempfile
 import time
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from statistics import median
+from unittest.mock import patch
 
-STAGES = ("imports", "loading", "first token")
-PROGRAM = """
-import sys, time
-from edgespec import load
-print(time.time())
-session = load(sys.argv[1], bits=8)
-print(time.time())
-next(chunk for chunk in session.chat().stream("What is the capital of France?") if chunk.token is not None)
-print(time.time())
-"""
+import peers
+from server import ask, serving, serving_edgespec
+
+CONTEXT = 256
+MESSAGES = [  # with a system prompt, so that no template adds one of its own
+    {"role": "system", "content": "You are a helpful assistant."},
+    {"role": "user", "content": "What is the capital of France?"},
+]
 
 
-def seconds_to_stages(model: str, folder: Path) -> list[float]:
-    began = time.time()
-    output = subprocess.check_output([sys.executable, "-c", PROGRAM, model], cwd=folder)
-    return [float(line) - began for line in output.split()]
+def seconds_to_a_token(server: Callable[[], AbstractContextManager[int]]) -> float:
+    began = time.perf_counter()
+    with server() as port:
+        ready = time.perf_counter() - began
+        return ready + ask(port, 4, MESSAGES).first_seconds
+
+
+def print_first_start(server: Callable[[], AbstractContextManager[int]]) -> None:
+    """The peak is that of all this process's children, so this must be the first."""
+    with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, EDGESPEC_HOME=home):
+        seconds = seconds_to_a_token(server)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    print(f"edgespec's first start, which quantizes: {seconds:.1f} s, with a peak of {peak / 1e9:.2f} GB")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--other", type=Path, metavar="FOLDER")
-    parser.add_argument("--repeats", type=int, default=3, help="turns, after one that fills the caches")
+    peers.add_options(parser)
+    parser.add_argument("--draft", default="auto", help="edgespec's; default: %(default)s")
+    parser.add_argument("--turns", type=int, default=5, help="after one that fills the caches; default: %(default)s")
+    parser.add_argument("--first", action="store_true", help="also time edgespec's first start, and its peak memory")
     options = parser.parse_args()
-    folders = [Path(__file__).parents[1], *([options.other] if options.other else [])]
-    turns = [[seconds_to_stages(options.model, folder) for folder in folders] for _ in range(1 + options.repeats)][1:]
-    for index, folder in enumerate(folders):
-        ends = [f"{name} {median(turn[index][stage] for turn in turns):.1f}" for stage, name in enumerate(STAGES)]
-        print(f"{folder}: seconds to the end of {', '.join(ends)}")
-    if options.other:
-        print(f"The other takes {median(other[-1] / ours[-1] for ours, other in turns):.2f} times as long.")
+    names, servers = peers.chosen(options), {"edgespec": partial(serving_edgespec, options)}
+    for name in names:
+        servers[name] = partial(serving, *peers.command(name, options, CONTEXT, peers.BEST[name].start))
+    if options.first:
+        print_first_start(servers["edgespec"])
+    _, *turns = (
+        {side: seconds_to_a_token(server) for side, server in servers.items()} for _ in range(1 + options.turns)
+    )
+    for side in servers:
+        seconds = [round(turn[side], 2) for turn in turns]
+        print(f"{side}: {median(seconds):.2f} s, the median of {seconds}")
+    quicker = min(names, key=lambda name: median(turn[name] for turn in turns))
+    print(f"edgespec takes {median(turn['edgespec'] / turn[quicker] for turn in turns):.2f} times as long as {quicker}")
 
 
 if __name__ == "__main__":
