@@ -17,7 +17,7 @@ from edgespec.models.patches import replace_function
 from edgespec.models.patches.native_layers import Native, convert
 
 # Raised whenever a kernel's results change, since caches saved before then no longer continue exactly.
-NUMERICS = 2
+NUMERICS = 3
 
 # Set only inside `native_ops`. By the id of each array from `decoded`: that array, its codes and their bits.
 _codes: ContextVar[dict[int, tuple[mx.array, mx.array, int]]] = ContextVar("codes")
