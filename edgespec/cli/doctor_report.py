@@ -18,7 +18,7 @@ from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import content_hash
 from edgespec.models.loading.presets import target_and_bits
 from edgespec.models.loading.progress import Report
-from edgespec.models.loading.weights import load_weights
+from edgespec.models.loading.weights import WeightsLoader
 from edgespec.models.model import check_bits, load_model
 
 _ROWS = (1, 2, 4, 8, 16)
@@ -103,7 +103,7 @@ def _mlx_lm_speed(folder: Path, bits: int | None, prompt: list[int], tokens: int
         from mlx_lm.generate import generate_step
 
     fingerprint = content_hash([folder / "config.json", *weight_files(folder)])
-    module, _ = load_weights(folder, bits=bits, adapter=None, fingerprint=fingerprint, report=lambda *_: None)
+    module, _ = WeightsLoader(folder, bits=bits, adapter=None, fingerprint=fingerprint).load(lambda *_: None)
     times = [time.perf_counter() for _ in generate_step(mx.array(prompt), module, max_tokens=tokens)]
     warm = times[len(times) // 4 :]
     return (len(warm) - 1) / (warm[-1] - warm[0])

@@ -29,7 +29,7 @@ from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import content_hash, fetch, read_config, with_text_config
 from edgespec.models.loading.progress import Progress, Report
-from edgespec.models.loading.weights import ADAPTER_FILES, load_weights, open_weights
+from edgespec.models.loading.weights import ADAPTER_FILES, WeightsLoader, open_weights
 from edgespec.models.machine import gpu_working_set, total_memory, usable_memory
 from edgespec.models.patches.embedded import reads_pictures_whole
 from edgespec.models.patches.exact_layers import uncovered_layer
@@ -147,23 +147,24 @@ def load_model(
     adapter_folder = _adapter_folder(adapter)
     vectors = [(vector.path, read_directions(vector)) for vector in control_vectors]
     beside = memory.weight_bytes()  # a draft model's target is among them, since its session is open by now
-    folder = check_model(name, bits=bits, beside=beside, progress=progress)
-    needed = loaded_bytes(folder, bits)
+    folder = _folder_with_weights(name, progress)
+    require_fit(name, needed := loaded_bytes(folder, bits), beside)
     if beside + needed > 0.9 * (gpu_working_set() or math.inf):
         notice(
             f"{name} needs more memory than the GPU can keep resident with room to spare, so it may be slow or fail."
         )
     memory.make_room(usable_memory(), lambda: needed)
-    tokenizer = target.tokenizer if target and same_tokenizer(folder, target.folder) else Tokenizer(folder)
 
     def report(stage: Any, done: int, total: int) -> None:
         progress(Progress(stage=stage, model=name, done=done, total=total))
 
     with loading(name, _REMEDY):
         fingerprint = content_hash([folder / "config.json", *weight_files(folder)], partial(report, "hash"))
-        module, config = load_weights(
-            folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, report=report, packed=backend.native
+        loader = WeightsLoader(
+            folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, packed=backend.native
         )
+        tokenizer = target.tokenizer if target and same_tokenizer(folder, target.folder) else Tokenizer(folder)
+        module, config = loader.load(report)
         tuned = adapter_folder and content_hash(adapter_folder.glob("adapter*"))
         weights = (fingerprint, bits, bits and quantizing.VERSION, kv_bits, tuned)
         directions = steer(module, name, vectors)
@@ -217,11 +218,16 @@ def open_model(name: str, folder: Path, bits: int | None, adapter: str | None = 
 
 def check_model(name: str, *, bits: int | None, beside: int, progress: Report) -> Path:
     """The folder of a model whose weights fit in memory beside `beside` bytes of others. It is not loaded."""
+    folder = _folder_with_weights(name, progress)
+    require_fit(name, loaded_bytes(folder, bits), beside)
+    return folder
+
+
+def _folder_with_weights(name: str, progress: Report) -> Path:
     folder = fetch(name, progress, pickled=False)
     read_config(folder)  # which refuses a folder that holds no model
     if not weight_files(folder):
         raise ModelError(f"{folder} has no model*.safetensors. Convert the model with mlx_lm.convert.")
-    require_fit(name, loaded_bytes(folder, bits), beside)
     return folder
 
 
@@ -301,7 +307,8 @@ def _first_pass(runner: Runner) -> int:
     """One token shows that the model runs, and pays the costs of a first pass before anything is timed."""
     logits = runner.run([Rows(mx.array([0]), runner.new_cache(), 1)]).logits
     assert logits is not None
-    mx.eval(logits)
+    if not isinstance(runner, FusedRunner):  # whose passes compile nothing, and can fail only as they are built
+        mx.eval(logits)
     return logits.shape[-1]
 
 

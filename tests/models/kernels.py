@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from edgespec.mlx_kernels.backend import native, native_problem
-from edgespec.models.loading.weights import load_weights
+from edgespec.models.loading.weights import WeightsLoader
 
 needs_kernels = pytest.mark.skipif(bool(native_problem()), reason=f"{native_problem()}")
 
@@ -18,7 +18,7 @@ def isa(request):
 
 
 def load(folder, bits=None, adapter=None, report=lambda *_: None):
-    return load_weights(folder, bits=bits, adapter=adapter, fingerprint=str(folder), report=report)[0]
+    return WeightsLoader(folder, bits=bits, adapter=adapter, fingerprint=str(folder)).load(report)[0]
 
 
 def normal(*shape, dtype=mx.float32, seed=0):

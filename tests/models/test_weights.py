@@ -15,7 +15,7 @@ from edgespec.mlx_kernels.backend import native_problem
 from edgespec.models.loading import weights_cache
 from edgespec.models.loading.progress import ignore
 from edgespec.models.loading.quantizing import leaves, quantize
-from edgespec.models.loading.weights import load_weights
+from edgespec.models.loading.weights import WeightsLoader
 from edgespec.models.model import load_model
 from edgespec.models.patches.native_ops import accelerate
 from edgespec.models.protocols import Rows
@@ -102,8 +102,8 @@ def test_a_damaged_copy_is_made_again_with_one_notice(folder, home, notices, dam
 
 def load_packed(folder):
     stages = set()
-    options = {"bits": 8, "adapter": None, "fingerprint": "a", "report": lambda stage, *_: stages.add(stage)}
-    return load_weights(folder, packed=True, **options)[0](TOKENS).tolist(), stages
+    loader = WeightsLoader(folder, bits=8, adapter=None, fingerprint="a", packed=True)
+    return loader.load(lambda stage, *_: stages.add(stage))[0](TOKENS).tolist(), stages
 
 
 @needs_kernels
@@ -139,7 +139,7 @@ def test_a_copy_large_enough_to_be_mapped_is_checked_counted_and_let_go(tmp_path
     assert len(notices()) == 1
     gc.collect()
     before = mx.get_active_memory()
-    model, _ = load_weights(folder, bits=8, adapter=None, fingerprint="a", report=lambda *_: None, packed=True)
+    model, _ = WeightsLoader(folder, bits=8, adapter=None, fingerprint="a", packed=True).load(lambda *_: None)
     runner = fused_runner(model)
     assert 1 < (mx.get_active_memory() - before) / path.stat().st_size < 1.2
     assert model(TOKENS).tolist() == expected

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Mapping
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import mlx.core as mx
 import numpy as np
@@ -14,61 +14,77 @@ from edgespec.models.loading.weights_cache import KeptWeights
 from edgespec.models.protocols import Arrays
 
 # Raised whenever the same quantized weights would be packed differently.
-LAYOUT = 1
+LAYOUT = 2
 
 
 class PackedWeights(KeptWeights):
-    """Each array fills whole cache lines, and one more holds its seal. The model says what comes in what order."""
+    """A file of cache lines. Each layer has one that seals its form, then its arrays. The last seals all the others."""
 
     suffix = f"packed{LAYOUT}"
 
     def __init__(self, key: str) -> None:
         super().__init__(key)
-        self._lines: mx.array | None = None
+        self._file: Any = None
+        self._checksum: mx.array | None = None  # until it has been compared
         self._next = 0
 
-    def map(self) -> bool:
-        """Whether the file can be used where it lies. Otherwise `read` copies the whole of it into memory."""
-        self._lines, self._next = None, 0
-        with contextlib.suppress(OSError, ValueError), self._path.open("rb") as file:
-            self._lines = native().map_file(file.fileno())
-        return self._lines is not None
+    def read_ahead(self) -> None:
+        """Map the file, and check it on other threads while this one goes on."""
+        with contextlib.suppress(OSError, ValueError):  # `read` raises it again
+            self._open()
 
     def read(self, layer: str, expected: Arrays) -> dict[str, mx.array]:
         """Layers must be asked for in the order in which they were written."""
-        lines, found, seals = self._opened(), {}, {}
+        if self._file is None:
+            self._open()
+        if self._checksum is not None:
+            self._require_seal(-1, self._checksum.item())
+            self._checksum = None
+            self._file.move_to_huge_pages()
+        self._require_seal(self._next, _form(layer, expected))
+        self._next += 1
+        found = {}
         for name, like in sorted(expected.items()):
-            start, end = self._next, self._next + -(-like.nbytes // native().LINE)
-            array = lines[start:end].flatten()[: like.nbytes].view(like.dtype).reshape(like.shape)
-            found[name], seals[name], self._next = array, np.asarray(lines)[end : end + 1].tobytes(), end + 1
-        if seals != _seals(layer, found):
-            raise ValueError(f"{layer} is damaged.")
+            found[name] = self._file.array_at(self._next, like)
+            self._next += _lines_in(like)
         return found
 
-    def _opened(self) -> mx.array:
-        if self._lines is None:
-            self._note_use()
-            if not self.map():
-                with self._path.open("rb") as file:
-                    self._lines = native().read_file(file.fileno())
-        assert self._lines is not None
-        return self._lines
+    def _open(self) -> None:
+        with self._path.open("rb") as file:
+            mapped = native().map_file(file.fileno())
+        self._note_use()
+        checksum = native().checksum(mapped.array_at(0, mapped.lines[:-1]), 0)
+        mx.async_eval(checksum)
+        self._file, self._checksum = mapped, checksum
+
+    def _require_seal(self, line: int, sealed: object) -> None:
+        if np.asarray(self._file.lines)[line : line + 1 or None].tobytes() != _seal(sealed):
+            raise ValueError("The file is damaged.")
 
     def _save(self, file: BinaryIO, layers: Mapping[str, Arrays]) -> None:
+        line = checksum = 0
         for layer, arrays in layers.items():
-            seals = _seals(layer, arrays)
-            for name, array in sorted(arrays.items()):
+            form = mx.array(np.frombuffer(_seal(_form(layer, arrays)), np.uint8))
+            for array in (form, *(arrays[name] for name in sorted(arrays))):
+                checksum += native().checksum(array, line).item()
+                line += _lines_in(array)
                 file.write(np.asarray(array.view(mx.uint8)).data)
-                file.write(bytes(-array.nbytes % native().LINE) + seals[name])
+                file.write(bytes(-array.nbytes % native().LINE))
+        file.write(_seal(checksum % 2**64))
         # What was written stays cached in small pages, and what is read afresh can come in huge ones.
         file.flush()
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _seals(layer: str, arrays: Arrays) -> dict[str, bytes]:
-    """For each array, a line that depends on its place in the model, its form and its content. It evaluates them."""
-    sums = {name: native().checksum(array) for name, array in arrays.items()}
-    mx.eval(sums, dict(arrays))
-    facts = {name: (layer, name, array.shape, str(array.dtype), sums[name].item()) for name, array in arrays.items()}
-    return {name: hashlib.sha512(repr(each).encode()).digest() for name, each in facts.items()}
+def _lines_in(array: mx.array) -> int:
+    return -(-array.nbytes // native().LINE)
+
+
+def _form(layer: str, arrays: Arrays) -> object:
+    return layer, sorted((name, array.shape, str(array.dtype)) for name, array in arrays.items())
+
+
+def _seal(value: object) -> bytes:
+    """One line."""
+    return hashlib.sha512(repr(value).encode()).digest()

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -38,41 +39,60 @@ _load_model = private_copy("mlx_lm.utils", without=("huggingface_hub", "modelsco
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError)
 
 
-def load_weights(
-    folder: Path,
-    *,
-    bits: int | None,
-    adapter: Path | None,
-    fingerprint: str,
-    report: Report,
-    packed: bool = False,
-) -> tuple[nn.Module, dict[str, Any]]:
-    """The evaluated module and its config. `fingerprint` names the content of the folder's weights.
+class WeightsLoader:
+    """Making one starts the work that needs no Python, so other loading is best done between that and `load`.
 
-    If `packed`, each layer is made native as soon as it is read. The next is then read into the memory that its arrays
-    leave, which is much faster than into new memory.
+    `fingerprint` names the content of the folder's weights. If `packed`, each layer is made native as soon as it is
+    read. The next is then read into the memory that its arrays leave, which is much faster than into new memory.
     """
-    module, config = open_weights(folder, bits, adapter)
-    if bits and not config.get("quantization"):
-        tuned = adapter and content_hash(adapter / name for name in ADAPTER_FILES)
+
+    def __init__(
+        self, folder: Path, *, bits: int | None, adapter: Path | None, fingerprint: str, packed: bool = False
+    ) -> None:
+        self._open = partial(open_weights, folder, bits, adapter)
+        self._bits, self._packed = bits, packed
+        tuned = adapter and content_hash(file for name in ADAPTER_FILES if (file := adapter / name).is_file())
         recipe = [fingerprint, bits, quantizing.VERSION, current_backend().native and native().isa, tuned]
         key = hashlib.sha256(repr(recipe).encode()).hexdigest()
-        kept = PackedWeights(key) if packed else KeptWeights(key)
-        if not kept.exists():
-            _quantize(_planned(module, bits, packed), kept, report)
-        elif not _restore(_planned(module, bits, packed), kept, report):
+        self._new_kept = partial(PackedWeights if packed else KeptWeights, key)
+        self._kept = self._new_kept()
+        self._kept.read_ahead()
+
+    def load(self, report: Report) -> tuple[nn.Module, dict[str, Any]]:
+        """The evaluated module and its config."""
+        module, config = self._open()
+        if not self._bits or config.get("quantization"):
+            for _, layer in _reporting("load", quantizing.leaves(module), report):
+                mx.eval(layer.parameters())
+                if self._packed:
+                    accelerate(layer)
+        elif not self._kept.exists():
+            self._quantize(module, report)
+        elif not _restore(self._planned(module), self._kept, report):
             notice("The quantized weights kept on disk were damaged, so they are being made again.")
-            module, config = open_weights(folder, bits, adapter)
-            kept = type(kept)(key)  # which lets go of the damaged file
-            _quantize(_planned(module, bits, packed), kept, report)
-    else:
-        for _, layer in _reporting("load", quantizing.leaves(module), report):
+            module, config = self._open()
+            self._quantize(module, report)
+        mx.eval(module.parameters())
+        mx.clear_cache()
+        return module, config
+
+    def _planned(self, module: nn.Module) -> Layers:
+        """The module's layers in their quantized form, with nothing evaluated yet."""
+        assert self._bits
+        layers = dict(quantizing.quantized_layers(module, self._bits))
+        if self._packed:
+            for layer in layers.values():
+                convert(layer)
+        return layers
+
+    def _quantize(self, module: nn.Module, report: Report) -> None:
+        self._kept = self._new_kept()  # which lets go of a damaged file
+        layers = self._planned(module)
+        for _, layer in _reporting("quantize", layers, report):
             mx.eval(layer.parameters())
-            if packed:
-                accelerate(layer)
-    mx.eval(module.parameters())
-    mx.clear_cache()
-    return module, config
+        self._kept.write({path: _arrays(layer) for path, layer in layers.items()})
+        if self._packed:  # huge pages are faster. A layer that cannot be read back stays as it is
+            _restore(layers, self._kept, lambda *_: release_freed_memory())
 
 
 def open_weights(folder: Path, bits: int | None, adapter: Path | None) -> tuple[nn.Module, dict[str, Any]]:
@@ -120,24 +140,6 @@ def _adapt(module: nn.Module, adapter: Path, *, merge: bool) -> None:
                 module.update_modules(tree_unflatten([(path, merged)]))
 
 
-def _planned(module: nn.Module, bits: int, packed: bool) -> Layers:
-    """The module's layers in their quantized form, with nothing evaluated yet."""
-    layers = dict(quantizing.quantized_layers(module, bits))
-    if packed:
-        for layer in layers.values():
-            convert(layer)
-    return layers
-
-
-def _quantize(layers: Layers, kept: KeptWeights, report: Report) -> None:
-    for _, layer in _reporting("quantize", layers, report):
-        mx.eval(layer.parameters())
-    kept.write({path: _arrays(layer) for path, layer in layers.items()})
-    if isinstance(kept, PackedWeights) and kept.map():
-        # The file's huge pages are faster. A layer that cannot be read back stays as it is.
-        _restore(layers, kept, lambda *_: release_freed_memory())
-
-
 def _restore(layers: Layers, kept: KeptWeights, report: Report) -> bool:
     """False if the kept weights turn out to be damaged, which leaves the layers half done."""
     for path, layer in _reporting("load", layers, report):
@@ -150,9 +152,10 @@ def _restore(layers: Layers, kept: KeptWeights, report: Report) -> bool:
 
 def _reporting(stage: str, layers: Layers, report: Report) -> Iterator[tuple[str, nn.Module]]:
     sizes = [sum(array.nbytes for array in _arrays(layer).values()) for layer in layers.values()]
+    total = sum(sizes)
     for item, done in zip(layers.items(), accumulate(sizes), strict=True):
         yield item
-        report(stage, done, sum(sizes))
+        report(stage, done, total)
 
 
 def _arrays(module: nn.Module) -> dict[str, mx.array]:

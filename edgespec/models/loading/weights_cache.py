@@ -30,6 +30,9 @@ class KeptWeights:
     def exists(self) -> bool:
         return os.access(self._path, os.R_OK)
 
+    def read_ahead(self) -> None:
+        """Start whatever part of reading can go on in the background."""
+
     def read(self, layer: str, expected: Arrays) -> dict[str, mx.array]:
         """A layer's arrays, once. Raises ValueError, KeyError or MLX's errors unless they are whole and as expected."""
         arrays, checksums = self._content
