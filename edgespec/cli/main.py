@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import edgespec
-from edgespec.cli import terminal
+from edgespec.cli import collector, terminal
 from edgespec.cli.app import app
 from edgespec.cli.bench import bench
 from edgespec.cli.chat import chat
@@ -25,6 +25,8 @@ COMMANDS = (generate, chat, serve, app, bench, models, state, doctor)
 
 def main() -> None:
     """The entry point. Unlike the library, it owns its process."""
+    if sys.argv[1:2] in (["generate"], ["chat"], ["serve"]):  # until `ModelOptions.load`
+        collector.pause()
     edgespec.allow_more_open_files()
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         stream = getattr(sys, name)

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import edgespec
-from edgespec.cli import terminal
+from edgespec.cli import collector, terminal
 from edgespec.errors import InputError
 
 
@@ -97,7 +97,9 @@ class ModelOptions:
         """Load the session, showing its progress. With `remember`, its model becomes the default."""
         arguments = self.arguments()
         with terminal.loading() as progress:
-            session = (pool or edgespec).load(**arguments, progress=progress)
+            load = (pool or edgespec).load  # which imports all that it needs
+            collector.resume()
+            session = load(**arguments, progress=progress)
         if remember:
             edgespec.set_default_model(session.model)
         return session

@@ -27,9 +27,11 @@ def serve(
     listen(host, port).close()  # a port that is taken costs no load
     given |= {"host": host, "port": port, "api_key": access.api_key}
     given |= {"allow_origins": access.origins, "allow_hosts": access.allowed_hosts}
+    from edgespec.server.server import Server  # now, while the garbage collector is paused
+
     with closing(edgespec.ModelPool()) as pool:
         session = loading.load(pool, remember=True)
-        with edgespec.Server(pool, log=terminal.say, **given) as server, cancelling() as cancel:
+        with Server(pool, log=terminal.say, **given) as server, cancelling() as cancel:
             _greet(session, server.url, keyed=access.api_key is not None)
             server.run(cancel)
     if cancel.number == signal.SIGINT:

@@ -1,10 +1,9 @@
 """What is kept of a request: a line in the log, and counts for `/metrics`. Neither holds a client's text."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 from urllib.parse import quote
-
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from edgespec.chat.session import Session
 from edgespec.session.results import Stats
@@ -28,34 +27,50 @@ _ACTIVITY = {
 _WAITS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)  # seconds
 
 
+class _Metrics:
+    def __init__(self) -> None:
+        from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        named: dict[str, Any] = {"namespace": "edgespec", "registry": self.registry}
+        self.requests = Counter("requests", "Requests that ended.", ["route", "outcome"], **named)
+        self.counts = {field: Counter(*metric, **named) for field, metric in _COUNTED.items()}
+        self.gauges = {field: Gauge(*metric, **named) for field, metric in _ACTIVITY.items()}
+        self.memory = Gauge("memory_bytes", "What MLX holds: weights and caches.", **named)
+        self.first_token = Histogram("first_token_seconds", "The wait for a first token.", buckets=_WAITS, **named)
+
+
 class Meter:
+    """For the event loop's thread."""
+
     def __init__(self, log: Callable[[str], None]) -> None:
         self._log = log
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        named: dict[str, Any] = {"namespace": "edgespec", "registry": registry}
-        self._requests = Counter("requests", "Requests that ended.", ["route", "outcome"], **named)
-        self._counts = {field: Counter(*metric, **named) for field, metric in _COUNTED.items()}
-        self._gauges = {field: Gauge(*metric, **named) for field, metric in _ACTIVITY.items()}
-        self._memory = Gauge("memory_bytes", "What MLX holds: weights and caches.", **named)
-        self._first_token = Histogram("first_token_seconds", "The wait for a first token.", buckets=_WAITS, **named)
 
     def record(self, route: str, outcome: str, choices: Sequence[Stats] = (), *, about: str = "") -> None:
         """`outcome` is "ok", "disconnected" or the code of a failure. `about` is the path or field at fault."""
-        self._requests.labels(route, outcome).inc()
+        self._metrics.requests.labels(route, outcome).inc()
         for stats in choices:
-            for name, counter in self._counts.items():
+            for name, counter in self._metrics.counts.items():
                 counter.inc(getattr(stats, name))
             if stats.generated_tokens:
-                self._first_token.observe(stats.first_token_seconds)
+                self._metrics.first_token.observe(stats.first_token_seconds)
         heading = f"{route} {outcome} {quote(about[:80], '/[]', errors='replace')}".rstrip()
         self._log(" | ".join([heading, *(_summary(choices) if choices else [])]))
 
-    def exposition(self, session: Session | None) -> bytes:
-        for name, gauge in self._gauges.items():
+    def exposition(self, session: Session | None) -> tuple[bytes, str]:
+        """The body of `/metrics`, and its media type."""
+        from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+        for name, gauge in self._metrics.gauges.items():
             gauge.set(getattr(session.activity, name) if session and not session.closed else 0)
-        self._memory.set(session.memory_bytes if session else 0)
-        return generate_latest(self._registry)
+        self._metrics.memory.set(session.memory_bytes if session else 0)
+        return generate_latest(self._metrics.registry), CONTENT_TYPE_LATEST
+
+    @cached_property
+    def _metrics(self) -> _Metrics:
+        """Made when a first request ends, so that none waits for the import."""
+        return _Metrics()
 
 
 def _summary(choices: Sequence[Stats]) -> list[str]:

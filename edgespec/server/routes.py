@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 import anyio
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
@@ -144,9 +143,8 @@ class Routes:
         return described | {"loaded": False}
 
     async def _metrics(self, request: Request) -> ASGIApp:
-        return Response(
-            self._service.meter.exposition(self._service.models.pool.session), media_type=CONTENT_TYPE_LATEST
-        )
+        body, media_type = self._service.meter.exposition(self._service.models.pool.session)
+        return Response(body, media_type=media_type)
 
     async def _health(self, request: Request) -> ASGIApp:
         return _json({"status": "ok", "version": __version__})

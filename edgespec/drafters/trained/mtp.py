@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import deepseek_v3, glm4_moe, glm4_moe_lite, qwen3, qwen3_5, qwen3_next
 from mlx_lm.models.base import create_causal_mask
 
 from edgespec.drafters.trained.config import Config
@@ -20,14 +20,15 @@ from edgespec.models.loading.strict import read_safetensors
 from edgespec.models.model import Model
 from edgespec.models.protocols import FINAL
 
-FAMILIES: dict[str, tuple[Any, Any]] = {
-    "deepseek_v3": (deepseek_v3.Model, deepseek_v3.ModelArgs),
-    "glm4_moe": (glm4_moe.Model, glm4_moe.ModelArgs),
-    "glm4_moe_lite": (glm4_moe_lite.Model, glm4_moe_lite.ModelArgs),
-    "qwen3": (qwen3.Model, qwen3.ModelArgs),
-    "qwen3_5": (qwen3_5.TextModel, qwen3_5.TextModelArgs),
-    "qwen3_5_moe": (qwen3_5.TextModel, qwen3_5.TextModelArgs),
-    "qwen3_next": (qwen3_next.Model, qwen3_next.ModelArgs),
+# The file of mlx-lm's that defines each family's text model, and that class.
+FAMILIES = {
+    "deepseek_v3": "deepseek_v3:Model",
+    "glm4_moe": "glm4_moe:Model",
+    "glm4_moe_lite": "glm4_moe_lite:Model",
+    "qwen3": "qwen3:Model",
+    "qwen3_5": "qwen3_5:TextModel",
+    "qwen3_5_moe": "qwen3_5:TextModel",
+    "qwen3_next": "qwen3_next:Model",
 }
 OFFSET_NORMS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")  # their vendor stores each norm's gain less one
 GLM_HEAD = "glm4_moe_lite_mtp"  # as mlx-vlm splits it off, under the prefixes that a whole model has
@@ -91,7 +92,7 @@ class MTP(StepDrafter):
         self.longest = count if self.chained else self.longest
 
         # A model as deep as there are heads lends its layers and its conversion of weights. The rest is never computed.
-        model_class, args_class = FAMILIES[self.family]
+        model_class, args_class = (resolve_name(f"mlx_lm.models.{FAMILIES[self.family]}{end}") for end in ("", "Args"))
         model = model_class(args_class.from_dict(_arguments(config.layer_section, count)))
         self.layers = list(model.model.layers)
         self._sanitize = model.sanitize

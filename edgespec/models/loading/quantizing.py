@@ -1,6 +1,5 @@
 """Quantizing a model's layers to MLX's affine format."""
 
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,22 +21,20 @@ _SENSITIVE = ("embed_tokens", "lm_head")
 
 def quantize(module: nn.Module, bits: int) -> None:
     """Quantize the layers that can be, in place and one at a time. Those that already are stay as they are."""
-    for _, layer in quantized_layers(module, bits):
+    for layer in quantized_layers(module, bits).values():
         mx.eval(layer.parameters())
 
 
-def quantized_layers(module: nn.Module, bits: int) -> Iterator[tuple[str, nn.Module]]:
-    """Replace each layer by its quantized form, and yield that, unevaluated, with its path."""
-    plan = _plan(module, bits)
-    while plan:
-        path, source, scheme = plan.popleft()  # so that the float weights are freed as we go
-        layer = source.to_quantized(**scheme)
-        covered = layer.mode == "affine" and layer.bits in (4, 6, 8) and layer.group_size in GROUPS
-        if covered and current_backend().native:
+def quantized_layers(module: nn.Module, bits: int) -> dict[str, nn.Module]:
+    """Replace each layer by its quantized form, and return those by path. Evaluating one frees its float weights."""
+    layers, is_native = {}, current_backend().native
+    for path, source, scheme in _plan(module, bits):
+        layer = layers[path] = source.to_quantized(**scheme)
+        if is_native and layer.mode == "affine" and layer.bits in (4, 6, 8) and layer.group_size in GROUPS:
             layer.weight, layer.scales, layer.biases = native().quantize(source.weight, layer.group_size, layer.bits)
-        module.update_modules(tree_unflatten([(path, layer)]))
-        del source
-        yield path, layer
+    if layers:
+        module.update_modules(tree_unflatten(list(layers.items())))
+    return layers
 
 
 def leaves(module: nn.Module) -> dict[str, nn.Module]:
@@ -45,10 +42,9 @@ def leaves(module: nn.Module) -> dict[str, nn.Module]:
     return dict(tree_flatten(module.leaf_modules(), is_leaf=nn.Module.is_module))
 
 
-def _plan(module: nn.Module, bits: int) -> deque[tuple[str, nn.Module, dict[str, Any]]]:
+def _plan(module: nn.Module, bits: int) -> Iterator[tuple[str, nn.Module, dict[str, Any]]]:
     """Paths, layers and arguments of `to_quantized`. mlx-lm's models opt in and out through these two attributes."""
     predicate = getattr(module, "quant_predicate", None) or (lambda path, layer: True)
-    plan: deque[tuple[str, nn.Module, dict[str, Any]]] = deque()
     for path, layer in leaves(module).items():
         if not hasattr(layer, "to_quantized") or layer.weight.shape[-1] % 32:
             continue
@@ -61,5 +57,4 @@ def _plan(module: nn.Module, bits: int) -> deque[tuple[str, nn.Module, dict[str,
         if choice := predicate(path, layer):
             scheme |= choice if isinstance(choice, dict) else {}
             if width % scheme["group_size"] == 0:
-                plan.append((path, layer, scheme))
-    return plan
+                yield path, layer, scheme

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 from mlx import nn
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_unflatten
 from mlx_lm.tuner.dora import DoRAEmbedding, DoRALinear
 from mlx_lm.tuner.lora import LoRAEmbedding, LoRALinear, LoRASwitchLinear
 
@@ -79,7 +79,7 @@ class WeightsLoader:
     def _planned(self, module: nn.Module) -> Layers:
         """The module's layers in their quantized form, with nothing evaluated yet."""
         assert self._bits
-        layers = dict(quantizing.quantized_layers(module, self._bits))
+        layers = quantizing.quantized_layers(module, self._bits)
         if self._packed:
             for layer in layers.values():
                 convert(layer)
@@ -158,8 +158,9 @@ def _reporting(stage: str, layers: Layers, report: Report) -> Iterator[tuple[str
         report(stage, done, total)
 
 
-def _arrays(module: nn.Module) -> dict[str, mx.array]:
-    return dict(tree_flatten(module.parameters()))
+def _arrays(layer: nn.Module) -> dict[str, mx.array]:
+    """Those of a layer that holds no others."""
+    return {name: value for name, value in layer.items() if isinstance(value, mx.array) and not name.startswith("_")}
 
 
 def _brief(error: Exception) -> str:

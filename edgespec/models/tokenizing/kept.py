@@ -15,7 +15,7 @@ from edgespec.models.tokenizing.parts import PipelineCodec, TokenizerConfig, Tok
 from edgespec.storage import cache_folder, replacing
 
 # Raised whenever the same files would be resolved or kept differently.
-VERSION = 1
+VERSION = 2
 MOST = 32  # beyond so many, those used longest ago go
 
 _FILES = ("*token*", "*vocab*", "*merges*", "*.model", "*template*", "*template*/*", "tekken*")
@@ -66,7 +66,11 @@ def _encoded(parts: TokenizerParts) -> bytes:
     pipeline = parts.codec.pipeline
     assert pipeline is not None
     header = [asdict(parts.config), pipeline.encode_special_tokens]  # a pipeline does not write that setting
-    return f"{json.dumps(header)}\n{pipeline.to_str()}".encode()
+    written = json.loads(pipeline.to_str())
+    merges = written["model"].get("merges")
+    if merges and not any(" " in part for pair in merges for part in pair):
+        written["model"]["merges"] = [" ".join(pair) for pair in merges]  # the older form, which is read a third faster
+    return f"{json.dumps(header)}\n{json.dumps(written, ensure_ascii=False)}".encode()
 
 
 def _decoded(content: bytes) -> TokenizerParts:

@@ -1,6 +1,5 @@
 """A request's output queue, and the `Job` that reads a submitted one. Nothing here touches MLX."""
 
-import asyncio
 import contextlib
 import threading
 import time
@@ -83,6 +82,8 @@ class Job:
 
     async def __anext__(self) -> Chunk:
         """No chunk is lost if the wait is cancelled or times out."""
+        import asyncio  # which a program without an event loop is spared
+
         while not self._output.is_ready():
             if self._step_if_owner():
                 await asyncio.sleep(0)
@@ -97,6 +98,8 @@ class Job:
         self.cancel()
 
     async def _delivery(self) -> None:
+        import asyncio
+
         loop, delivered = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
