@@ -108,7 +108,7 @@ def test_a_template_in_python_is_still_used_at_a_later_start(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b'"a":97', b'"a":98')]
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b'"a": 97', b'"a": 98')]
 )
 def test_a_damaged_copy_is_made_again(tiny, home, damage):
     Tokenizer(tiny())

@@ -1,17 +1,20 @@
 import gc
 import json
+import os
 import shutil
+import time
 from itertools import cycle
 from pathlib import Path
 
 import mlx.core as mx
+import numpy as np
 import pytest
 from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from edgespec.errors import CancelledError, ModelError
-from edgespec.mlx_kernels.backend import native_problem
+from edgespec.mlx_kernels.backend import native, native_problem
 from edgespec.models.loading import weights_cache
 from edgespec.models.loading.progress import ignore
 from edgespec.models.loading.quantizing import leaves, quantize
@@ -115,6 +118,7 @@ def load_packed(folder):
         lambda data: data[: len(data) // 2],
         lambda data: bytes(len(data)),
         lambda data: data[4096:8192] + data[:4096] + data[8192:],
+        lambda data: data + data[-64:],
         lambda data: data[:-90] + bytes([data[-90] ^ 1]) + data[-89:],
     ],
 )
@@ -145,6 +149,23 @@ def test_a_copy_large_enough_to_be_mapped_is_checked_counted_and_let_go(tmp_path
     assert model(TOKENS).tolist() == expected
     del model, runner
     assert str(path) not in Path("/proc/self/maps").read_text()
+
+
+@needs_kernels
+def test_a_file_in_small_pages_reads_the_same_while_it_moves_to_huge_ones():
+    modes = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if not modes.exists() or "[never]" in modes.read_text():
+        pytest.skip("This system has no huge pages.")
+    content = np.random.default_rng(0).bytes((16 << 20) + 640)
+    with os.fdopen(os.memfd_create("small-pages"), "w+b", buffering=0) as file:
+        file.write(content)
+        mapped = native().map_file(file.fileno())
+    assert "small-pages" in Path("/proc/self/maps").read_text()
+    mapped.move_to_huge_pages()
+    deadline = time.monotonic() + 120
+    while "small-pages" in Path("/proc/self/maps").read_text():
+        assert np.asarray(mapped.lines).tobytes() == content and time.monotonic() < deadline
+    assert np.asarray(mapped.lines).tobytes() == content
 
 
 def test_the_copy_used_longest_ago_makes_room(tmp_path, home, monkeypatch):
