@@ -218,8 +218,9 @@ bool multiplies_rightly(int bits, bool mxfp4) {
   // Whole numbers lose nothing as int8 with a 127 in each block, nor in the lanes of runs.h if the others are small.
   const Table inputs(kCount, kInputs);
   for (int i = 0; i < kCount * kInputs; ++i) {
-    const int place = i % kRun, small = int(engine() % 31) - 15;
-    inputs[0][i] = place == 0 || place == 2 ? 127 : place < 4 ? -std::abs(small) : small;
+    const int place = i % kRun, small = int(engine() % 31) - 15, any = int(engine() % 255) - 127;
+    const int for_runs = place == 0 || place == 2 ? 127 : place < 4 ? -std::abs(small) : small;
+    inputs[0][i] = current_isa() == Isa::avx2 ? for_runs : i % kBlock ? any : 127;
   }
   std::vector<float> looked_up(weights.size()), products(kCount * kOutputs), expected;
   with_isa([&]<Isa I> {
