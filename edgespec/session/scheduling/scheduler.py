@@ -28,7 +28,7 @@ from edgespec.session.decoder import Decoder, Results
 from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.results import Activity, Chunk
 from edgespec.session.round.verifying import PromptChunk
-from edgespec.session.scheduling.idle_chunks import IdleChunks
+from edgespec.session.scheduling.idle_chunks import read_chunk
 from edgespec.session.scheduling.jobs import OutputQueue
 from edgespec.session.scheduling.prefill import encode_pictures, next_chunks, share_prefixes
 from edgespec.session.scheduling.prefix_cache import PrefixCache
@@ -50,6 +50,7 @@ class ScheduledSequence:
     prefill_only: bool = False  # it is given memory for a round, which its handle then takes by hand
     proposal: Proposal | None = None  # while this is pending, its caches are neither shared nor evicted
     unsent: bool = False  # its prompt is read in idle time, and it never runs
+    chunk_sizes: dict[str, int] = field(default_factory=dict)  # for reading an unsent prompt
     preempted: bool = False
     evicted: bool = False  # its caches were dropped, and it has had no token since
     isolated: bool = False  # it was in a pass that failed, so it has steps of its own until its next token
@@ -67,7 +68,7 @@ class Scheduler:
         self.budget_bytes = budget_bytes  # for the whole process
         self.drafters: Mapping[str, Drafter] = {}
         self.model, self._decoder = model, Decoder(model)
-        self.pacer, self._idle_chunks = self._decoder.pacer, IdleChunks(self._decoder)
+        self.pacer = self._decoder.pacer
         self._waiting: deque[OutputQueue] = deque()
         self._running: list[ScheduledSequence] = []  # these two in the order of admission
         self._paused: list[ScheduledSequence] = []
@@ -167,7 +168,7 @@ class Scheduler:
             return False
         state = self.checkout(sequence)
         self._share([state])
-        return self._make_spare_room(state) and self._idle_chunks.read(state, end)
+        return self._make_spare_room(state) and read_chunk(self._decoder, state, end, sequence.chunk_sizes)
 
     def finish(self, sequence: ScheduledSequence, *, keep: bool = True) -> None:
         """Let go of a sequence. With `keep`, what it computed goes to the prefix cache."""
