@@ -141,6 +141,11 @@ class ModelHost:
     ) -> bool:
         """Read a little of what sending this would need, and say whether there is more."""
         if not self._holds(chat_id, shown):
+            activity = self._session.activity
+            if activity.running or activity.waiting or activity.paused:
+                return True  # writing one chat's caches and loading another's would stall a client's reply
+            if not self._is_stored_as(chat_id, shown):
+                return False
             self.leave()
             with _withheld_notices() as notices:
                 self._enter(chat_id, shown)
@@ -206,9 +211,7 @@ class ModelHost:
     def _open(self, chat_id: int | None, shown: Conversation) -> edgespec.Chat:
         """The chat that the window shows. One that was opened only to read ahead may have changed since."""
         is_held = self._holds(chat_id, shown)
-        if is_held and self._unasked is not None and chat_id is not None:
-            is_held = self._library.load(chat_id).messages == shown.messages
-        if not is_held:
+        if not is_held or (self._unasked is not None and not self._is_stored_as(chat_id, shown)):
             self.leave()
             self._enter(chat_id, shown)
         notices, self._unasked = self._unasked or [], None
@@ -222,6 +225,9 @@ class ModelHost:
         return (
             chat is not None and (self._library.id_of(chat), chat.messages, chat.conversation.kept_defaults) == wanted
         )
+
+    def _is_stored_as(self, chat_id: int | None, shown: Conversation) -> bool:
+        return chat_id is None or self._library.load(chat_id).messages == shown.messages
 
     def _is_set_as_stored(self, chat_id: int | None, shown: Conversation) -> bool:
         assert self._chat

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 import edgespec
 from edgespec import Conversation, Message, Settings
 from tests.app.conftest import LETTERS
@@ -9,6 +11,14 @@ from tests.chat.test_reading_ahead import FILE, QUESTION, TAIL, unread
 
 SETTINGS = Settings(max_tokens=4, logit_bias=LETTERS)
 EARLIER = Conversation(messages=(Message("user", FILE.text), Message("assistant", "Noted.")), settings=SETTINGS)
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """Returns the ids of the chats that were opened, with their caches."""
+    ids, open_chat = [], edgespec.Library.open
+    monkeypatch.setattr(edgespec.Library, "open", lambda self, id, *rest: ids.append(id) or open_chat(self, id, *rest))
+    return ids
 
 
 def pause(user):
@@ -55,6 +65,40 @@ def test_looking_at_a_chat_changes_nothing_that_another_process_does_to_it(chatt
     workspace.library.configure(workspace.chat.id, system="Set elsewhere.", settings=SETTINGS)
     pause(chatting)
     assert chatting.saved().system == "Set elsewhere."
+
+
+def test_a_chat_that_was_changed_elsewhere_is_not_opened_at_each_pause(chatting, opened):
+    workspace = chatting.workspace
+    workspace.chats.add(EARLIER)
+    workspace.library.revert(workspace.chat.id, replace(EARLIER, messages=EARLIER.messages * 2))
+    for word in ("One", "One two"):
+        chatting.type("Message", word)
+        pause(chatting)
+    assert not opened
+
+
+def test_no_chat_is_opened_while_a_client_s_request_runs(chatting, opened):
+    workspace = chatting.workspace
+    session, calls = workspace.loader.loaded.session, []
+    job = session.submit("Hello", logit_bias=LETTERS)
+    workspace.chats.add(EARLIER)
+    submit = workspace._engine.submit
+    workspace._engine.submit = lambda *given: calls.append(1) or submit(*given)
+    chatting.until(lambda: len(calls) > 2)
+    assert not opened
+    job.cancel()
+    pause(chatting)
+    assert opened == [workspace.chat.id]
+
+
+def test_a_chat_is_read_again_after_the_model_changes(chatting, model, opened):
+    chatting.send(QUESTION)
+    chatting.workspace.load(None)
+    chatting.load(model)
+    for words in ("And which", QUESTION):
+        chatting.type("Message", words)
+        pause(chatting)
+    assert unread(send(chatting)) == TAIL and len(opened) == 1
 
 
 def test_a_damaged_cache_is_mentioned_only_when_a_reply_needs_it(chatting, tmp_path):
