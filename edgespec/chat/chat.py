@@ -115,7 +115,7 @@ class Chat(Closing):
     def read_ahead(self, text: str = "", *, images: Sources = (), **settings: Unpack[SettingsArguments]) -> bool:
         """Prefill a little of a message that is still being written. Call it again, in idle time, while it is True."""
         self._engine.check_usable()
-        return self._ahead.step(self._live(), self._viewed(self.messages), text, images, dict(settings))
+        return self._ahead.step(self._live(), self._viewed(self.messages), text, images, dict(settings), self.scope)
 
     def add_result(self, call_id: str, result: object) -> None:
         """Give the result of one of the last reply's calls, as text or as a value for JSON."""

@@ -26,7 +26,13 @@ class ReadAhead:
         self._made_from: tuple[object, ...] = ()
 
     def step(
-        self, origin: SequenceHandle | None, before: Conversation, text: str, images: Sources, changes: dict[str, Any]
+        self,
+        origin: SequenceHandle | None,
+        before: Conversation,
+        text: str,
+        images: Sources,
+        changes: dict[str, Any],
+        scope: str,
     ) -> bool:
         """Read one chunk of the prompt that this message would have after `before`, and say whether there was one."""
         if self._engine.busy:
@@ -34,7 +40,7 @@ class ReadAhead:
             return True
         with unasked_work():
             try:
-                if self._made_from != (wanted := (before, text, read_pictures(images), changes)):
+                if self._made_from != (wanted := (before, text, read_pictures(images), changes, scope)):
                     self._made_from = wanted
                     self._follow(origin, *wanted)
                 return self._prompt is not None and self._prompt.read()
@@ -55,12 +61,18 @@ class ReadAhead:
             prompt.handle.close()
 
     def _follow(
-        self, origin: SequenceHandle | None, before: Conversation, text: str, images: Sources, changes: dict[str, Any]
+        self,
+        origin: SequenceHandle | None,
+        before: Conversation,
+        text: str,
+        images: Sources,
+        changes: dict[str, Any],
+        scope: str,
     ) -> None:
         message = user_message(text if text.strip() else _STAND_IN, images)
         conversation = replace(before, messages=(*before.messages, message))
         request, end = unsent_request(self._engine.model, conversation, before.settings.replace(**changes))
-        self._prompt = UnsentPrompt(self._engine, origin, request, end, self._prompt)
+        self._prompt = UnsentPrompt(self._engine, origin, replace(request, scope=scope), end, self._prompt)
 
     def _take(self) -> UnsentPrompt | None:
         prompt, self._prompt, self._made_from = self._prompt, None, ()

@@ -1,5 +1,7 @@
 """A message is prefilled while it is typed. That changes only how soon the reply begins."""
 
+from types import SimpleNamespace
+
 import mlx.core as mx
 import pytest
 
@@ -10,7 +12,7 @@ from edgespec.models.runners.fused import FusedRunner
 from edgespec.models.runners.stock import StockRunner
 from edgespec.models.vision.encoder import Encoder
 from edgespec.session.saving.state_file import read_state
-from edgespec.session.scheduling.idle_chunks import next_rows
+from edgespec.session.scheduling import idle_chunks
 from tests.drafters.test_translated import make_twin
 from tests.oracle.harness import each_case
 from tests.seeing import drawing, make_seeing_model, saved
@@ -129,7 +131,21 @@ def test_chunks_are_short_and_a_request_goes_first(tiny, passes):
 
 
 def test_a_chunk_s_size_follows_its_time():
-    assert [next_rows(64, seconds) for seconds in (1e-6, 0.19, 0.39, 60)] == [80, 64, 32, 16]
+    assert [idle_chunks.next_rows(64, seconds) for seconds in (1e-6, 0.19, 0.39, 60)] == [80, 64, 32, 16]
+
+
+@pytest.mark.parametrize("attached", ["file", "picture"])
+def test_quick_steps_of_few_rows_do_not_make_a_later_chunk_long(tmp_path, monkeypatch, passes, attached):
+    session = edgespec.load(make_seeing_model(tmp_path, "idefics3"), draft="none")
+    chat, rows = session.chat(**SETTINGS), passes(session)
+    ticks = iter(range(10**6))
+    clock = SimpleNamespace(perf_counter=lambda: sum(rows) * 0.01 + next(ticks) * 1e-6)  # 100 rows a second
+    monkeypatch.setattr(idle_chunks, "time", clock)
+    rows.clear()
+    for words in range(12 if attached == "file" else 0):
+        read_ahead(chat, "a " * words)
+    read_ahead(chat, MESSAGE, images=[saved(drawing())] if attached == "picture" else [])
+    assert sum(rows) > len(FILE.text) and max(rows) == 16
 
 
 def test_a_chat_without_its_cache_is_read_and_is_not_read_again_after_another(tiny, passes):
@@ -228,6 +244,18 @@ def test_the_library_and_the_shared_counts_learn_nothing(tiny, tmp_path):
         assert library.leave(chat) and not library.chats() and not chat.context_tokens
     assert not list(tmp_path.rglob("*.edgespec"))
     assert not any(session._engine.scheduler.drafters["ngram"]._counts._seen)
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_what_is_read_stays_in_the_chat_s_scope(tiny, closed):
+    session = edgespec.load(tiny(), draft="none")
+    chat = session.chat(**SETTINGS)
+    chat.scope = "own"
+    read_ahead(chat, MESSAGE)
+    if closed:
+        chat.close()
+    cached = [session.submit(MESSAGE, scope=scope, **SETTINGS).result().stats.cached_tokens for scope in ("", "own")]
+    assert cached[0] == 0 and cached[1] > len(FILE.text)
 
 
 # Memory and errors
