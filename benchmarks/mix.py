@@ -29,6 +29,7 @@ from peers import Peer, Rates
 from transformers import AutoTokenizer
 
 import edgespec
+from edgespec.mlx_kernels.backend import native
 from edgespec.models.loading.hub import fetch
 
 MEASURES = ("reading", "decoding")
@@ -165,6 +166,7 @@ def print_summary(results: dict) -> None:
 
 def earlier_results(options: argparse.Namespace) -> dict:
     setup = {"model": options.model, "bits": options.bits, "tokens": options.tokens, "peers": peers.chosen(options)}
+    setup |= {"peers' draft model": bool(options.draft_gguf), "threads": native().thread_count()}
     if not options.json.exists():
         return setup | {measure: {} for measure in MEASURES}
     results = json.loads(options.json.read_text())

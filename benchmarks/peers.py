@@ -31,7 +31,7 @@ class Way:
 
     @property
     def needs_draft_model(self) -> bool:
-        return "--spec-type draft" in self.flags
+        return "draft" in self.flags
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Settings:
 IK = "-rtr -ub 128"
 IK_DRAFT = f"{IK} -fa off --spec-type draft:n_max=7,p_min=0.6"
 IK_LOOKUP = f"{IK} -fa off --spec-type ngram-simple:n_max=7,ngram_size_n={MATCH},ngram_size_m=7"
+IK_BOTH = f"{IK_LOOKUP} --spec-type draft:n_max=3,p_min=0"
 LLAMA = "-ub 128 -fa off"
 LLAMA_DRAFT = f"{LLAMA} --spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.6"
 LLAMA_LOOKUP = f"{LLAMA} --spec-type ngram-simple --spec-ngram-simple-size-n {MATCH} --spec-ngram-simple-size-m 3"
@@ -58,6 +59,7 @@ BEST = {
             "draft 7": Way(IK_DRAFT),
             "lookup 3": Way(IK_LOOKUP, {"speculative.n_max": 3}),
             "lookup 7": Way(IK_LOOKUP),
+            "both": Way(IK_BOTH),
         },
     ),
     "llama.cpp": Settings(
