@@ -74,6 +74,8 @@ answer()
     [
         "import mlx_lm; answer()",
         "answer(); import mlx_lm; assert 'stream_generate' in dir(mlx_lm)",
+        "answer(); import inspect, mlx_lm; inspect.getsource(mlx_lm); assert 'transformers' not in sys.modules",
+        "answer(); from mlx_lm import *; stream_generate, __version__",
         "answer(); from mlx_lm.generate import generate_step",
         "answer(); import mlx_lm; mlx_lm.batch_generate = None; mlx_lm.load; assert not mlx_lm.batch_generate",
     ],

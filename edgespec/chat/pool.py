@@ -40,35 +40,41 @@ class ModelPool:
         self._load, self._on_unload = load, on_unload
         self._first = session
         self._replaced: Session | None = None  # closed, for a load that has not succeeded
+        self._checked: tuple[str, Options] | None = None  # what passed `check` last, until the next `load`
 
     def check(self, model: Name | None = None, *, progress: Report | None = None, **options: Any) -> None:
         """Download what `load` needs, and refuse whatever can be known to fail it. No weights are read."""
         Owner.of_mlx()
         options, progress = _completed(options), progress or ignore
         name, bits = target_and_bits(model, options["bits"])
+        self._checked = None
         folder = check_model(name, bits=bits, beside=0, progress=progress)
         with mlx_random_kept():
             if self._load:  # which has options of its own, so these can only suggest the model's size
                 open_model(name, folder, None)
-                return
-            for vector in options["control_vectors"]:
-                read_directions(vector)
-            target = open_model(name, folder, bits, options["adapter"])
-            for drafter in options["draft"]:
-                check_drafter(drafter, target, options["draft_bits"], progress)
+            else:
+                for vector in options["control_vectors"]:
+                    read_directions(vector)
+                target = open_model(name, folder, bits, options["adapter"])
+                for drafter in options["draft"]:
+                    check_drafter(drafter, target, options["draft_bits"], progress)
+        self._checked = name, options
 
     def load(
         self, model: Name | None = None, *, progress: Report | None = None, restore: bool = True, **options: Any
     ) -> Session:
         """The session of a model with these options of `edgespec.load`."""
         name, options = target_and_bits(model, None)[0], _completed(options)
+        is_checked, self._checked = self._checked == (name, options), None
         if (session := self.session) and not session.closed:
             changed = {key for key, value in _completed(session.options).items() if options[key] != value}
             if name == self.model and (self._load or changed <= {"draft", "draft_bits"}):
                 if changed and not self._load:
                     session.set_draft(options["draft"], draft_bits=options["draft_bits"], progress=progress)
                 return session
-            self.check(name, progress=progress, **options)
+            if not is_checked:
+                self.check(name, progress=progress, **options)
+                self._checked = None
             self.close()  # first, since the two may not fit in memory together
             self._replaced = session
         try:

@@ -21,7 +21,9 @@ class _DeferredPackage(ModuleType):
     """
 
     def __getattr__(self, name: str) -> Any:
-        _finish(self)
+        # Qt and `inspect` probe every module for names such as `__wrapped__`.
+        if not name.startswith("__") or name in ("__all__", "__version__"):
+            _finish(self)
         return ModuleType.__getattribute__(self, name)
 
     def __dir__(self) -> list[str]:

@@ -46,6 +46,17 @@ def set_memory(monkeypatch, room):
     monkeypatch.setattr("edgespec.models.model.total_memory", lambda: room / 0.9)
 
 
+def test_a_load_does_not_repeat_the_check_that_came_just_before_it(pool, tiny, monkeypatch):
+    opened = []
+    monkeypatch.setattr("edgespec.chat.pool.open_model", lambda name, *_: opened.append(name))
+    pool.check(tiny(seed=1), draft="ngram")
+    pool.load(tiny(seed=1), draft="ngram")
+    assert len(opened) == 1
+    pool.check(tiny(), draft="ngram")
+    pool.load(tiny(), draft="ngram", bits=8)
+    assert len(opened) == 3
+
+
 def test_another_model_takes_the_place_of_the_first(pool, tiny, unloads):
     old, new = pool.session, pool.load(tiny(seed=1))
     assert (pool.session, pool.model, unloads) == (new, str(tiny(seed=1)), [str(tiny())])
