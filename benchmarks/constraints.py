@@ -9,7 +9,7 @@ meet an equally busy machine. They are greedy, at 8 bits, and timed from their f
 import argparse
 from itertools import zip_longest
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, NamedTuple
 
 import edgespec
 from benchmarks.scheduler import LARGE
@@ -59,7 +59,12 @@ CONSTRAINTS: dict[str, tuple[dict[str, Any], list[str]]] = {
 }
 
 
-def gains(session: edgespec.Session, prompt: str, constraint: dict[str, Any], tokens: int) -> list[float]:
+class Gain(NamedTuple):
+    speed: float  # against plain decoding
+    per_round: float  # tokens. A constraint changes the text too, and this shows how easy that was to draft
+
+
+def gains(session: edgespec.Session, prompt: str, constraint: dict[str, Any], tokens: int) -> list[Gain]:
     """With the constraint, and without. Each has its own scope, so that neither is drafted from the other's reply."""
     chats = []
     for asked in (constraint, {}):
@@ -73,10 +78,11 @@ def gains(session: edgespec.Session, prompt: str, constraint: dict[str, Any], to
     for chat in chats:
         chat.close()
     found = []
-    for plain, drafted in (replies[:2], replies[2:]):
+    for plain, drafted, chat in zip(replies[::2], replies[1::2], chats[1::2], strict=True):
         if [token for token, _ in plain] != [token for token, _ in drafted]:
             raise SystemExit("A drafter changed a reply.")
-        found.append(sum(seconds for _, seconds in plain[1:]) / sum(seconds for _, seconds in drafted[1:]))
+        speed = sum(seconds for _, seconds in plain[1:]) / sum(seconds for _, seconds in drafted[1:])
+        found.append(Gain(speed, len(drafted) / chat.messages[-1].stats.rounds))
     return found
 
 
@@ -94,9 +100,10 @@ def main() -> None:
         for name in options.names or CONSTRAINTS:
             constraint, prompts = CONSTRAINTS[name]
             pairs = [gains(session, prompt, constraint, options.tokens) for prompt in prompts[: options.prompts]]
-            held, free = map(geometric_mean, zip(*pairs, strict=True))
-            each = ", ".join(f"{one:.2f} / {other:.2f}" for one, other in pairs)
-            print(f"{name}: a gain of {held:.2f} against {free:.2f}, ratio {held / free:.2f} ({each})", flush=True)
+            held, free = (Gain(*map(geometric_mean, zip(*side, strict=True))) for side in zip(*pairs, strict=True))
+            each = ", ".join(f"{one.speed:.2f} / {other.speed:.2f}" for one, other in pairs)
+            print(f"{name}: a gain of {held.speed:.2f} against {free.speed:.2f}, ratio {held.speed / free.speed:.2f}")
+            print(f"  {held.per_round:.2f} tokens a round against {free.per_round:.2f}; by prompt {each}", flush=True)
 
 
 if __name__ == "__main__":
