@@ -8,6 +8,7 @@ import mlx.core as mx
 from edgespec.mlx_kernels import RowSettings
 from edgespec.models.model import Model
 from edgespec.session.processors import processors_for
+from edgespec.session.processors.protocol import Ids
 from edgespec.session.processors.top_p_decay import TopPDecay
 from edgespec.session.request import Request
 
@@ -42,7 +43,7 @@ class Sampler:
         position = self._start + self._count + first
         return [RowSettings(temperature, *filters, settings.seed or 0, position + row) for row in range(count)]
 
-    def adjust(self, logits: mx.array, draft: mx.array, first: int, ids: mx.array | None = None) -> mx.array:
+    def adjust(self, logits: mx.array, draft: mx.array, first: int, ids: Ids | None = None) -> mx.array:
         for processor in self._processors:
             logits = processor.adjust(logits, draft, first, ids)
         return logits

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import hypothesis
 import mlx.core as mx
 import numpy as np
+import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
@@ -67,7 +68,7 @@ def test_each_row_sees_the_history_and_its_part_of_the_draft(ids, settings, prom
     first = data.draw(st.integers(0, len(draft)))
     count = data.draw(st.integers(1, len(draft) + 1 - first))
     logits = mx.sin(mx.arange(count * len(ids))).reshape(count, -1) * 3
-    mapping = None if isinstance(ids, range) else mx.array(ids)
+    mapping = None if isinstance(ids, range) else data.draw(st.sampled_from([mx.array, np.array]))(ids)
     penalties = after(settings, prompt, reply)
     penalties.adjust(logits, mx.zeros(len(draft), mx.int32), first, mapping)  # a rejected draft leaves no trace
 

@@ -12,7 +12,7 @@ from edgespec.errors import InputError
 from edgespec.models.tokenizer import Tokenizer
 from edgespec.session.grammars import matcher_failure
 from edgespec.session.matching import CompiledGrammar, Cursor
-from edgespec.session.processors.protocol import by_column, known
+from edgespec.session.processors.protocol import Ids, by_column, known
 from edgespec.session.processors.thinking import Phase
 
 _MOST_BLANK_TOKENS = 2  # between the end of thinking and the answer
@@ -91,7 +91,7 @@ class Grammar:
         self._place = self._first()
         self._tokens: list[int] = []
 
-    def adjust(self, logits: mx.array, draft: mx.array, first: int, ids: mx.array | None = None) -> mx.array:
+    def adjust(self, logits: mx.array, draft: mx.array, first: int, ids: Ids | None = None) -> mx.array:
         self._place.require_mask()  # a failure after a draft token only leaves its row empty
         places = [self._place]
         for token in known(draft, first + len(logits) - 1):

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import mlx.core as mx
 import numpy as np
 
-from edgespec.session.processors.protocol import by_column
+from edgespec.session.processors.protocol import Ids, by_column
 from edgespec.session.settings import Settings
 
 _LARGEST = 1e18  # settings are held to this, so that no product of two overflows float32
@@ -62,7 +62,7 @@ class Penalties:
     def forced(self) -> list[int]:
         return []
 
-    def adjust(self, logits: mx.array, draft: mx.array, first: int, ids: mx.array | None = None) -> mx.array:
+    def adjust(self, logits: mx.array, draft: mx.array, first: int, ids: Ids | None = None) -> mx.array:
         settings = self._settings
         count, columns = logits.shape
         visible = mx.arange(first, first + count)[:, None]  # how many draft tokens each row sees

@@ -8,7 +8,7 @@ from typing import Literal
 import mlx.core as mx
 
 from edgespec.models.tokenizer import Tokenizer
-from edgespec.session.processors.protocol import known
+from edgespec.session.processors.protocol import Ids, known
 from edgespec.session.request import ThinkingMarks
 
 _LONGEST_CHARACTER = 4  # tokens
@@ -78,14 +78,14 @@ class ThinkBudget:
     def needs_sync(self) -> bool:
         return self._steps[-1].phase.name in ("undecided", "thinking") or bool(self._steps[-1].forced)
 
-    def adjust(self, logits: mx.array, draft: mx.array, first: int, ids: mx.array | None = None) -> mx.array:
+    def adjust(self, logits: mx.array, draft: mx.array, first: int, ids: Ids | None = None) -> mx.array:
         if not self.needs_sync:
             return logits
         steps = self._along(known(draft, first + len(logits) - 1))[first:]
         if not any(step.forced for step in steps):
             return logits
         forced = mx.array([step.forced[0] if step.forced else -1 for step in steps])[:, None]
-        columns = mx.arange(logits.shape[1]) if ids is None else ids
+        columns = mx.arange(logits.shape[1]) if ids is None else mx.array(ids)
         return mx.where(forced < 0, logits, mx.where(columns == forced, 0.0, -mx.inf))  # even past a ban
 
     def allowed(self, draft: list[int]) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
+import numpy as np
 
 from edgespec.drafters.protocol import BatchDrafter
 from edgespec.mlx_kernels import sample
@@ -127,7 +128,8 @@ class SamplingWriter:
         top_p = None
         if sampler.active:
             before = mx.array([*self._known, *after], mx.int32)
-            logits, top_p = sampler.adjust(logits, before, length, ids), sampler.top_p(before, length, 1)
+            logits = sampler.adjust(logits, before, length, None if ids is None else np.asarray(ids))
+            top_p = sampler.top_p(before, length, 1)
         vocabulary = model.vocabulary if ids is None else None
         rows = sampler.rows(length, 1)
         samples = sample(logits, rows, vocabulary=vocabulary, ids=ids, top_p=top_p, backend=model.backend.name)
