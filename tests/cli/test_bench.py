@@ -13,7 +13,8 @@ def bench(tiny):
     return lambda *flags: run(["bench", "-m", str(tiny()), "--max-tokens", "6", "--repeats", "1", *flags])
 
 
-def test_every_kind_of_prompt_is_timed_both_ways(bench, tiny, capsys):
+def test_every_kind_of_prompt_is_timed_both_ways(bench, tiny, capsys, monkeypatch):
+    monkeypatch.setattr("edgespec.drafters.cache._MOST_READ", 2000)  # so that the drafter is always right
     assert bench("--json", "--draft", str(tiny()), "--draft-tokens", "2") == 0
     rows = json.loads(capsys.readouterr().out)["prompts"]
     assert [row["kind"] for row in rows] == list(PROMPTS)

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import hypothesis
 import mlx.core as mx
 import numpy as np
-import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
