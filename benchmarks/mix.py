@@ -48,7 +48,7 @@ class Edgespec:
 
     def warm_up(self) -> None:
         for session in self._sessions.values():
-            session.generate(["Say hello."], max_tokens=8, temperature=0)
+            list(session.generate(["Say hello."], max_tokens=8, temperature=0))
 
     def reading_rate(self, prompt: list[int]) -> float:
         self._close_sequences()
