@@ -85,8 +85,9 @@ def without_paths(value: Any) -> Any:
 
 
 def _our_speed(session: Session, tokens: int) -> dict[str, Any]:
-    for _ in range(2):  # the first compiles the kernels, and shows the pacer their costs
+    for run in ("warm-up", "timed"):  # the first compiles the kernels, and shows the pacer their costs
         with session.chat() as chat:
+            chat.scope = run  # or n-grams would draft the second reply from the first
             chat.send(PROMPTS["code"], max_tokens=tokens, min_tokens=tokens)
             comparison = chat.compare()
     return {

@@ -1,9 +1,11 @@
 import json
 import re
+from functools import partial
 
 import pytest
 
 import edgespec
+from edgespec.cli import doctor_report
 from edgespec.cli.main import run
 from edgespec.mlx_kernels import extension, guard
 from edgespec.mlx_kernels.backend import backend, native_problem
@@ -65,3 +67,14 @@ def test_the_report_is_one_block_with_a_models_figures_and_no_path(capsys, monke
 
 def test_a_model_without_the_report_is_refused(capsys):
     assert run(["doctor", "-m", "any"]) == 2 and "Add --report" in capsys.readouterr().err
+
+
+def test_the_reported_reply_is_not_drafted_from_the_one_that_warmed_up(monkeypatch, tiny):
+    compare, replies = edgespec.Chat.compare, []
+    monkeypatch.setattr(edgespec.Chat, "compare", lambda chat: replies.append(chat.messages[-1]) or compare(chat))
+    with edgespec.load(tiny(), draft="ngram") as session:
+        monkeypatch.setattr(session, "chat", partial(session.chat, draft_tokens=8, temperature=5.0, seed=1))
+        doctor_report._our_speed(session, 40)
+    first, timed = replies
+    assert first.tokens == timed.tokens
+    assert timed.stats.accepted == first.stats.accepted
