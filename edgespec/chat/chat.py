@@ -44,7 +44,7 @@ class Chat(Closing):
     def __init__(self, engine: Engine, conversation: Conversation) -> None:
         self.on_change: Callable[[Conversation], None] | None = None  # set by the library that tracks it
         self.max_tool_rounds = MAX_TOOL_ROUNDS
-        self.scope = ""
+        self._scope = ""
         self._functions: dict[str, Function] = {}
         self._engine = engine
         self._conversation = conversation
@@ -92,6 +92,16 @@ class Chat(Closing):
     def tools(self, tools: Tools) -> None:
         definitions, self._functions = described(tools)
         self._change(tools=definitions)
+
+    @property
+    def scope(self) -> str:
+        return self._scope
+
+    @scope.setter
+    def scope(self, scope: str) -> None:
+        self._scope = scope
+        if sequence := self._live():
+            sequence.state.move_to(scope)
 
     @property
     def context_tokens(self) -> int:
@@ -186,7 +196,8 @@ class Chat(Closing):
         """Decode a reply again with no drafter."""
         self._end_stream()
         index = self._index(index, "assistant")
-        return replay(self._engine, self._viewed(self.messages[:index]), self.messages[index], self._live(), cancel)
+        before = self._viewed(self.messages[:index])
+        return replay(self._engine, before, self.messages[index], self._live(), self.scope, cancel)
 
     def save(self, path: str | os.PathLike[str], *, caches: bool = True) -> None:
         sequence = self._live()
@@ -203,6 +214,8 @@ class Chat(Closing):
             self._sequence = restore(self._engine, read_state(path), self._conversation.pictures)
         except InputError as error:  # the messages are the record; the ids only save time
             notice(f"The conversation is read again: {error}")
+        if sequence := self._live():
+            sequence.state.move_to(self.scope)
 
     def close(self) -> None:
         if self._sequence:

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from dataclasses import replace
 from threading import Event
 
 import mlx.core as mx
@@ -23,7 +24,12 @@ _HALVINGS = 26
 
 
 def replay(
-    engine: Engine, before: Conversation, message: Message, live: SequenceHandle | None, cancel: Event | None
+    engine: Engine,
+    before: Conversation,
+    message: Message,
+    live: SequenceHandle | None,
+    scope: str,
+    cancel: Event | None,
 ) -> Comparison:
     """`message` is the reply to `before`. `live` is the chat's sequence, whose caches are copied and not changed.
 
@@ -47,6 +53,7 @@ def replay(
         seed=settings.seed or 0,
         stats=message.stats,
     )
+    request = replace(request, scope=scope)
     sequence = live.fork() if live else SequenceHandle.start(engine, request)
     try:
         sequence.begin(request)

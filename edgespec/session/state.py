@@ -102,6 +102,10 @@ class SequenceState:
         """End the reply where it is, and return its last chunk."""
         return self.chunk(self.writer.finish("cancelled"))
 
+    def move_to(self, scope: str) -> None:
+        """From now on, share its caches only within this scope."""
+        self.writer.request = replace(self.request, scope=scope)
+
     # Starting a reply
 
     def begin(self, request: Request) -> None:

@@ -19,6 +19,7 @@ KINDS = ["llama", "gemma3", "qwen3_5", "mamba2"]
 SETTINGS = {"max_tokens": 12, "temperature": 1, "seed": 1, "logit_bias": dict.fromkeys(range(97, 123), 30)}
 OPENING = len("_assistant\n")  # tokens
 THINK, UNTHINK = 258, 259
+SECRET = "The key to the shed is under the third flowerpot. " * 3
 
 
 def last(chunks):
@@ -327,3 +328,28 @@ def test_a_missing_or_strict_template_is_worked_around_and_said(tmp_path, notice
     chat.stream("hi")
     assert bytes(chat._sequence.state.tokens).decode() == prompt
     assert [said in notice for notice in notices()] == [True]
+
+
+@pytest.mark.parametrize("way", ["resume", "use_caches"])
+def test_caches_from_a_file_are_shared_only_within_the_chats_scope(tiny, tmp_path, way):
+    with edgespec.load(tiny()) as session, session.chat(**SETTINGS) as chat:
+        chat.send(SECRET)
+        chat.save(tmp_path / "state")
+    with edgespec.load(tiny()) as session:
+        chat = session.resume(tmp_path / "state") if way == "resume" else session.chat(chat.conversation)
+        chat.scope = "mine"
+        if way == "use_caches":
+            chat.use_caches(tmp_path / "state")
+        chat.close()
+        others, own = (session.submit(SECRET, scope=scope, max_tokens=1).result() for scope in ("", "mine"))
+    assert others.stats.cached_tokens == 0 < own.stats.cached_tokens
+
+
+def test_a_comparison_takes_no_cached_prompt_from_another_scope(tiny):
+    with edgespec.load(tiny()) as session:
+        with session.chat(**SETTINGS) as chat:
+            chat.send(SECRET)
+        reopened = session.chat(chat.conversation)
+        assert reopened.compare().plain.stats.cached_tokens > 0
+        reopened.scope = "other"
+        assert reopened.compare().plain.stats.cached_tokens == 0
