@@ -51,13 +51,9 @@ class History:
         """The chance that a token is accepted if those before it are."""
         return (self._hits + _PRIOR_ACCEPTANCE * _PRIOR_WEIGHT) / (self._tries + _PRIOR_WEIGHT)
 
-    def corrections(self) -> list[float]:
-        """For each bin of confidence, how much more often its tokens are accepted than the drafter claims."""
-        return [surplus / (tries + _PRIOR_WEIGHT) for tries, surplus in self._binned]
-
     def survival(self, confidence: Sequence[float]) -> np.ndarray:
         """Item n is the chance that the first n tokens of a draft with this confidence are all accepted."""
-        corrections = self.corrections()
+        corrections = [surplus / (tries + _PRIOR_WEIGHT) for tries, surplus in self._binned]
         chances = [claimed + corrections[bisect(CONFIDENCE_EDGES, claimed)] for claimed in confidence]
         return np.cumprod([1.0, *(min(max(chance, 0.0), 0.999) for chance in chances)])
 
