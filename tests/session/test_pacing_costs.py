@@ -71,3 +71,12 @@ def test_one_slow_count_does_not_set_the_price_of_longer_drafts():
 def test_a_draft_goes_on_across_a_step_in_the_cost_of_rows():
     plan = Plan(History(0.1), np.array([0, 0.05, 0.47, 0.47, 0.73]), np.arange(5) * 0.12, rollback=0)
     assert (plan.continues([0.99]), plan.continues([0.5]), plan.continues([0.99] * 4)) == (True, False, False)
+
+
+def test_one_stalled_draft_does_not_price_longer_ones_out():
+    curve = Curve(0, 0.1)
+    for count, cost in [(1, 0.1), (3, 0.3), (4, 0.4), (2, 8.0)]:
+        curve.add(count, cost)
+    assert curve(2) < 0.45 and curve(4) < 0.45
+    curve.add(2, 8.0)
+    assert curve(2) > 4

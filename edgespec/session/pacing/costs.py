@@ -14,6 +14,7 @@ _ASSUMED_BATCH = 0.8  # and a row for every sequence adds less than this, or a l
 _NEARBY = 6  # rounds are compared only with the last few, which ran on an equally busy machine
 _SHORT_CONTEXT = 512  # tokens. Contexts under this length share a curve
 _ROLLBACK_SMOOTHING = 0.3
+_MOST_LONE = 2  # times the straight line. A count priced far above it would never be drawn, and so timed, again
 _FAR = 10**5  # more than any real count or cost
 
 
@@ -58,6 +59,9 @@ class Curve:
         counts, measured = np.arange(self.reach + 1), [0, *sorted(self.samples)]
         line = self._base + slope * counts
         medians = [median([*self.samples.get(count, ()), line[count]]) for count in measured]
+        for index, count in enumerate(measured):
+            if len(slopes) > 1 and len(self.samples.get(count, ())) == 1:
+                medians[index] = min(medians[index], _MOST_LONE * line[count])
         costs = np.minimum(line, np.interp(counts, measured, medians))  # low between samples, so a step is found
         costs[measured] = medians
         # Where the costs fall, meet halfway. The running maximum alone lets one slow sample price all longer drafts.
