@@ -108,3 +108,23 @@ def test_a_real_model_quotes_from_text_that_it_skipped(monkeypatch):
     helped = acceptance()
     monkeypatch.setattr(stepping, "_BOOST", 0.0)
     assert acceptance() < 0.5 < 0.8 < helped
+
+
+def test_a_cache_that_skipped_text_drafts_the_same_after_a_fork_a_rollback_or_a_resume(session, tmp_path):
+    text = "".join(random.Random(0).choices("abcdefgh ", k=400))
+    sequence = session.sequence(text, draft_tokens=4, logit_bias=only(b"abcd"), temperature=1.0, seed=1)
+
+    def drafts(sequence):
+        found = []
+        for _ in range(6):
+            found.append(sequence.propose())
+            sequence.accept()
+        return found
+
+    drafts(sequence)
+    sequence.save(tmp_path / "state")
+    fork, checkpoint = sequence.fork(), sequence.checkpoint()
+    expected = drafts(sequence)
+    sequence.restore(checkpoint)
+    assert all(expected)
+    assert [drafts(each) for each in (sequence, fork, session.resume_sequence(tmp_path / "state"))] == [expected] * 3
