@@ -1,14 +1,18 @@
 """The library leaves its host process as it was, and the command works within a Mac's limit on open files."""
 
 import json
+import logging
 import resource
 import subprocess
 import sys
+import threading
 
 import mlx.core as mx
 import pytest
 
+from edgespec.models.host import harmless_imports, quietly
 from edgespec.models.tokenizer import Tokenizer
+from tests.seeing import make_seeing_model
 from tests.tiny import make_model
 
 HOST = """
@@ -48,6 +52,47 @@ def test_importing_loading_and_answering_change_nothing_global(tiny, hard):
     assert done.returncode == 0, done.stderr
     before, after = json.loads(done.stdout)
     assert after == before and after["limits"] == [256, hard]
+
+
+FIRST_USE = """
+import logging, os, random, sys
+import edgespec
+
+before = random.getstate(), dict(os.environ)
+from edgespec.models.model import load_model
+load_model(sys.argv[1], progress=lambda _: None).vision.marker
+assert (random.getstate(), dict(os.environ)) == before
+assert logging.getLogger("transformers").level == logging.WARNING
+"""
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
+def test_transformers_comes_in_silently_and_keeps_its_verbosity_at_any_start(tmp_path, monkeypatch, family):
+    monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "warning")
+    monkeypatch.delenv("TRANSFORMERS_NO_ADVISORY_WARNINGS", raising=False)
+    command = [sys.executable, "-c", FIRST_USE, make_seeing_model(tmp_path / "model", family)]
+    for _ in ("first start", "later start"):
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("guard", [harmless_imports, quietly])
+def test_two_threads_that_load_at_once_leave_the_host_as_it_was(guard):
+    def state():
+        return resource.setrlimit, logging.getLogger("transformers").level
+
+    def second():
+        with guard():
+            entered.set()
+            first_has_left.wait()
+
+    before, entered, first_has_left = state(), threading.Event(), threading.Event()
+    with guard():
+        (thread := threading.Thread(target=second)).start()
+        entered.wait(0.2)  # in vain, if the two take turns
+    first_has_left.set()
+    thread.join()
+    assert state() == before
 
 
 HOSTS_OWN = """

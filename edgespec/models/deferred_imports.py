@@ -2,7 +2,6 @@
 
 import builtins
 import sys
-import threading
 from collections.abc import Collection
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType, SimpleNamespace
@@ -10,7 +9,6 @@ from typing import Any
 
 from edgespec.models.host import harmless_imports
 
-_lock = threading.RLock()
 _finishing: set[str] = set()  # the packages whose `__init__` is running
 
 
@@ -67,7 +65,7 @@ def private_copy(name: str, *, without: Collection[str]) -> Any:
 
 
 def _finish(package: ModuleType) -> None:
-    with _lock:
+    with harmless_imports():
         if type(package) is ModuleType or package.__name__ in _finishing:
             return
         assert package.__spec__ and package.__spec__.loader
@@ -77,8 +75,7 @@ def _finish(package: ModuleType) -> None:
                 parent, _, child = name.rpartition(".")
                 if parent == package.__name__:
                     vars(package)[child] = module
-            with harmless_imports():
-                package.__spec__.loader.exec_module(package)
+            package.__spec__.loader.exec_module(package)
             ModuleType.__setattr__(package, "__class__", ModuleType)
         finally:
             _finishing.discard(package.__name__)

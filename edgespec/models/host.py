@@ -10,15 +10,17 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+_importing = threading.RLock()
+
 
 @contextmanager
 def harmless_imports() -> Iterator[None]:
-    """For importing any part of mlx-lm but its layers, without the side effects.
+    """For importing Transformers, or any part of mlx-lm but its layers, without the side effects.
 
-    It sets the limits on open files to 2,048 and 4,096. That fails under a lower hard limit, and a hard limit that has
-    been lowered cannot be raised again.
+    mlx-lm sets the limits on open files to 2,048 and 4,096. That fails under a lower hard limit, and a hard limit that
+    has been lowered cannot be raised again. Threads take turns, or one would restore what the other had put in place.
     """
-    with _limits_kept(), _variable_kept("TRANSFORMERS_NO_ADVISORY_WARNINGS"), _python_random_kept():
+    with _importing, _limits_kept(), _no_advice(), _python_random_kept():
         yield
 
 
@@ -46,14 +48,17 @@ def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Transformers remarks on parts of a config that only its own models would use."""
-    logger = logging.getLogger("transformers")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+    """For reading files with Transformers, which remarks on parts of a config that only its own models would use."""
+    with harmless_imports():
+        from transformers.utils.logging import get_logger
+
+        logger = get_logger()  # whose level the import has set
+        level = logger.level
+        logger.setLevel(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            logger.setLevel(level)
 
 
 @contextmanager
@@ -73,8 +78,10 @@ def _limits_kept() -> Iterator[None]:
 
 
 @contextmanager
-def _variable_kept(name: str) -> Iterator[None]:
-    before = os.environ.get(name)
+def _no_advice() -> Iterator[None]:
+    """Transformers warns that PyTorch is missing unless this variable is set. mlx-lm sets it for good."""
+    name = "TRANSFORMERS_NO_ADVISORY_WARNINGS"
+    before, os.environ[name] = os.environ.get(name), "1"
     try:
         yield
     finally:

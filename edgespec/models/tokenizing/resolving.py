@@ -9,7 +9,7 @@ import tokenizers
 
 from edgespec.errors import ModelError
 from edgespec.models.end_tokens import declared_end_tokens
-from edgespec.models.host import harmless_imports, quietly
+from edgespec.models.host import quietly
 from edgespec.models.loading.files import tidied
 from edgespec.models.loading.hub import read_config
 from edgespec.models.tokenizing.parts import PipelineCodec, TokenizerConfig, TokenizerParts
@@ -98,10 +98,10 @@ def _load_quietly(folder: Path, end_tokens: list[int]) -> tuple[Any, Any]:
 
     The wrapper triples the time, and adds only a family's end tokens or a template in Python.
     """
-    with harmless_imports():
+    with quietly(), tidied(folder) as view:
         from mlx_lm.utils import load_tokenizer  # which also registers a class of tokenizer
         from transformers import AutoTokenizer
-    with quietly(), tidied(folder) as view:
+
         if end_tokens and _has_jinja_template(view):
             return AutoTokenizer.from_pretrained(view, trust_remote_code=False), None
         wrapper = load_tokenizer(view, {"trust_remote_code": False}, eos_token_ids=end_tokens or None)
