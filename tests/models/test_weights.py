@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import resource
 import shutil
 import time
 from itertools import cycle
@@ -166,6 +167,16 @@ def test_a_file_in_small_pages_reads_the_same_while_it_moves_to_huge_ones():
     while "small-pages" in Path("/proc/self/maps").read_text():
         assert np.asarray(mapped.lines).tobytes() == content and time.monotonic() < deadline
     assert np.asarray(mapped.lines).tobytes() == content
+
+
+@needs_kernels
+@pytest.mark.parametrize(("limit", "moves"), [(resource.RLIM_INFINITY, 1), (2**46, 0)])
+def test_a_limit_on_addresses_is_left_to_the_caches(folder, monkeypatch, limit, moves):
+    moved = []
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (limit, limit))
+    monkeypatch.setattr(native().MappedFile, "move_to_huge_pages", lambda file: moved.append(None))
+    load_packed(folder)
+    assert len(moved) == moves
 
 
 def test_the_copy_used_longest_ago_makes_room(tmp_path, home, monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import resource
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
@@ -40,7 +41,9 @@ class PackedWeights(KeptWeights):
         if self._checksum is not None:
             self._require_seal(-1, self._checksum.item())
             self._checksum = None
-            self._file.move_to_huge_pages()
+            # A move takes as many addresses again, just when the memory budget is being measured.
+            if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+                self._file.move_to_huge_pages()
         self._require_seal(self._next, _form(layer, expected))
         self._next += 1
         found = {}
