@@ -86,6 +86,8 @@ def test_two_threads_that_load_at_once_leave_the_host_as_it_was(guard):
             entered.set()
             first_has_left.wait()
 
+    import transformers  # noqa: F401 (its first import sets the level)
+
     before, entered, first_has_left = state(), threading.Event(), threading.Event()
     with guard():
         (thread := threading.Thread(target=second)).start()
