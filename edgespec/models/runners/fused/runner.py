@@ -34,6 +34,7 @@ class FusedRunner:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._empty = PagedCache(model)
+        mx.eval(self._empty.arrays())  # every cache shares them, on whichever thread
         self.run([Rows(mx.array([0, 0]), probe := self.new_cache(), 0)])  # never evaluated
         self._empty.tape_row_bytes = 0 if probe.tape is None else probe.tape.nbytes // 2
 
