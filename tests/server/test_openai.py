@@ -133,12 +133,13 @@ def test_the_bytes_of_logprobs_join_to_the_text_where_a_token_is_part_of_a_chara
 
 
 def test_a_prediction_is_drafted_and_leaves_the_answer_alone(rig, client):
-    rig.say(text := "The quick brown fox jumps")
+    rig.say("The quick brown fox jumps")
     asked = {"model": "any", "messages": HELLO, "extra_body": {"draft_tokens": 8}}
+    assert client.chat.completions.create(**asked).edgespec["accepted"] < 3
+    rig.say(text := "Pack my bag with dozens")  # n-grams would draft the first reply again
     completion = client.chat.completions.create(**asked, prediction={"type": "content", "content": text})
     assert completion.choices[0].message.content == text
     assert completion.usage.completion_tokens_details.accepted_prediction_tokens > len(text) / 2
-    assert client.chat.completions.create(**asked).edgespec["accepted"] < 3
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")
