@@ -40,9 +40,13 @@ class ReadAhead:
             return True
         with unasked_work():
             try:
-                if self._made_from != (wanted := (before, text, read_pictures(images), changes, scope)):
+                pictures = read_pictures(images)
+                if self._made_from != (wanted := (before, text, pictures, changes, scope)):
                     self._made_from = wanted
-                    self._follow(origin, *wanted)
+                    message = user_message(text if text.strip() else _STAND_IN, pictures)
+                    conversation = replace(before, messages=(*before.messages, message))
+                    request, end = unsent_request(self._engine.model, conversation, before.settings.replace(**changes))
+                    self._prompt = UnsentPrompt(self._engine, origin, replace(request, scope=scope), end, self._prompt)
                 return self._prompt is not None and self._prompt.read()
             except Exception:
                 if self._prompt:
@@ -59,20 +63,6 @@ class ReadAhead:
         """What was read goes to the prefix cache, in case the user comes back to it."""
         if prompt := self._take():
             prompt.handle.close()
-
-    def _follow(
-        self,
-        origin: SequenceHandle | None,
-        before: Conversation,
-        text: str,
-        images: Sources,
-        changes: dict[str, Any],
-        scope: str,
-    ) -> None:
-        message = user_message(text if text.strip() else _STAND_IN, images)
-        conversation = replace(before, messages=(*before.messages, message))
-        request, end = unsent_request(self._engine.model, conversation, before.settings.replace(**changes))
-        self._prompt = UnsentPrompt(self._engine, origin, replace(request, scope=scope), end, self._prompt)
 
     def _take(self) -> UnsentPrompt | None:
         prompt, self._prompt, self._made_from = self._prompt, None, ()

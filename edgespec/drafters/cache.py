@@ -98,8 +98,7 @@ class DraftCache:
         if self._skips(len(tokens) - self.end, prompt):
             self._restart(len(tokens) - _TAIL)
         self._bound_backlog(len(tokens))
-        after_pictures = max((rows.stop for rows, _ in prompt.embedded), default=0)
-        while (start := self.end) < max(len(tokens) - leave, after_pictures):
+        while (start := self.end) < max(len(tokens) - leave, prompt.after_pictures):
             self._read(tokens, prompt, min(start + self.model.prompt_step, len(tokens) - 1))
 
     def read_ahead(self, tokens: Sequence[int], prompt: Prompt, most: int) -> bool:

@@ -56,6 +56,11 @@ class Prompt:
     def extended(self, tokens: Iterable[int]) -> "Prompt":
         return Prompt((*self.spans, TextSpan(tuple(tokens))))
 
+    @property
+    def after_pictures(self) -> int:
+        """The row that follows its last embedded one, or 0."""
+        return max((rows.stop for rows, _ in self.embedded), default=0)
+
     def with_work_of(self, other: "Prompt") -> "Prompt":
         """The same prompt, with another's spans where they are equal, since those may be partly embedded."""
         begun = {span.digest: span for _, span in other.embedded}

@@ -98,7 +98,7 @@ class CachedState(DraftState):
     def read_ahead(self, context: Context, end: int, most: int) -> bool:
         """A head reads only as it drafts, so it drafts for the sequence as that was when it was shorter."""
         features, start = context.features.fork(), max(self.position, context.features.start)
-        after_pictures = max((rows.stop for rows, _ in context.prompt.embedded), default=0)
+        after_pictures = context.prompt.after_pictures
         features.rewind(min(max(start + self.lookahead + most, after_pictures), end - 1))
         if features.end <= start + self.lookahead or features.end < after_pictures:
             return False
