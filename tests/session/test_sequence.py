@@ -23,7 +23,8 @@ def session(tiny):
 
 
 def begun(session, rounds=3, **settings):
-    sequence = session.sequence(PROMPT, **SETTINGS | settings)
+    """Its drafts are short, or n-grams could finish it in these rounds by copying an earlier reply."""
+    sequence = session.sequence(PROMPT, **SETTINGS | {"draft_tokens": 3} | settings)
     for _ in range(rounds):
         session.advance([sequence])
     return sequence
