@@ -1,6 +1,7 @@
 """Loading a model, and everything that a loaded one can be asked."""
 
 import contextlib
+import math
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -57,6 +58,7 @@ def load(
     progress: Report | None = None,
     context: int | None = None,
     prefix_cache_bytes: int | None = None,
+    disk_cache_gb: float | None = None,
     wire_memory: bool = False,
     exact: bool | None = None,
 ) -> "Session":
@@ -64,6 +66,7 @@ def load(
     Owner.of_mlx()  # which refuses a forked child
     of_model: Options = {"kv_bits": kv_bits, "adapter": adapter, "control_vectors": control_vectors, "exact": exact}
     of_session: Options = {"context": context, "prefix_cache_bytes": prefix_cache_bytes, "wire_memory": wire_memory}
+    of_session["disk_cache_gb"] = disk_cache_gb
     options = checked_options(of_model | of_session | {"bits": bits, "draft": draft, "draft_bits": draft_bits})
     name, bits = target_and_bits(model, bits)
     of_model = {key: options[key] for key in of_model}
@@ -86,9 +89,16 @@ class Session(Closing):
         *,
         context: int | None = None,
         prefix_cache_bytes: int | None = None,
+        disk_cache_gb: float | None = None,
         wire_memory: bool = False,
     ) -> None:
-        self._engine = Engine(model, context=context, prefix_cache_bytes=prefix_cache_bytes, wire_memory=wire_memory)
+        self._engine = Engine(
+            model,
+            context=context,
+            prefix_cache_bytes=prefix_cache_bytes,
+            disk_cache_bytes=int((disk_cache_gb or 0) * 1e9),
+            wire_memory=wire_memory,
+        )
         self.model = model.name
         self.options: Options = {}  # with which `load` makes the same session again
         self.backend = model.backend.name
@@ -280,6 +290,9 @@ def checked_options(options: Options) -> Options:
     for name, least in (("context", 2), ("prefix_cache_bytes", 0)):
         if options[name] is not None:
             _check_count(name, options[name], least=least)
+    gigabytes = options["disk_cache_gb"]
+    if gigabytes is not None and not (isinstance(gigabytes, int | float) and 0 <= gigabytes * 1e9 < math.inf):
+        raise InputError(f"disk_cache_gb must be a number of at least 0, not {gigabytes!r}.")
     if not isinstance(options["exact"], bool | None):
         raise InputError(f"exact must be True, False or None, not {options['exact']!r}.")
     adapter = None if options["adapter"] is None else lasting_name(os.fspath(options["adapter"]))

@@ -87,8 +87,7 @@ class ModelOptions:
         """Those of `edgespec.load`."""
         arguments: dict[str, Any] = vars(self) | {"draft": self.draft or ["auto"]}
         if (gigabytes := arguments.pop("prefix_cache_gb")) is not None:
-            if not 0 <= gigabytes < math.inf:
-                raise InputError(f"--prefix-cache-gb must be a number of at least 0, not {gigabytes}.")
+            _check_gigabytes("--prefix-cache-gb", gigabytes)
             arguments["prefix_cache_bytes"] = int(gigabytes * 1e9)
         arguments["control_vectors"] = _vectors(self.control_vectors, arguments.pop("control_vector_layers"))
         return arguments
@@ -111,6 +110,23 @@ class ModelOptions:
         if not model or (self.model is not None and lasting_name(self.model) != lasting_name(model)):
             return self
         return replace(self, model=model, **{name: value for name, value in saved.items() if vars(self)[name] is None})
+
+
+@dataclass(frozen=True)
+class ServedModelOptions(ModelOptions):
+    """What a server loads. Other commands keep no prompts on disk, where a deleted chat would live on."""
+
+    disk_cache_gb: Annotated[
+        float | None, flag("GB", "Keep prompts on disk too, for reuse after a restart. Default: none are written.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        _check_gigabytes("--disk-cache-gb", self.disk_cache_gb or 0)
+
+
+def _check_gigabytes(name: str, gigabytes: float) -> None:
+    if not 0 <= gigabytes * 1e9 < math.inf:
+        raise InputError(f"{name} must be a number of at least 0, not {gigabytes}.")
 
 
 def _vectors(given: Sequence[Any] | None, layers: str | None) -> list[tuple[Any, ...]]:

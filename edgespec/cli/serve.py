@@ -6,7 +6,7 @@ from typing import Annotated
 
 import edgespec
 from edgespec.cli import terminal
-from edgespec.cli.options import ModelOptions, SettingOptions, flag, grouped
+from edgespec.cli.options import ServedModelOptions, SettingOptions, flag, grouped
 from edgespec.cli.signals import cancelling
 from edgespec.server.guards import KEY_VARIABLE, checked_access
 from edgespec.server.listening import HOST, PORT, listen
@@ -14,7 +14,7 @@ from edgespec.server.listening import HOST, PORT, listen
 
 @grouped
 def serve(
-    loading: ModelOptions,
+    loading: ServedModelOptions,
     settings: SettingOptions,
     host: Annotated[str, flag("ADDRESS", f"Where to listen. Default: {HOST}. Off loopback it needs a key.")] = HOST,
     port: Annotated[int, flag("N", f"Default: {PORT}; 0 takes a free one.")] = PORT,

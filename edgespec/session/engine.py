@@ -30,7 +30,16 @@ _HANDOVER = threading.Lock()
 
 
 class Engine:
-    def __init__(self, model: Model, *, context: int | None, prefix_cache_bytes: int | None, wire_memory: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        context: int | None,
+        prefix_cache_bytes: int | None,
+        disk_cache_bytes: int,
+        wire_memory: bool,
+    ) -> None:
+        self.disk_cache_bytes = disk_cache_bytes
         self._owner = Owner.of_mlx()
         self._owner.engines.add(self)
         self._scheduler: Scheduler | None = Scheduler(model, PrefixCache(prefix_cache_bytes), usable_memory())
