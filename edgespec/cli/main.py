@@ -17,10 +17,12 @@ from edgespec.cli.doctor import doctor
 from edgespec.cli.generate import generate
 from edgespec.cli.models import models
 from edgespec.cli.serve import serve
+from edgespec.cli.service.command import service
 from edgespec.cli.state import state
 from edgespec.errors import CancelledError, EdgespecError, InputError
 
-COMMANDS = (generate, chat, serve, app, bench, models, state, doctor)
+COMMANDS = (generate, chat, serve, service, app, bench, models, state, doctor)
+_PASS_OPTIONS_ON = (service,)
 
 
 def main() -> None:
@@ -88,7 +90,7 @@ def _program(chosen: Callable[..., None] | None = None) -> Any:
     if not chosen:
         program.callback()(_top)
     for command in [chosen] if chosen else COMMANDS:
-        program.command(context_settings=layout)(command)
+        program.command(context_settings=layout | {"ignore_unknown_options": command in _PASS_OPTIONS_ON})(command)
     return typer.main.get_command(program)
 
 

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import typer
@@ -31,11 +31,16 @@ def cancelling() -> Iterator[Cancel]:
         cancel.number = number
         cancel.set()
 
-    # A signal that is ignored, as under nohup, stays so.
-    heeded = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
-    earlier = {number: signal.signal(number, handle) for number in heeded}
-    try:
+    with handling((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), handle):
         yield cancel
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handle: Callable[[int, object], None]) -> Iterator[None]:
+    """Handle these signals in this block. One that is ignored, as under nohup, stays so."""
+    earlier = {n: signal.signal(n, handle) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+    try:
+        yield
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

@@ -2,6 +2,7 @@ import io
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -76,3 +77,15 @@ def assert_refused(result, cause, status=2):
     assert (result.status, result.out) == (status, "")
     assert cause in result.err
     assert len(result.err.splitlines()) <= 2
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as opened:
+        return opened.getsockname()[1]
+
+
+def stand_in(path, script):
+    """A shell script in place of another maker's program."""
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}")
+    path.chmod(0o755)

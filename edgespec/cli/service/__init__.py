@@ -1,0 +1,1 @@
+"""`edgespec service`: a server from login."""
