@@ -99,13 +99,15 @@ class ModelHost:
         recommended = edgespec.recommended_preset()  # on a Mac, this asks the GPU
         return Catalogue(edgespec.local_models(partial=True), recommended)
 
-    def check(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> None:
+    def check(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> edgespec.CheckedModel | None:
         """With no model loaded there is none to lose, and no client to keep waiting."""
-        if self._choice.model and self._pool.session:
-            self._pool.check(**vars(choice), progress=progress)
+        return self._pool.check(**vars(choice), progress=progress) if self._choice.model and self._pool.loaded else None
 
-    def load(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> LoadedModel | None:
-        self._pool.load(**vars(choice), progress=progress, restore=False)  # another load may be next
+    def load(
+        self, choice: ModelChoice, checked: edgespec.CheckedModel | None, progress: Callable[[Progress], None]
+    ) -> LoadedModel | None:
+        wanted = {"model": checked} if checked else vars(choice)
+        self._pool.load(**wanted, progress=progress, restore=False)  # another load may be next
         self._choice = replace(choice, model=self._pool.model)  # a short name is now the whole id
         return self.loaded()
 

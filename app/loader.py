@@ -1,5 +1,7 @@
 """Which model is loaded or on its way, which are on disk, and which the Hub has."""
 
+from __future__ import annotations
+
 import threading
 from dataclasses import asdict, replace
 from functools import partial
@@ -73,10 +75,10 @@ class Loader(QObject):
                 raise edgespec.ModelError(f"{step.model} is no longer on this computer. Get it again under Models.")
             self._engine.post(self._advance, step)
 
-        def change(_: None) -> None:
+        def change(checked: edgespec.CheckedModel | None) -> None:
             if cancel.is_set():
                 return failed("")
-            return self._engine.submit(lambda host: host.load(choice, progress), done, failed)
+            return self._engine.submit(lambda host: host.load(choice, checked, progress), done, failed)
 
         done, failed = partial(self._end, cancel), partial(self._fail, cancel)
         self._engine.submit(lambda host: host.check(choice, progress), change, failed, aside=True)

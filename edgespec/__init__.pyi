@@ -7,6 +7,7 @@ from .chat.formats.importing import import_conversations as import_conversations
 from .chat.library.library import Library as Library
 from .chat.library.listing import SavedChat as SavedChat
 from .chat.messages import Conversation as Conversation, Message as Message
+from .chat.model_kinds import CheckedModel as CheckedModel
 from .chat.pool import ModelPool as ModelPool
 from .chat.session import Session as Session, load as load
 from .errors import (

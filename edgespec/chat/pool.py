@@ -1,32 +1,38 @@
-"""The loaded model of the server, the app or the terminal chat, and changing it for another."""
+"""The loaded models of the server, the app or the terminal chat: checking one, loading it and changing it."""
 
+import contextlib
 import gc
 import inspect
 import os
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
+from edgespec.chat.model_kinds import LANGUAGE_MODEL, CheckedModel, Kind, Pooled, kind_of
+from edgespec.chat.residents import Resident, Residents
 from edgespec.chat.session import Options, Session, checked_options, load
 from edgespec.drafters.choosing import check_drafter
-from edgespec.errors import EdgespecError
+from edgespec.errors import EdgespecError, ModelError, UsageError
+from edgespec.models import memory
 from edgespec.models.control import read_directions
 from edgespec.models.host import mlx_random_kept
-from edgespec.models.loading.hub import without_downloads
+from edgespec.models.loading.hub import fetch, read_config, without_downloads
 from edgespec.models.loading.presets import lasting_name, target_and_bits
-from edgespec.models.loading.progress import Report, ignore
-from edgespec.models.model import check_model, open_model
+from edgespec.models.loading.progress import Progress, Report, ignore
+from edgespec.models.model import check_model, loaded_bytes, open_model, require_fit
 from edgespec.notices import notice
 from edgespec.session.scheduling.worker import Owner
+from edgespec.session.turns import TimeShare
 
 Name = str | os.PathLike[str]  # of a model
+T = TypeVar("T")
 
 _LOAD = inspect.signature(load)
 _FOR_ANY_MODEL = ("auto", "ngram")  # drafters
 
 
 class ModelPool:
-    """Holds one session at a time. docs/python.md describes its members."""
+    """Holds a main model, and any others that fit beside it. docs/python.md describes its members."""
 
     def __init__(
         self,
@@ -35,90 +41,226 @@ class ModelPool:
         load: Callable[[str], Session] | None = None,
         on_unload: Callable[[], object] | None = None,
     ) -> None:
-        self.session = session
-        self.model = session.model if session else ""  # the last that was loaded, even if it has gone since
+        self.residents = Residents(self._let_go)
         self._load, self._on_unload = load, on_unload
-        self._first = session
-        self._replaced: Session | None = None  # closed, for a load that has not succeeded
-        self._checked: tuple[str, Options] | None = None  # what passed `check` last, until the next `load`
+        self._first: Resident | None = None
+        self._main: Resident | None = None  # even if it has been unloaded since
+        self._replaced = False  # whether the main model was closed for a load that has not succeeded
+        if session:
+            self._first = self._main = Resident(session.model, LANGUAGE_MODEL, session, session.options)
+            self.residents.add(self._main)
 
-    def check(self, model: Name | None = None, *, progress: Report | None = None, **options: Any) -> None:
-        """Download what `load` needs, and refuse whatever can be known to fail it. No weights are read."""
-        Owner.of_mlx()
-        options, progress = _completed(options), progress or ignore
-        name, bits = target_and_bits(model, options["bits"])
-        self._checked = None
-        folder = check_model(name, bits=bits, beside=0, progress=progress)
-        with mlx_random_kept():
-            if self._load:  # which has options of its own, so these can only suggest the model's size
-                open_model(name, folder, None)
-            else:
-                for vector in options["control_vectors"]:
-                    read_directions(vector)
-                target = open_model(name, folder, bits, options["adapter"])
-                for drafter in options["draft"]:
-                    check_drafter(drafter, target, options["draft_bits"], progress)
-        self._checked = name, options
+    # From any thread
 
-    def load(
-        self, model: Name | None = None, *, progress: Report | None = None, restore: bool = True, **options: Any
-    ) -> Session:
-        """The session of a model with these options of `edgespec.load`."""
-        name, options = target_and_bits(model, None)[0], _completed(options)
-        is_checked, self._checked = self._checked == (name, options), None
-        if (session := self.session) and not session.closed:
-            changed = {key for key, value in _completed(session.options).items() if options[key] != value}
-            if name == self.model and (self._load or changed <= {"draft", "draft_bits"}):
-                if changed and not self._load:
-                    session.set_draft(options["draft"], draft_bits=options["draft_bits"], progress=progress)
-                return session
-            if not is_checked:
-                self.check(name, progress=progress, **options)
-                self._checked = None
-            self.close()  # first, since the two may not fit in memory together
-            self._replaced = session
-        try:
-            return self._open(name, options, progress)
-        except BaseException as error:
-            _clear_frames(error)
-            if restore:
-                self.restore()
-            raise
+    @property
+    def model(self) -> str:
+        return self._main.name if self._main else ""
 
-    def restore(self) -> None:
-        """Bring back the model that was closed for a load that then failed, if there is one."""
-        if old := self._replaced:
-            gc.collect()
-            try:
-                with without_downloads():
-                    self._open(self.model, old.options, None)
-            except EdgespecError as error:
-                notice(f"{self.model} could not be loaded again: {error}")
+    @property
+    def kind(self) -> str:
+        return self._main.kind if self._main else ""
+
+    @property
+    def session(self) -> Session | None:
+        resident = self.residents.get(self.model)
+        return resident.model if resident and isinstance(resident.model, Session) else None
+
+    @property
+    def loaded(self) -> dict[str, Pooled]:
+        return {resident.name: resident.model for resident in self.residents}
 
     def options_for(self, model: Name) -> Options:
         """The first model's options, less what suits it alone: an adapter, vectors and a named drafter."""
-        options = _completed(self._first.options if self._first else {})
-        if self._first and lasting_name(os.fspath(model)) != self._first.model:
-            options |= {"adapter": None, "control_vectors": ()}
-            if options["draft"]:
-                options["draft"] = [drafter for drafter in options["draft"] if drafter in _FOR_ANY_MODEL] or "auto"
-        return options
+        name = lasting_name(os.fspath(model))
+        for known in (self._main, self._first):
+            if known and known.name == name:
+                return _completed(known.options)
+        options = _completed(self._first.options if self._first else {}) | {"adapter": None, "control_vectors": ()}
+        if options["draft"]:
+            options["draft"] = [drafter for drafter in options["draft"] if drafter in _FOR_ANY_MODEL] or "auto"
+        return options | {"bits": None} if options["bits"] and _is_stored_quantized(name) else options
+
+    def check(self, model: Name | None = None, *, progress: Report | None = None, **options: Any) -> CheckedModel:
+        """Download what a load needs, and refuse whatever can be known to fail it. No weights are read."""
+        Owner.of_mlx()
+        options, progress = _completed(options), progress or ignore
+        name, bits = target_and_bits(model, options["bits"])
+        with mlx_random_kept():
+            if kind := kind_of(name, progress):
+                require_fit(name, weight_bytes := kind.check(name, fetch(name)), 0)
+            else:
+                weight_bytes = self._check_language_model(name, bits, options, progress)
+        return CheckedModel(name, options, weight_bytes, kind)
+
+    # From the thread that loads
+
+    def load(
+        self,
+        model: Name | CheckedModel | None = None,
+        *,
+        progress: Report | None = None,
+        restore: bool = True,
+        **options: Any,
+    ) -> Session:
+        """The session of a language model with these options of `edgespec.load`, in place of the main model."""
+        name, options = _name_and_options(model, options)
+        if not (resident := self._adapted(name, options, progress)):
+            checked = self._checked(model, name, options, progress) if self.loaded else None
+            if checked and checked.kind:
+                raise ModelError(f"{name} is not a language model, so it cannot reply. Choose another.")
+            resident = self._replace_main(name, options, checked, progress, restore=restore)
+        elif resident.name != self.model:
+            self._retire_main()
+        self._first, self._main, self._replaced = self._first or resident, resident, False
+        assert isinstance(resident.model, Session)
+        return resident.model
 
     def switch(self, model: Name, *, progress: Report | None = None) -> Session:
         return self.load(model, progress=progress, **self.options_for(model))
 
-    def close(self) -> None:
-        """Unload the model, unless `on_unload` raises. The pool can load another afterwards."""
-        if self.session and self._on_unload:
-            self._on_unload()
-        session, self.session, self._replaced = self.session, None, None
-        if session:
-            session.close()
+    def add(
+        self, model: Name | CheckedModel | None = None, *, progress: Report | None = None, **options: Any
+    ) -> Pooled:
+        """A model of any kind, which is loaded beside the others unless it is among them."""
+        if isinstance(model, str | os.PathLike) and not options:
+            options = self.options_for(model)
+        name, options = _name_and_options(model, options)
+        if resident := self.residents.hold(name):
+            self.residents.release(resident)
+            return resident.model
+        if self.loaded or isinstance(model, CheckedModel):
+            checked = self._checked(model, name, options, progress)
+            kind = checked.kind
+            if awaited := self.residents.make_room(checked.weight_bytes):
+                busy = ", ".join(resident.name for resident in awaited if resident.in_use)
+                raise UsageError(f"{name} does not fit in memory beside {busy}. Try again when that is idle.")
+        else:
+            kind = kind_of(name, progress or ignore)
+        return self._open(name, options, kind, progress).model
 
-    def _open(self, name: str, options: Options, progress: Report | None) -> Session:
-        session = self._load(name) if self._load else load(name, progress=progress, **options)
-        self.session, self.model, self._first, self._replaced = session, name, self._first or session, None
-        return session
+    def restore(self) -> None:
+        """Bring back the main model, if it was closed for a load that then failed."""
+        if self._replaced and self._main:
+            try:
+                with without_downloads():
+                    self.add(self.model, **self._main.options)
+            except EdgespecError as error:
+                notice(f"{self.model} could not be loaded again: {error}")
+
+    def take_turns(self, chunks: Iterable[T]) -> Iterator[T]:
+        """Yield the chunks of the main model's reply, and between them run the other models' requests."""
+        main, share = self.residents.hold(self.model), TimeShare()
+        try:
+            for chunk in chunks:
+                yield chunk
+                if any(other.model.busy for other in self.residents if other is not main):
+                    share.give_turns()
+                else:
+                    share = TimeShare()
+        finally:
+            if main:
+                self.residents.release(main)
+
+    def close(self) -> None:
+        """Unload every model, unless `on_unload` raises. The pool can load another afterwards."""
+        for resident in sorted(self.residents, key=lambda resident: resident.name != self.model):
+            self.residents.unload(resident, even_in_use=True)
+        self._replaced = False
+
+    def _check_language_model(self, name: str, bits: int | None, options: Options, progress: Report) -> int:
+        folder = check_model(name, bits=bits, beside=0, progress=progress)
+        if self._load:  # which has options of its own, so these can only suggest the model's size
+            open_model(name, folder, None)
+            return loaded_bytes(folder, bits)
+        for vector in options["control_vectors"]:
+            read_directions(vector)
+        target = open_model(name, folder, bits, options["adapter"])
+        drafters = [check_drafter(drafter, target, options["draft_bits"], progress) for drafter in options["draft"]]
+        require_fit(name, weight_bytes := target.nbytes + sum(drafters), 0)
+        return weight_bytes
+
+    def _checked(self, given: object, name: str, options: Options, progress: Report | None) -> CheckedModel:
+        return given if isinstance(given, CheckedModel) else self.check(name, progress=progress, **options)
+
+    def _adapted(self, name: str, options: Options, progress: Report | None) -> Resident | None:
+        """The loaded session of this name, with its drafters changed if they are all that differs."""
+        resident = self.residents.get(name)
+        if not (resident and isinstance(session := resident.model, Session)):
+            return None
+        changed = {key for key, value in _completed(session.options).items() if options[key] != value}
+        if self._load or not changed:
+            return resident
+        if not changed <= {"draft", "draft_bits"}:
+            return None
+        with self._as_if_alone(name):
+            session.set_draft(options["draft"], draft_bits=options["draft_bits"], progress=progress)
+        return resident
+
+    def _replace_main(
+        self, name: str, options: Options, checked: CheckedModel | None, progress: Report | None, *, restore: bool
+    ) -> Resident:
+        """A user's own choice waits for no request, so a model in its way goes even if it is in use."""
+        had_main = self.model in self.loaded
+        self._retire_main()
+        if namesake := self.residents.get(name):
+            self.residents.unload(namesake, even_in_use=True)
+        for resident in self.residents.in_the_way(checked.weight_bytes) if checked else ():
+            self.residents.unload(resident, even_in_use=True)
+        self._replaced |= had_main
+        try:
+            return self._open(name, options, None, progress)
+        except BaseException:
+            if restore:
+                self.restore()
+            raise
+
+    def _retire_main(self) -> None:
+        """Close the main model, unless a server's requests still use it."""
+        if main := self.residents.get(self.model):
+            if main.users:
+                self._let_go(main)
+            else:
+                self.residents.unload(main, even_in_use=True)
+
+    def _let_go(self, resident: Resident) -> None:
+        if resident.name == self.model and self._on_unload:
+            self._on_unload()
+
+    def _open(self, name: str, options: Options, kind: Kind | None, progress: Report | None) -> Resident:
+        share = TimeShare()
+
+        def report(step: Progress) -> None:
+            (progress or ignore)(step)
+            if step.stage != "check":  # which times the device
+                share.give_turns()
+
+        try:
+            with self._as_if_alone(name):
+                if kind:
+                    model = kind.load(name, progress=report)
+                else:
+                    model = self._load(name) if self._load else load(name, progress=report, **options)
+        except BaseException as error:
+            _free_frames(error)
+            raise
+        self.residents.add(resident := Resident(name, kind.name if kind else LANGUAGE_MODEL, model, options))
+        if self.model in ("", name):
+            self._first, self._main, self._replaced = self._first or resident, resident, False
+        return resident
+
+    def _as_if_alone(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """The other models give way as this one's caches grow, so they do not shorten its context."""
+        return memory.giving_way(
+            lambda: sum(other.model.weight_bytes for other in self.residents if other.name != name)
+        )
+
+
+def _name_and_options(model: Name | CheckedModel | None, options: Options) -> tuple[str, Options]:
+    if not isinstance(model, CheckedModel):
+        return target_and_bits(model, None)[0], _completed(options)
+    if options:
+        raise UsageError("A model that has been checked has its options already. Give them to `check`.")
+    return model.name, model.options
 
 
 def _completed(options: Options) -> Options:
@@ -128,8 +270,15 @@ def _completed(options: Options) -> Options:
     return checked_options({key: value for key, value in bound.kwargs.items() if key != "progress"})
 
 
-def _clear_frames(failure: BaseException | None) -> None:
+def _is_stored_quantized(name: str) -> bool:
+    with contextlib.suppress(ModelError), without_downloads():  # loading it says what is wrong
+        return "quantization" in read_config(fetch(name))
+    return False
+
+
+def _free_frames(failure: BaseException | None) -> None:
     """They hold the weights that were read before the failure."""
     while failure:
         traceback.clear_frames(failure.__traceback__)
         failure = failure.__context__
+    gc.collect()

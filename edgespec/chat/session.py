@@ -17,7 +17,7 @@ from edgespec.chat.prompt_requests import item_request, thinks_unasked
 from edgespec.chat.tools.functions import MAX_TOOL_ROUNDS, Tools
 from edgespec.closing import Closing
 from edgespec.drafters.choosing import DraftChoice, listed
-from edgespec.errors import EdgespecError, InputError, StateError
+from edgespec.errors import EdgespecError, InputError, StateError, UsageError
 from edgespec.models.control import listed_vectors
 from edgespec.models.loading.presets import lasting_name, target_and_bits
 from edgespec.models.loading.progress import Report, ignore
@@ -111,6 +111,16 @@ class Session(Closing):
     @property
     def closed(self) -> bool:
         return self._engine.closed
+
+    @property
+    def busy(self) -> bool:
+        with contextlib.suppress(UsageError):  # another thread has just closed it
+            return self._engine.busy
+        return False
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._engine.weight_bytes
 
     @property
     def drafters(self) -> tuple[str, ...]:

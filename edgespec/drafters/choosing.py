@@ -9,7 +9,7 @@ from edgespec.drafters.model import ModelDrafter, same_vocabulary
 from edgespec.drafters.ngram import NgramDrafter
 from edgespec.drafters.on_disk import SUGGESTED, small_models, suits_suggested
 from edgespec.drafters.protocol import Drafter
-from edgespec.drafters.trained import check_trained, has_head, is_trained, load_trained, own_head, require_head
+from edgespec.drafters.trained import check_head, check_trained, has_head, is_trained, load_trained, own_head
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.mtp import is_mtp
 from edgespec.drafters.translated.drafter import TranslatedDrafter
@@ -48,21 +48,24 @@ def load_drafters(choice: DraftChoice, target: Model, bits: int | None, progress
     return drafters
 
 
-def check_drafter(name: str | Drafter, target: ModelFiles, bits: int | None, progress: Report) -> None:
-    """Download what loading a drafter needs, and refuse whatever can be known to fail it. No weights are read."""
+def check_drafter(name: str | Drafter, target: ModelFiles, bits: int | None, progress: Report) -> int:
+    """Download what loading a drafter needs, refuse whatever can be known to fail it, and price its weights unread."""
+    if not isinstance(name, str) or name == "ngram":
+        return 0
     if name == "auto":
         with contextlib.suppress(ModelError):  # the load does without it, and says so
             if paired := _paired(target, progress):
-                check_drafter(paired[0], target, bits or paired[1], progress)
-    elif name == "mtp":
-        require_head(target)
-    elif isinstance(name, str) and name != "ngram":
-        config = _config_of(name, progress)
-        bits = bits or _default_bits(config, target)
-        if is_trained(config):
-            check_trained(name, config, target, bits=bits, progress=progress)
-        else:
-            open_model(name, check_model(name, bits=bits, beside=target.nbytes, progress=progress), bits)
+                return check_drafter(paired[0], target, bits or paired[1], progress)
+            if on_disk := small_models(target, bits or _bits_beside(target, _MODEL_BITS)):
+                return check_drafter(on_disk[0], target, bits, progress)
+        return 0
+    if name == "mtp":
+        return check_head(target, bits=bits or _bits_beside(target, _TRAINED_BITS))
+    config = _config_of(name, progress)
+    bits = bits or _default_bits(config, target)
+    if is_trained(config):
+        return check_trained(name, config, target, bits=bits, progress=progress)
+    return open_model(name, check_model(name, bits=bits, beside=target.nbytes, progress=progress), bits).nbytes
 
 
 def _load(name: str, target: Model, bits: int | None, progress: Report) -> list[Drafter]:

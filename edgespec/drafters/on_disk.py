@@ -7,7 +7,7 @@ from pathlib import Path
 from edgespec.errors import ModelError
 from edgespec.models.catalogue.local import LocalModel, local_models
 from edgespec.models.loading.hub import read_config, with_text_config
-from edgespec.models.model import Model, loaded_bytes
+from edgespec.models.model import ModelFiles, loaded_bytes
 from edgespec.models.vision.vision import tower_bytes
 
 SUGGESTED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,7 +18,7 @@ _MOST_IN_FAMILY, _MOST_OTHERWISE = 0.4, 0.2
 _LEAST_BYTES, _MOST_BYTES = 30_000_000, 2_000_000_000  # anything smaller was made for tests, and has learnt nothing
 
 
-def small_models(target: Model, bits: int | None) -> list[str]:
+def small_models(target: ModelFiles, bits: int | None) -> list[str]:
     """Those that suit, if loaded at `bits`; the likeliest to pay first."""
     ranked = []
     if target.nbytes * _MOST_IN_FAMILY < _LEAST_BYTES:
@@ -30,11 +30,11 @@ def small_models(target: Model, bits: int | None) -> list[str]:
     return [name for _, name in sorted(ranked)]
 
 
-def suits_suggested(target: Model, bits: int | None) -> bool:
+def suits_suggested(target: ModelFiles, bits: int | None) -> bool:
     return _SUGGESTED_WEIGHTS * (bits or 16) / 8 <= _MOST_OTHERWISE * target.nbytes
 
 
-def _rank(local: LocalModel, target: Model, bits: int | None) -> tuple[float, ...] | None:
+def _rank(local: LocalModel, target: ModelFiles, bits: int | None) -> tuple[float, ...] | None:
     """Lower is better. It reads only the config and the weights' headers."""
     stored = read_config(local.folder)
     config = with_text_config(stored)

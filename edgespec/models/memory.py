@@ -7,11 +7,14 @@ share it. What is about to be made is priced beforehand, by each cache's `bytes_
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import ClassVar, Protocol
 
 import mlx.core as mx
 
 from edgespec.mlx_kernels.backend import native, native_problem
+from edgespec.models.host import setting
 
 Eviction = Callable[[], bool]  # frees a little memory, and says whether it had any to free
 
@@ -28,6 +31,13 @@ class Tenant(Protocol):
 
     def evict_idle(self) -> bool:
         """Drop the caches of the sequence that has been idle longest, and say whether there was one."""
+
+
+class Pool(Protocol):
+    """Loaded models that can be loaded again."""
+
+    def unload_idle(self) -> bool:
+        """Unload the model that has been idle longest, and say whether there was one."""
 
 
 class HostBytes:
@@ -49,10 +59,21 @@ class HostBytes:
 
 
 _tenants: list[weakref.ref[Tenant]] = []
+_pools: list[weakref.ref[Pool]] = []
+_giving_way = ContextVar[Callable[[], int]]("giving_way", default=lambda: 0)
 
 
 def add_tenant(tenant: Tenant) -> None:
     _tenants.append(weakref.ref(tenant, _tenants.remove))
+
+
+def add_pool(pool: Pool) -> None:
+    _pools.append(weakref.ref(pool, _pools.remove))
+
+
+def giving_way(nbytes: Callable[[], int]) -> AbstractContextManager[None]:
+    """In this block, on this thread, so many bytes of weights count as caches do, since they can be unloaded."""
+    return setting(_giving_way, nbytes)
 
 
 def held_bytes() -> int:
@@ -65,8 +86,8 @@ def used_bytes() -> int:
 
 
 def weight_bytes() -> int:
-    """Of all the sessions."""
-    return sum(tenant.weight_bytes for tenant in _live_tenants())
+    """Of all the loaded models, but for any that are `giving_way`."""
+    return sum(tenant.weight_bytes for tenant in _live_tenants()) - _giving_way.get()()
 
 
 def make_room(limit: int, needed: Callable[[], int], *last_resorts: Eviction) -> bool:
@@ -97,9 +118,14 @@ def release_freed_memory() -> None:
 
 
 def _evict_one(last_resorts: tuple[Eviction, ...]) -> bool:
-    """Prefix caches go first, then the caches of idle sequences."""
+    """Prefix caches go first, then the caches of idle sequences, and idle models only to spare a last resort.
+
+    Only a round has those. Other callers are not busy, so their own model would count as idle.
+    """
     tenants = _live_tenants()
-    evictions = [*(each.evict_prefix for each in tenants), *(each.evict_idle for each in tenants), *last_resorts]
+    evictions = [*(each.evict_prefix for each in tenants), *(each.evict_idle for each in tenants)]
+    if last_resorts:
+        evictions += [*(pool.unload_idle for reference in _pools.copy() if (pool := reference())), *last_resorts]
     if evicted := any(evict() for evict in evictions):
         release_freed_memory()
     return evicted

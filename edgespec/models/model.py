@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -324,8 +325,12 @@ def _adapter_folder(adapter: str | None) -> Path | None:
 
 def loaded_bytes(folder: Path, bits: int | None) -> int:
     """What a model's weights will take in memory, from their files' headers alone."""
+    return bytes_of_files(weight_files(folder), bits)
+
+
+def bytes_of_files(files: Iterable[Path], bits: int | None) -> int:
     total = 0.0
-    for file in weight_files(folder):
+    for file in files:
         try:
             total += file.stat().st_size
             with safe_open(file, "numpy") as opened:  # which refuses a file that is cut off

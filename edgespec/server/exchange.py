@@ -52,11 +52,18 @@ class Exchange:
     """An ASGI response. Whichever comes first ends it: the answer, a failure, a disconnect or the server's end."""
 
     def __init__(
-        self, service: Service, route: str, body: Body, model: str | None, spell: Callable[[Failure], Json]
+        self,
+        service: Service,
+        route: str,
+        body: Body,
+        model: str,
+        spell: Callable[[Failure], Json],
+        keep_alive: float | None = None,
     ) -> None:
         self._service, self._route, self._body, self._model, self._spell = service, route, body, model, spell
+        self._keep_alive = keep_alive
         self._writer = body.writer()
-        self._writer.model = public_name(model or service.models.pool.model)
+        self._writer.model = public_name(model)
         self._outbox = Outbox()
         self._jobs: list[Job] = []
         self._stats: dict[int, Stats] = {}
@@ -81,8 +88,7 @@ class Exchange:
             self._fail(failure_of(error, self._service.models.folders))
 
     async def _generate(self) -> None:
-        async with self._service.models.using(self._model) as session:
-            self._writer.model = public_name(self._service.models.pool.model)
+        async with self._service.models.using(self._model, self._keep_alive) as session:
             try:
                 spelling = await run_in_threadpool(self._submit, session)
                 if self._body.stream:

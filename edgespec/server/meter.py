@@ -1,11 +1,16 @@
 """What is kept of a request: a line in the log, and counts for `/metrics`. Neither holds a client's text."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
 from urllib.parse import quote
 
+import mlx.core as mx
+
+from edgespec.chat.model_kinds import Pooled
 from edgespec.chat.session import Session
+from edgespec.errors import UsageError
 from edgespec.session.results import Stats
 
 # By the field of `Stats` or of `Activity`: the metric's name and meaning.
@@ -24,6 +29,7 @@ _ACTIVITY = {
     "budget_bytes": ("memory_budget_bytes", "The most that weights and caches may take."),
     "prefix_cache_bytes": ("prefix_cache_bytes", "What the prefix cache holds."),
 }
+_OF_THE_PROCESS = ("used_bytes", "budget_bytes")  # the other fields of `Activity` add up over the sessions
 _WAITS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)  # seconds
 
 
@@ -38,6 +44,7 @@ class _Metrics:
         self.counts = {field: Counter(*metric, **named) for field, metric in _COUNTED.items()}
         self.gauges = {field: Gauge(*metric, **named) for field, metric in _ACTIVITY.items()}
         self.memory = Gauge("memory_bytes", "What MLX holds: weights and caches.", **named)
+        self.models = Gauge("loaded_models", "Models in memory.", **named)
         self.first_token = Histogram("first_token_seconds", "The wait for a first token.", buckets=_WAITS, **named)
 
 
@@ -58,13 +65,19 @@ class Meter:
         heading = f"{route} {outcome} {quote(about[:80], '/[]', errors='replace')}".rstrip()
         self._log(" | ".join([heading, *(_summary(choices) if choices else [])]))
 
-    def exposition(self, session: Session | None) -> tuple[bytes, str]:
+    def exposition(self, models: Collection[Pooled]) -> tuple[bytes, str]:
         """The body of `/metrics`, and its media type."""
         from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+        activities = []
+        for session in [model for model in models if isinstance(model, Session)]:
+            with contextlib.suppress(UsageError):  # it has been unloaded meanwhile
+                activities.append(session.activity)
         for name, gauge in self._metrics.gauges.items():
-            gauge.set(getattr(session.activity, name) if session and not session.closed else 0)
-        self._metrics.memory.set(session.memory_bytes if session else 0)
+            values = [getattr(activity, name) for activity in activities]
+            gauge.set(max(values, default=0) if name in _OF_THE_PROCESS else sum(values))
+        self._metrics.memory.set(mx.get_active_memory())
+        self._metrics.models.set(len(models))
         return generate_latest(self._metrics.registry), CONTENT_TYPE_LATEST
 
     @cached_property

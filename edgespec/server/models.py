@@ -1,91 +1,92 @@
-"""The models that a request may name, and the turns that requests take while the pool changes its model."""
+"""The models that a request may name, and its hold on one of them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 
+from edgespec.chat.model_kinds import KINDS, LANGUAGE_MODEL
 from edgespec.chat.pool import ModelPool
-from edgespec.chat.session import Session
+from edgespec.errors import UsageError
 from edgespec.models.catalogue.local import local_models
-from edgespec.models.loading.hub import without_downloads
 from edgespec.models.loading.names import full_name
 from edgespec.models.loading.stores import cached_names, lm_studio_folders
 from edgespec.server.failures import invalid
-from edgespec.session.scheduling.worker import Dispatcher, Worker
+from edgespec.server.leases import Leases
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    kind: str
+    weight_bytes: int
+    context_length: int
+    expires_in: float | None  # seconds, if no other request comes; None for never
 
 
 class ServedModels:
-    """Unless it `switches`, the pool's model is the only one that is served."""
+    """Unless it `switches`, the pool's main model is the only one that is served, and is never unloaded."""
 
-    def __init__(
-        self, pool: ModelPool, worker: Worker | Dispatcher, log: Callable[[str], None], *, switches: bool
-    ) -> None:
-        self.pool, self._first = pool, pool.model
-        self._worker, self._log, self._switches = worker, log, switches
-        self._turn = asyncio.Lock()  # first come, first served, so a change is not put off for ever
-        self._users = 0
-        self._idle = asyncio.Event()
-        self._idle.set()
-        self._change: Future[None] | None = None
-        self._checked = ""  # the model that waits for its turn, so that its many requests cost one check
+    def __init__(self, pool: ModelPool, leases: Leases, *, switches: bool) -> None:
+        self.pool, self._leases, self._switches = pool, leases, switches
 
     @property
     def folders(self) -> list[Path]:
         """Those of its models that were named by their paths."""
-        return [Path(model) for model in (self.pool.model, self._first) if Path(model).is_absolute()]
+        return [Path(model) for model in self._known() if Path(model).is_absolute()]
 
     def names(self) -> list[str]:
-        """What a request may name, the loaded model first."""
-        others = [self._first, *_on_disk()] if self._switches else []
-        return list(dict.fromkeys([self.pool.model, *others]))
+        """What a request may name: the main model, the others that are loaded, and then those on disk."""
+        return list(self._known() | (_on_disk() if self._switches else {}))
 
-    async def find(self, name: str) -> str | None:
-        """The model that a request names, or None for whichever is loaded. The name is compared, and never opened."""
-        for model in (self.pool.model, self._first):
-            if name.lower() == public_name(model).lower():
-                return model
-        found = await run_in_threadpool(_named_on_disk, name)
-        if found not in (None, self.pool.model) and not self._switches:
+    def loaded(self) -> list[LoadedModel]:
+        leases = self._leases
+        return [
+            LoadedModel(it.name, it.kind, it.model.weight_bytes, it.model.context_length, leases.seconds_left(it))
+            for it in self.pool.residents
+            if not leases.has_expired(it)
+        ]
+
+    async def find(self, name: str, kind: str | None = LANGUAGE_MODEL) -> str:
+        """The model that a request names, or else the main one. It must be of any `kind` that is given.
+
+        The name is compared, and never opened.
+        """
+        known = self._known()
+        named = next((each for each in known.items() if name.lower() == public_name(each[0]).lower()), None)
+        named = named or await run_in_threadpool(_named_on_disk, name, known)
+        found, its_kind = named or (self.pool.model, self.pool.kind)
+        if found != self.pool.model and not self._switches:
             raise invalid("model", f"this server answers only with {public_name(self.pool.model)}.")
+        if kind and kind != its_kind:
+            cause = f"this route takes {_a(kind)}, and {public_name(found)} is {_a(its_kind)}"
+            raise invalid("model", f"{cause}. Name one that `edgespec models` lists.")
         return found
 
     @asynccontextmanager
-    async def using(self, model: str | None) -> AsyncIterator[Session]:
-        if model and model != self.pool.model:  # before its turn, so that one that is refused holds up no other
-            await asyncio.wrap_future(self._worker.call(self._check, model))
-        async with self._turn:
-            if self._change and not self._change.done():  # its request has gone, but a load cannot be taken back
-                await asyncio.wait([asyncio.wrap_future(self._change)])
-            if self.pool.session is None or model not in (None, self.pool.model):
-                await self._idle.wait()
-                self._change = self._worker.call(self._switch, model or self.pool.model)
-                await asyncio.shield(asyncio.wrap_future(self._change))
-            session = self.pool.session
-            assert session
-            self._users += 1
-            self._idle.clear()
-        try:
-            yield session
-        finally:
-            self._users -= 1
-            if not self._users:
-                self._idle.set()
+    async def using(self, model: str, keep_alive: float | None = None) -> AsyncIterator[Any]:
+        """The session of a model that `find` gave, or whatever else its kind loads.
 
-    def _check(self, model: str) -> None:
-        if model != self._checked:
-            with without_downloads():
-                self.pool.check(model, **self.pool.options_for(model))
-            self._checked = model
+        From now on it is unloaded after `keep_alive` idle seconds, or never if they are negative.
+        """
+        if not (self._switches or self.pool.session):
+            raise UsageError("This session is closed. Load the model again.")
+        with self._leases.lease(model, keep_alive if self._switches else None) as loading:
+            yield loading.result() if loading.done() else await asyncio.wrap_future(loading)
 
-    def _switch(self, model: str) -> None:
-        self._log(f"Loading {model}.")
-        self._checked = ""
-        with without_downloads():  # not even of a drafter
-            self.pool.switch(model)
+    def unload(self, model: str) -> None:
+        """Unload a model as soon as it is idle."""
+        if self._switches and (resident := self.pool.residents.get(model)):
+            resident.keep_alive = 0
+            self._leases.poll()
+
+    def _known(self) -> dict[str, str]:
+        """The kinds of the main model, which is first, and of the others that are loaded."""
+        return {self.pool.model: self.pool.kind} | {resident.name: resident.kind for resident in self.pool.residents}
 
 
 def public_name(model: str) -> str:
@@ -93,11 +94,20 @@ def public_name(model: str) -> str:
     return Path(model).name if Path(model).is_absolute() else model
 
 
-def _on_disk() -> list[str]:
-    return [model.name for model in local_models() if model.kind == "model" and not Path(model.name).is_absolute()]
+def _a(kind: str) -> str:
+    return "a language model" if kind == LANGUAGE_MODEL else f"{'an' if kind[0] in 'aeiou' else 'a'} {kind}"
 
 
-def _named_on_disk(name: str) -> str | None:
-    """Most requests name no model that is here, and are spared the reading of every model's files."""
+def _on_disk() -> dict[str, str]:
+    """The kind of each."""
+    kinds = (LANGUAGE_MODEL, *(kind.name for kind in KINDS))
+    return {it.name: it.kind for it in local_models() if it.kind in kinds and not Path(it.name).is_absolute()}
+
+
+def _named_on_disk(name: str, known: dict[str, str]) -> tuple[str, str] | None:
+    """A model and its kind. A name that is `known`, or not here, is spared the reading of every model's files."""
     whole = full_name(name)
-    return whole if whole in (*cached_names(), *lm_studio_folders()) and whole in _on_disk() else None
+    if whole not in (*cached_names(), *lm_studio_folders()):
+        return None
+    kind = known.get(whole) or _on_disk().get(whole)
+    return (whole, kind) if kind else None

@@ -130,20 +130,19 @@ class Routes:
         return _json({"object": "list", "data": listed, **ends})
 
     async def _model(self, request: Request) -> ASGIApp:
-        models = self._service.models
-        return _json(self._described(await models.find(_id(request)) or models.pool.model))
+        return _json(self._described(await self._service.models.find(_id(request), kind=None)))
 
     def _described(self, model: str) -> Json:
         """With the fields of both OpenAI and Anthropic. Their dates of release are not known here."""
-        name, session = public_name(model), self._service.models.pool.session
+        name, loaded = public_name(model), self._service.models.pool.loaded.get(model)
         described = {"id": name, "object": "model", "created": 0, "owned_by": "edgespec"}
         described |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-        if session and session.model == model and not session.closed:
-            return described | {"loaded": True, "context_length": session.context_length}
+        if loaded:
+            return described | {"loaded": True, "context_length": loaded.context_length}
         return described | {"loaded": False}
 
     async def _metrics(self, request: Request) -> ASGIApp:
-        body, media_type = self._service.meter.exposition(self._service.models.pool.session)
+        body, media_type = self._service.meter.exposition(self._service.models.pool.loaded.values())
         return Response(body, media_type=media_type)
 
     async def _health(self, request: Request) -> ASGIApp:

@@ -1,4 +1,4 @@
-"""Starting and stopping: a socket, a thread for HTTP, and the worker that owns the model."""
+"""Starting and stopping: a socket, a thread for HTTP, and the worker that owns the models."""
 
 import asyncio
 import contextlib
@@ -13,10 +13,11 @@ import uvicorn
 from edgespec.chat.pool import ModelPool
 from edgespec.chat.session import Session
 from edgespec.closing import Closing
-from edgespec.errors import UsageError
+from edgespec.errors import InputError, UsageError
 from edgespec.server.connections import accept
 from edgespec.server.exchange import Service, Watch
 from edgespec.server.guards import checked_access
+from edgespec.server.leases import Leases
 from edgespec.server.listening import HOST, PORT, listen, url_of
 from edgespec.server.meter import Meter
 from edgespec.server.models import ServedModels
@@ -42,6 +43,7 @@ class Server(Closing):
         allow_origins: Iterable[str] = (),
         allow_hosts: Iterable[str] = (),
         load: Callable[[str], Session] | None = None,
+        idle_unload: float | None = None,
         log: Callable[[str], None] = _logger.info,
         watch: Watch | None = None,
         **settings: Unpack[SettingsArguments],
@@ -53,6 +55,11 @@ class Server(Closing):
         self._given = session
         self._pool = session if isinstance(session, ModelPool) else ModelPool(session, load=load)
         self._switches = self._pool is session or load is not None
+        self._idle_unload = idle_unload
+        if not (idle_unload is None or (isinstance(idle_unload, int | float) and idle_unload >= 0)):
+            raise InputError(f"idle_unload must be a number of seconds, of at least 0, not {idle_unload!r}.")
+        if idle_unload is not None and not self._switches:
+            raise UsageError("idle_unload needs a pool or `load`, with which to load the model again.")
         self._log, self._watch, self._settings = log, watch, dict(settings)
         self._socket: socket.socket = listen(host, port)
         self._closing = threading.Event()
@@ -93,23 +100,28 @@ class Server(Closing):
             raise UsageError("A server starts only once. Make a new one.")
 
     def _unload_own(self) -> None:
-        """On the worker's thread: close a session that `load` made. What the server was given stays its caller's."""
-        if self._given not in (self._pool, self._pool.session):
-            self._pool.close()
+        """On the worker's thread: close what requests have loaded. What the server was given stays its caller's."""
+        for resident in self._pool.residents:
+            resident.keep_alive = None
+            if not (resident.model is self._given or (self._pool is self._given and resident.name == self._pool.model)):
+                self._pool.residents.unload(resident, even_in_use=True)
 
     def _start(self, worker: Worker | Dispatcher, cancel: threading.Event, afterwards: Callable[[], object]) -> None:
-        models = ServedModels(self._pool, worker, self._log, switches=self._switches)
+        leases = Leases(self._pool, worker, self._log, self._idle_unload)
+        models = ServedModels(self._pool, leases, switches=self._switches)
+        service = Service(models, Meter(self._log), self._settings, self._watch)
 
         def serve() -> None:
             try:
-                asyncio.run(self._serve(Service(models, Meter(self._log), self._settings, self._watch), cancel))
+                asyncio.run(self._serve(service, leases, cancel))
             finally:
+                leases.close()
                 afterwards()
 
         self._thread = threading.Thread(target=serve, name="edgespec-http", daemon=True)
         self._thread.start()
 
-    async def _serve(self, service: Service, cancel: threading.Event) -> None:
+    async def _serve(self, service: Service, leases: Leases, cancel: threading.Event) -> None:
         config = uvicorn.Config(
             Routes(service, self._access),
             lifespan="off",
@@ -126,6 +138,7 @@ class Server(Closing):
         serving = asyncio.create_task(http.serve(sockets=[]))
         accepting = asyncio.create_task(accept(self._socket, http, self._log))
         while not (cancel.is_set() or self._closing.is_set() or serving.done() or accepting.done()):
+            leases.poll()
             await asyncio.sleep(0.1)
         accepting.cancel()
         await asyncio.wait([accepting])

@@ -46,15 +46,13 @@ def set_memory(monkeypatch, room):
     monkeypatch.setattr("edgespec.models.model.total_memory", lambda: room / 0.9)
 
 
-def test_a_load_does_not_repeat_the_check_that_came_just_before_it(pool, tiny, monkeypatch):
-    opened = []
-    monkeypatch.setattr("edgespec.chat.pool.open_model", lambda name, *_: opened.append(name))
-    pool.check(tiny(seed=1), draft="ngram")
-    pool.load(tiny(seed=1), draft="ngram")
-    assert len(opened) == 1
-    pool.check(tiny(), draft="ngram")
-    pool.load(tiny(), draft="ngram", bits=8)
-    assert len(opened) == 3
+def test_a_model_that_has_been_checked_is_loaded_with_no_second_check(pool, tiny, monkeypatch):
+    checked = pool.check(tiny(seed=1), draft="ngram", kv_bits=8)
+    monkeypatch.setattr("edgespec.chat.pool.open_model", lambda *_: pytest.fail("A second check."))
+    with pytest.raises(edgespec.UsageError, match="options already"):
+        pool.load(checked, bits=8)
+    session = pool.load(checked)
+    assert (session.model, session.drafters, session.options["kv_bits"]) == (str(tiny(seed=1)), ("ngram",), 8)
 
 
 def test_another_model_takes_the_place_of_the_first(pool, tiny, unloads):
@@ -157,6 +155,27 @@ def test_a_trained_drafter_that_is_too_big_unloads_nothing(pool, tmp_path, unloa
     with pytest.raises(edgespec.ModelError, match="GB"):
         pool.load(target, draft=drafter)
     assert unloads == []
+
+
+@pytest.mark.parametrize("draft", ["mtp", "auto"])
+def test_an_mtp_head_is_counted_with_its_model(pool, tmp_path, draft):
+    target, _ = Case(FIXTURES / "mtp-qwen3_5", "hybrid").prepare(tmp_path)
+    alone, both = (pool.check(target, draft=each).weight_bytes for each in ("none", draft))
+    assert both - alone == (Path(target) / "mtp.safetensors").stat().st_size
+
+
+def test_an_mtp_head_that_is_too_big_unloads_nothing(pool, tmp_path, unloads, monkeypatch):
+    target, _ = Case(FIXTURES / "mtp-qwen3_5", "hybrid").prepare(tmp_path)
+    set_memory(monkeypatch, weight_bytes(Path(target)) + 1000)
+    with pytest.raises(edgespec.ModelError, match="MTP head"):
+        pool.load(target, draft="mtp")
+    assert unloads == []
+
+
+def test_a_model_that_is_stored_quantized_keeps_its_own_bits(tiny, tmp_path):
+    small = make_model(tmp_path / "small", quantization={"bits": 4, "group_size": 32})
+    with closing(ModelPool(edgespec.load(tiny(), bits=8))) as pool:
+        assert [pool.add(model).options["bits"] for model in (small, tiny(seed=1))] == [None, 8]
 
 
 def test_a_load_function_is_not_held_to_the_bits_of_the_first_session(tiny, tmp_path):

@@ -30,6 +30,7 @@ def test_a_port_that_is_taken_is_refused_before_any_model_loads(edgespec):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_refused(edgespec("serve", "-m", "./absent", "--port", taken.getsockname()[1]), "already in use")
     assert_refused(edgespec("serve", "-m", "./absent", "--port", 70000), "65535")
+    assert_refused(edgespec("serve", "-m", "./absent", "--idle-unload", -1), "--idle-unload")
 
 
 def test_clients_are_told_the_context_that_holds_for_each_model(start, hub, model, tiny):
@@ -48,5 +49,5 @@ def test_clients_are_told_the_context_that_holds_for_each_model(start, hub, mode
         for name, context in (("us/short", 64), ("us/long", 100), (model.name, 100)):
             refusal = call("/v1/completions", {"model": name, "prompt": "word " * 100})["error"]["message"]
             assert f"maximum context length is {context} tokens" in refusal
-            loaded = call("/v1/models")["data"][0]
+            loaded = call(f"/v1/models/{name}")
             assert (loaded["id"], loaded["context_length"]) == (name, context)

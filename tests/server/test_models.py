@@ -38,18 +38,18 @@ def switching(new_rig, loads):
     return new_rig(load=lambda name: loads.append(name) or edgespec.load(name))
 
 
-def test_only_the_name_of_a_model_on_disk_loads_it(hub, switching, loads, agent_model):
+def test_only_the_name_of_a_model_on_disk_loads_it(hub, switching, loads):
     folder = hub("us/other")
     for name in ("gpt-4o", "us/absent", str(folder), "../us/other", "\x00", ""):
         assert switching.answer(CHAT, asking(CHAT, model=name))["model"] == "tiny-agent"
     assert [model["id"] for model in switching.call("/v1/models").json["data"]] == ["tiny-agent", "us/other"]
     assert loads == []
     answered = [switching.answer(CHAT, asking(CHAT, model=name))["model"] for name in ("US/Other", "any", "tiny-agent")]
-    assert answered == ["us/other", "us/other", "tiny-agent"]
-    assert loads == ["us/other", str(agent_model)]
+    assert answered == ["us/other", "tiny-agent", "tiny-agent"]
+    assert loads == ["us/other"]
 
 
-def test_a_change_waits_for_running_requests_with_heartbeats(hub, switching, loads, monkeypatch):
+def test_a_request_gets_heartbeats_while_it_waits_for_its_model(hub, switching, loads, monkeypatch):
     hub("us/other")
     monkeypatch.setattr(exchange, "HEARTBEAT_SECONDS", 0.01)
     switching.puppet.going.clear()
@@ -99,7 +99,7 @@ def test_a_model_that_does_not_fit_costs_neither_the_loaded_one_nor_its_cache(hu
     assert (cached(), loads) == (before, []) and before > 0
 
 
-def test_a_load_that_fails_after_its_checks_brings_the_old_model_back(hub, new_rig):
+def test_a_load_that_fails_after_its_checks_fails_only_its_request(hub, new_rig):
     hub("us/other")
     rig = new_rig(load=lambda name: edgespec.load(name, kv_bits=7 if name == "us/other" else None))
     assert rig.call(CHAT, asking(CHAT, model="us/other")).status == 400

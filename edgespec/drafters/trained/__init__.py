@@ -16,10 +16,11 @@ from edgespec.drafters.trained.eagle import Eagle3, is_eagle3
 from edgespec.drafters.trained.lilicorr import LiLiCorr
 from edgespec.drafters.trained.mtp import MTP, head_files, is_mtp
 from edgespec.errors import ModelError, loading
+from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import fetch
 from edgespec.models.loading.progress import Report
 from edgespec.models.loading.recognising import is_drafter
-from edgespec.models.model import Model, ModelFiles, loaded_bytes, require_fit
+from edgespec.models.model import Model, ModelFiles, bytes_of_files, loaded_bytes, require_fit
 
 _REMEDY = "Choose another drafter."
 
@@ -49,8 +50,10 @@ def load_trained(name: str, raw: Mapping[str, Any], target: Model, *, bits: int 
     return drafter
 
 
-def check_trained(name: str, raw: Mapping[str, Any], target: ModelFiles, *, bits: int | None, progress: Report) -> None:
-    require_fit(name, loaded_bytes(_fetch(name, raw, target, progress)[1], bits), target.nbytes)
+def check_trained(name: str, raw: Mapping[str, Any], target: ModelFiles, *, bits: int | None, progress: Report) -> int:
+    """The bytes that its weights will take."""
+    require_fit(name, needed := loaded_bytes(_fetch(name, raw, target, progress)[1], bits), target.nbytes)
+    return needed
 
 
 def _fetch(name: str, raw: Mapping[str, Any], target: ModelFiles, progress: Report) -> tuple[TrainedDrafter, Path]:
@@ -72,6 +75,14 @@ def has_head(target: ModelFiles) -> bool:
 def require_head(target: ModelFiles) -> None:
     if not has_head(target):
         raise ModelError(f"{target.name} has no MTP head; most conversions drop it. Use auto, or name a drafter.")
+
+
+def check_head(target: ModelFiles, *, bits: int | None) -> int:
+    """The bytes that its weights will add. Those in the target's own files are counted with the target."""
+    require_head(target)
+    beside = set(head_files(target.folder, Config(target.config, target.name))) - set(weight_files(target.folder))
+    require_fit(f"The MTP head of {target.name}", needed := bytes_of_files(beside, bits), target.nbytes)
+    return needed
 
 
 def own_head(target: Model, *, bits: int | None) -> Drafter:

@@ -1,0 +1,118 @@
+"""The models that a pool has in memory: which are in use, and which give way to another."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from edgespec.chat.model_kinds import Pooled
+from edgespec.chat.session import Options, Session
+from edgespec.errors import EdgespecError
+from edgespec.models import memory
+from edgespec.models.machine import usable_memory
+from edgespec.notices import notice
+
+_WEIGHTS_SHARE = 0.9  # of the usable memory. Caches start with the rest, and idle models give way as they grow
+
+
+@dataclass(eq=False)
+class Resident:
+    name: str
+    kind: str
+    model: Pooled
+    loaded_with: Options
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+    users: int = 0
+    used: float = field(default_factory=time.monotonic)  # when it last gained a user, or lost its only one
+    keep_alive: float | None = None  # seconds for which a request has asked that it stay idle; negative for ever
+    leaving: bool = False
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.users or self.model.busy)
+
+    @property
+    def options(self) -> Options:
+        return self.model.options if isinstance(self.model, Session) else self.loaded_with
+
+
+class Residents:
+    """Any thread may read it, `hold` and `release`. Only the models' own thread adds and unloads."""
+
+    def __init__(self, before_unload: Callable[[Resident], object]) -> None:
+        self._before_unload = before_unload
+        self._by_name: dict[str, Resident] = {}
+        self._lock = threading.Lock()  # of each resident's `users` and `leaving`
+        memory.add_pool(self)
+
+    def __iter__(self) -> Iterator[Resident]:
+        return (resident for resident in self._by_name.copy().values() if not resident.model.closed)
+
+    def get(self, name: str) -> Resident | None:
+        resident = self._by_name.get(name)
+        return resident if resident and not resident.model.closed else None
+
+    def add(self, resident: Resident) -> None:
+        self._by_name[resident.name] = resident
+
+    def hold(self, name: str) -> Resident | None:
+        """A loaded model, which does not count as idle until it is released."""
+        with self._lock:
+            if not (resident := self.get(name)) or resident.leaving:
+                return None
+            resident.users += 1
+            resident.used = time.monotonic()
+            return resident
+
+    def release(self, resident: Resident) -> None:
+        with self._lock:
+            resident.users -= 1
+            if not resident.users:
+                resident.used = time.monotonic()
+
+    def unload(self, resident: Resident, *, even_in_use: bool = False) -> bool:
+        """Say whether it was unloaded."""
+        with self._lock:
+            if resident.in_use and not even_in_use:
+                return False
+            resident.leaving = True
+        try:
+            self._before_unload(resident)
+            resident.model.close()
+        finally:
+            resident.leaving = False
+        del self._by_name[resident.name]
+        return True
+
+    def in_the_way(self, weight_bytes: int) -> list[Resident]:
+        """The models that must go for these weights to fit: idle ones first, and the least recently used."""
+        short = memory.weight_bytes() + weight_bytes - _WEIGHTS_SHARE * usable_memory()
+        going = self._in_order_of_leaving()
+        for resident in going[::-1]:
+            if sum(other.model.weight_bytes for other in going if other is not resident) >= short:
+                going.remove(resident)
+        return going
+
+    def make_room(self, weight_bytes: int) -> list[Resident]:
+        """Unload the idle models that are in the way. If that would not do, return the models to wait for."""
+        going = self.in_the_way(weight_bytes)
+        if any(resident.in_use for resident in going) or not all(map(self.unload, going)):
+            return going
+        if any(resident.model.busy for resident in self):  # whose running sequences hold memory too
+            limit = int(_WEIGHTS_SHARE * usable_memory())
+            return [] if memory.make_room(limit, lambda: weight_bytes) else list(self)
+        return []
+
+    def unload_idle(self) -> bool:
+        """For a round of one of these models: unload the least recently used idle one, and say if there was one."""
+        own = [resident for resident in self._in_order_of_leaving() if resident.thread is threading.current_thread()]
+        for resident in own if any(resident.model.busy for resident in own) else ():
+            with contextlib.suppress(EdgespecError):  # its user cannot let go of it
+                if self.unload(resident):
+                    notice(f"Memory is short, so {resident.name} was unloaded.")
+                    return True
+        return False
+
+    def _in_order_of_leaving(self) -> list[Resident]:
+        return sorted(self, key=lambda resident: (resident.in_use, resident.used))
