@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import mlx.core as mx
 import numpy as np
@@ -72,6 +72,13 @@ class Cache(Protocol):
 
     def export(self) -> Arrays:
         """The content, without spare capacity."""
+
+    def full_rows(self, arrays: Mapping[str, Any], held: range, wanted: range) -> dict[str, Any]:
+        """From an export, or from what this gave for the rows `held`: the `wanted` rows of the full-attention layers.
+
+        It only slices, so any thread may call it with numpy's arrays. Parts of one name join along the last axis but
+        one, and a full mark holds the rest of an export.
+        """
 
     def load(self, arrays: Arrays, length: int) -> None:
         """Fill a new cache from `export`. Raises ValueError or KeyError if the arrays do not fit."""

@@ -16,6 +16,7 @@ from edgespec.models.machine import WiredMemory, usable_memory
 from edgespec.models.model import Model
 from edgespec.notices import notice
 from edgespec.session.caches import Caches
+from edgespec.session.scheduling.disk_cache import DiskCache
 from edgespec.session.scheduling.jobs import Job, OutputQueue
 from edgespec.session.scheduling.prefix_cache import PrefixCache
 from edgespec.session.scheduling.scheduler import Scheduler
@@ -39,10 +40,10 @@ class Engine:
         disk_cache_bytes: int,
         wire_memory: bool,
     ) -> None:
-        self.disk_cache_bytes = disk_cache_bytes
         self._owner = Owner.of_mlx()
         self._owner.engines.add(self)
-        self._scheduler: Scheduler | None = Scheduler(model, PrefixCache(prefix_cache_bytes), usable_memory())
+        disk = DiskCache(disk_cache_bytes) if disk_cache_bytes else None
+        self._scheduler: Scheduler | None = Scheduler(model, PrefixCache(prefix_cache_bytes), usable_memory(), disk)
         self._wanted_context = min(context or model.max_context, model.max_context)
         if context and context > model.max_context:
             notice(f"The context is {model.max_context:,} tokens, not {context:,}, since {model.name} holds no more.")
@@ -101,7 +102,7 @@ class Engine:
         return Job(output, self._step_if_owner)
 
     def evict_prefix(self) -> bool:
-        return (scheduler := self._scheduler) is not None and scheduler.prefixes.evict()
+        return (scheduler := self._scheduler) is not None and scheduler.evict_prefix()
 
     def evict_idle(self) -> bool:
         return self.on_own_thread and not self.closed and self.scheduler.evict_idle()

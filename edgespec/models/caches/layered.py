@@ -1,7 +1,7 @@
 """The cache of an mlx-lm model: one store for each of the caches that the model asks for."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -117,6 +117,11 @@ class LayeredCache:
 
     def export(self) -> Arrays:
         return _joined([store.export() for store in self.stores])
+
+    def full_rows(self, arrays: Mapping[str, Any], held: range, wanted: range) -> dict[str, Any]:
+        rows = slice(wanted.start - held.start, wanted.stop - held.start)
+        full = {str(index) for index, store in enumerate(self.stores) if store.trimmable and wanted}
+        return {path: array[:, :, rows] for path, array in arrays.items() if path.partition(".")[0] in full}
 
     def load(self, arrays: Arrays, length: int) -> None:
         if length and not arrays:

@@ -5,7 +5,7 @@ it, and a page that a fork or an export also holds is copied before it is writte
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import mlx.core as mx
@@ -72,6 +72,14 @@ class Pages:
             page, filled = mx.depends(self.held[number - self._first], written), length - number * PAGE
             arrays[f"{self._name}.{number}"] = page if filled >= PAGE else page[:, :, :, :filled]
         return arrays
+
+    def rows(self, arrays: Mapping[str, Any], held: range, wanted: range) -> dict[str, Any]:
+        parts = {}
+        for number in range(wanted.start // PAGE, _pages_in(wanted.stop)):
+            name, first = f"{self._name}.{number}", max(number * PAGE, held.start)
+            end = min(wanted.stop, (number + 1) * PAGE)
+            parts[name] = arrays[name][:, :, :, max(wanted.start - first, 0) : end - first]
+        return parts
 
     def load(self, arrays: Arrays, length: int) -> None:
         first, pages = self._first_needed(length), []
@@ -152,6 +160,10 @@ class PagedCache:
 
     def export(self) -> Arrays:
         return self._exported(self._pages)
+
+    def full_rows(self, arrays: Mapping[str, Any], held: range, wanted: range) -> dict[str, Any]:
+        full = [pages for pages in self._pages if not pages.window]
+        return {name: part for pages in full for name, part in pages.rows(arrays, held, wanted).items()}
 
     def load(self, arrays: Arrays, length: int) -> None:
         if self.state is not None:

@@ -9,11 +9,13 @@ from typing import Any
 
 from edgespec.drafters.protocol import Drafter
 from edgespec.errors import StateError
+from edgespec.models.caches.features import Features
 from edgespec.models.memory import make_room
 from edgespec.models.model import Model
 from edgespec.models.protocols import Mark
 from edgespec.notices import notice
 from edgespec.pictures import Picture
+from edgespec.session.caches import Caches
 from edgespec.session.request import Request, check_ids
 from edgespec.session.results import Logprobs
 from edgespec.session.saving.picture_places import picture_places, with_pictures
@@ -95,6 +97,30 @@ def load_state(
     return state
 
 
+def drafter_sections(state: SequenceState, name: str) -> dict[str, Section]:
+    """A drafter's own state, and the target's hidden states that it has yet to read."""
+    caches, sections = state.caches, {}
+    features, draft, info = caches.features[name], caches.drafts[name], {"drafter": caches.drafters[name].identity}
+    if features.start < features.end:
+        unread = max(1, draft.backlog(state.context(name)))  # it always needs the last row
+        first = max(features.start, features.end - unread - 1)
+        sections[f"features:{name}"] = Section(info | {"start": first}, {"rows": features.since(first)})
+    if arrays := draft.export():
+        sections[f"drafter:{name}"] = Section(info, arrays)
+    return sections
+
+
+def load_drafter_section(caches: Caches, name: str, key: str, section: Section) -> None:
+    """Give the drafter of this name one of the `drafter_sections`."""
+    if key.startswith("features:"):
+        caches.features[name] = Features()
+        caches.features[name].write(section.info["start"], section.arrays["rows"])
+    else:
+        loaded = caches.drafters[name].begin()
+        loaded.load(section.arrays)
+        caches.drafts[name] = loaded
+
+
 def _logprobs(token: int, logprob: float, top: list[list[float]]) -> Logprobs:
     return Logprobs(token=token, logprob=float(logprob), top=tuple((int(id_), float(value)) for id_, value in top))
 
@@ -105,17 +131,8 @@ def _sections(state: SequenceState) -> dict[str, Section]:
     sections = {"target": Section(info, state.caches.target.export())}
     for mark in state.caches.marks[-_SAVED_MARKS:]:
         sections[f"mark:{mark.length}"] = Section({"length": mark.length}, mark.arrays)
-    for name, drafter in state.caches.drafters.items():
-        features, arrays = state.caches.features[name], dict(state.caches.drafts[name].export())
-        if features.start < features.end:
-            # Only the rows that the drafter has yet to read, and the last, which it always needs.
-            unread = max(1, state.caches.drafts[name].backlog(state.context(name)))
-            first = max(features.start, features.end - unread - 1)
-            sections[f"features:{name}"] = Section(
-                {"drafter": drafter.identity, "start": first}, {"rows": features.since(first)}
-            )
-        if arrays:
-            sections[f"drafter:{name}"] = Section({"drafter": drafter.identity}, arrays)
+    for name in state.caches.drafters:
+        sections |= drafter_sections(state, name)
     return sections
 
 
@@ -167,12 +184,8 @@ def _load_extras(file: StateFile, state: SequenceState) -> None:
         try:
             if kind == "mark" and 0 <= stored.info["length"] <= state.caches.length:
                 state.caches.add_marks([Mark(stored.info["length"], file.read(section))])
-            elif kind == "features" and (name := names.get(stored.info["drafter"])):
-                state.caches.features[name].write(stored.info["start"], file.read(section)["rows"])
-            elif kind == "drafter" and (name := names.get(stored.info["drafter"])):
-                loaded = state.caches.drafters[name].begin()
-                loaded.load(file.read(section))
-                state.caches.drafts[name] = loaded
+            elif kind in ("features", "drafter") and (name := names.get(stored.info["drafter"])):
+                load_drafter_section(state.caches, name, section, Section(stored.info, file.read(section)))
         except _UNFIT:
             damaged = True
     if damaged:

@@ -3,12 +3,13 @@
 Only arrays need MLX, so it is imported where they are read or written.
 """
 
+import copy
 import json
 import math
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from edgespec.storage import replacing
 
 if TYPE_CHECKING:
     import mlx.core as mx
+    import numpy as np
 
 MAGIC = b"EDGESPEC"
 VERSION = 2
@@ -36,7 +38,7 @@ class Section:
     """Arrays that stand or fall together, and JSON that describes them."""
 
     info: dict[str, Any]
-    arrays: Mapping[str, "mx.array"]
+    arrays: Mapping[str, Any]  # MLX's, or what `on_host` makes of them
 
 
 @dataclass(frozen=True)
@@ -75,16 +77,17 @@ class StateFile:
     record: dict[str, Any]
     sections: Mapping[str, StoredSection]
     damaged: bool = False
+    is_whole: bool = False  # it is as long as its list of sections says
 
     def __fspath__(self) -> str:
         """It can be given wherever a state file's path is taken, and is then not parsed again."""
         return os.fspath(self.path)
 
-    def read(self, name: str) -> dict[str, "mx.array"]:
-        """The arrays of one section, read straight into MLX's memory and checked."""
+    def read(self, name: str, keys: Iterable[str] | None = None) -> dict[str, "mx.array"]:
+        """The arrays of one section, or only those with these keys, read straight into MLX's memory and checked."""
         import mlx.core as mx
 
-        with self._opening(name) as (file, listed):
+        with self._opening(name, keys) as (file, listed):
             arrays = {
                 key: mx.zeros(stored.shape, _dtype(stored.dtype), stream=mx.cpu) for key, stored in listed.items()
             }
@@ -112,10 +115,16 @@ class StateFile:
                     raise StateError(f"The {name} section of {self.path} is damaged.")
 
     @contextmanager
-    def _opening(self, name: str) -> Iterator[tuple[BinaryIO, Mapping[str, _StoredArray]]]:
+    def _opening(
+        self, name: str, keys: Iterable[str] | None = None
+    ) -> Iterator[tuple[BinaryIO, Mapping[str, _StoredArray]]]:
         if name not in self.sections:
             raise StateError(f"The {name} section of {self.path} is {'damaged' if self.damaged else 'missing'}.")
         listed = self.sections[name].arrays
+        try:
+            listed = listed if keys is None else {key: listed[key] for key in keys}
+        except KeyError:
+            raise StateError(f"The {name} section of {self.path} lacks an array.") from None
         with _reading(self.path) as file:
             if any(stored.offset + stored.size > os.fstat(file.fileno()).st_size for stored in listed.values()):
                 raise StateError(f"The {name} section of {self.path} is cut off.")
@@ -125,23 +134,47 @@ class StateFile:
 def write_state(path: str | os.PathLike[str], record: dict[str, Any], sections: Mapping[str, Section]) -> None:
     """Write a state file. Whatever goes wrong, an earlier file at `path` stays whole."""
     check_state_path(Path(path))
-    start = _START.pack(MAGIC, VERSION)
-    record_frame, record_crc = _frame(record, zlib.crc32(start))
-    if len(record_frame) > limits.IMPORT_BYTES:  # it could not be read again
-        raise InputError(f"Cannot write {path}: its text and pictures are over {limits.IMPORT_BYTES >> 20:,} MiB.")
-    table: dict[str, Any] = {
-        name: {"info": section.info, "arrays": {key: _describe(array) for key, array in section.arrays.items()}}
-        for name, section in sections.items()
-    }
     with writing(Path(path)) as file:
-        file.write(start + record_frame)
-        table_offset = file.tell()
-        file.write(_frame(table, record_crc)[0])
-        for name, section in sections.items():
-            for key, array in section.arrays.items():
-                table[name]["arrays"][key]["crc32"] = f"{_write_array(file, array):08x}"
-        file.seek(table_offset)  # checksums have a fixed width, so the finished table fits the same room
-        file.write(_frame(table, record_crc)[0])
+        try:
+            dump_state(file, record, sections)
+        except OverflowError:
+            most = limits.IMPORT_BYTES >> 20
+            raise InputError(f"Cannot write {path}: its text and pictures are over {most:,} MiB.") from None
+
+
+def dump_state(file: BinaryIO, record: dict[str, Any], sections: Mapping[str, Section]) -> None:
+    start, table = _START.pack(MAGIC, VERSION), _table(sections)
+    record_frame, record_crc = _frame(record, zlib.crc32(start))
+    if len(record_frame) > limits.IMPORT_BYTES:
+        raise OverflowError("the record is too long to be read again")
+    file.write(start + record_frame)
+    table_offset = file.tell()
+    file.write(_frame(table, record_crc)[0])
+    for name, section in sections.items():
+        for key, array in section.arrays.items():
+            table[name]["arrays"][key]["crc32"] = f"{_write_array(file, array):08x}"
+    file.seek(table_offset)  # checksums have a fixed width, so the finished table fits the same room
+    file.write(_frame(table, record_crc)[0])
+
+
+def state_bytes(record: dict[str, Any], sections: Mapping[str, Section]) -> int:
+    """How many `dump_state` writes."""
+    frames = sum(len(_frame(value, 0)[0]) for value in (record, _table(sections)))
+    return _START.size + frames + sum(array.nbytes for each in sections.values() for array in each.arrays.values())
+
+
+def on_host(arrays: Mapping[str, "mx.array"]) -> dict[str, "np.ndarray"]:
+    """Views of the arrays' memory that any thread may read. numpy has no bfloat16, so that becomes two raw bytes."""
+    import mlx.core as mx
+    import numpy as np
+
+    # New handles, since writing into an array changes the handle that it is written through.
+    views = {key: it.view(mx.uint16) if it.dtype == mx.bfloat16 else copy.copy(it) for key, it in arrays.items()}
+    mx.eval(views)
+    return {
+        key: np.asarray(view) if view.dtype == arrays[key].dtype else np.asarray(view).view("V2")
+        for key, view in views.items()
+    }
 
 
 def read_state(path: str | os.PathLike[str]) -> StateFile:
@@ -164,7 +197,9 @@ def read_state(path: str | os.PathLike[str]) -> StateFile:
             raise StateError(f"{path} is damaged or cut off inside its text. Use another copy of it.") from None
         try:
             table, _ = _read_frame(file, record_crc)
-            return StateFile(path, version, record, _sections(table, file.tell()))
+            sections = _sections(table, file.tell())
+            size = file.tell() + sum(section.size for section in sections.values())
+            return StateFile(path, version, record, sections, is_whole=size == os.fstat(file.fileno()).st_size)
         except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
             return StateFile(path, version, record, {}, damaged=True)
 
@@ -248,16 +283,22 @@ def _sections(table: dict[str, Any], offset: int) -> dict[str, StoredSection]:
     return sections
 
 
-def _describe(array: "mx.array") -> dict[str, Any]:
-    return {"dtype": str(array.dtype).removeprefix("mlx.core."), "shape": array.shape, "crc32": "0" * 8}
+def _table(sections: Mapping[str, Section]) -> dict[str, Any]:
+    return {
+        name: {"info": section.info, "arrays": {key: _describe(array) for key, array in section.arrays.items()}}
+        for name, section in sections.items()
+    }
 
 
-def _write_array(file: BinaryIO, array: "mx.array") -> int:
-    import mlx.core as mx
+def _describe(array: Any) -> dict[str, Any]:
+    dtype = str(array.dtype).removeprefix("mlx.core.")
+    return {"dtype": "bfloat16" if dtype == "|V2" else dtype, "shape": array.shape, "crc32": "0" * 8}
 
-    packed = mx.contiguous(array, stream=mx.cpu)
-    mx.eval(packed)
-    memory = _bytes_of(packed)
+
+def _write_array(file: BinaryIO, array: Any) -> int:
+    import numpy as np
+
+    memory = _bytes_of(np.ascontiguousarray(array if isinstance(array, np.ndarray) else on_host({"": array})[""]))
     file.write(memory)
     return zlib.crc32(memory)
 

@@ -1,7 +1,7 @@
 """Which prompts are prefilled in a round, and how far."""
 
 import time
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 
 from edgespec.session.decoder import Results
 from edgespec.session.round.verifying import PromptChunk
@@ -14,6 +14,7 @@ def share_prefixes(
     prefixes: PrefixCache,
     live: Collection[SequenceState],
     queued: Container[SequenceState],
+    from_disk: Callable[[SequenceState], None],
 ) -> list[SequenceState]:
     """Give each sequence the most that is cached of its prompt, and return those that should not prefill yet.
 
@@ -23,19 +24,11 @@ def share_prefixes(
     prefilling: list[SequenceState] = []
     following: list[SequenceState] = []
     for state in states:
-        if prefixes.capacity and state.may_adopt and state.to_prefill >= LEAST_GAIN and state not in queued:
-            least = state.caches.length + LEAST_GAIN
-            leader, coming = _leader(state, prefilling, least)
-            matches = prefixes.matches(state, live, max(least, coming))
-            best = max(matches, key=lambda match: match.rows, default=None)
-            if best and best.rows >= max(least, coming):
-                state.adopt(prefixes.take(best))
-            elif leader:
-                leader.add_waypoint(coming)
+        if state.may_adopt and state.to_prefill >= LEAST_GAIN and state not in queued:
+            if prefixes.capacity and _adopt_or_follow(state, prefixes, live, prefilling):
                 following.append(state)
                 continue
-            if matches:  # where two prompts part, a third is likely to
-                state.add_waypoint(shareable_rows(state, max(match.shared for match in matches)))
+            from_disk(state)
         if state.to_prefill:
             prefilling.append(state)
     return following
@@ -71,6 +64,24 @@ def next_chunks(prefilling: Sequence[SequenceState], budget: int) -> list[Prompt
             chunks.append(PromptChunk(state, state.chunk_end(max(left, 1))))
             left -= chunks[-1].end - state.caches.length
     return chunks
+
+
+def _adopt_or_follow(
+    state: SequenceState, prefixes: PrefixCache, live: Collection[SequenceState], prefilling: Sequence[SequenceState]
+) -> bool:
+    """Give a sequence the best match in memory, or say that it should wait for one that is `prefilling`."""
+    least = state.caches.length + LEAST_GAIN
+    leader, coming = _leader(state, prefilling, least)
+    matches = prefixes.matches(state, live, max(least, coming))
+    best = max(matches, key=lambda match: match.rows, default=None)
+    if best and best.rows >= max(least, coming):
+        state.adopt(prefixes.take(best))
+    elif leader:
+        leader.add_waypoint(coming)
+        return True
+    if matches:  # where two prompts part, a third is likely to
+        state.add_waypoint(shareable_rows(state, max(match.shared for match in matches)))
+    return False
 
 
 def _leader(state: SequenceState, prefilling: Sequence[SequenceState], least: int) -> tuple[SequenceState | None, int]:

@@ -28,6 +28,7 @@ from edgespec.session.decoder import Decoder, Results
 from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.results import Activity, Chunk
 from edgespec.session.round.verifying import PromptChunk
+from edgespec.session.scheduling.disk_cache import DiskCache, MakeRoom
 from edgespec.session.scheduling.idle_chunks import read_chunk
 from edgespec.session.scheduling.jobs import OutputQueue
 from edgespec.session.scheduling.prefill import encode_pictures, next_chunks, share_prefixes
@@ -63,8 +64,8 @@ class ScheduledSequence:
 class Scheduler:
     """Other threads than the one that owns MLX may only `submit`, read `activity` and evict from the prefix cache."""
 
-    def __init__(self, model: Model, prefixes: PrefixCache, budget_bytes: int) -> None:
-        self.prefixes = prefixes
+    def __init__(self, model: Model, prefixes: PrefixCache, budget_bytes: int, disk: DiskCache | None = None) -> None:
+        self.prefixes, self.disk = prefixes, disk
         self.budget_bytes = budget_bytes  # for the whole process
         self.drafters: Mapping[str, Drafter] = {}
         self.model, self._decoder = model, Decoder(model)
@@ -167,7 +168,7 @@ class Scheduler:
         if sequence.evicted:  # reading it again would only lose it again
             return False
         state = self.checkout(sequence)
-        self._share([state])
+        self._share([state], self._make_spare_room)
         return self._make_spare_room(state) and read_chunk(self._decoder, state, end, sequence.chunk_sizes)
 
     def finish(self, sequence: ScheduledSequence, *, keep: bool = True) -> None:
@@ -178,6 +179,7 @@ class Scheduler:
         if keep and not sequence.proposal:
             with self.prefixes.emptied_on_error():
                 self.prefixes.insert(state)
+            self._store(sequence)
 
     # The whole session
 
@@ -197,6 +199,12 @@ class Scheduler:
         for sequence in self.sequences:
             if handle := sequence.handle and sequence.handle():
                 handle.close()
+        if self.disk:
+            self.disk.writer.close()
+
+    def evict_prefix(self) -> bool:
+        """A pending write keeps its snapshot's memory, so the last resort is to wait for it."""
+        return self.prefixes.evict() or (self.disk is not None and self.disk.writer.flush())
 
     def evict_idle(self) -> bool:
         idle, vision = [sequence for sequence in self._idle if not sequence.proposal], self.model.vision
@@ -225,15 +233,25 @@ class Scheduler:
     def _share_prefixes(self) -> list[ScheduledSequence]:
         """Return the running sequences, less those that wait for another to prefill what they have in common."""
         prefilling = [sequence.state for sequence in self._running if sequence.state.to_prefill]
-        following = self._share(prefilling) if prefilling else []
+        following = self._share(prefilling, self._make_room_for) if prefilling else []
         return [sequence for sequence in self._running if sequence.state not in following]
 
-    def _share(self, prefilling: list[SequenceState]) -> list[SequenceState]:
+    def _share(self, prefilling: list[SequenceState], make_room: MakeRoom) -> list[SequenceState]:
+        def from_disk(state: SequenceState) -> None:
+            if self.disk:
+                self.disk.restore(state, make_room)
+
         self._decoder.undo_pending_round()
         sources = [sequence.state for sequence in self.sequences if not sequence.proposal]
         with self.prefixes.emptied_on_error():
-            return share_prefixes(prefilling, self.prefixes, sources, self._queued)
+            return share_prefixes(prefilling, self.prefixes, sources, self._queued, from_disk)
         return []
+
+    def _store(self, sequence: ScheduledSequence) -> None:
+        """Nothing that was not sent reaches the disk."""
+        if self.disk and not sequence.unsent:
+            with self.prefixes.emptied_on_error():
+                self.disk.store(self.checkout(sequence))
 
     def _preempt_until_fit(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
         """Pause the newest sequences until the rest fit. They keep their caches until that memory is needed too.
@@ -308,6 +326,8 @@ class Scheduler:
             self._most_running = min(self._most_running + 1, limits.LIVE_SEQUENCES)
         if not sequence.handle and (sequence.state.finished or isinstance(result, Exception)):
             self.finish(sequence)
+        elif sequence.state.finished:
+            self._store(sequence)
         sequence.output.deliver(result)
 
     def _idle_handles(self) -> None:
@@ -326,6 +346,10 @@ class Scheduler:
 
     def _make_room(self, batch: list[ScheduledSequence], *last_resorts: memory.Eviction) -> bool:
         return memory.make_room(self.budget_bytes, lambda: sum(s.state.bytes_needed for s in batch), *last_resorts)
+
+    def _make_room_for(self, state: SequenceState) -> bool:
+        """Beside the running sequences that came before it."""
+        return self._make_room(self._running[: 1 + [each.state for each in self._running].index(state)])
 
     def _make_spare_room(self, state: SequenceState) -> bool:
         """Take memory only from the prefix cache, and only if that can be enough."""
