@@ -35,6 +35,7 @@ def letters(count, seed=0):
 
 
 HEAD = letters(150)
+SYSTEM = HEAD[:120]
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +76,7 @@ def sizes(folder):
 
 
 def segments(folder):
-    """Longest used first, which within a prompt is their order."""
+    """Most recently used first, which within a prompt is their order."""
     files = sorted(folder.iterdir(), key=lambda file: -file.stat().st_mtime_ns)
     return [file for file in files if "content" in read_state(file).record]
 
@@ -92,11 +93,11 @@ def test_a_full_cache_serves_any_start_of_a_prompt(tiny, either_backend, options
 
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "mamba2"])
 def test_windows_and_recurrent_layers_go_on_from_the_nearest_checkpoint(tiny, either_backend, kind):
-    options = {"raw": False, "system": HEAD, "prefix_cache_bytes": 0}
+    options = {"raw": False, "system": SYSTEM, "prefix_cache_bytes": 0}
     (first,) = run(tiny(kind), "How far is it to the nearest port?", **options)
     same, other = cached(tiny(kind), "How far is it to the nearest port?", "How far to go?", **options)
     assert first.stats.prompt_tokens - 16 <= same
-    assert len(HEAD) < other < len(HEAD) + 20
+    assert len(SYSTEM) < other < len(SYSTEM) + 20
 
 
 def test_a_checkpoint_is_made_where_two_prompts_were_seen_to_part(tiny):
@@ -279,12 +280,13 @@ def test_an_unfit_file_is_dropped_with_one_line_and_written_again(tiny, folder, 
 
 
 def test_an_earlier_checkpoint_stands_in_for_a_damaged_one(tiny, folder, notices):
-    options = {"raw": False, "system": HEAD}
+    options = {"raw": False, "system": SYSTEM}
     run(tiny("qwen3_5"), "How far is it to the nearest port?", **options)
     earliest, *later = sorted(folder.glob("*-mark.prefix"), key=lambda file: int(file.name.split("-")[1]))
     for file in later:
         flip(file, -1)
-    assert len(HEAD) < cached(tiny("qwen3_5"), "How far is it to the nearest port?", **options)[0] < len(HEAD) + 20
+    (found,) = cached(tiny("qwen3_5"), "How far is it to the nearest port?", **options)
+    assert len(SYSTEM) < found < len(SYSTEM) + 20
     assert len(notices()) == 1 and earliest.exists()
 
 

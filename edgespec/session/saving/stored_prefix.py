@@ -22,7 +22,7 @@ from edgespec.session.saving.state_file import VERSION, Section, StateFile, read
 MARK = "mark"  # the kind of checkpoint that holds the target's windows and recurrent state
 _LAYOUT = 1  # of these files. It is part of every name, so those of another are never opened
 _NAMED_BY = 16  # a segment's first rows, and so the fewest that it has
-_SEGMENT_ROWS = 1024
+_SEGMENT_ROWS = 1024  # they end where a sequence has marks, since one just after a segment's start is seldom found
 
 
 class FileLostError(Exception):
