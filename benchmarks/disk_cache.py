@@ -38,7 +38,7 @@ SMALL_CAP = 0.002  # GB, so that files are evicted all the time
 
 
 @contextmanager
-def own_home() -> Iterator[Path]:
+def own_home() -> Iterator[None]:
     """The user's own prompts are left alone, and their quantized weights are used."""
     weights = cache_folder() / "weights"
     weights.mkdir(parents=True, exist_ok=True)
@@ -46,7 +46,7 @@ def own_home() -> Iterator[Path]:
         os.environ["EDGESPEC_HOME"] = home
         cache_folder().mkdir()
         (cache_folder() / "weights").symlink_to(weights)
-        yield Path(home)
+        yield
 
 
 def manual() -> str:
@@ -55,10 +55,10 @@ def manual() -> str:
 
 def restart(options: argparse.Namespace) -> None:
     """The files are dropped from the system's own cache before each start, as after a reboot."""
-    tokenizer = Tokenizer(fetch(options.model, lambda progress: None))
+    tokenizer = Tokenizer(fetch(options.model))
     head = tokenizer.decode(tokenizer.encode(manual())[: options.tokens])
 
-    def first_token(question: str) -> tuple[float, list[str], dict]:
+    def first_token(question: str) -> tuple[float, list[dict]]:
         for name in file_sizes(prefix_folder()):
             with (prefix_folder() / name).open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -77,19 +77,22 @@ def restart(options: argparse.Namespace) -> None:
             f"{usage['prompt_tokens']:,} tokens, {cached:,} cached: {seconds:.2f} s; {size / 1e6:,.0f} MB on disk",
             flush=True,
         )
-        return seconds, tokens, usage
+        return seconds, tokens
 
-    read, expected, _ = first_token("What is this manual about?")
+    read, expected = first_token("What is this manual about?")
     again = [first_token("What is this manual about?") for _ in range(options.turns)]
-    require(expected and all(tokens == expected for _, tokens, _ in again), "a token or its probability changed")
-    print(f"{read / median(seconds for seconds, *_ in again):.0f} times sooner, with the same {len(expected)} tokens")
+    require(expected and all(tokens == expected for _, tokens in again), "a token or its probability changed")
+    print(f"{read / median(seconds for seconds, _ in again):.0f} times sooner, with the same {len(expected)} tokens")
     print(f"Another question: {read / first_token('Name one command that it describes.')[0]:.0f} times sooner")
 
 
 def decoding(options: argparse.Namespace) -> None:
     """Each turn begins as the last one's write does, and the last write is timed too."""
     loading = {"bits": options.bits, "draft": options.draft}
-    with edgespec.load(options.model, disk_cache_gb=10, **loading) as on, edgespec.load(options.model, **loading) as off:
+    with (
+        edgespec.load(options.model, disk_cache_gb=10, **loading) as on,
+        edgespec.load(options.model, **loading) as off,
+    ):
         text, rates, wholes = on.encode(manual()), [], []
 
         def talk(session: edgespec.Session, turn: int) -> tuple[float, float, list[int]]:
@@ -119,7 +122,7 @@ def request(number: int) -> dict:
 
 
 def keep_writing(model: Path, first: int) -> None:
-    with edgespec.load(model, draft=model, disk_cache_gb=SMALL_CAP) as session:
+    with edgespec.load(model, draft=model.parent / "draft", disk_cache_gb=SMALL_CAP) as session:
         for number in count(first):
             session.submit(request(number), draft_tokens=2, **SAMPLED).result()
 
@@ -163,12 +166,13 @@ def faults(options: argparse.Namespace) -> None:
     from tests.tiny import make_model
 
     models = [make_model(cache_folder() / kind, kind) for kind in KINDS]
+    make_model(cache_folder() / "draft", num_hidden_layers=1, intermediate_size=64)
     plain = {model: edgespec.load(model, draft="none", prefix_cache_bytes=0) for model in models}
     dice, totals = random.Random(options.seed), Counter[str]()
     logging.getLogger("edgespec").addHandler(lines := Lines())
 
     def check(model: Path, numbers: range, cap: float) -> None:
-        with edgespec.load(model, draft=model, disk_cache_gb=cap, prefix_cache_bytes=0) as session:
+        with edgespec.load(model, draft=model.parent / "draft", disk_cache_gb=cap, prefix_cache_bytes=0) as session:
             for number in numbers:
                 reply = session.submit(request(number), draft_tokens=2, **SAMPLED).result()
                 require(reply.tokens == plain[model].submit(request(number), **SAMPLED).result().tokens, "wrong reply")

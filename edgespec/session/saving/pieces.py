@@ -55,5 +55,5 @@ def _split(array: np.ndarray, info: Mapping[str, Any]) -> list[np.ndarray]:
 
 def _name(piece: np.ndarray) -> str:
     digest = hashlib.sha256(f"{piece.dtype.str} {piece.shape}".encode())
-    digest.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8))
+    digest.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()[:24]

@@ -44,7 +44,7 @@ def empty(folder: Path) -> int:
 
 
 class FolderWriter:
-    """One sequence's turn at the folder. Its files become the most recently used, and the first of them last longest."""
+    """One sequence's turn at the folder. Its files become the most recently used, and the first last longest."""
 
     def __init__(self, folder: Path, capacity: int) -> None:
         self._folder, self._now = folder, time.time_ns()

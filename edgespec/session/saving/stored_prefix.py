@@ -72,7 +72,8 @@ class StoredPrefix:
                 yield cache.full_rows(arrays, segment.held, rows)
 
     def read_checkpoint(self, name: str) -> dict[str, Section]:
-        record, arrays = self._open(name).record, {}
+        record = self._open(name).record
+        arrays: dict[str, mx.array] = {}
         try:
             for source, pieces in record["sources"].items():
                 file = self._open(source)

@@ -41,7 +41,8 @@ class DiskCache:
         try:
             while True:
                 with suppress(FileLostError):  # there is one file fewer each time
-                    return self._restore(state, make_room)
+                    self._restore(state, make_room)
+                    return
         except OSError as error:
             notice_once(f"The cache on disk, in {self._folder}, could not be read: {error.strerror}.")
 
