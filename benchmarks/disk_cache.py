@@ -196,8 +196,8 @@ def faults(options: argparse.Namespace) -> None:
     for number in range(options.damaged):
         model = models[number // 3 % 3]
         shutil.rmtree(prefix_folder())
-        check(model, range(number, number + 1), 1)
-        totals.subtract(replies=1)
+        with edgespec.load(model, draft=model.parent / "draft", disk_cache_gb=1) as session:
+            session.submit(request(number), draft_tokens=2, **SAMPLED).result()
         damage(dice.choice(sorted(prefix_folder().iterdir())), foreign, dice)
         check(model, range(number, number + 1), 1)
     report(f"{options.damaged} damaged files")

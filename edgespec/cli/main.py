@@ -12,6 +12,7 @@ import edgespec
 from edgespec.cli import collector, terminal
 from edgespec.cli.app import app
 from edgespec.cli.bench import bench
+from edgespec.cli.cache import cache
 from edgespec.cli.chat import chat
 from edgespec.cli.doctor import doctor
 from edgespec.cli.generate import generate
@@ -21,7 +22,7 @@ from edgespec.cli.service.command import service
 from edgespec.cli.state import state
 from edgespec.errors import CancelledError, EdgespecError, InputError
 
-COMMANDS = (generate, chat, serve, service, app, bench, models, state, doctor)
+COMMANDS = (generate, chat, serve, service, app, bench, models, cache, state, doctor)
 _PASS_OPTIONS_ON = (service,)
 
 
