@@ -2,6 +2,13 @@
 from .chat.attachments import Attachment as Attachment
 from .chat.chat import Chat as Chat
 from .chat.documents.text_files import read_text as read_text
+from .chat.embedding import (
+    Embedder as Embedder,
+    Ranked as Ranked,
+    Reranker as Reranker,
+    load_embedder as load_embedder,
+    load_reranker as load_reranker,
+)
 from .chat.formats.exporting import export_conversation as export_conversation
 from .chat.formats.importing import import_conversations as import_conversations
 from .chat.library.library import Library as Library

@@ -11,6 +11,7 @@ PICTURES = 32
 PICTURE_PIXELS = 100 * 10**6
 PICTURE_BYTES = 256 * 2**20
 TOOLS = 512
+ENCODED_INPUTS = 2048  # to embed or rerank at a time
 NO_REPEAT_NGRAM = 128  # a ban costs this many passes over the sequence, for each token
 STOPS = 1024  # strings, and as many lists of tokens
 STOP_LENGTH = 2**16  # characters in all of those strings, and tokens in all of those lists

@@ -31,7 +31,8 @@ class Hub(ThreadingHTTPServer):
 
     def publish(self, name, folder=None, **extra):
         """A new commit on main. In the names of extra files, `__` stands for a dot."""
-        files = {file.name: file.read_bytes() for file in sorted(folder.iterdir())} if folder else {}
+        found = sorted(folder.rglob("*")) if folder else []
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in found if file.is_file()}
         files |= {path.replace("__", "."): data for path, data in extra.items()}
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         self.commits[name, commit], self.main[name] = files, commit

@@ -48,7 +48,7 @@ class ModelOptions(Box):
         self._loaded = loaded
         while self._draft.count() > len(_DRAFTS):
             self._draft.removeItem(len(_DRAFTS))
-        names = [model.name for model in on_disk if model.kind != "partial"]
+        names = [model.name for model in on_disk if model.kind in ("model", "drafter")]
         for name in names:
             if not loaded or name != loaded.model:
                 is_unique = sum(model_name(other) == model_name(name) for other in names) == 1

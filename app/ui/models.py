@@ -16,6 +16,12 @@ from .controls import Box, Button, Label, Logo, Scroller, centred, clear, column
 from .model_options import ModelOptions
 from .model_rows import MARGINS, DownloadRow, button, caption, entry, section, traits
 
+_NOT_FOR_CHAT = {
+    "drafter": "A drafter, which cannot answer alone",
+    "embedder": "An embedding model, for programs that use the server",
+    "reranker": "A reranking model, for programs that use the server",
+}
+
 
 class ModelsPage(Scroller):
     chosen = Signal(object)  # a ModelChoice, or None to unload
@@ -113,10 +119,8 @@ class ModelsPage(Scroller):
         lines = [caption(owner, f"{size(model.size_bytes)} on disk")]
         if model.kind == "model":
             return entry(model.name, [*lines, *traits(model)], *self._delete(model.name), self._load_button(model.name))
-        if model.kind == "drafter":
-            return entry(
-                model.name, [*lines, caption("A drafter, which cannot answer alone")], *self._delete(model.name)
-            )
+        if model.kind in _NOT_FOR_CHAT:
+            return entry(model.name, [*lines, caption(_NOT_FOR_CHAT[model.kind])], *self._delete(model.name))
         resume = button("Resume", model.name, self._loader.downloads.start)
         return entry(model.name, [*lines, caption("Partly downloaded")], *self._delete(model.name), resume)
 

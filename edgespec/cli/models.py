@@ -44,7 +44,7 @@ def on_disk_table(local: list["edgespec.LocalModel"]) -> str:
             size(model.size_bytes),
             *(
                 (_memory(model), ", ".join(model.abilities), _short(model.drafter))
-                if model.kind == "model"
+                if model.kind not in ("drafter", "partial")
                 else [""] * 3
             ),
         )
@@ -87,7 +87,7 @@ def _pull(name: str, *, drafter: bool) -> None:
     with terminal.loading() as progress:
         name = edgespec.pull_model(name, drafter=drafter, progress=progress)
     pulled = [model for model in edgespec.local_models() if model.name == name]
-    write(on_disk_table(pulled) if pulled else f"{name} is on disk, but is no language model that edgespec loads.\n")
+    write(on_disk_table(pulled) if pulled else f"{name} is on disk, but is no model that edgespec loads.\n")
 
 
 def _remove(names: list[str], *, yes: bool) -> None:

@@ -10,6 +10,7 @@ from edgespec.errors import EdgespecError, ModelError
 from edgespec.models.catalogue.facts import ModelFacts, abilities_of, memory_of
 from edgespec.models.loading import stores
 from edgespec.models.loading.hub import fetch, outside_cache, read_config
+from edgespec.models.loading.kinds import kind_of, unsupported_part
 from edgespec.models.loading.names import suggestion
 from edgespec.models.loading.pairs import published_drafter
 from edgespec.models.loading.presets import default_model, lasting_name
@@ -22,7 +23,7 @@ _HUB, _LM_STUDIO = "Hugging Face", "LM Studio"
 
 @dataclass(frozen=True, kw_only=True)
 class LocalModel(ModelFacts):
-    """`kind` is "model", "drafter" for one that cannot answer alone, or "partial" for an unfinished download."""
+    """`kind` is "model" for chat, "embedder", "reranker", "drafter", or "partial" for an unfinished download."""
 
     folder: Path
     kind: str
@@ -30,7 +31,7 @@ class LocalModel(ModelFacts):
 
 
 def local_models(*, partial: bool = False) -> list[LocalModel]:
-    """The language models and drafters in the Hugging Face cache and in LM Studio's folder."""
+    """The models and drafters in the Hugging Face cache and in LM Studio's folder."""
     found = []
     for name in stores.cached_names():
         if folder := stores.cached_folder(name) or next(iter(stores.snapshots(name)), None):
@@ -105,12 +106,15 @@ def _latest(name: str, progress: Report) -> Path:
 
 
 def _described(name: str, folder: Path, source: str) -> LocalModel | None:
-    """None for anything but a language model or a drafter."""
+    """None for what edgespec cannot load."""
     config, weights = _json(folder, "config.json"), [f for f in folder.glob("model*.safetensors") if f.is_file()]
     is_whole = stores.has_weights(folder)
-    if not (is_drafter(config) or (_generates(config) and (weights or not is_whole))):
+    use = kind_of(folder)
+    runs = _generates(config) if use == "model" else not unsupported_part(config, use)
+    if not (is_drafter(config) or (runs and (weights or not is_whole))):
         return None
-    kind = "partial" if not is_whole else "drafter" if is_drafter(config) else "model"
+    kind = "partial" if not is_whole else "drafter" if is_drafter(config) else use
+    chats = use == "model" and kind != "drafter"
     tensors = _tensor_names(weights) if kind == "model" else []
     has_head = any(map(is_in_mtp_head, tensors)) or any(folder.glob("mtp*"))
     has_tower = any(map(is_in_tower, tensors))
@@ -121,7 +125,7 @@ def _described(name: str, folder: Path, source: str) -> LocalModel | None:
         source=source,
         size_bytes=_size(stores.repository(name) if source == _HUB else folder),
         memory_bytes=memory_of(name, sum(file.stat().st_size for file in weights)),
-        abilities=abilities_of(config, _template(folder), has_tower=has_tower) if kind != "drafter" else (),
+        abilities=abilities_of(config, _template(folder), has_tower=has_tower) if chats else (),
         drafter="mtp" if has_head else published_drafter(name, folder) or "",
     )
 

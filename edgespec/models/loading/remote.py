@@ -16,6 +16,10 @@ PATIENCE_SECONDS = 20
 # No *.py: code that ships with a model is never run.
 _SMALL = ("*.json", "*.txt", "*.jinja", "*.tiktoken", "tokenizer.model", "tiktoken.model")
 _SIDE_HEADS = ("mtp*.safetensors",)
+_MODULES = (
+    "[0-9]*_*/config.json",
+    "[0-9]*_Dense/model.safetensors",
+)  # that sentence-transformers lists in modules.json
 
 Sizes = dict[str, int]  # of files, by path
 
@@ -47,7 +51,8 @@ def listing(name: str, revision: str | None = None, *, pickled: bool) -> Listing
         raise gguf_refusal(name)
     if not weights or "config.json" not in top:
         raise ModelError(f"{name} has no config.json with safetensors weights. Choose an MLX or Transformers model.")
-    return Listing(str(info.sha), _matching(top, *_SMALL), _matching(sizes, *_SIDE_HEADS) | weights, info.config or {})
+    small = _matching(top, *_SMALL) | (_matching(sizes, *_MODULES) if "modules.json" in top else {})
+    return Listing(str(info.sha), small, _matching(sizes, *_SIDE_HEADS) | weights, info.config or {})
 
 
 def explained(name: str, error: Exception) -> ModelError:

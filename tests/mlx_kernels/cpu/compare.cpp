@@ -8,6 +8,7 @@
 #include <random>
 
 #include "dense.h"
+#include "encoder.h"
 #include "stack.h"
 
 using namespace edgespec;
@@ -180,6 +181,7 @@ std::vector<float> tower_layer() {
     attend_densely<I>({kPatches, kHeads, kHeads, kWidth, 0.1f, heads.data(), heads.data(), heads.data(), out.data()});
     layer_norm<I>(out.data(), bias.data(), bias.data(), 1e-6f, out.data(), kOutputs);
     gelu<I>(out.data(), out.data(), out.size());
+    exact_gelu<I>(out.data(), out.data(), out.size());
   });
   return out;
 }

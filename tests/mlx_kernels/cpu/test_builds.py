@@ -19,7 +19,9 @@ SOURCES = Path(edgespec.mlx_kernels.__file__).parent / "cpu"
 COMMON = [Path(__file__).with_name("compare.cpp")] + [
     SOURCES / f"{n}.cpp" for n in ("isa", "threads", "packing", "stack")
 ]
-PER_SET = [SOURCES / f"{name}.simd.cpp" for name in ("rows", "attention", "delta", "dense", "matrix", "quantize")]
+PER_SET = [
+    SOURCES / f"{name}.simd.cpp" for name in ("rows", "attention", "delta", "dense", "encoder", "matrix", "quantize")
+]
 SETS = {
     "x86_64": {"portable": [], "avx2": ["-march=haswell"], "avx512": ["-march=cascadelake"]},
     "aarch64": {"portable": [], "neon": ["-march=armv8.2-a+dotprod"], "i8mm": ["-march=armv8.2-a+dotprod+i8mm"]},

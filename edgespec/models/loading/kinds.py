@@ -1,0 +1,67 @@
+"""What a model is for, as its files say: to chat, to embed or to rerank."""
+
+import contextlib
+from pathlib import Path
+from typing import Any, Literal
+
+from edgespec.errors import ModelError
+from edgespec.models.loading.hub import read_config
+
+Kind = Literal["model", "embedder", "reranker"]  # the first is for chat
+
+# The values of `model_type` that edgespec embeds with. Only the encoders rerank.
+ENCODERS = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")
+DECODERS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3")
+
+_CALLED = {"model": "a chat model", "embedder": "an embedding model", "reranker": "a reranking model"}
+_USED = {"embedder": "edgespec.load_embedder or /v1/embeddings", "reranker": "edgespec.load_reranker or /v1/rerank"}
+_EXAMPLES = {"embedder": "sentence-transformers/all-MiniLM-L6-v2", "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2"}
+
+
+def kind_of(folder: Path) -> Kind:
+    """A model that ranks by the logits of "yes" and "no" is a chat model, as is any that declares nothing."""
+    config = _json(folder, "config.json")
+    architecture = str(config.get("architectures"))
+    if "ForSequenceClassification" in architecture:
+        labels = config.get("id2label")
+        has_one_score = (len(labels) if isinstance(labels, dict) else config.get("num_labels")) == 1
+        return "reranker" if has_one_score else "model"
+    if (folder / "modules.json").is_file():
+        if _json(folder, "config_sentence_transformers.json").get("model_type") != "CrossEncoder":
+            return "embedder"
+        return "model" if "CausalLM" in architecture else "reranker"
+    return "embedder" if config.get("model_type") in ENCODERS and architecture.endswith("Model']") else "model"
+
+
+def require_kind(name: str, folder: Path, wanted: Kind) -> None:
+    if (kind := kind_of(folder)) != wanted:
+        raise wrong_kind(name, kind, wanted)
+
+
+def wrong_kind(name: str, kind: Kind, wanted: Kind) -> ModelError:
+    if kind == "model":
+        return ModelError(f"{name} is not {_CALLED[wanted]}. Choose one that is, such as {_EXAMPLES[wanted]}.")
+    return ModelError(f"{name} is {_CALLED[kind]}, not {_CALLED[wanted]}. Use it through {_USED[kind]}.")
+
+
+def unsupported_part(config: dict[str, Any], kind: Kind) -> str:
+    """Why edgespec cannot run the embedder or reranker that has this config.json. Empty if it can."""
+    family, families = config.get("model_type"), ENCODERS + (DECODERS if kind == "embedder" else ())
+    if "AutoModel" in str(config.get("auto_map")):
+        return "it needs code of its own, which edgespec never runs"
+    if family not in families:
+        return f"its type is {family}, and the supported ones are {', '.join(sorted(families))}"
+    if family in DECODERS and (config.get("use_bidirectional_attention") or config.get("is_causal") is False):
+        return "it is a decoder that attends in both directions"
+    if family in ENCODERS and config.get("is_decoder"):
+        return "it is an encoder that attends in one direction"
+    if (positions := config.get("position_embedding_type") or "absolute") != "absolute":
+        return f"its position embeddings are {positions}"
+    return ""
+
+
+def _json(folder: Path, name: str) -> dict[str, Any]:
+    """Empty if it cannot be read, which loading the model then reports."""
+    with contextlib.suppress(ModelError):
+        return read_config(folder, name)
+    return {}
