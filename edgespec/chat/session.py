@@ -144,8 +144,9 @@ class Session(Closing):
         """Whether it thinks when the setting `think` is left out. None if it cannot think."""
         return thinks_unasked(self._model)
 
-    def encode(self, text: str) -> list[int]:
-        return self._model.tokenizer.encode(text)
+    def encode(self, text: str, *, start: bool = False) -> list[int]:
+        """With `start`, the ids begin as the model expects a document to, such as with its start token."""
+        return self._model.tokenizer.encode(text, start=start)
 
     def decode(self, tokens: Iterable[int]) -> str:
         ids = tuple(tokens)

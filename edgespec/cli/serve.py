@@ -24,7 +24,7 @@ def serve(
     allow_host: Annotated[list[str] | None, flag("NAME", "Accept this Host, such as a proxy's. Repeats.")] = None,
     idle_unload: Annotated[float | None, flag("SECONDS", "Unload a model that is unused for so long.")] = None,
 ) -> None:
-    """Serve the OpenAI and Anthropic APIs. The settings are the defaults of every request."""
+    """Serve the OpenAI, Anthropic and Ollama APIs. The settings are the defaults of every request."""
     given, access = settings.given(), checked_access(host, api_key, allow_origin or (), allow_host or ())
     if not (idle_unload is None or idle_unload >= 0):
         raise InputError(f"--idle-unload must be a number of at least 0, not {idle_unload}.")

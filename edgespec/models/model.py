@@ -175,7 +175,7 @@ def load_model(
         runner, width = _runner(name, layout, directions)
         always_exact = isinstance(runner, FusedRunner) or (backend.native and _has_native_exact_rows(module))
         finding, config = None, with_text_config(config)
-        context = _context_length(config)
+        context = context_length(config)
         if not always_exact:
             step = partial(report, "check")
             found = exact_runner(name, layout, wanted=exact, weights=weights, context=context, step=step)
@@ -251,7 +251,8 @@ def check_bits(label: str, value: object) -> None:
         raise InputError(f"{label} must be {', '.join(map(str, others))} or {last}, not {value!r}.")
 
 
-def _context_length(config: dict[str, Any]) -> int:
+def context_length(config: dict[str, Any]) -> int:
+    """The most tokens that a config allows in a sequence."""
     declared = [config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)]
     length = declared[0] if declared and declared[0] > 0 else limits.SEQUENCE_TOKENS
     # Qwen's way to a longer context is to add YaRN to the config, and leave the declared length as it was.

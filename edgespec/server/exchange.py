@@ -25,7 +25,7 @@ from edgespec.session.scheduling.jobs import Job
 Watch = Callable[[str, Job, Chunk | None], None]  # a route, its job, and each chunk; None when it is over
 
 _SCOPE = "server"  # or `cached_tokens` would tell a client what the session's chats say
-_EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 HEARTBEAT_SECONDS = 5.0
 # An answer that is not streamed holds back its status for this long, so that a failure can still set it.
 PATIENCE_SECONDS = 30.0
@@ -105,7 +105,7 @@ class Exchange:
     def _submit(self, session: Session) -> Spelling:
         """Templates and tokenizers take time, so this runs off the event loop. A cancel waits for it."""
         for request in self._service.requests(self._body, session):
-            self._jobs.append(session.submit(request, raw=self._body.RAW, scope=_SCOPE))
+            self._jobs.append(session.submit(request, raw=self._body.is_raw, scope=_SCOPE))
         self._writer.request = request
         return Spelling(session)
 
@@ -132,7 +132,7 @@ class Exchange:
                 await anyio.sleep(left)
             if self._body.stream:
                 self._begin_stream()
-            self._outbox.write(self._writer.heartbeat() if self._body.stream else ["\n"])  # JSON may open with space
+            self._outbox.write(self._writer.heartbeat() if self._body.stream else [self._writer.PADDING])
 
     async def _refuse_when_stopping(self) -> None:
         await self._service.stopping.wait()
@@ -140,7 +140,7 @@ class Exchange:
 
     def _begin_stream(self) -> None:
         if not self._outbox.opened:
-            self._outbox.open(headers=_EVENT_HEADERS)
+            self._outbox.open(headers={"content-type": self._writer.STREAM_TYPE, **_STREAM_HEADERS})
             self._outbox.write(self._writer.begin(self._jobs[0].prompt_tokens if self._jobs else 0))
 
     def _emit(self, frames: Frames) -> None:

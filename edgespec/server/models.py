@@ -18,6 +18,8 @@ from edgespec.models.loading.stores import cached_names, lm_studio_folders
 from edgespec.server.failures import invalid
 from edgespec.server.leases import Leases
 
+TAG = ":latest"  # which Ollama's clients add to a name
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -56,7 +58,7 @@ class ServedModels:
 
         The name is compared, and never opened.
         """
-        known = self._known()
+        known, name = self._known(), name.removesuffix(TAG)
         named = next((each for each in known.items() if name.lower() == public_name(each[0]).lower()), None)
         named = named or await run_in_threadpool(_named_on_disk, name, known)
         found, its_kind = named or (self.pool.model, self.pool.kind)

@@ -12,13 +12,17 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from edgespec import __version__, limits
+from edgespec.server.dialects import ollama_models
 from edgespec.server.dialects.chat import ChatBody
 from edgespec.server.dialects.completions import CompletionsBody
 from edgespec.server.dialects.messages import CountBody, MessagesBody
 from edgespec.server.dialects.messages_writer import anthropic_error
+from edgespec.server.dialects.ollama import OllamaBody, OllamaChatBody, OllamaGenerateBody
+from edgespec.server.dialects.ollama_writer import ollama_error
 from edgespec.server.dialects.reading import AnyBody, Body, parse
 from edgespec.server.dialects.responses import ResponsesBody
 from edgespec.server.dialects.responses_store import ResponseStore
+from edgespec.server.dialects.tokenizing import DetokenizeBody, TokenizeBody
 from edgespec.server.dialects.writing import Json, encoded, openai_error
 from edgespec.server.exchange import Exchange, Service
 from edgespec.server.failures import Failure, failure_of
@@ -27,8 +31,9 @@ from edgespec.server.models import public_name
 
 UPLOAD_SECONDS = 60.0
 _KEYLESS = ("/", "/health")
-_UNVERSIONED = (*_KEYLESS, "/metrics")
-_WITH_ID = re.compile(r"(/v1/(?:models|responses))/.+")
+_UNVERSIONED = (*_KEYLESS, "/metrics", "/tokenize", "/detokenize")
+_OLLAMA = "/api/"
+_WITH_ID = re.compile(r"(/v1/models|/v1/responses|/api/blobs)/.+")
 _UNKNOWN_HOST = "The Host header must be localhost or 127.0.0.1. For another name, start the server with --allow-host."
 
 Handler = Callable[[Request], Awaitable[ASGIApp]]
@@ -49,6 +54,14 @@ class Routes:
             "/v1/messages/count_tokens": {"POST": self._count_tokens},
             "/v1/models": {"GET": self._models},
             "/v1/models/{id}": {"GET": self._model},
+            "/tokenize": {"POST": partial(self._tokenize, TokenizeBody)},
+            "/detokenize": {"POST": partial(self._tokenize, DetokenizeBody)},
+            "/api/chat": {"POST": partial(self._ollama_generate, OllamaChatBody)},
+            "/api/generate": {"POST": partial(self._ollama_generate, OllamaGenerateBody)},
+            "/api/tags": {"GET": self._ollama_tags},
+            "/api/show": {"POST": self._ollama_show},
+            "/api/ps": {"GET": self._ollama_ps},
+            "/api/version": {"GET": self._ollama_version},
             "/metrics": {"GET": self._metrics},
             "/health": {"GET": self._health},
             "/": {"GET": self._health},
@@ -88,6 +101,8 @@ class Routes:
         route = _route(request)
         if route not in _KEYLESS and not self._access.accepts_key(request.headers):
             raise Failure(401, "invalid_api_key", "Send the server's API key as Authorization: Bearer, or x-api-key.")
+        if remedy := ollama_models.REFUSALS.get(route):
+            raise Failure(501, "unsupported_route", remedy)
         if route not in self._table:
             raise Failure(404, "unknown_route", f"There is no such route. The routes are {', '.join(self._table)}.")
         handlers, method = self._table[route], request.method.replace("HEAD", "GET")
@@ -114,8 +129,43 @@ class Routes:
         body, models = await _read(CountBody, request, self._service.responses), self._service.models
         async with models.using(await models.find(body.model)) as session:
             count = await run_in_threadpool(lambda: session.count_tokens(self._service.requests(body, session)[0]))
+        return self._answered(request, {"input_tokens": count})
+
+    async def _tokenize(self, kind: type[TokenizeBody | DetokenizeBody], request: Request) -> ASGIApp:
+        body: TokenizeBody | DetokenizeBody = await _read(kind, request, self._service.responses)
+        async with self._service.models.using(await self._service.models.find(body.model)) as session:
+            return self._answered(request, await run_in_threadpool(body.answer, session))
+
+    async def _ollama_generate(self, kind: type[OllamaBody], request: Request) -> ASGIApp:
+        body, models = await _read(kind, request, self._service.responses), self._service.models
+        if not body.is_empty:
+            model = await models.find(body.model)
+            return Exchange(self._service, _route(request), body, model, ollama_error, body.keep_alive)
+        model, writer = await models.find(body.model, kind=None), body.writer()
+        writer.model = public_name(model)
+        if body.keep_alive == 0:
+            models.unload(model)
+            return self._answered(request, writer.without_reply("unload"))
+        async with models.using(model, body.keep_alive):
+            return self._answered(request, writer.without_reply("load"))
+
+    async def _ollama_tags(self, request: Request) -> ASGIApp:
+        return _json(await run_in_threadpool(ollama_models.tags, self._service.models))
+
+    async def _ollama_show(self, request: Request) -> ASGIApp:
+        body, models = await _read(ollama_models.ShowBody, request, self._service.responses), self._service.models
+        model = await models.find(body.model or body.name, kind=None)
+        return self._answered(request, await run_in_threadpool(ollama_models.show, models, model))
+
+    async def _ollama_ps(self, request: Request) -> ASGIApp:
+        return _json(await run_in_threadpool(ollama_models.ps, self._service.models, self._service.models.loaded()))
+
+    async def _ollama_version(self, request: Request) -> ASGIApp:
+        return _json(ollama_models.version())
+
+    def _answered(self, request: Request, answer: Json) -> Response:
         self._service.meter.record(_route(request), "ok")
-        return _json({"input_tokens": count})
+        return _json(answer)
 
     async def _stored_response(self, request: Request) -> ASGIApp:
         return _json(self._service.responses.response(_id(request)))
@@ -169,7 +219,7 @@ async def _read(kind: type[AnyBody], request: Request, store: ResponseStore) -> 
 def _path(request: Request) -> str:
     """With one /v1, whether a client's base URL and its own path together give none, one or two."""
     path = re.sub(r"\A(/+v1)*(/+|\Z)", "/", request.scope["path"].rstrip("/"))
-    return path if path in _UNVERSIONED else f"/v1{path}"
+    return path if path in _UNVERSIONED or path.startswith(_OLLAMA) else f"/v1{path}"
 
 
 def _route(request: Request) -> str:
@@ -183,6 +233,8 @@ def _id(request: Request) -> str:
 
 
 def _speller(request: Request) -> Callable[[Failure], Json]:
+    if _route(request).startswith(_OLLAMA):
+        return ollama_error
     anthropic = _route(request).startswith("/v1/messages") or "anthropic-version" in request.headers
     return anthropic_error if anthropic else openai_error
 

@@ -43,6 +43,15 @@ def local_models(*, partial: bool = False) -> list[LocalModel]:
     return [model for model in found if model and (partial or model.kind != "partial")]
 
 
+def local_model(name: str) -> LocalModel:
+    """One model on disk, by its whole id or its folder. Outside the Hub's cache, its source is "folder"."""
+    own = outside_cache(name)
+    folder = own or stores.cached_folder(name)
+    if not (folder and (model := _described(name, folder, "folder" if own else _HUB))):
+        raise ModelError(f"{name} is not on disk, or is no model that edgespec knows.")
+    return model
+
+
 def pull_model(name: str, *, drafter: bool = True, progress: Report | None = None) -> str:
     """Download a model, or bring it up to date, with the drafter that is published for it. Returns its whole id."""
     name = lasting_name(name)

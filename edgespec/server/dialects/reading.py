@@ -21,7 +21,7 @@ from edgespec.session.settings import Settings
 
 _THINK_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}  # tokens; more effort than this has no budget
 _NO_EFFORT = (None, "", "auto", "default")
-_SETTINGS = frozenset(setting.name for setting in fields(Settings))
+SETTINGS = frozenset(setting.name for setting in fields(Settings))
 # Parameters of llama.cpp and vLLM that change an answer, and what to send in their place.
 _OTHER_SERVERS = {
     **dict.fromkeys(("grammar", "json_schema", "structured_outputs"), "send schema or regex."),
@@ -71,7 +71,12 @@ class Body(Fields):
     @property
     def unknown_fields(self) -> list[str]:
         """Those that change nothing."""
-        return [name for name in self.model_extra or {} if name not in _SETTINGS]
+        return [name for name in self.model_extra or {} if name not in SETTINGS]
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether its prompt goes to the model with no chat template."""
+        return self.RAW
 
     def recall(self, store: ResponseStore) -> None:
         """Take in the stored responses that the body refers to, in a dialect that has them."""
@@ -89,7 +94,7 @@ class Body(Fields):
 
     def requests(self, defaults: Json) -> list[Json]:
         """What to submit, after `for_model`. Any field that is named like one of `Settings` is that setting."""
-        named = {name: value for name, value in (self.model_extra or {}).items() if name in _SETTINGS}
+        named = {name: value for name, value in (self.model_extra or {}).items() if name in SETTINGS}
         spelled = {
             "max_tokens": None if self.max_tokens == NO_LIMIT else self.max_tokens,
             "seed": self.seed,
@@ -107,7 +112,7 @@ class Body(Fields):
         return requests
 
 
-AnyBody = TypeVar("AnyBody", bound=Body)
+AnyBody = TypeVar("AnyBody", bound=Fields)
 
 
 def parse(kind: type[AnyBody], data: bytes | bytearray, store: ResponseStore) -> AnyBody:
@@ -134,7 +139,8 @@ def validated(kind: type[AnyBody], given: Json, store: ResponseStore) -> AnyBody
         param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).lstrip(".")
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
         raise invalid(param, problem.removeprefix("Value error, ") + ".") from None
-    body.recall(store)
+    if isinstance(body, Body):
+        body.recall(store)
     return body
 
 

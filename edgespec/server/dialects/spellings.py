@@ -27,7 +27,7 @@ _UNSET_UP_TO_ZERO = (*_NAMES["max_tokens"], *_NAMES["repetition_penalty"], "pena
 _UNSET_AT_MINUS_ONE = ("seed", "top_p", "min_p")
 _UNSET_IF_EMPTY = ("logit_bias", "response_format", "tool_choice", "tools", "prediction", "thinking", "json_schema")
 _CLEARING: list[tuple[str, object]] = [("stop", []), ("stop_sequences", []), ("logit_bias", {})]  # a flag's value
-_MAY_BE_EMPTY = ("prompt", "input", "system", "id")
+_MAY_BE_EMPTY = ("prompt", "input", "content", "system", "id")
 
 
 def respelled(given: Json) -> Json:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from edgespec.chat.session import Session
 
 Json = dict[str, Any]
-Frames = Iterator[str]  # of server-sent events
+Frames = Iterator[str]  # of a stream: server-sent events, or lines of JSON
 
 DONE = "data: [DONE]\n\n"
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for a log-probability of -inf
@@ -34,6 +34,9 @@ class Callee:
 
 class Writer(ABC):
     """Turns the chunks of a request's choices into events, and keeps what it needs to give the answer whole."""
+
+    STREAM_TYPE = "text/event-stream"
+    PADDING = "\n"  # keeps an answer that is not streamed alive, since JSON may open with space
 
     model = ""  # the name that the answer carries
     request: Mapping[str, Any] = {}  # as it was submitted, with the server's defaults

@@ -1,0 +1,134 @@
+"""What Ollama's clients are told of models: `/api/tags`, `/api/show`, `/api/ps` and `/api/version`."""
+
+import hashlib
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from edgespec import __version__
+from edgespec.chat.pool import ModelPool
+from edgespec.errors import ModelError
+from edgespec.models.catalogue.local import local_model
+from edgespec.models.loading.hub import read_config, with_text_config
+from edgespec.models.loading.presets import target_and_bits
+from edgespec.models.model import context_length
+from edgespec.server.dialects.ollama import FOREVER_SECONDS
+from edgespec.server.dialects.ollama_writer import timestamp
+from edgespec.server.dialects.reading import Fields
+from edgespec.server.dialects.writing import Json
+from edgespec.server.models import TAG, LoadedModel, ServedModels, public_name
+
+_API_VERSION = "0.33.0"  # Ollama's, whose API this is. Clients refuse a server whose version is too low
+_OF_KIND = {"model": ["completion"], "embedder": ["embedding"]}  # Ollama has no rerankers
+_OF_ABILITY = {"calls tools": "tools", "thinks": "thinking", "sees": "vision"}
+_FLOATS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+
+# The routes that would change what is on disk, and what to do instead.
+REFUSALS = {
+    "/api/pull": "A request never starts a download. Run `edgespec models pull NAME`, with a Hugging Face id.",
+    "/api/delete": "A request never deletes a model. Run `edgespec models rm NAME`.",
+    **dict.fromkeys(
+        ("/api/create", "/api/blobs/{id}"),
+        "There are no Modelfiles. Give `edgespec serve` the model, and its settings as flags.",
+    ),
+    "/api/copy": "Models have no aliases. Any name that `edgespec models` does not list means the server's own model.",
+    "/api/push": "edgespec uploads nothing. `edgespec models --json` gives each model's folder.",
+}
+
+
+class ShowBody(Fields):
+    model: str = ""
+    name: str = ""  # the same, from older clients
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """A model as the pool holds it or would load it. Reading one loads nothing."""
+
+    name: str  # as clients know it
+    capabilities: list[str]
+    details: Json
+    size: int  # bytes on disk
+    modified_at: str
+
+    @classmethod
+    def read(cls, pool: ModelPool, model: str) -> Self:
+        local, options, loaded = local_model(model), pool.options_for(model), pool.loaded.get(model)
+        config = with_text_config(read_config(local.folder))
+        family, declared = str(config.get("model_type", "")), context_length(config)
+        stored = quantization.get("bits") if isinstance(quantization := config.get("quantization"), dict) else None
+        bits = stored or (target_and_bits(model, options["bits"])[1] if local.kind == "model" else None)
+        floats = _FLOATS.get(str(config.get("dtype") or config.get("torch_dtype")), "")
+        details = {
+            "parent_model": "",
+            "format": "safetensors",
+            "family": family,
+            "families": [family],
+            "parameter_size": "",
+            "quantization_level": f"Q{bits}" if bits else floats,
+            "context_length": loaded.context_length if loaded else min(declared, options["context"] or declared),
+            "embedding_length": config.get("hidden_size", 0),
+        }
+        return cls(
+            name=public_name(model),
+            capabilities=[*_OF_KIND.get(local.kind, []), *(_OF_ABILITY[each] for each in local.abilities)],
+            details=details,
+            size=local.size_bytes,
+            modified_at=timestamp(local.folder.stat().st_mtime),
+        )
+
+    def entry(self) -> Json:
+        """In a list. Clients use the digest only to tell models apart, so no weights are read for it."""
+        digest = hashlib.sha256(f"{self.name!r} {self.modified_at}".encode()).hexdigest()
+        names = dict.fromkeys(("name", "model"), self.name + TAG)
+        return names | {"size": self.size, "digest": digest, "details": self.details}
+
+
+def tags(models: ServedModels) -> Json:
+    listed = [
+        card.entry() | {"modified_at": card.modified_at, "capabilities": card.capabilities}
+        for card in _cards(models.pool, models.names()).values()
+    ]
+    return {"models": listed}
+
+
+def ps(models: ServedModels, loaded: list[LoadedModel]) -> Json:
+    cards = _cards(models.pool, [model.name for model in loaded])
+    listed = [
+        cards[model.name].entry()
+        | dict.fromkeys(("size", "size_vram"), model.weight_bytes)
+        | {"context_length": model.context_length}
+        | {"expires_at": timestamp(time.time() + (FOREVER_SECONDS if model.expires_in is None else model.expires_in))}
+        for model in loaded
+        if model.name in cards
+    ]
+    return {"models": listed}
+
+
+def show(models: ServedModels, model: str) -> Json:
+    card = Card.read(models.pool, model)
+    family, details = card.details["family"], card.details
+    facts = {"general.architecture": family, "general.basename": card.name}
+    facts |= {f"{family}.{name}": details[name] for name in ("context_length", "embedding_length")}
+    return {
+        **dict.fromkeys(("modelfile", "template", "license"), ""),
+        "parameters": f"num_ctx {details['context_length']}",
+        "details": details,
+        "model_info": facts,
+        "capabilities": card.capabilities,
+        "modified_at": card.modified_at,
+    }
+
+
+def version() -> Json:
+    return {"version": _API_VERSION, "edgespec": __version__}
+
+
+def _cards(pool: ModelPool, names: list[str]) -> dict[str, Card]:
+    """Of those that a client can use. One whose files have gone must not hide the rest."""
+    cards = {}
+    for name in names:
+        with suppress(ModelError, OSError):
+            cards[name] = Card.read(pool, name)
+    return {name: card for name, card in cards.items() if card.capabilities}
