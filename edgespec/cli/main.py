@@ -16,14 +16,15 @@ from edgespec.cli.cache import cache
 from edgespec.cli.chat import chat
 from edgespec.cli.doctor import doctor
 from edgespec.cli.generate import generate
+from edgespec.cli.launch.command import launch
 from edgespec.cli.models import models
 from edgespec.cli.serve import serve
 from edgespec.cli.service.command import service
 from edgespec.cli.state import state
 from edgespec.errors import CancelledError, EdgespecError, InputError
 
-COMMANDS = (generate, chat, serve, service, app, bench, models, cache, state, doctor)
-_PASS_OPTIONS_ON = (service,)
+COMMANDS = (generate, chat, serve, launch, service, app, bench, models, cache, state, doctor)
+_PASS_OPTIONS_ON = (launch, service)
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ def service(
         str, typer.Argument(metavar="install|uninstall|status", help="A second install replaces the first.")
     ],
     options: Annotated[
-        list[str] | None, typer.Argument(metavar="[SERVE OPTIONS]", help="For install: any of `edgespec serve`.")
+        list[str] | None, typer.Argument(metavar="OPTION", help="For install: any of `edgespec serve`.")
     ] = None,
 ) -> None:
     """Serve from login, as a launchd agent or a systemd user unit."""
@@ -81,11 +81,8 @@ def _install(manager: Manager, options: ServeOptions) -> None:
 
 def _checked_model(loading: ServedModelOptions) -> str:
     """Its lasting name, once it is on disk. The default is fixed now, or each chat would change the service's."""
-    from edgespec.models.loading.presets import target_and_bits
-
     with terminal.loading() as progress:
-        edgespec.ModelPool().check(**loading.arguments(), progress=progress)
-    return target_and_bits(loading.model, None)[0]
+        return edgespec.ModelPool().check(**loading.arguments(), progress=progress).name
 
 
 def _environment(key: str | None) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""`edgespec launch`: a coding agent against a local model."""

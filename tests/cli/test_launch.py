@@ -1,0 +1,170 @@
+"""`edgespec launch`, with a PATH that holds only stand-ins for the agents. Each records what it was given."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import tomllib
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from edgespec.cli.background import ask, is_serving
+from tests.cli.conftest import assert_refused, free_port, stand_in
+from tests.server.rig import KEY, Rig, make_agent_model
+
+AGENT = """
+import json, os, signal, sys
+from pathlib import Path
+
+named = (Path(word.rpartition("=")[2]) for word in sys.argv[1:] if word.endswith(".json"))
+files = {str(path): [json.loads(path.read_text()), path.parent.stat().st_mode & 0o777] for path in named}
+Path("given").write_text(json.dumps({"arguments": sys.argv[1:], "environment": dict(os.environ), "files": files}))
+if "wait" in sys.argv:
+    signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
+    os.write(1, b"ready\\n")
+    sys.stdin.read()
+sys.exit(7)
+"""
+NAMES = ("claude", "codex", "opencode", "aider")
+
+
+@pytest.fixture(autouse=True)
+def agents(tmp_path, monkeypatch):
+    (tmp_path / "agent.py").write_text(AGENT)
+    for name in NAMES:
+        stand_in(tmp_path / "bin" / name, f'exec {shlex.join([sys.executable, "-I", str(tmp_path / "agent.py")])} "$@"')
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("EDGESPEC_API_KEY", KEY)
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    with closing(Rig(make_agent_model(tmp_path_factory.mktemp("models") / 'an "ödd" one'))) as rig:
+        yield rig
+
+
+@pytest.fixture
+def launch(edgespec, rig, tmp_path):
+    """Launches an agent on the running server, and returns what it was given."""
+
+    def call(name, *arguments):
+        result = edgespec("launch", name, "--port", rig.port, *arguments)
+        assert result.status == 7, result.err
+        given = SimpleNamespace(**json.loads((tmp_path / "given").read_text()), err=result.err)
+        assert KEY not in " ".join(given.arguments) + result.err
+        assert all(mode == 0o700 and not Path(path).exists() for path, (_, mode) in given.files.items())
+        assert not (tmp_path / "user").exists()
+        return given
+
+    return call
+
+
+def test_claude_code_is_given_the_server_over_the_users_settings_and_asks_before_it_acts(launch, rig, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "the user's own")
+    monkeypatch.setenv("no_proxy", "intranet")
+    given = launch("claude", "--resume", "-p", "two words", "--", "--model", "$HOME")
+    settings = ["--settings", *given.files, "--permission-mode", "default"]
+    assert given.arguments == [*settings, "--resume", "-p", "two words", "--model", "$HOME"]
+    expected = {
+        "ANTHROPIC_BASE_URL": rig.server.url,
+        "ANTHROPIC_AUTH_TOKEN": KEY,
+        "ANTHROPIC_API_KEY": "",
+        "ANTHROPIC_MODEL": 'an "ödd" one',
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": 'an "ödd" one',
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "8192",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    }
+    assert given.environment.items() >= (expected | {"no_proxy": "intranet,127.0.0.1"}).items()
+    assert given.files[settings[1]][0]["env"].items() >= expected.items()
+    assert "needs a context of about 48,000" in given.err
+    assert "not trained" not in given.err
+
+
+def test_codex_gets_every_override_before_its_subcommand(launch, rig):
+    given = launch("codex", "--", "exec", "-c", "a=1", "--config=b=2", "-cd=3", "--json", "--", "-c")
+    overrides, others = given.arguments[:-4], given.arguments[-4:]
+    assert (set(overrides[::2]), others) == ({"-c"}, ["exec", "--json", "--", "-c"])
+    settings = tomllib.loads("\n".join(overrides[1::2]))
+    provider = settings["model_providers"][settings["model_provider"]]
+    assert (provider["base_url"], given.environment[provider["env_key"]]) == (f"{rig.server.url}/v1", KEY)
+    assert settings.items() >= {"model": 'an "ödd" one', "model_context_window": 8192, "a": 1, "b": 2, "d": 3}.items()
+
+
+def test_opencode_gets_its_settings_in_the_environment(launch, rig):
+    given = launch("opencode", "run", "Hello")
+    settings = json.loads(given.environment["OPENCODE_CONFIG_CONTENT"])
+    name, model = settings["model"].split("/", 1)
+    provider = settings["provider"][name]
+    assert (given.arguments, settings["enabled_providers"]) == (["run", "Hello"], [name])
+    assert (provider["options"]["baseURL"], provider["options"]["apiKey"]) == (f"{rig.server.url}/v1", KEY)
+    assert provider["models"][model]["limit"] == {"context": 8192, "output": 2048}
+
+
+def test_aider_gets_its_context_in_a_file(launch, rig):
+    given, model = launch("aider", "main.py"), 'openai/an "ödd" one'
+    assert {f"--model={model}", f"--openai-api-base={rig.server.url}/v1", "--no-analytics"} <= set(given.arguments)
+    [(metadata, _)] = given.files.values()
+    assert metadata[model]["max_input_tokens"] + metadata[model]["max_output_tokens"] == 8192
+    assert (given.arguments[-1], given.environment["OPENAI_API_KEY"]) == ("main.py", KEY)
+
+
+def test_flags_that_a_running_server_cannot_take_are_said(launch, rig):
+    assert "only --model counts" not in launch("aider", "-m", rig.session.model).err
+    assert "only --model counts" in launch("aider", "--context", 100).err
+
+
+def test_what_cannot_work_is_refused_before_the_agent_starts(edgespec, rig, tmp_path, monkeypatch):
+    def refused(cause, *arguments):
+        assert_refused(edgespec("launch", "--port", rig.port, *arguments), cause)
+
+    refused("claude, codex", "vim")
+    refused("does not have us/absent", "claude", "-m", "us/absent")
+    (tmp_path / "bin" / "codex").unlink()
+    refused("Install Codex", "codex")
+    monkeypatch.delenv("EDGESPEC_API_KEY")
+    refused("Set EDGESPEC_API_KEY", "claude")
+    assert not (tmp_path / "given").exists()
+
+
+def test_another_program_on_the_port_is_named_and_gets_no_key(edgespec):
+    heard = []
+
+    class Other(BaseHTTPRequestHandler):
+        def do_GET(self):
+            heard.append(str(self.headers))
+            self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"status": "ok"}')
+
+    with HTTPServer(("127.0.0.1", 0), Other) as other:
+        threading.Thread(target=other.handle_request, daemon=True).start()
+        assert_refused(edgespec("launch", "claude", "-m", "./absent", "--port", other.server_port), "another program")
+    assert len(heard) == 1
+    assert KEY not in heard[0]
+
+
+@pytest.mark.parametrize(("ending", "status"), [("its own", 7), (signal.SIGTERM, 143)])
+def test_its_own_server_is_silent_outlives_ctrl_c_and_goes_with_the_agent(start, model, home, ending, status):
+    port = free_port()
+    url, options = f"http://127.0.0.1:{port}", ["-m", model, "--port", port, "--context", 100]
+    process = start("launch", "claude", *options, "wait", stdin=subprocess.PIPE, process_group=0)
+    assert process.stdout.readline() == b"ready\n", process.stderr.read()
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.stdout.readline() == b"interrupted\n"
+    assert ask(url, "/v1/completions", {"prompt": "Hello"}, key=KEY)["choices"]
+    if ending == "its own":
+        process.stdin.close()
+    else:
+        process.send_signal(ending)
+    assert process.wait(30) == status
+    said = process.stderr.read().decode()
+    assert all(words in said for words in ("on disk, up to 10 GB", "context of 100 tokens", "not trained to call"))
+    assert "/v1/completions" not in said
+    assert "/v1/completions ok" in (home / "logs" / "launch.log").read_text()
+    assert not is_serving(url)
