@@ -26,8 +26,7 @@ def serve(
 ) -> None:
     """Serve the OpenAI, Anthropic and Ollama APIs. The settings are the defaults of every request."""
     given, access = settings.given(), checked_access(host, api_key, allow_origin or (), allow_host or ())
-    if not (idle_unload is None or idle_unload >= 0):
-        raise InputError(f"--idle-unload must be a number of at least 0, not {idle_unload}.")
+    check_idle_unload(idle_unload)
     listen(host, port).close()  # a port that is taken costs no load
     given |= {"host": host, "port": port, "api_key": access.api_key, "idle_unload": idle_unload}
     given |= {"allow_origins": access.origins, "allow_hosts": access.allowed_hosts}
@@ -40,6 +39,11 @@ def serve(
             server.run(cancel)
     if cancel.number == signal.SIGINT:
         raise KeyboardInterrupt
+
+
+def check_idle_unload(seconds: float | None) -> None:
+    if not (seconds is None or seconds >= 0):
+        raise InputError(f"--idle-unload must be a number of at least 0, not {seconds}.")
 
 
 def _load(pool: "edgespec.ModelPool", loading: ServedModelOptions) -> int:

@@ -125,6 +125,8 @@ def test_what_would_fail_at_login_is_refused_and_nothing_is_installed(edgespec, 
         for options, cause in [
             (["--port", taken.getsockname()[1]], "already in use"),
             (["--port", 0], "--port"),
+            (["--idle-unload", -1], "--idle-unload"),
+            (["--adapter", "absent"], "absent"),
             (["--nope"], "--nope"),
             (["--temp", -1], "temperature"),
             (["--host", "0.0.0.0"], "API key"),

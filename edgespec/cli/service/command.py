@@ -11,7 +11,7 @@ import edgespec
 from edgespec.cli import terminal
 from edgespec.cli.background import DISK_CACHE_GB, Log, disk_cache_notice, is_serving, log_path
 from edgespec.cli.options import ServedModelOptions, SettingOptions
-from edgespec.cli.serve import serve
+from edgespec.cli.serve import check_idle_unload, serve
 from edgespec.cli.service.managers import Manager, find_manager
 from edgespec.cli.service.serve_options import ServeOptions
 from edgespec.errors import EdgespecError, InputError
@@ -54,6 +54,7 @@ def _install(manager: Manager, options: ServeOptions) -> None:
     key = checked_access(
         values["host"], values.pop("api_key"), values["allow_origin"] or (), values["allow_host"] or ()
     ).api_key
+    check_idle_unload(values["idle_unload"])
     if values["port"] == 0:
         raise InputError("A service needs a port that its clients can know. Give another --port than 0.")
     earlier = manager.path.read_bytes() if manager.path.exists() else None
@@ -62,7 +63,11 @@ def _install(manager: Manager, options: ServeOptions) -> None:
     if values["disk_cache_gb"] is None:
         values["disk_cache_gb"] = DISK_CACHE_GB
     values["model"] = _checked_model(options.group(ServedModelOptions))
-    _write(manager.path, manager.unit([*_RUN, *options.arguments()], _environment(key)))
+    try:
+        unit = manager.unit([*_RUN, *options.arguments()], _environment(key))
+    except ValueError:
+        raise InputError("An option or a path has a control character or a byte that a unit cannot hold.") from None
+    _write(manager.path, unit)
     try:
         manager.start()
     except EdgespecError:
