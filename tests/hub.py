@@ -47,7 +47,8 @@ class Hub(ThreadingHTTPServer):
         for path in paths or self.commits[name, commit]:
             data = self.commits[name, commit][path]
             (repository / "blobs" / etag(path, data)).write_bytes(data)
-            (repository / "snapshots" / commit / path).symlink_to(f"../../blobs/{etag(path, data)}")
+            (link := repository / "snapshots" / commit / path).parent.mkdir(exist_ok=True)
+            link.symlink_to(f"{'../' * path.count('/')}../../blobs/{etag(path, data)}")
         return repository / "snapshots" / commit
 
     def store_in_xet(self, file):

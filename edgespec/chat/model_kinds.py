@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from edgespec.chat.embedding import load_embedder, load_reranker
 from edgespec.chat.session import Options
+from edgespec.models.encoders.model import check_encoder
 from edgespec.models.loading.hub import fetch
+from edgespec.models.loading.kinds import KindName, declared_kind
 from edgespec.models.loading.progress import Report
 
 LANGUAGE_MODEL = "model"  # the kind of a session
@@ -52,7 +55,14 @@ class CheckedModel:
     kind: Kind | None = None  # None for a language model
 
 
-KINDS: list[Kind] = []
+def _encoder_kind(kind: KindName, load: Callable[..., Pooled]) -> Kind:
+    def check(name: str, folder: Path) -> int:
+        return check_encoder(name, folder, kind)
+
+    return Kind(kind, lambda folder: declared_kind(folder) == kind, check, load)
+
+
+KINDS = [_encoder_kind("embedder", load_embedder), _encoder_kind("reranker", load_reranker)]
 
 
 def kind_of(name: str, progress: Report) -> Kind | None:

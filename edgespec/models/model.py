@@ -29,7 +29,7 @@ from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import content_hash, fetch, read_config, with_text_config
-from edgespec.models.loading.kinds import Kind, require_kind
+from edgespec.models.loading.kinds import KindName, require_kind
 from edgespec.models.loading.progress import Progress, Report
 from edgespec.models.loading.weights import ADAPTER_FILES, WeightsLoader, open_weights
 from edgespec.models.machine import gpu_working_set, total_memory, usable_memory
@@ -139,7 +139,7 @@ def load_model(
     exact: bool | None = False,
     control_vectors: tuple[ControlVector, ...] = (),
     target: Model | None = None,
-    kind: Kind = "model",
+    kind: KindName = "model",
     progress: Report,
 ) -> Model:
     """With `exact` None, rows are exact if that costs little here.
@@ -219,14 +219,14 @@ def open_model(name: str, folder: Path, bits: int | None, adapter: str | None = 
     return ModelFiles(name, bits, folder, config, module, tokenizer, width, loaded_bytes(folder, bits))
 
 
-def check_model(name: str, *, bits: int | None, beside: int, progress: Report, kind: Kind = "model") -> Path:
+def check_model(name: str, *, bits: int | None, beside: int, progress: Report, kind: KindName = "model") -> Path:
     """The folder of a model whose weights fit in memory beside `beside` bytes of others. It is not loaded."""
     folder = _folder_with_weights(name, kind, progress)
     require_fit(name, loaded_bytes(folder, bits), beside)
     return folder
 
 
-def _folder_with_weights(name: str, kind: Kind, progress: Report) -> Path:
+def _folder_with_weights(name: str, kind: KindName, progress: Report) -> Path:
     folder = fetch(name, progress, pickled=False)
     read_config(folder)  # which refuses a folder that holds no model
     require_kind(name, folder, kind)

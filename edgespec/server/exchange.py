@@ -1,7 +1,8 @@
-"""One request to generate, from its parsed body to its last byte."""
+"""One request to a model, from its parsed body to its last byte."""
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ from edgespec.chat.session import Session
 from edgespec.server.dialects.for_model import for_model
 from edgespec.server.dialects.reading import Body
 from edgespec.server.dialects.responses_store import ResponseStore
-from edgespec.server.dialects.writing import Frames, Json, Spelling, encoded
+from edgespec.server.dialects.writing import Frames, Json, Spelling, Writer, encoded
 from edgespec.server.failures import Failure, failure_of
 from edgespec.server.meter import Meter
 from edgespec.server.models import ServedModels, public_name
@@ -48,24 +49,12 @@ class Service:
         return [for_model(request, session) for request in body.requests(defaults)]
 
 
-class Exchange:
+class BaseExchange(ABC):
     """An ASGI response. Whichever comes first ends it: the answer, a failure, a disconnect or the server's end."""
 
-    def __init__(
-        self,
-        service: Service,
-        route: str,
-        body: Body,
-        model: str,
-        spell: Callable[[Failure], Json],
-        keep_alive: float | None = None,
-    ) -> None:
-        self._service, self._route, self._body, self._model, self._spell = service, route, body, model, spell
-        self._keep_alive = keep_alive
-        self._writer = body.writer()
-        self._writer.model = public_name(model)
+    def __init__(self, service: Service, route: str, spell: Callable[[Failure], Json], *, streams: bool) -> None:
+        self._service, self._route, self._spell, self._streams = service, route, spell, streams
         self._outbox = Outbox()
-        self._jobs: list[Job] = []
         self._stats: dict[int, Stats] = {}
         self._outcome, self._about = "disconnected", ""
 
@@ -78,16 +67,77 @@ class Exchange:
         finally:
             self._service.meter.record(self._route, self._outcome, list(self._stats.values()), about=self._about)
 
+    @abstractmethod
+    async def _work(self) -> None:
+        """Heartbeats are sent meanwhile."""
+
+    @abstractmethod
+    def _rest(self) -> str:
+        """After the work: the answer, or what has not been streamed of it."""
+
     async def _answer(self) -> None:
         try:
-            await _first_of(self._generate, self._beat, self._refuse_when_stopping)
+            await _first_of(self._work, self._beat, self._refuse_when_stopping)
             self._finish()
         except Exception as error:
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
-            self._fail(failure_of(error, self._service.models.folders))
+            failure = failure_of(error, self._service.models.folders)
+            self._outcome, self._about = failure.code, failure.param or ""
+            self._fail(failure)
 
-    async def _generate(self) -> None:
+    def _finish(self) -> None:
+        rest = self._rest()
+        if not self._outbox.opened:
+            self._outbox.open()
+        self._outbox.write([rest])
+        self._outcome = "ok"
+        self._outbox.end()
+
+    async def _beat(self) -> None:
+        """Show a client that its request lives, through a wait, a long prompt or a long tool call."""
+        if not self._streams:
+            await anyio.sleep(PATIENCE_SECONDS)
+            self._outbox.open()
+        while True:
+            while (left := self._outbox.last_written + HEARTBEAT_SECONDS - time.monotonic()) > 0:
+                await anyio.sleep(left)
+            self._heartbeat()
+
+    def _heartbeat(self) -> None:
+        self._outbox.write([Writer.PADDING])
+
+    async def _refuse_when_stopping(self) -> None:
+        await self._service.stopping.wait()
+        raise Failure(503, "unavailable", "The server is shutting down.")
+
+    def _fail(self, failure: Failure) -> None:
+        opened = self._outbox.opened
+        if not opened:
+            self._outbox.open(failure.status, failure.headers)
+        self._outbox.write([encoded(self._spell(failure))])
+        self._outbox.end(broken=opened)
+
+
+class Exchange(BaseExchange):
+    """A request to generate."""
+
+    def __init__(
+        self,
+        service: Service,
+        route: str,
+        body: Body,
+        model: str,
+        spell: Callable[[Failure], Json],
+        keep_alive: float | None = None,
+    ) -> None:
+        super().__init__(service, route, spell, streams=body.stream)
+        self._body, self._model, self._keep_alive = body, model, keep_alive
+        self._writer = body.writer()
+        self._writer.model = public_name(model)
+        self._jobs: list[Job] = []
+
+    async def _work(self) -> None:
         async with self._service.models.using(self._model, self._keep_alive) as session:
             try:
                 spelling = await run_in_threadpool(self._submit, session)
@@ -122,21 +172,10 @@ class Exchange:
         if self._service.watch:
             self._service.watch(self._route, job, chunk)
 
-    async def _beat(self) -> None:
-        """Show a client that its request lives, through a wait, a long prompt or a long tool call."""
-        if not self._body.stream:
-            await anyio.sleep(PATIENCE_SECONDS)
-            self._outbox.open()
-        while True:
-            while (left := self._outbox.last_written + HEARTBEAT_SECONDS - time.monotonic()) > 0:
-                await anyio.sleep(left)
-            if self._body.stream:
-                self._begin_stream()
-            self._outbox.write(self._writer.heartbeat() if self._body.stream else [self._writer.PADDING])
-
-    async def _refuse_when_stopping(self) -> None:
-        await self._service.stopping.wait()
-        raise Failure(503, "unavailable", "The server is shutting down.")
+    def _heartbeat(self) -> None:
+        if self._body.stream:
+            self._begin_stream()
+        self._outbox.write(self._writer.heartbeat() if self._body.stream else [self._writer.PADDING])
 
     def _begin_stream(self) -> None:
         if not self._outbox.opened:
@@ -149,28 +188,17 @@ class Exchange:
         if self._body.stream:
             self._outbox.write(written)
 
-    def _finish(self) -> None:
+    def _rest(self) -> str:
         self._emit(self._writer.end())
-        if not self._body.stream:
-            whole = self._writer.whole()
-            if not self._outbox.opened:
-                self._outbox.open()
-            self._outbox.write([encoded(whole)])
-        self._outcome = "ok"
-        self._outbox.end()
+        return "" if self._body.stream else encoded(self._writer.whole())
 
     def _fail(self, failure: Failure) -> None:
-        self._outcome, self._about = failure.code, failure.param or ""
-        opened = self._outbox.opened
-        if self._body.stream and (opened or self._writer.wants_in_stream(failure)):
-            self._begin_stream()
-            self._outbox.write(self._writer.fail(failure))
-            self._outbox.end()
+        if not (self._body.stream and (self._outbox.opened or self._writer.wants_in_stream(failure))):
+            super()._fail(failure)
             return
-        if not opened:
-            self._outbox.open(failure.status, failure.headers)
-        self._outbox.write([encoded(self._spell(failure))])
-        self._outbox.end(broken=opened)
+        self._begin_stream()
+        self._outbox.write(self._writer.fail(failure))
+        self._outbox.end()
 
 
 async def _first_of(*functions: Callable[[], Awaitable[Any]]) -> None:

@@ -15,6 +15,7 @@ from edgespec import __version__, limits
 from edgespec.server.dialects import ollama_models
 from edgespec.server.dialects.chat import ChatBody
 from edgespec.server.dialects.completions import CompletionsBody
+from edgespec.server.dialects.embeddings import EmbeddingsBody, EncodingBody, RerankBody
 from edgespec.server.dialects.messages import CountBody, MessagesBody
 from edgespec.server.dialects.messages_writer import anthropic_error
 from edgespec.server.dialects.ollama import OllamaBody, OllamaChatBody, OllamaGenerateBody
@@ -24,6 +25,7 @@ from edgespec.server.dialects.responses import ResponsesBody
 from edgespec.server.dialects.responses_store import ResponseStore
 from edgespec.server.dialects.tokenizing import DetokenizeBody, TokenizeBody
 from edgespec.server.dialects.writing import Json, encoded, openai_error
+from edgespec.server.encoding import EncodingExchange
 from edgespec.server.exchange import Exchange, Service
 from edgespec.server.failures import Failure, failure_of
 from edgespec.server.guards import Access
@@ -52,6 +54,8 @@ class Routes:
             "/v1/responses/{id}": {"GET": self._stored_response, "DELETE": self._delete_response},
             "/v1/messages": {"POST": partial(self._generate, MessagesBody)},
             "/v1/messages/count_tokens": {"POST": self._count_tokens},
+            "/v1/embeddings": {"POST": partial(self._encode, EmbeddingsBody)},
+            "/v1/rerank": {"POST": partial(self._encode, RerankBody)},
             "/v1/models": {"GET": self._models},
             "/v1/models/{id}": {"GET": self._model},
             "/tokenize": {"POST": partial(self._tokenize, TokenizeBody)},
@@ -124,6 +128,11 @@ class Routes:
         body = await _read(kind, request, self._service.responses)
         model = await self._service.models.find(body.model)
         return Exchange(self._service, _route(request), body, model, _speller(request))
+
+    async def _encode(self, kind: type[EncodingBody], request: Request) -> ASGIApp:
+        body = await _read(kind, request, self._service.responses)
+        model = await self._service.models.find(body.model, body.KIND)
+        return EncodingExchange(self._service, _route(request), body, model, _speller(request))
 
     async def _count_tokens(self, request: Request) -> ASGIApp:
         body, models = await _read(CountBody, request, self._service.responses), self._service.models

@@ -7,6 +7,7 @@ import pytest
 
 import edgespec
 from edgespec import Settings
+from tests.encoders import make_embedder, make_reranker
 
 
 @pytest.fixture
@@ -69,6 +70,16 @@ def test_deleting_asks_first_and_is_not_offered_for_the_loaded_model_or_lm_studi
     user.until(lambda: not user.all("Load one"))
     assert [model.name for model in edgespec.local_models()] == ["owner/two", "owner/studied"]
     assert user.workspace.loader.last_choice is None
+
+
+def test_embedders_and_rerankers_are_listed_but_not_offered_for_chat(hub, user, tiny, tmp_path):
+    for name, make in (("owner/vectors", make_embedder), ("owner/scores", make_reranker)):
+        hub.publish(name, make(tmp_path / name))
+        hub.place(name)
+    keep(hub, user, "owner/chatty", folder=tiny())
+    assert user.sees("An embedding model") and user.sees("A reranking model")
+    assert user.find("Delete vectors") and not user.all("Load vectors") and not user.all("Load scores")
+    assert user.find("Drafter").findData("owner/vectors") == -1 < user.find("Drafter").findData("owner/chatty")
 
 
 def test_a_drafter_stays_with_the_model_that_it_was_chosen_for(hub, user, tiny):

@@ -10,7 +10,7 @@ from edgespec.errors import EdgespecError, ModelError
 from edgespec.models.catalogue.facts import ModelFacts, abilities_of, memory_of
 from edgespec.models.loading import stores
 from edgespec.models.loading.hub import fetch, outside_cache, read_config
-from edgespec.models.loading.kinds import kind_of, unsupported_part
+from edgespec.models.loading.kinds import declared_kind, unsupported_part
 from edgespec.models.loading.names import suggestion
 from edgespec.models.loading.pairs import published_drafter
 from edgespec.models.loading.presets import default_model, lasting_name
@@ -118,7 +118,7 @@ def _described(name: str, folder: Path, source: str) -> LocalModel | None:
     """None for what edgespec cannot load."""
     config, weights = _json(folder, "config.json"), [f for f in folder.glob("model*.safetensors") if f.is_file()]
     is_whole = stores.has_weights(folder)
-    use = kind_of(folder)
+    use = declared_kind(folder)
     runs = _generates(config) if use == "model" else not unsupported_part(config, use)
     if not (is_drafter(config) or (runs and (weights or not is_whole))):
         return None

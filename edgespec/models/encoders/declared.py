@@ -8,7 +8,7 @@ from typing import Any
 from edgespec.errors import ModelError
 from edgespec.models.encoders.head import ACTIVATIONS, POOLINGS, Dense, Step, normalized
 from edgespec.models.loading.hub import read_config
-from edgespec.models.loading.kinds import Kind, unsupported_part
+from edgespec.models.loading.kinds import KindName, unsupported_part
 from edgespec.models.loading.strict import read_safetensors
 from edgespec.notices import notice_once
 
@@ -31,7 +31,7 @@ class Declared:
     cuts_start: bool  # of a text that is too long, and not its end
 
 
-def read_declared(name: str, folder: Path, kind: Kind) -> Declared:
+def read_declared(name: str, folder: Path, kind: KindName) -> Declared:
     """Refuses a model that declares anything which edgespec would not honour."""
     config, general = read_config(folder), _optional(folder, "config_sentence_transformers.json")
     network, tokenizer = _optional(folder, "sentence_bert_config.json"), _optional(folder, "tokenizer_config.json")
@@ -58,7 +58,7 @@ def read_declared(name: str, folder: Path, kind: Kind) -> Declared:
     )
 
 
-def _modules(name: str, folder: Path, kind: Kind) -> tuple[dict[str, Any], list[Step]]:
+def _modules(name: str, folder: Path, kind: KindName) -> tuple[dict[str, Any], list[Step]]:
     """The config of the pooling, and the steps after it."""
     listed = folder / "modules.json"
     modules = [(_type(each), each["path"]) for each in json.loads(listed.read_bytes())] if listed.exists() else []

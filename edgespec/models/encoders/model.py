@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from edgespec.models.encoders.protocol import Network, Text
 from edgespec.models.encoders.texts import TextReader
 from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading.hub import read_config
-from edgespec.models.loading.kinds import DECODERS, Kind
+from edgespec.models.loading.kinds import DECODERS, KindName
 from edgespec.models.loading.progress import Report
 from edgespec.models.machine import usable_memory
 from edgespec.models.model import check_model, load_model, loaded_bytes
@@ -59,8 +60,15 @@ class EncoderModel:
         return reduce(lambda x, step: step(x), self.steps, vectors)[:, : self.declared.dimensions]
 
 
+def check_encoder(name: str, folder: Path, kind: KindName) -> int:
+    """Refuse what can be known to fail a load, and return the most that the weights will take. They are not read."""
+    with loading(name, _REMEDY):
+        read_declared(name, folder, kind)
+    return loaded_bytes(folder, None)
+
+
 @mlx_random_kept()
-def load_encoder(name: str, kind: Kind, progress: Report) -> EncoderModel:
+def load_encoder(name: str, kind: KindName, progress: Report) -> EncoderModel:
     folder = check_model(name, bits=None, beside=memory.weight_bytes(), progress=progress, kind=kind)
     with loading(name, _REMEDY):
         declared, config = read_declared(name, folder, kind), read_config(folder)

@@ -20,10 +20,6 @@ _CHARACTERS = 32  # for each token that fits, in the first piece of a long text 
 _TOGETHER = 64  # texts in one call of the tokenizer, which keeps over 100 bytes for each token
 
 
-class InputTooLongError(TooLongError):
-    """An input has more tokens than an embedder or a reranker reads."""
-
-
 class Frame:
     """The tokens that a tokenizer puts around one text, or around and between two."""
 
@@ -130,7 +126,7 @@ class TextReader:
 
     def _check_length(self, label: str, count: int, is_whole: bool, truncate: bool) -> None:
         if count > self.max_tokens and not truncate:
-            raise InputTooLongError(
+            raise TooLongError(
                 f"{label} has {'' if is_whole else 'at least '}{count:,} tokens, but the model reads "
                 f"{self.max_tokens:,}. Split it, or set truncate to have it cut.",
                 tokens=count,

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from edgespec.errors import ModelError
 from edgespec.models.loading.hub import read_config
 
-Kind = Literal["model", "embedder", "reranker"]  # the first is for chat
+KindName = Literal["model", "embedder", "reranker"]  # the first is for chat
 
 # The values of `model_type` that edgespec embeds with. Only the encoders rerank.
 ENCODERS = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")
@@ -18,7 +18,7 @@ _USED = {"embedder": "edgespec.load_embedder or /v1/embeddings", "reranker": "ed
 _EXAMPLES = {"embedder": "sentence-transformers/all-MiniLM-L6-v2", "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2"}
 
 
-def kind_of(folder: Path) -> Kind:
+def declared_kind(folder: Path) -> KindName:
     """A model that ranks by the logits of "yes" and "no" is a chat model, as is any that declares nothing."""
     config = _json(folder, "config.json")
     architecture = str(config.get("architectures"))
@@ -33,18 +33,15 @@ def kind_of(folder: Path) -> Kind:
     return "embedder" if config.get("model_type") in ENCODERS and architecture.endswith("Model']") else "model"
 
 
-def require_kind(name: str, folder: Path, wanted: Kind) -> None:
-    if (kind := kind_of(folder)) != wanted:
-        raise wrong_kind(name, kind, wanted)
-
-
-def wrong_kind(name: str, kind: Kind, wanted: Kind) -> ModelError:
+def require_kind(name: str, folder: Path, wanted: KindName) -> None:
+    if (kind := declared_kind(folder)) == wanted:
+        return
     if kind == "model":
-        return ModelError(f"{name} is not {_CALLED[wanted]}. Choose one that is, such as {_EXAMPLES[wanted]}.")
-    return ModelError(f"{name} is {_CALLED[kind]}, not {_CALLED[wanted]}. Use it through {_USED[kind]}.")
+        raise ModelError(f"{name} is not {_CALLED[wanted]}. Choose one that is, such as {_EXAMPLES[wanted]}.")
+    raise ModelError(f"{name} is {_CALLED[kind]}, not {_CALLED[wanted]}. Use it through {_USED[kind]}.")
 
 
-def unsupported_part(config: dict[str, Any], kind: Kind) -> str:
+def unsupported_part(config: dict[str, Any], kind: KindName) -> str:
     """Why edgespec cannot run the embedder or reranker that has this config.json. Empty if it can."""
     family, families = config.get("model_type"), ENCODERS + (DECODERS if kind == "embedder" else ())
     if "AutoModel" in str(config.get("auto_map")):

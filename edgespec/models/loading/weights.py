@@ -21,7 +21,7 @@ from edgespec.models.host import harmless_imports
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import tidied
 from edgespec.models.loading.hub import content_hash, read_config
-from edgespec.models.loading.kinds import kind_of
+from edgespec.models.loading.kinds import declared_kind
 from edgespec.models.loading.packed_cache import PackedWeights
 from edgespec.models.loading.weights_cache import KeptWeights
 from edgespec.models.memory import release_freed_memory
@@ -99,7 +99,7 @@ class WeightsLoader:
 
 def open_weights(folder: Path, bits: int | None, adapter: Path | None) -> tuple[nn.Module, dict[str, Any]]:
     """The module, with no weight read yet, and its config. One that cannot be had at `bits` is refused."""
-    options = headless_options if kind_of(folder) == "embedder" else loading_options
+    options = headless_options if declared_kind(folder) == "embedder" else loading_options
     try:
         with tidied(folder) as view:
             module, config = _load_model(view, lazy=True, trust_remote_code=False, **options(read_config(folder)))
