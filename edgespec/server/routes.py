@@ -19,6 +19,7 @@ from edgespec.server.dialects.embeddings import EmbeddingsBody, EncodingBody, Re
 from edgespec.server.dialects.messages import CountBody, MessagesBody
 from edgespec.server.dialects.messages_writer import anthropic_error
 from edgespec.server.dialects.ollama import OllamaBody, OllamaChatBody, OllamaGenerateBody
+from edgespec.server.dialects.ollama_embeddings import EmbedBody, OlderEmbedBody, OllamaEncodingBody
 from edgespec.server.dialects.ollama_writer import ollama_error
 from edgespec.server.dialects.reading import AnyBody, Body, parse
 from edgespec.server.dialects.responses import ResponsesBody
@@ -62,6 +63,8 @@ class Routes:
             "/detokenize": {"POST": partial(self._tokenize, DetokenizeBody)},
             "/api/chat": {"POST": partial(self._ollama_generate, OllamaChatBody)},
             "/api/generate": {"POST": partial(self._ollama_generate, OllamaGenerateBody)},
+            "/api/embed": {"POST": partial(self._encode, EmbedBody)},
+            "/api/embeddings": {"POST": partial(self._encode, OlderEmbedBody)},
             "/api/tags": {"GET": self._ollama_tags},
             "/api/show": {"POST": self._ollama_show},
             "/api/ps": {"GET": self._ollama_ps},
@@ -132,7 +135,8 @@ class Routes:
     async def _encode(self, kind: type[EncodingBody], request: Request) -> ASGIApp:
         body = await _read(kind, request, self._service.responses)
         model = await self._service.models.find(body.model, body.KIND)
-        return EncodingExchange(self._service, _route(request), body, model, _speller(request))
+        keep_alive = body.keep_alive if isinstance(body, OllamaEncodingBody) else None
+        return EncodingExchange(self._service, _route(request), body, model, _speller(request), keep_alive)
 
     async def _count_tokens(self, request: Request) -> ASGIApp:
         body, models = await _read(CountBody, request, self._service.responses), self._service.models

@@ -6,11 +6,13 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from unittest import mock
 
+import numpy as np
 import ollama
 import pytest
 
 import edgespec
 from edgespec.server import exchange
+from tests.encoders import make_embedder
 from tests.seeing import make_seeing_model
 from tests.server.rig import CHAT, KEY, WEATHER, asking, called, until
 from tests.server.test_bodies import DATA_URL, PNG, picture
@@ -221,3 +223,28 @@ def test_keep_alive_loads_keeps_and_unloads(hub, new_rig, client, tiny):
     assert minutes_left() is None
     assert connected.generate("us/other", "Hello", options=SHORT, keep_alive="0s").eval_count == 6
     until(lambda: minutes_left() is None)
+
+
+def test_embed_gives_unit_vectors_and_cuts_only_if_asked(hub, new_rig, client, tmp_path):
+    folder = make_embedder(tmp_path / "embedder")
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 20}')
+    hub.publish("us/embedder", folder)
+    hub.place("us/embedder")
+    connected, name = client(new_rig(load=edgespec.load)), "us/embedder:latest"
+    shown = connected.show(name)
+    assert (shown.capabilities, shown.modelinfo["bert.context_length"]) == (["embedding"], 20)
+    with edgespec.load_embedder(folder) as embedder:
+        plain = embedder.embed(["ab", "c"])
+    answer = connected.embed(name, ["ab", "c"], keep_alive="1h")
+    assert np.allclose(answer.embeddings, plain / np.linalg.norm(plain, axis=1, keepdims=True), atol=1e-5)
+    assert (answer.model, answer.prompt_eval_count) == ("us/embedder", 7)
+    [loaded] = [model for model in connected.ps().models if model.model == name]
+    assert round((loaded.expires_at - datetime.now(UTC)).total_seconds() / 60) == 60
+    [short] = connected.embed(name, "ab", dimensions=5).embeddings
+    assert np.allclose(short, plain[0, :5] / np.linalg.norm(plain[0, :5]), atol=1e-5)
+    assert np.allclose(connected.embeddings(name, "c").embedding, plain[1], atol=1e-5)
+    assert connected.embed(name).embeddings == connected.embeddings(name).embedding == []
+    assert connected.embed(name, "a" * 50, truncate=True).prompt_eval_count == 20
+    for model, text, cause in [(name, "a" * 50, "truncate"), ("nomic-embed-text", "a", "takes an embedder")]:
+        with pytest.raises(ollama.ResponseError, match=cause):
+            connected.embed(model, text)

@@ -52,10 +52,16 @@ def read_declared(name: str, folder: Path, kind: KindName) -> Declared:
         dimensions=general.get("truncate_dim"),
         prompts=prompts,
         default_prompt=prompts.get(general.get("default_prompt_name"), ""),
-        max_tokens=int(network.get("max_seq_length") or tokenizer.get("model_max_length") or _UNLIMITED),
+        max_tokens=declared_max_tokens(folder),
         lower_case=bool(network.get("do_lower_case")),
         cuts_start=tokenizer.get("truncation_side") == "left",
     )
+
+
+def declared_max_tokens(folder: Path) -> int:
+    """The network's own positions may allow fewer."""
+    own = _optional(folder, "sentence_bert_config.json").get("max_seq_length")
+    return int(own or _optional(folder, "tokenizer_config.json").get("model_max_length") or _UNLIMITED)
 
 
 def _modules(name: str, folder: Path, kind: KindName) -> tuple[dict[str, Any], list[Step]]:

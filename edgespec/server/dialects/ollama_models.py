@@ -10,6 +10,7 @@ from edgespec import __version__
 from edgespec.chat.pool import ModelPool
 from edgespec.errors import ModelError
 from edgespec.models.catalogue.local import local_model
+from edgespec.models.encoders.declared import declared_max_tokens
 from edgespec.models.loading.hub import read_config, with_text_config
 from edgespec.models.loading.presets import target_and_bits
 from edgespec.models.model import context_length
@@ -57,6 +58,7 @@ class Card:
         local, options, loaded = local_model(model), pool.options_for(model), pool.loaded.get(model)
         config = with_text_config(read_config(local.folder))
         family, declared = str(config.get("model_type", "")), context_length(config)
+        most = (options["context"] or declared) if local.kind == "model" else declared_max_tokens(local.folder)
         stored = quantization.get("bits") if isinstance(quantization := config.get("quantization"), dict) else None
         bits = stored or (target_and_bits(model, options["bits"])[1] if local.kind == "model" else None)
         floats = _FLOATS.get(str(config.get("dtype") or config.get("torch_dtype")), "")
@@ -67,7 +69,7 @@ class Card:
             "families": [family],
             "parameter_size": "",
             "quantization_level": f"Q{bits}" if bits else floats,
-            "context_length": loaded.context_length if loaded else min(declared, options["context"] or declared),
+            "context_length": loaded.context_length if loaded else min(declared, most),
             "embedding_length": config.get("hidden_size", 0),
         }
         return cls(
@@ -126,9 +128,9 @@ def version() -> Json:
 
 
 def _cards(pool: ModelPool, names: list[str]) -> dict[str, Card]:
-    """Of those that a client can use. One whose files have gone must not hide the rest."""
+    """Of those that a client can use. One whose files have gone or are damaged must not hide the rest."""
     cards = {}
     for name in names:
-        with suppress(ModelError, OSError):
+        with suppress(ModelError, OSError, ValueError, TypeError):
             cards[name] = Card.read(pool, name)
     return {name: card for name, card in cards.items() if card.capabilities}
