@@ -3,6 +3,7 @@
 python benchmarks/server.py peer --llama-server PROGRAM --gguf FILE [--clients N ...]   beside llama.cpp's server
 python benchmarks/server.py library                                                     one client beside the library
 python benchmarks/server.py soak                                                        2,000 mixed requests
+python -m benchmarks.server swaps                                   the same over three tiny models, of which two fit
 
 Both sides get the same threads, which EDGESPEC_THREADS sets. They run in turn, and a ratio is the median of the turns'.
 """
@@ -12,17 +13,21 @@ import http.client
 import json
 import os
 import random
+import resource
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from statistics import median
+from typing import IO
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -31,6 +36,10 @@ from edgespec.cli.terminal import table
 
 KEY = "made-up"
 SLOTS = 8
+ON_A_SMALL_MACHINE = (
+    "import runpy, edgespec.models.machine as machine; machine.total_memory = lambda: 700_000_000; "
+    "runpy.run_module('edgespec', run_name='__main__')"
+)
 SYSTEM = "You are a careful assistant inside a text editor. Answer in full, in plain words, and show your working."
 TASKS = (
     "Explain to someone who has never cooked how to make {}.",
@@ -55,11 +64,11 @@ def question(number: int) -> list[dict]:
 
 
 @contextmanager
-def serving(*command: object) -> Iterator[int]:
+def serving(*command: object, log: IO[str] | None = None) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     words = [str(word) for word in (*command, "--host", "127.0.0.1", "--port", port, "--api-key", KEY)]
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=log or subprocess.DEVNULL) as process:
         try:
             while not is_healthy(port):
                 if process.poll() is not None:
@@ -160,8 +169,8 @@ def library(options: argparse.Namespace) -> None:
     print(f"Server {rates[0]:.1f} tokens/s, library {rates[1]:.1f}, ratio {median(ratios):.2f} of {ratios}")
 
 
-def mixed_request(port: int, number: int) -> str:
-    """One request of a random dialect and fate. Returns how it ended."""
+def mixed_request(port: int, models: Sequence[str], number: int) -> str:
+    """One request of a random dialect and fate, to any of the models. Returns how it ended."""
     draw = random.Random(number)
     messages = [{"role": "user", "content": f"Name {draw.randrange(1000)} kinds of {draw.choice(DISHES)}."}]
     path, body = draw.choice(
@@ -175,13 +184,15 @@ def mixed_request(port: int, number: int) -> str:
     )
     fate = draw.choices(["whole", "streamed", "dropped", "cut JSON", "bad field"], [3, 3, 2, 1, 1])[0]
     body |= {"max_tokens": 2000 if fate == "dropped" else 3, "stream": fate in ("streamed", "dropped")}
-    body |= {"temperature": -1 if fate == "bad field" else 0.7}
+    body |= {"temperature": -1 if fate == "bad field" else 0.7, "model": draw.choice(models)}
     with calling(port, path, json.dumps(body).encode()[: -5 if fate == "cut JSON" else None]) as response:
         if fate == "dropped":
             for _ in range(draw.randrange(6)):
                 response.readline()
-        elif b'"edgespec"' not in response.read() and response.status == 200:
-            raise SystemExit(f"Request {number} got no whole answer.")
+        elif response.status == 200:
+            answer = response.read().decode()
+            if '"edgespec"' not in answer or f'"{body["model"]}"' not in answer:
+                raise SystemExit(f"Request {number} got no whole answer from its model: {answer[-300:]}")
     if response.status != (400 if fate in ("cut JSON", "bad field") else 200):
         raise SystemExit(f"Request {number} ({fate}) got the status {response.status}.")
     return fate
@@ -193,23 +204,54 @@ def metrics(port: int) -> dict[str, float]:
         return {sample.name: sample.value for family in families for sample in family.samples}
 
 
-def soak(options: argparse.Namespace) -> None:
-    rows, fates, step = [("REQUESTS", "RESIDENT MB", "PREFIX CACHE MB", "MLX MB", "OPEN FILES")], Counter(), 250
-    with serving_edgespec(options, "--prefix-cache-gb", 0.1) as port, ThreadPoolExecutor(SLOTS) as pool:
-        for first in range(0, options.requests, step):
-            fates.update(pool.map(partial(mixed_request, port), range(first, first + step)))
+def soak_with(port: int, models: Sequence[str], requests: int) -> None:
+    rows, fates, step = (
+        [("REQUESTS", "MODELS", "RESIDENT MB", "PREFIX CACHE MB", "MLX MB", "OPEN FILES")],
+        Counter(),
+        250,
+    )
+    with ThreadPoolExecutor(SLOTS) as pool:
+        for first in range(0, requests, step):
+            fates.update(pool.map(partial(mixed_request, port, models), range(first, first + step)))
             time.sleep(2)
             now = metrics(port)
             if now["edgespec_running_sequences"] or now["edgespec_waiting_sequences"]:
                 raise SystemExit(f"A sequence was left behind after {first + step} requests.")
             sizes = ("process_resident_memory_bytes", "edgespec_prefix_cache_bytes", "edgespec_memory_bytes")
-            rows.append((first + step, *(round(now[name] / 1e6) for name in sizes), int(now["process_open_fds"])))
+            figures = (now["edgespec_loaded_models"], *(now[name] / 1e6 for name in sizes), now["process_open_fds"])
+            rows.append((first + step, *map(round, figures)))
     print(table(rows) + f"No sequence was left. {dict(fates)}")
+
+
+def soak(options: argparse.Namespace) -> None:
+    with serving_edgespec(options, "--prefix-cache-gb", 0.1) as port:
+        soak_with(port, [options.model], options.requests)
+
+
+def swaps(options: argparse.Namespace) -> None:
+    """The models are large, but use few of their experts. The server is told that the machine has 700 MB."""
+    from tests.tiny import make_model
+
+    models = [f"tiny/model-{seed}" for seed in range(3)]
+    with tempfile.TemporaryDirectory() as home, Path(home, "log").open("w") as log:
+        os.environ.update(HF_HUB_CACHE=home, EDGESPEC_HOME=home)
+        for seed, model in enumerate(models):
+            snapshot = Path(home, f"models--{model.replace('/', '--')}", "snapshots", "0" * 40)
+            make_model(snapshot, "moe", seed, num_experts=256, moe_intermediate_size=256)
+        size = (snapshot / "model.safetensors").stat().st_size
+        with serving(sys.executable, "-c", ON_A_SMALL_MACHINE, "serve", "--model", models[0], log=log) as port:
+            soak_with(port, models, options.requests)
+        lines = Path(log.name).read_text().splitlines()
+    loads = sum(line.startswith("Loading") for line in lines)
+    outcomes = Counter(line.split()[1] for line in lines if line.startswith("/v1"))
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    print(f"The server's peak was {peak / 1e6:.0f} MB.")
+    print(f"{loads} loads of models of {size / 1e6:.0f} MB. The log's outcomes: {dict(outcomes)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    measures = {"peer": peer, "library": library, "soak": soak}
+    measures = {"peer": peer, "library": library, "soak": soak, "swaps": swaps}
     parser.add_argument("measure", choices=measures)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--bits", type=int, default=8)
