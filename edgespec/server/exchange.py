@@ -12,6 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from edgespec.chat.session import Session
+from edgespec.errors import MemoryLimitError
 from edgespec.server.dialects.for_model import for_model
 from edgespec.server.dialects.reading import Body
 from edgespec.server.dialects.responses_store import ResponseStore
@@ -82,6 +83,8 @@ class BaseExchange(ABC):
         except Exception as error:
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
+            if isinstance(error, MemoryLimitError) and len(self._service.models.pool.loaded) > 1:
+                error = Failure(503, "out_of_memory", "Other models' requests hold the memory. Try again.")
             failure = failure_of(error, self._service.models.folders)
             self._outcome, self._about = failure.code, failure.param or ""
             self._fail(failure)

@@ -144,6 +144,15 @@ def test_a_model_has_its_whole_context_and_an_idle_one_gives_way_to_it(serve, no
     assert served.loaded == {B, C} and f"Memory is short, so {A} was unloaded." in notices()
 
 
+def test_a_request_that_lacks_the_memory_of_another_model_s_is_not_told_to_shorten_itself(serve):
+    served = serve(room=2)
+    served.ask(B)
+    served.pool.loaded[B]._engine.scheduler.budget_bytes = memory.held_bytes() + 2**19
+    served.pool.residents.hold(A)
+    refusal = served.send(B, "word " * 400).getresponse()
+    assert (refusal.status, refusal.headers["retry-after"]) == (503, "1") and served.loaded == {A, B}
+
+
 def test_an_idle_model_is_unloaded_in_time_and_comes_back_for_a_request(serve):
     served = serve(room=2, idle_unload=0.05)
     until(lambda: not served.loaded)
