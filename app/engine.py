@@ -74,7 +74,7 @@ def sentence_for(error: BaseException) -> str:
 
 
 class ModelHost:
-    """The session and the one chat that is open in it. Only the engine thread calls its methods, but for `check`."""
+    """The session and the one chat that is open in it. Only the engine thread uses it, but for `check` and `pool`."""
 
     def __init__(self) -> None:
         self._choice = ModelChoice("")
@@ -82,14 +82,14 @@ class ModelHost:
         self._unasked: list[logging.LogRecord] | None = None  # the notices of opening it, until a request needs it
 
     @cached_property
-    def _pool(self) -> edgespec.ModelPool:  # which imports the model libraries, so the window must not wait for it
+    def pool(self) -> edgespec.ModelPool:  # which imports the model libraries, so the window must not wait for it
         return edgespec.ModelPool(on_unload=self._before_unload)
 
     @property
     def _session(self) -> edgespec.Session:
-        if not self._pool.session:
+        if not self.pool.session:
             raise edgespec.UsageError("No model is loaded. Choose one under Models.")
-        return self._pool.session
+        return self.pool.session
 
     @cached_property
     def _library(self) -> edgespec.Library:
@@ -100,26 +100,27 @@ class ModelHost:
         return Catalogue(edgespec.local_models(partial=True), recommended)
 
     def check(self, choice: ModelChoice, progress: Callable[[Progress], None]) -> edgespec.CheckedModel | None:
-        """With no model loaded there is none to lose, and no client to keep waiting."""
-        return self._pool.check(**vars(choice), progress=progress) if self._choice.model and self._pool.loaded else None
+        """Before a first model there is none to lose, and no client to keep waiting."""
+        return self.pool.check(**vars(choice), progress=progress) if self._choice.model else None
 
     def load(
         self, choice: ModelChoice, checked: edgespec.CheckedModel | None, progress: Callable[[Progress], None]
     ) -> LoadedModel | None:
         wanted = {"model": checked} if checked else vars(choice)
-        self._pool.load(**wanted, progress=progress, restore=False)  # another load may be next
-        self._choice = replace(choice, model=self._pool.model)  # a short name is now the whole id
+        self.pool.load(**wanted, progress=progress, restore=False)  # another load may be next
+        self._choice = replace(choice, model=self.pool.model)  # a short name is now the whole id
         return self.loaded()
 
     def loaded(self) -> LoadedModel | None:
         """After a load that failed, the model from before it."""
-        self._pool.restore()
-        gc.freeze()  # a full collection would walk the model libraries' objects, and stall the window meanwhile
-        session = self._pool.session
+        self.pool.restore()
+        if self.pool.loaded.keys() <= {self.pool.model}:  # a client's model must stay free to be collected
+            gc.freeze()  # a full collection would walk the model libraries' objects, and stall the window
+        session = self.pool.session
         return LoadedModel(self._choice, session, session.recommended_settings, session.thinks) if session else None
 
     def unload(self) -> None:
-        self._pool.close()
+        self.pool.close()
 
     def reply(
         self,
@@ -133,7 +134,7 @@ class ModelHost:
         chunks = self._start(chat, request, cancel)
         try:
             report(self._update(chat))
-            for chunk in chunks:
+            for chunk in self.pool.take_turns(chunks):
                 report(self._update(chat, chunk))
         finally:
             report(self._update(chat))
@@ -212,6 +213,8 @@ class ModelHost:
 
     def _open(self, chat_id: int | None, shown: Conversation) -> edgespec.Chat:
         """The chat that the window shows. One that was opened only to read ahead may have changed since."""
+        if self._choice.model and not self.pool.session:  # a client's model has taken its place just now
+            self.pool.load(**vars(self._choice))
         is_held = self._holds(chat_id, shown)
         if not is_held or (self._unasked is not None and not self._is_stored_as(chat_id, shown)):
             self.leave()
@@ -287,6 +290,11 @@ class Engine(QObject):
         self.worker, self._aside, self._host = edgespec.Worker(), edgespec.Worker(), ModelHost()
         self._closing = self._closed = False
         self._posted.connect(self._call, Qt.ConnectionType.QueuedConnection)
+
+    @property
+    def pool(self) -> edgespec.ModelPool:
+        """For a server, and for reading what is loaded. Ask only once a model has been, since it imports much."""
+        return self._host.pool
 
     def submit(self, job: Callable[[ModelHost], Any], done: Done, failed: Failed, *, aside: bool = False) -> None:
         """A job that runs `aside` has a worker of its own, so the loaded model goes on serving meanwhile."""

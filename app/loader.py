@@ -35,6 +35,7 @@ class Loader(QObject):
         self._surveys = self._searches = 0  # so that only the latest of each counts
         self._engine, self._preferences = engine, preferences
         self._cancel = threading.Event()
+        self._is_following = False
 
     @property
     def last_choice(self) -> ModelChoice | None:
@@ -97,6 +98,20 @@ class Loader(QObject):
         self.loaded = None
         self._engine.submit(ModelHost.unload, lambda _: None, self.failed.emit)
         self.changed.emit()
+
+    def follow_pool(self) -> None:
+        """A client's requests may unload the chat's model, or load it again."""
+
+        def found(loaded: LoadedModel | None) -> None:
+            self._is_following = False
+            if not self.loading:
+                self.loaded = loaded
+                self.changed.emit()
+
+        is_stale = self._engine.pool.session is not (self.loaded and self.loaded.session)
+        if is_stale and not (self.loading or self._is_following):
+            self._is_following = True
+            self._engine.submit(ModelHost.loaded, found, self.failed.emit)
 
     def _surveyed(self, number: int, catalogue: Catalogue) -> None:
         if number == self._surveys or not self.catalogue:

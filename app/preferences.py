@@ -51,6 +51,13 @@ class Preferences:
         self._store.setValue(key, json.dumps(value))
         self._store.sync()
 
+    def set_secret(self, key: str, value: str) -> None:
+        """From now on only the user can read the file."""
+        with contextlib.suppress(OSError):  # then it cannot be written either
+            Path(self._store.fileName()).touch()
+            Path(self._store.fileName()).chmod(0o600)
+        self.set(key, value)
+
     def unsent(self, chat_id: int | None) -> Unsent:
         match self.get(f"unsent/{chat_id or 'new'}", dict[str, Any]()):
             case {"text": str(text), **rest}:

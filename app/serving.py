@@ -1,4 +1,4 @@
-"""Sharing the loaded model over HTTP, and the requests that come in."""
+"""Sharing the models over HTTP, and the requests that come in."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
-from PySide6.QtCore import QObject, Signal
+from PySide6.QtCore import QObject, QTimer, Signal
 
 import edgespec
 from edgespec import Chunk
@@ -19,6 +19,7 @@ from .trace import Trace
 
 PORT = 8080
 _KEPT = 20  # requests that are over
+_LOOK_EVERY = 250  # milliseconds, at which models are loaded
 
 
 @dataclass(eq=False)
@@ -32,9 +33,9 @@ class Served:
 
 
 class Serving(QObject):
-    """While it is `wanted`, a server runs for whichever model is loaded."""
+    """While it is `wanted`, a server runs on the engine's pool, from the time that a first model has loaded."""
 
-    changed = Signal()  # the switch, the address, the list or the selection
+    changed = Signal()  # the switch, the address, the models, the list or the selection
     streamed = Signal()
     failed = Signal(str)
     noticed = Signal(str)
@@ -43,22 +44,35 @@ class Serving(QObject):
         super().__init__()
         self.wanted = False
         self.url = ""  # empty until it listens
+        self.port, self.key = preferences.get("port", PORT), preferences.get("api_key", "")
+        self.models: list[str] = []  # that are loaded
         self.requests: list[Served] = []  # newest first
         self.selected: Served | None = None
-        self._engine, self._loader = engine, loader
-        self._port = preferences.get("port", PORT)
+        self._engine, self._loader, self._preferences = engine, loader, preferences
         self._live: dict[edgespec.Job, Served] = {}
         self._count = 0
-        self._session: edgespec.Session | None = None  # that is being served
-        self._run = threading.Event()  # set to end the present server
+        self._has_had_model = False
+        self._run: threading.Event | None = None  # set to end the present server
         self._thread = ThreadPoolExecutor(1)  # so that one server has freed the port before the next takes it
-        loader.changed.connect(self._follow_model)
+        self._looking = QTimer(self, interval=_LOOK_EVERY)
+        self._looking.timeout.connect(self._look_at_pool)
+        loader.changed.connect(self._start_if_due)
 
     def want(self, wanted: bool) -> None:
         self.wanted = wanted
         if not wanted:
             self.requests, self.selected = [], None
-        self._follow_model()
+            self._stop()
+        self._start_if_due()
+
+    def configure(self, port: int, key: str) -> None:
+        """A server that runs starts again with these. An empty key stands for the environment's, or for none."""
+        if (port, key) != (self.port, self.key):
+            self.port, self.key = port, key
+            self._preferences.set("port", port)
+            self._preferences.set_secret("api_key", key)
+            self._stop()
+            self._start_if_due()
 
     def select(self, request: Served | None) -> None:
         if request is not self.selected:
@@ -69,36 +83,46 @@ class Serving(QObject):
         self.want(False)
         self._thread.shutdown()
 
-    def _follow_model(self) -> None:
-        session = self._loader.loaded.session if self.wanted and self._loader.loaded else None
-        undecided = self.wanted and self._loader.loading  # a model that is refused must not close the port
-        if session is not self._session and not undecided:
-            self._run.set()
-            self._session, self._run, self.url = session, threading.Event(), ""
-            if session:
-                self._thread.submit(self._serve, session, self._run)
+    def _start_if_due(self) -> None:
+        self._has_had_model |= self._loader.loaded is not None
+        if self.wanted and self._has_had_model and not self._run:
+            self._run = threading.Event()
+            self._thread.submit(self._serve, self.port, self.key or None, self._run)
+            self._looking.start()
         self.changed.emit()
 
-    def _serve(self, session: edgespec.Session, stop: threading.Event) -> None:
+    def _stop(self) -> None:
+        if self._run:
+            self._run.set()
+            self._looking.stop()
+            self._look_at_pool()
+        self._run, self.url = None, ""
+
+    def _look_at_pool(self) -> None:
+        self._loader.follow_pool()
+        if (models := list(self._engine.pool.loaded)) != self.models:
+            self.models = models
+            self.changed.emit()
+
+    def _serve(self, port: int, key: str | None, stop: threading.Event) -> None:
         """On the thread of its own."""
         post = self._engine.post
         try:
-            with self._listen(session).start(self._engine.worker) as server:
+            with self._listen(port, key).start(self._engine.worker) as server:
                 post(partial(self._listening, stop), server.url)
                 stop.wait()
         except Exception as error:  # or the switch would stay on with nothing behind it
             post(self._fail, sentence_for(error))
 
-    def _listen(self, session: edgespec.Session) -> edgespec.Server:
+    def _listen(self, port: int, key: str | None) -> edgespec.Server:
         def watch(route: str, job: edgespec.Job, chunk: Chunk | None) -> None:
             self._engine.post(partial(self._record, route, job), chunk)
 
         try:
-            server = edgespec.Server(session, port=self._port, watch=watch)
+            return edgespec.Server(self._engine.pool, port=port, api_key=key, watch=watch)
         except edgespec.InputError:
-            server = edgespec.Server(session, port=0, watch=watch)
-            self._engine.post(self.noticed.emit, f"Port {self._port} is not free, so the server is at {server.url}.")
-        self._port = int(server.url.rpartition(":")[2])  # clients keep their address when the model changes
+            server = edgespec.Server(self._engine.pool, port=0, api_key=key, watch=watch)
+        self._engine.post(self.noticed.emit, f"Port {port} is not free, so the server is at {server.url}.")
         return server
 
     def _listening(self, run: threading.Event, url: str) -> None:

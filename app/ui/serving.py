@@ -1,11 +1,12 @@
-"""The foot of the sidebar: the server's switch, its address and its requests."""
+"""The foot of the sidebar: the server's switch, its address, its models and its requests."""
 
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QListWidget, QListWidgetItem
 
 from ..serving import Served, Serving
-from ..wording import counted
-from .controls import Box, CopyButton, Label, ShortLabel, Switch, column, row
+from ..wording import counted, model_name
+from .controls import Box, Button, CopyButton, Label, ShortLabel, Switch, column, row
+from .server_settings import ServerSettings
 
 _ROW_HEIGHT, _MOST_ROWS = 40, 3  # pixels; rows shown without scrolling
 
@@ -17,20 +18,26 @@ class ServingBox(Box):
         super().__init__()
         self._serving = serving
         self._shown: list[Served] = []
-        self.switch = Switch("Serve the model")
-        self.switch.setToolTip("Let other programs on this computer use the loaded model")
+        self.switch = Switch("Serve models")
+        self.switch.setToolTip("Let other programs on this computer use any model on disk")
         self.switch.clicked.connect(serving.want)
         self._address = ShortLabel(look="caption")
         self._copy = CopyButton(lambda: f"{serving.url}/v1", "icon", "Copy the address")
         self._where = Box(row(self._address, None, self._copy, margins=(20, 0, 12, 0)))
         self._where.setFixedHeight(28)
+        self._models = Label(look="caption", wrap=True)
+        self._models.setAccessibleName("Loaded models")
+        self._models.setContentsMargins(20, 0, 12, 6)
         self._list = QListWidget()
         self._list.setProperty("look", "requests")
         self._list.setAccessibleName("Requests")
         self._list.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self._list.itemSelectionChanged.connect(self._choose)
-        top = row(Label("Serve the model"), None, self.switch, margins=(20, 10, 14, 4))
-        self.setLayout(column(Box(look="rule"), top, self._where, self._list, spacing=0, margins=(0, 0, 1, 2)))
+        settings = Button("Server settings", lambda: ServerSettings(self.window(), serving).open(), "icon", "settings")
+        top = row(Label("Serve models"), None, settings, self.switch, spacing=4, margins=(20, 6, 14, 0))
+        self.setLayout(
+            column(Box(look="rule"), top, self._where, self._models, self._list, spacing=0, margins=(0, 0, 1, 2))
+        )
         self.present()
 
     def present(self) -> None:
@@ -39,6 +46,8 @@ class ServingBox(Box):
         self._where.setVisible(serving.wanted)
         self._address.setText(f"{serving.url}/v1" if serving.url else "Waiting for a model…")
         self._copy.setVisible(bool(serving.url))
+        self._models.setText(f"Loaded: {', '.join(map(model_name, serving.models)) or 'none'}")
+        self._models.setVisible(bool(serving.url))
         self._shown = serving.requests.copy()
         self._list.blockSignals(True)
         while self._list.count() > len(self._shown):

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 from PySide6.QtGui import QGuiApplication
 
+from app.engine import Request
 from edgespec.models.loading.stores import cached_folder
 from tests.tiny import make_model
 
@@ -20,16 +21,16 @@ def taken_port(user):
         yield
 
 
-def ask(address, **fields):
+def ask(address, key="", **fields):
     client = HTTPConnection(address.netloc, timeout=60)
     body = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "logit_bias": {"97": 100}} | fields
-    client.request("POST", f"{address.path}/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
+    client.request("POST", f"{address.path}/chat/completions", json.dumps(body), {"x-api-key": key})
     return client
 
 
 def test_the_switch_serves_whichever_model_is_loaded_beside_the_chat(taken_port, chatting, tmp_path):
     user, serving = chatting, chatting.workspace.serving
-    user.click("Serve the model")
+    user.click("Serve models")
     user.click("Copy the address")
     address = urlsplit(QGuiApplication.clipboard().text())
     assert address.hostname == "127.0.0.1" and user.sees("is not free")
@@ -53,7 +54,7 @@ def test_the_switch_serves_whichever_model_is_loaded_beside_the_chat(taken_port,
     assert json.load(client.getresponse())["model"] == "other"
     client.close()
 
-    user.click("Serve the model")
+    user.click("Serve models")
     assert not user.sees("Request 1")
     user.until(lambda: is_free(address))
 
@@ -61,7 +62,7 @@ def test_the_switch_serves_whichever_model_is_loaded_beside_the_chat(taken_port,
 def test_a_refused_model_or_a_new_drafter_leaves_the_port_and_its_requests_alone(taken_port, chatting, model):
     user, loader = chatting, chatting.workspace.loader
     user.send("One")
-    user.click("Serve the model")
+    user.click("Serve models")
     user.find("Copy the address")
     session, url = loader.loaded.session, user.workspace.serving.url
     with closing(ask(urlsplit(f"{url}/v1"), stream=True, max_tokens=60_000)) as client:
@@ -81,7 +82,7 @@ def test_clients_are_answered_while_another_model_downloads(hub, taken_port, cha
     user = chatting
     hub.publish("owner/other", tiny(seed=1))
     hub.held = "model.safetensors"
-    user.click("Serve the model")
+    user.click("Serve models")
     user.find("Copy the address")
     user.load("owner/other", wait=False)
     user.until(lambda: "model.safetensors" in hub.fetched())
@@ -91,6 +92,77 @@ def test_clients_are_answered_while_another_model_downloads(hub, taken_port, cha
     hub.release.set()
     user.until_idle()
     assert user.workspace.loader.loaded.choice.model == "owner/other"
+
+
+def test_a_port_and_a_key_are_set_in_a_sheet_and_kept(taken_port, chatting, monkeypatch):
+    monkeypatch.delenv("EDGESPEC_API_KEY", raising=False)
+    user = chatting
+    user.click("Serve models")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    user.click("Server settings")
+    for typed, key, problem in (("http", "", "port is a number"), ("0", "", "port is"), (port, "a b", "no space")):
+        user.type("Port", str(typed))
+        user.type("API key", key, enter=True)
+        assert user.sees(problem)
+    user.click("New key")
+    user.click("Copy the key")
+    user.click("Save")
+    key = QGuiApplication.clipboard().text()
+    user.until(lambda: user.sees(f"127.0.0.1:{port}"))
+    for sent, status in (("", 401), (key, 200)):
+        with closing(ask(urlsplit(f"http://127.0.0.1:{port}/v1"), sent, max_tokens=1)) as client:
+            assert client.getresponse().status == status
+    user.restart()
+    assert (user.workspace.serving.port, user.workspace.serving.key) == (port, key)
+    assert (user.workspace.library.folder / "app.ini").stat().st_mode & 0o077 == 0
+
+
+@pytest.fixture
+def other(hub, tiny):
+    hub.publish("owner/other", tiny(seed=1, max_position_embeddings=65536))
+    hub.place("owner/other")
+    return "owner/other"
+
+
+def test_a_client_s_own_model_takes_turns_with_the_chat_and_goes_with_the_server(other, taken_port, chatting):
+    user, serving = chatting, chatting.workspace.serving
+    user.workspace.configure(None, user.workspace.chat.conversation.settings.replace(max_tokens=60_000))
+    user.click("Serve models")
+    user.find("Copy the address")
+    with closing(ask(urlsplit(f"{serving.url}/v1"), model=other, max_tokens=1)):
+        user.until(lambda: user.sees("Loaded: tiny, other"))
+    user.send("On and on", wait=False)
+    user.until(lambda: user.replies() and user.replies()[0])
+    with closing(ask(urlsplit(f"{serving.url}/v1"), model=other, max_tokens=3)) as client:
+        assert json.load(client.getresponse())["model"] == other
+    assert user.workspace.job
+    user.workspace.stop()
+    user.until_idle()
+    assert user.saved().messages[-1].finish_reason == "cancelled"
+    user.click("Serve models")
+    user.until(lambda: len(user.workspace._engine.pool.loaded) == 1)
+
+
+@pytest.mark.parametrize("is_noticed", [True, False])
+def test_the_chat_goes_on_after_a_client_s_model_has_taken_its_place(
+    other, taken_port, chatting, monkeypatch, is_noticed
+):
+    user = chatting
+    user.send("One")
+    user.click("Serve models")
+    user.find("Copy the address")
+    monkeypatch.setattr("edgespec.chat.residents.usable_memory", lambda: 0)
+    with closing(ask(urlsplit(f"{user.workspace.serving.url}/v1"), model=other, max_tokens=1)) as client:
+        assert client.getresponse().status == 200
+    if is_noticed:
+        user.until(lambda: user.sees("Loaded: other") and not user.workspace.loader.loaded)
+        user.send("Two")
+    else:
+        user.workspace.ask(Request("send", "Two"))
+        user.until_idle()
+    user.until(lambda: user.sees("Loaded: tiny") and user.workspace.loader.loaded)
+    assert [len(message.content) for message in user.saved().messages] == [3, 12, 3, 12]
 
 
 def served(user):
