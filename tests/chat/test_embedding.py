@@ -246,7 +246,7 @@ def test_on_a_worker_a_small_job_overtakes_a_large_one_which_a_close_ends(folder
             large.future.result()
 
 
-def test_pulling_gets_a_models_modules_and_the_listing_tells_its_kind(hub, tmp_path, reranker):
+def test_pulling_gets_a_models_modules_and_the_listing_tells_its_kind(hub, tmp_path):
     source = make_embedder(tmp_path / "embedder", **EMBEDDERS["bert-cls-dense"])
     write_json(source / "onnx" / "config.json", {})
     hub.publish("own/embedder", source)
@@ -264,6 +264,13 @@ def test_pulling_gets_a_models_modules_and_the_listing_tells_its_kind(hub, tmp_p
     with edgespec.load_embedder("embedder") as loaded:
         assert loaded.embed("a").shape == (24,)
     assert not hub.requests
+
+
+def test_an_encoder_that_transformers_cached_gets_its_pooling_when_it_loads(hub, tmp_path):
+    hub.publish("own/embedder", make_embedder(tmp_path, architectures=["BertModel"], **EMBEDDERS["bert-cls-dense"]))
+    hub.place("own/embedder", ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"])
+    with edgespec.load_embedder("own/embedder") as loaded:
+        assert loaded.dimensions == 24
 
 
 @pytest.mark.real

@@ -72,7 +72,8 @@ def _modules(name: str, folder: Path, kind: KindName) -> tuple[dict[str, Any], l
         return {"pooling_mode": "cls"}, []
     if not modules:
         notice_once(
-            f"{name} has no modules.json to declare its pooling, so a text's vector is the mean of its tokens'."
+            f"{name} has no modules.json to declare its pooling, so a text's vector is the mean of its tokens'. "
+            "If the Hub has that file, `edgespec models pull` gets it."
         )
         return {}, []
     types = [each for each, _ in modules]

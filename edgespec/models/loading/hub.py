@@ -14,7 +14,7 @@ from edgespec.models.host import setting
 from edgespec.models.loading.names import gguf_refusal, holds_only_gguf, is_gguf, is_hub_id
 from edgespec.models.loading.presets import lasting_name
 from edgespec.models.loading.progress import Report, ignore
-from edgespec.models.loading.recognising import is_drafter
+from edgespec.models.loading.recognising import is_bare_encoder, is_drafter
 from edgespec.models.loading.stores import cached_folder, has_vocabulary, has_weights, lm_studio_folders
 from edgespec.storage import recall, remember
 
@@ -31,7 +31,7 @@ def fetch(name: str, progress: Report = ignore, *, weights: bool = True, pickled
     if folder := outside_cache(name):
         return folder
     cached = cached_folder(name)
-    if cached and not _lacks_tokenizer(cached):
+    if cached and not _lacks_small_files(cached):
         return cached
     if not _may_download.get():
         if cached and has_vocabulary(cached):
@@ -47,7 +47,7 @@ def fetch(name: str, progress: Report = ignore, *, weights: bool = True, pickled
         if has_vocabulary(cached):
             return cached
         raise ModelError(f"{name} is on disk without its tokenizer. {error}") from error
-    if _lacks_tokenizer(cached):
+    if _lacks_small_files(cached):
         remember("complete", str(cached), True)  # the Hub has no more, so do not ask again
     return cached
 
@@ -132,7 +132,10 @@ def _stamp(file: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def _lacks_tokenizer(folder: Path) -> bool:
+def _lacks_small_files(folder: Path) -> bool:
+    """Another program may have fetched a model without its tokenizer, or an embedder without its pooling."""
     if has_vocabulary(folder) and (folder / "tokenizer_config.json").is_file():
-        return False
-    return not is_drafter(read_config(folder)) and not recall("complete", str(folder))
+        lacks = not (folder / "modules.json").is_file() and is_bare_encoder(read_config(folder))
+    else:
+        lacks = not is_drafter(read_config(folder))
+    return lacks and not recall("complete", str(folder))

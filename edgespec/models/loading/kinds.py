@@ -6,12 +6,9 @@ from typing import Any, Literal
 
 from edgespec.errors import ModelError
 from edgespec.models.loading.hub import read_config
+from edgespec.models.loading.recognising import DECODERS, ENCODERS, is_bare_encoder
 
 KindName = Literal["model", "embedder", "reranker"]  # the first is for chat
-
-# The values of `model_type` that edgespec embeds with. Only the encoders rerank.
-ENCODERS = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")
-DECODERS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3")
 
 _CALLED = {"model": "a chat model", "embedder": "an embedding model", "reranker": "a reranking model"}
 _USED = {"embedder": "edgespec.load_embedder or /v1/embeddings", "reranker": "edgespec.load_reranker or /v1/rerank"}
@@ -30,7 +27,7 @@ def declared_kind(folder: Path) -> KindName:
         if _json(folder, "config_sentence_transformers.json").get("model_type") != "CrossEncoder":
             return "embedder"
         return "model" if "CausalLM" in architecture else "reranker"
-    return "embedder" if config.get("model_type") in ENCODERS and architecture.endswith("Model']") else "model"
+    return "embedder" if is_bare_encoder(config) else "model"
 
 
 def require_kind(name: str, folder: Path, wanted: KindName) -> None:

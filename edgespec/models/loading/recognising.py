@@ -4,6 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+# The values of `model_type` that edgespec embeds with. Only the encoders rerank.
+ENCODERS = ("bert", "camembert", "distilbert", "roberta", "xlm-roberta")
+DECODERS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3")
+
 _DRAFTER_KEYS = ("speculators_model_type", "dflash_config", "draft_vocab_size", "target_layer_ids")
 _DRAFTER_WORDS = ("eagle", "medusa", "dflash", "dspark", "lilicorr", "draftmodel", "speculator", "_mtp", "_assistant")
 _IN_MTP_HEAD = re.compile(r"(^|\.)(mtp[._]|eh_proj\.)")
@@ -15,6 +19,11 @@ def is_drafter(config: Mapping[str, Any]) -> bool:
     described = f"{config.get('architectures')} {config.get('model_type')}".lower()
     has_key = any(config.get(key) is not None for key in _DRAFTER_KEYS)
     return has_key or any(word in described for word in _DRAFTER_WORDS)
+
+
+def is_bare_encoder(config: Mapping[str, Any]) -> bool:
+    """Whether it has no head for any task, as an embedder's network has none."""
+    return config.get("model_type") in ENCODERS and str(config.get("architectures")).endswith("Model']")
 
 
 def is_in_mtp_head(tensor: str) -> bool:
