@@ -63,6 +63,7 @@ class DiskCache:
             del self._looked_up[state.caches]
             return
         caches.target = _read_target(state, prefix, rows, marks.get(rows))
+        caches.marks = [mark for mark in caches.marks if mark.length <= _reusable_rows(state)]
         caches.mark()
         _read_drafters(caches, prefix, state.caches.length)
         caches.go_back(rows, prefix.length)
