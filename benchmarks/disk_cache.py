@@ -208,7 +208,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B", help="default: %(default)s")
-    parser.add_argument("--bits", type=int, default=4, help="default: %(default)s")
+    parser.add_argument("--bits", type=int, default=8, help="default: %(default)s")
     parser.add_argument("--draft", default="auto", help="default: %(default)s")
     parser.add_argument("--tokens", type=int, default=8000, help="of the system prompt; default: %(default)s")
     parser.add_argument("--turns", type=int, default=3, help="default: %(default)s")
