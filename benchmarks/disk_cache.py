@@ -89,6 +89,7 @@ def restart(options: argparse.Namespace) -> None:
 def decoding(options: argparse.Namespace) -> None:
     """Each turn begins as the last one's write does, and the last write is timed too."""
     loading = {"bits": options.bits, "draft": options.draft}
+    settings = {"max_tokens": 64, "draft_tokens": 2}  # or each side's pacer would make its own choices
     with (
         edgespec.load(options.model, disk_cache_gb=10, **loading) as on,
         edgespec.load(options.model, **loading) as off,
@@ -98,7 +99,7 @@ def decoding(options: argparse.Namespace) -> None:
         def talk(session: edgespec.Session, turn: int) -> tuple[float, float, list[int]]:
             prompt, speeds, began = text[2000 * turn :][:500], [], time.perf_counter()
             for step in range(4):
-                reply = session.submit({"prompt": prompt}, raw=True, scope=str(turn), max_tokens=64).result()
+                reply = session.submit({"prompt": prompt}, raw=True, scope=str(turn), **settings).result()
                 prompt = [*prompt, *reply.tokens, *text[2000 * turn + 500 + 40 * step :][:40]]
                 speeds.append(reply.stats.decode_tps)
             if disk := session._engine.scheduler.disk:

@@ -29,6 +29,7 @@ def test_a_server_that_is_terminated_leaves_its_prompts_and_the_command_empties_
     size = sum(file.stat().st_size for file in folder.iterdir())
     assert json.loads(edgespec("cache", "--json").out) == {"folder": str(folder), "size_bytes": size, "files": 2}
     assert f"{size / 1e3:.1f} kB" in edgespec("cache").out
+    assert_refused(edgespec("state", next(folder.iterdir())), "part of the cache on disk")
     assert f"frees {size / 1e3:.1f} kB" in edgespec("cache", "clear").err
     assert not list(folder.iterdir())
 

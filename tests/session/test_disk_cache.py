@@ -78,7 +78,7 @@ def sizes(folder):
 def segments(folder):
     """Most recently used first, which within a prompt is their order."""
     files = sorted(folder.iterdir(), key=lambda file: -file.stat().st_mtime_ns)
-    return [file for file in files if "content" in read_state(file).record]
+    return [file for file in files if "content" in read_state(file, prefix=True).record]
 
 
 @pytest.mark.parametrize("options", [{}, {"kv_bits": 8}, {"dtype": mx.bfloat16}], ids=str)
@@ -208,8 +208,9 @@ def test_what_was_only_typed_never_reaches_the_disk(tiny, folder, sent):
         reply = session.chat(draft_tokens=2, **SETTINGS).send(sent)
     assert reply.stats.cached_tokens > 50
     rows = reply.stats.prompt_tokens + len(reply.tokens)
-    assert sum(len(read_state(file).record["content"]) for file in segments(folder)) < rows
-    assert sum(each.size for file in folder.iterdir() for each in read_state(file).sections.values()) <= 2 * rows * ROW
+    assert sum(len(read_state(file, prefix=True).record["content"]) for file in segments(folder)) < rows
+    stored = [each for file in folder.iterdir() for each in read_state(file, prefix=True).sections.values()]
+    assert sum(each.size for each in stored) <= 2 * rows * ROW  # the target's and the draft model's
 
 
 def test_nothing_is_written_unless_asked_and_then_only_for_the_user(tiny, folder):
@@ -222,7 +223,7 @@ def test_nothing_is_written_unless_asked_and_then_only_for_the_user(tiny, folder
 
 
 @pytest.mark.parametrize("wrong", [-1, "2", float("nan"), float("inf")])
-def test_a_size_that_is_none_is_refused(wrong):
+def test_a_cap_that_is_no_size_is_refused(wrong):
     with pytest.raises(InputError, match="disk_cache_gb must be a number"):
         edgespec.load("./absent", disk_cache_gb=wrong)
 

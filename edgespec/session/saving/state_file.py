@@ -177,8 +177,8 @@ def on_host(arrays: Mapping[str, "mx.array"]) -> dict[str, "np.ndarray"]:
     }
 
 
-def read_state(path: str | os.PathLike[str]) -> StateFile:
-    """Read a state file's record and its list of sections."""
+def read_state(path: str | os.PathLike[str], *, prefix: bool = False) -> StateFile:
+    """Read a state file's record and its list of sections. A file of the cache on disk is refused without `prefix`."""
     if isinstance(path, StateFile):
         return path
     path = Path(path)
@@ -195,6 +195,8 @@ def read_state(path: str | os.PathLike[str]) -> StateFile:
             record, record_crc = _read_frame(file, zlib.crc32(start))
         except (ValueError, RecursionError):
             raise StateError(f"{path} is damaged or cut off inside its text. Use another copy of it.") from None
+        if record.get("kind") == "prefix" and not prefix:
+            raise StateError(f"{path} is part of the cache on disk, and holds no chat. See `edgespec cache`.")
         try:
             table, _ = _read_frame(file, record_crc)
             sections = _sections(table, file.tell())

@@ -159,7 +159,7 @@ class StoredPrefix:
         if not path.exists():
             raise FileLostError
         with self._deleting_if_unfit(name):
-            file = read_state(path)
+            file = read_state(path, prefix=True)
             if file.record.get("weights") != self._weights:
                 raise StateError(f"{path} is from other weights.")
             if file.record.get("name") != name:
