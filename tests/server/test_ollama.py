@@ -142,7 +142,8 @@ def test_a_picture_reaches_the_model(new_rig, client, tmp_path):
     ("route", "fields", "cause"),
     [
         (OLLAMA_CHAT, {"messages": [{"role": "user", "content": "word " * 9000}]}, "context length is 8192"),
-        (OLLAMA_CHAT, {"messages": [HELLO[0] | {"images": ["not base64"]}]}, "messages[0]"),
+        (OLLAMA_CHAT, {"messages": [HELLO[0] | {"images": ["not base64"]}]}, "messages[0].images[0]: "),
+        (GENERATE, {"images": ["AAAA"]}, "images[0]: "),
         (OLLAMA_CHAT, {"messages": [7]}, "messages[0]"),
         (OLLAMA_CHAT, {"format": "xml"}, "format"),
         (OLLAMA_CHAT, {"think": 1}, "think"),

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, model_validator
 
 from edgespec.chat.content import text_in
+from edgespec.chat.messages import Message
 from edgespec.chat.openai_form import call_from, calls_in
 from edgespec.notices import notice_once
 from edgespec.server.dialects import reading
@@ -16,7 +17,7 @@ from edgespec.server.dialects.reading import SETTINGS, Body
 from edgespec.server.dialects.spellings import respelled
 from edgespec.server.dialects.tools import Toolbox
 from edgespec.server.dialects.writing import Json
-from edgespec.server.failures import invalid, unsupported
+from edgespec.server.failures import Failure, invalid, unsupported
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"\d+(?:\.\d*)?|\.\d+"
@@ -104,7 +105,7 @@ class OllamaChatBody(OllamaBody):
         return not self.messages
 
     def translate(self) -> list[Json]:
-        messages = reading.conversation(_with_call_ids(list(map(_with_pictures, self.messages))), "messages")
+        messages = _conversation(_with_call_ids(self.messages), "messages")
         return [{"messages": messages, **Toolbox(self.tools).request_fields(None, None), **self.common_fields()}]
 
     def writer(self) -> ChatWriter:
@@ -133,10 +134,8 @@ class OllamaGenerateBody(OllamaBody):
 
     def translate(self) -> list[Json]:
         if not self.is_raw:
-            question = _with_pictures({"role": "user", "content": self.prompt, "images": self.images})
-            return [
-                {"messages": reading.conversation([question], "prompt", system=self.system), **self.common_fields()}
-            ]
+            question = {"role": "user", "content": self.prompt, "images": self.images}
+            return [{"messages": _conversation([question], "prompt", self.system), **self.common_fields()}]
         if self.images:
             raise unsupported("images", "a raw prompt, or one with a suffix, has no place for them.")
         if self.system and self.raw:
@@ -145,6 +144,15 @@ class OllamaGenerateBody(OllamaBody):
 
     def writer(self) -> GenerateWriter:
         return GenerateWriter()
+
+
+def _conversation(listed: list[Any], name: str, system: str = "") -> list[Message]:
+    """A picture that cannot be read is named by its place in `images`, where the client put it."""
+    try:
+        return reading.conversation(list(map(_with_pictures, listed)), name, system=system)
+    except Failure as failure:
+        place = re.sub(r"content(\[\d+\])\.type$", r"images\1", failure.param or "").removeprefix("prompt[0].")
+        raise invalid(place, failure.message.removeprefix(f"{failure.param}: ")) from None
 
 
 def _with_pictures(message: Any) -> Any:
