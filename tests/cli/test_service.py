@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from edgespec import default_model, set_default_model
 from edgespec.cli import background
 from tests.cli.conftest import assert_refused, free_port, stand_in
 from tests.server.rig import until
@@ -22,6 +23,9 @@ MANAGER = """
 cd "${0%/*}"
 echo "$*" >> calls
 if [ -e broken ]; then echo "Failed to connect to bus" >&2; exit 1; fi
+if [ -e refuses ]; then
+  case "$*" in *restart* | bootstrap*) /bin/rm refuses; echo gone > state; echo "125: Domain" >&2; exit 125 ;; esac
+fi
 read state < state
 case "$*" in
   *restart* | bootstrap*) echo running > state ;;
@@ -87,6 +91,7 @@ def test_the_unit_serves_from_another_folder_with_a_key_that_only_the_user_can_r
     assert "starting" in edgespec("service", "status").out
 
     url = f"http://127.0.0.1:{port}"
+    set_default_model("us/last-used")
     with subprocess.Popen(
         command, env=environment, cwd="/", stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as server:
@@ -101,6 +106,25 @@ def test_the_unit_serves_from_another_folder_with_a_key_that_only_the_user_can_r
             server.terminate()
         assert (server.stdout.read(), server.wait()) == (b"", 0)
     assert "/v1/completions ok" in (home / "logs" / "service.log").read_text()
+    assert default_model() == "us/last-used"
+
+
+def test_an_install_that_cannot_start_brings_back_the_earlier_service(edgespec, manager, model):
+    assert edgespec("service", "install", "-m", model, "--port", free_port()).status == 0
+    earlier = manager.unit.read_bytes()
+    (manager.folder / "refuses").touch()
+    result = edgespec("service", "install", "-m", model, "--port", free_port())
+    assert_refused(result, "125: Domain", 1)
+    assert ("desktop" in result.err) == (manager.unit.suffix == ".plist")
+    assert (manager.unit.read_bytes(), (manager.folder / "state").read_text()) == (earlier, "running\n")
+
+
+def test_a_model_that_was_removed_is_not_downloaded_again_at_login(start, hub, model, home):
+    hub.publish("us/removed", model)
+    process = start("service", "run", "--model=us/removed", "--port", free_port())
+    log = home / "logs" / "service.log"
+    until(lambda: process.poll() is not None or (log.exists() and "Downloading" in log.read_text()))
+    assert "edgespec models pull us/removed" in log.read_text()
 
 
 def test_uninstall_stops_it_and_status_says_why_it_is_stopped(edgespec, manager, model, home):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,11 +12,11 @@ import edgespec
 from edgespec.cli import terminal
 from edgespec.cli.background import DISK_CACHE_GB, Log, disk_cache_notice, is_serving, log_path
 from edgespec.cli.options import ServedModelOptions, SettingOptions
-from edgespec.cli.serve import check_idle_unload, serve
+from edgespec.cli.serve import ServerOptions, run_server
 from edgespec.cli.service.managers import Manager, find_manager
 from edgespec.cli.service.serve_options import ServeOptions
 from edgespec.errors import EdgespecError, InputError
-from edgespec.server.guards import KEY_VARIABLE, checked_access
+from edgespec.server.guards import KEY_VARIABLE
 from edgespec.server.listening import listen, url_at
 from edgespec.storage import replacing
 
@@ -38,7 +39,7 @@ def service(
         _install(find_manager(), ServeOptions(options or []))
     elif action == "run":  # what the unit starts
         Log(log_path("service"))  # never closed, so that it gets the cause of a failure too
-        serve(**ServeOptions(options or []).values)
+        _run(ServeOptions(options or []))
     elif action == "uninstall" and not options:
         _uninstall(find_manager())
     elif action == "status" and not options:
@@ -47,14 +48,20 @@ def service(
         raise InputError("Write `edgespec service install [SERVE OPTIONS]`, or `uninstall` or `status` alone.")
 
 
+def _run(options: ServeOptions) -> None:
+    """Nobody watches a login, so it downloads nothing and leaves the user's default model alone."""
+    from edgespec.models.loading.hub import without_downloads
+
+    with without_downloads():
+        run_server(*map(options.group, (ServedModelOptions, SettingOptions, ServerOptions)), remember=False)
+
+
 def _install(manager: Manager, options: ServeOptions) -> None:
     """Whatever can be known to fail is refused here, and not in a log at each login."""
     values = options.values
     options.group(SettingOptions).given()
-    key = checked_access(
-        values["host"], values.pop("api_key"), values["allow_origin"] or (), values["allow_host"] or ()
-    ).api_key
-    check_idle_unload(values["idle_unload"])
+    key = options.group(ServerOptions).arguments()["api_key"]
+    del values["api_key"]  # which goes in the environment
     if values["port"] == 0:
         raise InputError("A service needs a port that its clients can know. Give another --port than 0.")
     earlier = manager.path.read_bytes() if manager.path.exists() else None
@@ -71,10 +78,7 @@ def _install(manager: Manager, options: ServeOptions) -> None:
     try:
         manager.start()
     except EdgespecError:
-        if earlier:
-            _write(manager.path, earlier)
-        else:
-            manager.path.unlink()
+        _restore(manager, earlier)
         raise
     terminal.say(
         f"Installed {manager.path}.\n"
@@ -82,6 +86,18 @@ def _install(manager: Manager, options: ServeOptions) -> None:
         "once that has loaded and from every login. See `edgespec service status`.\n"
         + disk_cache_notice(values["disk_cache_gb"])
     )
+
+
+def _restore(manager: Manager, earlier: bytes | None) -> None:
+    """Undo an install that could not start, as far as the manager allows."""
+    with suppress(EdgespecError):
+        if earlier:
+            _write(manager.path, earlier)
+            manager.start()
+        else:
+            manager.remove()
+    if not earlier:
+        manager.path.unlink(missing_ok=True)
 
 
 def _checked_model(loading: ServedModelOptions) -> str:

@@ -61,8 +61,12 @@ class Launchd:
 
     def start(self) -> None:
         self._stop()
-        _require("launchctl", "enable", self._target)
-        _require("launchctl", "bootstrap", self._domain, str(self.path))
+        try:
+            _require("launchctl", "enable", self._target)
+            _require("launchctl", "bootstrap", self._domain, str(self.path))
+        except EdgespecError as error:  # launchctl's own words name neither of the usual causes
+            remedy = "Log in at the Mac's desktop, not only by SSH, and allow Python under Login Items."
+            raise EdgespecError(f"{error}\n{remedy}") from None
 
     def remove(self) -> None:
         self._stop()
