@@ -66,8 +66,7 @@ class Log(io.TextIOBase):
 def is_serving(url: str) -> bool:
     """Whether edgespec answers there. No key is sent, since the port may be another program's."""
     with suppress(EdgespecError):
-        health = ask(url, "/health", seconds=_HEALTH_SECONDS)
-        return health.get("status") == "ok" and "version" in health
+        return ask(url, "/health", seconds=_HEALTH_SECONDS).get("server") == "edgespec"
     return False
 
 

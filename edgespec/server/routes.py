@@ -209,7 +209,7 @@ class Routes:
         return Response(body, media_type=media_type)
 
     async def _health(self, request: Request) -> ASGIApp:
-        return _json({"status": "ok", "version": __version__})
+        return _json({"status": "ok", "server": "edgespec", "version": __version__})
 
 
 async def _read(kind: type[AnyBody], request: Request, store: ResponseStore) -> AnyBody:

@@ -10,6 +10,7 @@ import threading
 import tomllib
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import takewhile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ import pytest
 
 from edgespec.cli.background import ask, is_serving
 from tests.cli.conftest import assert_refused, free_port, stand_in
-from tests.server.rig import KEY, Rig, make_agent_model
+from tests.server.rig import KEY, Rig, make_agent_model, until
 
 AGENT = """
 import json, os, signal, sys
@@ -29,7 +30,8 @@ Path("given").write_text(json.dumps({"arguments": sys.argv[1:], "environment": d
 if "wait" in sys.argv:
     signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
     os.write(1, b"ready\\n")
-    sys.stdin.read()
+    for line in sys.stdin:  # as Claude Code answers Ctrl-Z
+        os.kill(os.getpid(), signal.SIGSTOP)
 sys.exit(7)
 """
 NAMES = ("claude", "codex", "opencode", "aider")
@@ -69,6 +71,8 @@ def launch(edgespec, rig, tmp_path):
 
 def test_claude_code_is_given_the_server_over_the_users_settings_and_asks_before_it_acts(launch, rig, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "the user's own")
+    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "Authorization: Bearer the user's own")
+    monkeypatch.setenv("CLAUDE_CODE_USE_MANTLE", "1")
     monkeypatch.setenv("no_proxy", "intranet")
     given = launch("claude", "--resume", "-p", "two words", "--", "--model", "$HOME")
     settings = ["--settings", *given.files, "--permission-mode", "default"]
@@ -77,6 +81,9 @@ def test_claude_code_is_given_the_server_over_the_users_settings_and_asks_before
         "ANTHROPIC_BASE_URL": rig.server.url,
         "ANTHROPIC_AUTH_TOKEN": KEY,
         "ANTHROPIC_API_KEY": "",
+        "ANTHROPIC_CUSTOM_HEADERS": "",
+        "CLAUDE_CODE_USE_MANTLE": "",
+        "CLAUDE_CODE_USE_ANTHROPIC_AWS": "",
         "ANTHROPIC_MODEL": 'an "ödd" one',
         "ANTHROPIC_DEFAULT_HAIKU_MODEL": 'an "ödd" one',
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "8192",
@@ -108,9 +115,10 @@ def test_opencode_gets_its_settings_in_the_environment(launch, rig):
     assert provider["models"][model]["limit"] == {"context": 8192, "output": 2048}
 
 
-def test_aider_gets_its_context_in_a_file(launch, rig):
+def test_aider_gets_its_context_in_a_file_and_the_address_under_both_its_names(launch, rig):
     given, model = launch("aider", "main.py"), 'openai/an "ödd" one'
     assert {f"--model={model}", f"--openai-api-base={rig.server.url}/v1", "--no-analytics"} <= set(given.arguments)
+    assert f"--set-env=OPENAI_BASE_URL={rig.server.url}/v1" in given.arguments
     [(metadata, _)] = given.files.values()
     assert metadata[model]["max_input_tokens"] + metadata[model]["max_output_tokens"] == 8192
     assert (given.arguments[-1], given.environment["OPENAI_API_KEY"]) == ("main.py", KEY)
@@ -127,6 +135,9 @@ def test_what_cannot_work_is_refused_before_the_agent_starts(edgespec, rig, tmp_
 
     refused("claude, codex", "vim")
     refused("does not have us/absent", "claude", "-m", "us/absent")
+    for settings in (["--settings", "{}"], ["--settings={}"]):
+        result = edgespec("launch", "claude", "--port", rig.port, *settings)
+        assert (result.status, "takes only one --settings" in result.err) == (2, True)
     (tmp_path / "bin" / "codex").unlink()
     refused("Install Codex", "codex")
     monkeypatch.delenv("EDGESPEC_API_KEY")
@@ -140,31 +151,63 @@ def test_another_program_on_the_port_is_named_and_gets_no_key(edgespec):
     class Other(BaseHTTPRequestHandler):
         def do_GET(self):
             heard.append(str(self.headers))
-            self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"status": "ok"}')
+            self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"status": "ok", "version": "1.0"}')
 
     with HTTPServer(("127.0.0.1", 0), Other) as other:
-        threading.Thread(target=other.handle_request, daemon=True).start()
-        assert_refused(edgespec("launch", "claude", "-m", "./absent", "--port", other.server_port), "another program")
+        threading.Thread(target=other.serve_forever, args=[0.01], daemon=True).start()
+        result = edgespec("launch", "claude", "-m", "./absent", "--port", other.server_port)
+        other.shutdown()
+    assert_refused(result, "another program")
     assert len(heard) == 1
     assert KEY not in heard[0]
 
 
-@pytest.mark.parametrize(("ending", "status"), [("its own", 7), (signal.SIGTERM, 143)])
-def test_its_own_server_is_silent_outlives_ctrl_c_and_goes_with_the_agent(start, model, home, ending, status):
+@pytest.fixture
+def waiting(start):
+    """Launches an agent that runs until its input ends, as a shell would: in a process group of its own."""
+
+    def call(*options):
+        process = start("launch", "claude", *options, "wait", stdin=subprocess.PIPE, process_group=0, bufsize=0)
+        assert process.stdout.readline() == b"ready\n", process.stderr.read()
+        return process
+
+    return call
+
+
+def test_the_shell_gets_the_terminal_back_when_the_agent_suspends_itself(waiting, rig):
+    process = waiting("--port", rig.port)
+    for suspend in (lambda: process.stdin.write(b"\n"), lambda: os.killpg(process.pid, signal.SIGTSTP)):
+        suspend()
+        try:
+            until(lambda: os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED | os.WNOHANG)[1]))
+        finally:
+            os.killpg(process.pid, signal.SIGCONT)
+    process.stdin.close()
+    assert process.wait(30) == 7
+
+
+def test_its_own_server_is_silent_outlives_ctrl_c_and_goes_with_the_last_agent(waiting, model, home):
     port = free_port()
-    url, options = f"http://127.0.0.1:{port}", ["-m", model, "--port", port, "--context", 100]
-    process = start("launch", "claude", *options, "wait", stdin=subprocess.PIPE, process_group=0)
-    assert process.stdout.readline() == b"ready\n", process.stderr.read()
+    url, process = f"http://127.0.0.1:{port}", waiting("-m", model, "--port", port, "--context", 100)
     os.killpg(process.pid, signal.SIGINT)
     assert process.stdout.readline() == b"interrupted\n"
     assert ask(url, "/v1/completions", {"prompt": "Hello"}, key=KEY)["choices"]
-    if ending == "its own":
-        process.stdin.close()
-    else:
-        process.send_signal(ending)
-    assert process.wait(30) == status
-    said = process.stderr.read().decode()
+    second = waiting("--port", port)
+    process.stdin.close()
+    said = "".join(takewhile(lambda line: "Another agent" not in line, map(bytes.decode, process.stderr)))
+    assert ask(url, "/v1/completions", {"prompt": "Hello"}, key=KEY)["choices"]
+    second.send_signal(signal.SIGHUP)
+    assert (second.wait(30), process.wait(30)) == (129, 7)
     assert all(words in said for words in ("on disk, up to 10 GB", "context of 100 tokens", "not trained to call"))
     assert "/v1/completions" not in said
     assert "/v1/completions ok" in (home / "logs" / "launch.log").read_text()
     assert not is_serving(url)
+
+
+def test_sigterm_ends_the_agent_and_its_server_even_if_another_uses_that(waiting, model):
+    port = free_port()
+    process = waiting("-m", model, "--port", port)
+    waiting("--port", port)
+    process.terminate()
+    assert process.wait(30) == 143
+    assert not is_serving(f"http://127.0.0.1:{port}")

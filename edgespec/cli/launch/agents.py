@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from edgespec.errors import InputError
+
 _TIMEOUT_SECONDS = 3600  # a small machine can take longer over a first prompt than the agents' own 10 minutes
 _REPLY_TOKENS = 8192
 
@@ -41,12 +43,17 @@ class Agent:
 
 
 def _claude(endpoint: Endpoint, arguments: list[str], folder: Path) -> Invocation:
+    if any(word.partition("=")[0] == "--settings" for word in arguments):
+        raise InputError(
+            "Claude Code takes only one --settings, and launch needs that to name the server. "
+            "Put yours in .claude/settings.local.json."
+        )
+    clouds = [f"CLAUDE_CODE_USE_{cloud}" for cloud in ("ANTHROPIC_AWS", "BEDROCK", "FOUNDRY", "MANTLE", "VERTEX")]
     tiers = [f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("FABLE", "OPUS", "SONNET", "HAIKU")]
     variables = {
         "ANTHROPIC_BASE_URL": endpoint.url,
         "ANTHROPIC_AUTH_TOKEN": endpoint.key,
-        "ANTHROPIC_API_KEY": "",
-        **{f"CLAUDE_CODE_USE_{cloud}": "" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY")},
+        **dict.fromkeys(("ANTHROPIC_API_KEY", "ANTHROPIC_CUSTOM_HEADERS", *clouds), ""),
         **dict.fromkeys(("ANTHROPIC_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL", *tiers), endpoint.model),
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(endpoint.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(endpoint.reply_tokens),
@@ -127,6 +134,7 @@ def _aider(endpoint: Endpoint, arguments: list[str], folder: Path) -> Invocation
     flags = [
         *(f"--{role}={model}" for role in ("model", "weak-model", "editor-model")),
         f"--openai-api-base={endpoint.url}/v1",
+        f"--set-env=OPENAI_BASE_URL={endpoint.url}/v1",  # which LiteLLM prefers to that
         f"--model-metadata-file={metadata}",
         f"--timeout={_TIMEOUT_SECONDS}",
         *("--no-analytics", "--no-check-update", "--no-show-release-notes"),

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from functools import partial
-from subprocess import Popen
 from typing import Annotated, Any
 
 import typer
@@ -14,15 +13,17 @@ import edgespec
 from edgespec.cli import terminal
 from edgespec.cli.background import DISK_CACHE_GB, Log, ask, disk_cache_notice, is_serving, log_path
 from edgespec.cli.launch.agents import AGENTS, Agent, Endpoint
-from edgespec.cli.launch.process import exit_status, running
+from edgespec.cli.launch.process import AgentProcess, running
+from edgespec.cli.launch.sharing import is_shared, sharing
 from edgespec.cli.options import ModelOptions, ServedModelOptions, SettingOptions, flag, grouped
 from edgespec.errors import InputError
 from edgespec.server.guards import checked_access
 from edgespec.server.listening import HOST, PORT, listen, url_at
 
-Start = Callable[[Endpoint], AbstractContextManager[Popen]]  # the agent
+Start = Callable[[Endpoint], AbstractContextManager[AgentProcess]]
 
 _ANY_KEY = "any"  # agents insist on one, and a server with no key accepts any
+_POLL_SECONDS = 0.2
 
 
 @grouped
@@ -51,12 +52,12 @@ def launch(
             terminal.say(
                 "The server is already running, so of these flags only --model counts. --port 0 starts another."
             )
-        with start(_on_running_server(url, key, loading.model)) as process:
-            pass
+        with sharing(port), start(_on_running_server(url, key, loading.model)) as process:
+            status = process.wait()
     else:
         gigabytes = DISK_CACHE_GB if disk_cache_gb is None else disk_cache_gb
-        process = _serve(start, ServedModelOptions(**vars(loading), disk_cache_gb=gigabytes), settings, port, key)
-    raise typer.Exit(exit_status(process))
+        status = _serve(start, ServedModelOptions(**vars(loading), disk_cache_gb=gigabytes), settings, port, key)
+    raise typer.Exit(status)
 
 
 def _on_running_server(url: str, key: str | None, wanted: str | None) -> Endpoint:
@@ -82,8 +83,8 @@ def _endpoint(url: str, key: str | None, model: str, shown: dict[str, Any]) -> E
     return Endpoint(url=url, key=key or _ANY_KEY, model=model, context=context, capabilities=capabilities)
 
 
-def _serve(start: Start, loading: ServedModelOptions, settings: SettingOptions, port: int, key: str | None) -> Popen:
-    """Serve for as long as the agent runs. The server is in this process, so no signal can leave it behind."""
+def _serve(start: Start, loading: ServedModelOptions, settings: SettingOptions, port: int, key: str | None) -> int:
+    """Serve while the agent runs, and return its status. The server is in this process, so it is never left behind."""
     given = settings.given()
     _require_free(port)
     from edgespec.server.dialects.ollama_models import Card
@@ -91,13 +92,13 @@ def _serve(start: Start, loading: ServedModelOptions, settings: SettingOptions, 
 
     with closing(edgespec.ModelPool()) as pool:
         loading.load(pool, remember=True)
-        card, log = Card.read(pool, pool.model), log_path("launch")
+        card, path = Card.read(pool, pool.model), log_path("launch")
         with Server(pool, port=port, api_key=key, log=terminal.say, **given) as server:
-            terminal.say(f"Started a server, which logs to {log}.\n{disk_cache_notice(loading.disk_cache_gb or 0)}")
+            terminal.say(f"Started a server, which logs to {path}.\n{disk_cache_notice(loading.disk_cache_gb or 0)}")
             endpoint = _endpoint(server.url, key, card.name, vars(card))
-            with start(endpoint) as process, closing(Log(log)):
-                server.run(_end_of(process))
-    return process
+            with start(endpoint) as process, closing(Log(path)) as log:
+                server.run(_end_of_agents(process, int(server.url.rpartition(":")[2]), log))
+    return process.wait()
 
 
 def _require_free(port: int) -> None:
@@ -111,7 +112,9 @@ def _require_free(port: int) -> None:
         ) from None
 
 
-def _start(agent: Agent, program: str, arguments: list[str], endpoint: Endpoint) -> AbstractContextManager[Popen]:
+def _start(
+    agent: Agent, program: str, arguments: list[str], endpoint: Endpoint
+) -> AbstractContextManager[AgentProcess]:
     model, title = endpoint.model, agent.title
     terminal.say(f"{title} gets {model} at {endpoint.url}, with a context of {endpoint.context:,} tokens.")
     if endpoint.context < agent.least_context:
@@ -121,12 +124,20 @@ def _start(agent: Agent, program: str, arguments: list[str], endpoint: Endpoint)
     return running(agent, program, endpoint, arguments)
 
 
-def _end_of(process: Popen) -> threading.Event:
+def _end_of_agents(process: AgentProcess, port: int, log: Log) -> threading.Event:
+    """Set when this agent has ended, and so has any other that was launched on its server."""
     ended = threading.Event()
 
     def wait() -> None:
-        process.wait()
-        ended.set()
+        try:
+            process.wait()
+            if not process.should_exit.is_set() and is_shared(port):
+                log.close()
+                terminal.say("Another agent uses the server, which stays until that one ends. Ctrl-C stops it.")
+                while is_shared(port) and not process.should_exit.wait(_POLL_SECONDS):
+                    pass
+        finally:
+            ended.set()
 
     threading.Thread(target=wait, name="edgespec-agent", daemon=True).start()
     return ended
