@@ -161,13 +161,16 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, options, words):
         edgespec.load_embedder(make_embedder(tmp_path, **options))
 
 
-def test_a_missing_module_is_named_and_none_is_read_from_outside_the_folder(tmp_path):
+def test_a_missing_or_damaged_module_is_named_and_none_is_read_from_outside_the_folder(tmp_path):
     model = make_embedder(tmp_path / "model")
     shutil.move(model / "1_Pooling", tmp_path)
     with pytest.raises(ModelError, match=r"lacks 1_Pooling/config\.json"):
         edgespec.load_embedder(model)
     (model / "modules.json").write_text((model / "modules.json").read_text().replace("1_Pooling", "../1_Pooling"))
     with pytest.raises(ModelError, match="names folders other than"):
+        edgespec.load_embedder(model)
+    (model / "modules.json").write_text("")
+    with pytest.raises(ModelError, match=r"modules\.json cannot be read"):
         edgespec.load_embedder(model)
 
 
@@ -222,8 +225,11 @@ def test_an_input_that_does_not_fit_in_memory_is_refused(embedder, monkeypatch):
 
 @pytest.mark.parametrize("name", ["bert", "qwen3"])
 def test_several_threads_may_use_one_at_once(name, tmp_path, either_backend):
+    together = threading.Barrier(4, timeout=30)  # which also keeps a thread that has been released from a second task
+
     def embed(text):
         try:
+            together.wait()
             return loaded.embed(text)
         finally:
             edgespec.release_thread()

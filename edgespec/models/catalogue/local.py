@@ -9,7 +9,7 @@ from typing import Any
 from edgespec.errors import EdgespecError, ModelError
 from edgespec.models.catalogue.facts import ModelFacts, abilities_of, memory_of
 from edgespec.models.loading import stores
-from edgespec.models.loading.hub import fetch, outside_cache, read_config
+from edgespec.models.loading.hub import config_or_empty, fetch, outside_cache, read_config
 from edgespec.models.loading.kinds import declared_kind, unsupported_part
 from edgespec.models.loading.names import suggestion
 from edgespec.models.loading.pairs import published_drafter
@@ -116,7 +116,10 @@ def _latest(name: str, progress: Report) -> Path:
 
 def _described(name: str, folder: Path, source: str) -> LocalModel | None:
     """None for what edgespec cannot load."""
-    config, weights = _json(folder, "config.json"), [f for f in folder.glob("model*.safetensors") if f.is_file()]
+    config, weights = (
+        config_or_empty(folder, "config.json"),
+        [f for f in folder.glob("model*.safetensors") if f.is_file()],
+    )
     is_whole = stores.has_weights(folder)
     use = declared_kind(folder)
     runs = _generates(config) if use == "model" else not unsupported_part(config, use)
@@ -148,7 +151,9 @@ def _generates(config: dict[str, Any]) -> bool:
 def _template(folder: Path) -> str:
     with contextlib.suppress(OSError):
         return (folder / "chat_template.jinja").read_text(encoding="utf-8", errors="replace")
-    kept = (_json(folder, name).get("chat_template") for name in ("tokenizer_config.json", "chat_template.json"))
+    kept = (
+        config_or_empty(folder, name).get("chat_template") for name in ("tokenizer_config.json", "chat_template.json")
+    )
     return str(next(filter(None, kept), ""))
 
 
@@ -160,13 +165,6 @@ def _tensor_names(files: list[Path]) -> list[str]:
         with contextlib.suppress(OSError, SafetensorError), safe_open(file, "numpy") as opened:
             names += opened.keys()
     return names
-
-
-def _json(folder: Path, name: str) -> dict[str, Any]:
-    """Empty if it cannot be read: one damaged model must not hide the rest."""
-    with contextlib.suppress(ModelError):
-        return read_config(folder, name)
-    return {}
 
 
 def _size(folder: Path) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgespec.errors import ModelError
+from edgespec.errors import ModelError, cause_of
 from edgespec.models.encoders.head import ACTIVATIONS, POOLINGS, Dense, Step, normalized
 from edgespec.models.loading.hub import read_config
 from edgespec.models.loading.kinds import KindName, unsupported_part
@@ -66,8 +66,7 @@ def declared_max_tokens(folder: Path) -> int:
 
 def _modules(name: str, folder: Path, kind: KindName) -> tuple[dict[str, Any], list[Step]]:
     """The config of the pooling, and the steps after it."""
-    listed = folder / "modules.json"
-    modules = [(_type(each), each["path"]) for each in json.loads(listed.read_bytes())] if listed.exists() else []
+    modules = _listed_modules(folder / "modules.json")
     if kind == "reranker" and modules in ([], [("Transformer", "")]):
         return {"pooling_mode": "cls"}, []
     if not modules:
@@ -84,6 +83,14 @@ def _modules(name: str, folder: Path, kind: KindName) -> tuple[dict[str, Any], l
     pooling = read_config(folder, _required(name, folder, f"{modules[1][1]}/config.json"))
     after = [(each, path) for each, path in modules[2:] if each != "Dropout"]
     return pooling, [_dense(name, folder, path) if each == "Dense" else normalized for each, path in after]
+
+
+def _listed_modules(file: Path) -> list[tuple[str, str]]:
+    """The type and the folder of each."""
+    try:
+        return [(_type(each), each["path"]) for each in json.loads(file.read_bytes())] if file.exists() else []
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ModelError(f"{file} cannot be read ({cause_of(error)}). Download the model again.") from None
 
 
 def _type(module: dict[str, Any]) -> str:

@@ -89,6 +89,13 @@ def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
     return config
 
 
+def config_or_empty(folder: Path, name: str) -> dict[str, Any]:
+    """For describing a model: one that is damaged must not hide the rest, and loading it says what is wrong."""
+    with contextlib.suppress(ModelError):
+        return read_config(folder, name)
+    return {}
+
+
 def with_text_config(config: dict[str, Any]) -> dict[str, Any]:
     """A model that sees keeps the sizes of its language model in a section of their own."""
     return config | (config.get("text_config") or {})

@@ -1,11 +1,10 @@
 """What a model is for, as its files say: to chat, to embed or to rerank."""
 
-import contextlib
 from pathlib import Path
 from typing import Any, Literal
 
 from edgespec.errors import ModelError
-from edgespec.models.loading.hub import read_config
+from edgespec.models.loading.hub import config_or_empty
 from edgespec.models.loading.recognising import DECODERS, ENCODERS, is_bare_encoder
 
 KindName = Literal["model", "embedder", "reranker"]  # the first is for chat
@@ -17,14 +16,14 @@ _EXAMPLES = {"embedder": "sentence-transformers/all-MiniLM-L6-v2", "reranker": "
 
 def declared_kind(folder: Path) -> KindName:
     """A model that ranks by the logits of "yes" and "no" is a chat model, as is any that declares nothing."""
-    config = _json(folder, "config.json")
+    config = config_or_empty(folder, "config.json")
     architecture = str(config.get("architectures"))
     if "ForSequenceClassification" in architecture:
         labels = config.get("id2label")
         has_one_score = (len(labels) if isinstance(labels, dict) else config.get("num_labels")) == 1
         return "reranker" if has_one_score else "model"
     if (folder / "modules.json").is_file():
-        if _json(folder, "config_sentence_transformers.json").get("model_type") != "CrossEncoder":
+        if config_or_empty(folder, "config_sentence_transformers.json").get("model_type") != "CrossEncoder":
             return "embedder"
         return "model" if "CausalLM" in architecture else "reranker"
     return "embedder" if is_bare_encoder(config) else "model"
@@ -52,10 +51,3 @@ def unsupported_part(config: dict[str, Any], kind: KindName) -> str:
     if (positions := config.get("position_embedding_type") or "absolute") != "absolute":
         return f"its position embeddings are {positions}"
     return ""
-
-
-def _json(folder: Path, name: str) -> dict[str, Any]:
-    """Empty if it cannot be read, which loading the model then reports."""
-    with contextlib.suppress(ModelError):
-        return read_config(folder, name)
-    return {}
