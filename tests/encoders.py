@@ -42,11 +42,24 @@ EMBEDDERS = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 50.0},
     },
     "gemma3": {"family": "gemma3_text", "sliding_window": 8, "sliding_window_pattern": 2, "query_pre_attn_scalar": 32},
+    "gemma3-as-now-saved": {
+        "family": "gemma3_text",
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 200.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        },
+    },
+    "qwen2": {"family": "qwen2", "sliding_window": 8, "use_sliding_window": False},
+    "roberta": {"family": "xlm-roberta", "model_type": "roberta"},
 }
 RERANKERS = {
     "bert-reranker": {"sbert_ce_default_activation_function": IDENTITY},
     "distilbert-reranker": {"family": "distilbert", "sentence_transformers": {"activation_fn": IDENTITY}},
     "xlm-roberta-reranker": {"family": "xlm-roberta"},
+    "camembert-reranker": {"family": "xlm-roberta", "model_type": "camembert"},
+    "untyped-reranker": {"tokenizer": {"model_input_names": ["input_ids", "attention_mask"]}},
 }
 
 _BERT = ["attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"]
@@ -88,12 +101,12 @@ def make_embedder(
     return folder
 
 
-def make_reranker(folder, family="bert", **config):
+def make_reranker(folder, family="bert", tokenizer=None, **config):
     architecture, prefix, hidden, score = _CLASSIFIERS[family]
     shapes = {f"{prefix}.{name}": shape for name, shape in _encoder(family).items()}
     shapes |= _with_biases({hidden: (WIDTH, WIDTH), score: (1, WIDTH)})
     declared = {"architectures": [f"{architecture}ForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
-    _write_network(folder, family, shapes, declared | config, {})
+    _write_network(folder, family, shapes, declared | config, tokenizer or {})
     return folder
 
 
@@ -114,13 +127,15 @@ def _decoder(family):
     layer = {f"self_attn.{name}_proj": (WIDTH if name in "qo" else 32, WIDTH) for name in "qkvo"}
     layer |= {"mlp.gate_proj": (INNER, WIDTH), "mlp.up_proj": (INNER, WIDTH), "mlp.down_proj": (WIDTH, INNER)}
     layer |= {"input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,)}
-    if family != "mistral":
+    if family in ("qwen3", "gemma3_text"):
         layer |= {"self_attn.q_norm": (32,), "self_attn.k_norm": (32,)}
     if family == "gemma3_text":
         layer |= {"pre_feedforward_layernorm": (WIDTH,), "post_feedforward_layernorm": (WIDTH,)}
     shapes = {f"layers.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
     shapes |= {"embed_tokens": (VOCABULARY, WIDTH), "norm": (WIDTH,)}
-    return {f"{name}.weight": shape for name, shape in shapes.items()}
+    biased = {name: shape for name, shape in shapes.items() if name.endswith(("q_proj", "k_proj", "v_proj"))}
+    weights = {f"{name}.weight": shape for name, shape in shapes.items()}
+    return weights | _with_biases(biased) if family == "qwen2" else weights
 
 
 def _with_biases(layers):

@@ -8,7 +8,7 @@ from typing import Any
 from edgespec.errors import ModelError, cause_of
 from edgespec.models.encoders.head import ACTIVATIONS, POOLINGS, Dense, Step, normalized
 from edgespec.models.loading.hub import read_config
-from edgespec.models.loading.kinds import KindName, unsupported_part
+from edgespec.models.loading.kinds import KindName, refusal, unsupported_part
 from edgespec.models.loading.strict import read_safetensors
 from edgespec.notices import notice_once
 
@@ -29,6 +29,7 @@ class Declared:
     max_tokens: int
     lower_case: bool
     cuts_start: bool  # of a text that is too long, and not its end
+    has_types: bool  # whether the network is told which tokens are the second text's
 
 
 def read_declared(name: str, folder: Path, kind: KindName) -> Declared:
@@ -36,11 +37,11 @@ def read_declared(name: str, folder: Path, kind: KindName) -> Declared:
     config, general = read_config(folder), _optional(folder, "config_sentence_transformers.json")
     network, tokenizer = _optional(folder, "sentence_bert_config.json"), _optional(folder, "tokenizer_config.json")
     if part := unsupported_part(config, kind):
-        raise _refusal(name, part)
+        raise refusal(name, part)
     if option := next(filter(network.get, _REFUSED), None):
-        raise _refusal(name, f"its sentence_bert_config.json sets {option}")
+        raise refusal(name, f"its sentence_bert_config.json sets {option}")
     if "message" in (network.get("modality_config") or {}):
-        raise _refusal(name, "it passes texts through a chat template")
+        raise refusal(name, "it passes texts through a chat template")
     pooling, steps = _modules(name, folder, kind)
     if kind == "reranker":
         steps.append(_activation(name, _score_activation(config, general)))
@@ -55,13 +56,21 @@ def read_declared(name: str, folder: Path, kind: KindName) -> Declared:
         max_tokens=declared_max_tokens(folder),
         lower_case=bool(network.get("do_lower_case")),
         cuts_start=tokenizer.get("truncation_side") == "left",
+        has_types="token_type_ids" in tokenizer.get("model_input_names", ["token_type_ids"]),
     )
 
 
 def declared_max_tokens(folder: Path) -> int:
     """The network's own positions may allow fewer."""
     own = _optional(folder, "sentence_bert_config.json").get("max_seq_length")
-    return int(own or _optional(folder, "tokenizer_config.json").get("model_max_length") or _UNLIMITED)
+    most = int(own or _optional(folder, "tokenizer_config.json").get("model_max_length") or _UNLIMITED)
+    return min(most, _ignored_window(read_config(folder)) or most)
+
+
+def _ignored_window(config: dict[str, Any]) -> int | None:
+    """mlx-lm's Mistral and Qwen attend beyond their sliding window, so only a text that fits in it comes out right."""
+    slides = config.get("model_type") == "mistral" or config.get("use_sliding_window")
+    return config.get("sliding_window", 4096) if slides else None
 
 
 def _modules(name: str, folder: Path, kind: KindName) -> tuple[dict[str, Any], list[Step]]:
@@ -77,9 +86,9 @@ def _modules(name: str, folder: Path, kind: KindName) -> tuple[dict[str, Any], l
         return {}, []
     types = [each for each, _ in modules]
     if types[:2] != ["Transformer", "Pooling"] or not set(types[2:]) <= {"Dense", "Dropout", "Normalize"}:
-        raise _refusal(name, f"its modules are {', '.join(types)}")
+        raise refusal(name, f"its modules are {', '.join(types)}")
     if modules[0][1] or any(Path(path).name != path or path == ".." for _, path in modules):
-        raise _refusal(name, "its modules.json names folders other than the usual ones")
+        raise refusal(name, "its modules.json names folders other than the usual ones")
     pooling = read_config(folder, _required(name, folder, f"{modules[1][1]}/config.json"))
     after = [(each, path) for each, path in modules[2:] if each != "Dropout"]
     return pooling, [_dense(name, folder, path) if each == "Dense" else normalized for each, path in after]
@@ -104,14 +113,14 @@ def _pooling_modes(name: str, config: dict[str, Any]) -> tuple[str, ...]:
     named = config.get("pooling_mode") or flagged or "mean"
     modes = (named,) if isinstance(named, str) else tuple(named)
     if unknown := set(modes) - POOLINGS.keys():
-        raise _refusal(name, f"its pooling is {min(unknown)}")
+        raise refusal(name, f"its pooling is {min(unknown)}")
     return modes
 
 
 def _dense(name: str, folder: Path, path: str) -> Dense:
     config = read_config(folder, _required(name, folder, f"{path}/config.json"))
     if config.get("use_residual") or config.get("module_input_name", "sentence_embedding") != "sentence_embedding":
-        raise _refusal(name, f"its module {path} is more than a linear layer on the pooled vector")
+        raise refusal(name, f"its module {path} is more than a linear layer on the pooled vector")
     tensors, _ = read_safetensors(folder / _required(name, folder, f"{path}/model.safetensors"))
     return Dense.stored(tensors, "linear", _activation(name, config.get("activation_function", "torch.nn.Tanh")))
 
@@ -125,7 +134,7 @@ def _score_activation(config: dict[str, Any], general: dict[str, Any]) -> str:
 
 def _activation(name: str, whole: str) -> Step:
     if not whole.startswith("torch.") or (found := ACTIVATIONS.get(whole.rpartition(".")[2])) is None:
-        raise _refusal(name, f"it has the activation {whole}")
+        raise refusal(name, f"it has the activation {whole}")
     return found
 
 
@@ -140,7 +149,3 @@ def _required(name: str, folder: Path, path: str) -> str:
 
 def _optional(folder: Path, name: str) -> dict[str, Any]:
     return read_config(folder, name) if (folder / name).exists() else {}
-
-
-def _refusal(name: str, part: str) -> ModelError:
-    return ModelError(f"edgespec cannot run {name}: {part}. Choose another model.")

@@ -23,9 +23,10 @@ _TOGETHER = 64  # texts in one call of the tokenizer, which keeps over 100 bytes
 class Frame:
     """The tokens that a tokenizer puts around one text, or around and between two."""
 
-    def __init__(self, pipeline: tokenizers.Tokenizer, texts: int) -> None:
+    def __init__(self, pipeline: tokenizers.Tokenizer, texts: int, *, has_types: bool) -> None:
         probe = pipeline.encode("a", "a" if texts == 2 else None)
-        runs = groupby(zip(probe.special_tokens_mask, probe.ids, probe.type_ids, strict=True), lambda each: each[0])
+        types = probe.type_ids if has_types else [0] * len(probe.ids)
+        runs = groupby(zip(probe.special_tokens_mask, probe.ids, types, strict=True), lambda each: each[0])
         self._runs = [(is_added, [each[1:] for each in run]) for is_added, run in runs]
         self.size = sum(probe.special_tokens_mask)
         self.ending = [token for token, _ in self._runs[-1][1]] if self._runs[-1][0] else []
@@ -50,7 +51,7 @@ class TextReader:
         self._pipeline, self._declared, self._vocabulary = pipeline, declared, vocabulary
         if declared.lower_case:
             pipeline.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [pipeline.normalizer])])
-        self._frame = Frame(pipeline, 2 if pairs else 1)
+        self._frame = Frame(pipeline, 2 if pairs else 1, has_types=declared.has_types)
         self.max_tokens, self._room = max_tokens, max_tokens - self._frame.size
 
     def singles(self, inputs: Sequence[Input], prompt: str, *, truncate: bool) -> list[Text]:

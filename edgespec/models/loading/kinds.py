@@ -1,5 +1,6 @@
 """What a model is for, as its files say: to chat, to embed or to rerank."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,11 +30,22 @@ def declared_kind(folder: Path) -> KindName:
     return "embedder" if is_bare_encoder(config) else "model"
 
 
+def listed_kind(config: dict[str, Any], paths: Iterable[str]) -> KindName:
+    """As far as the Hub's digest of config.json and the names of the files tell it, before any is fetched."""
+    if "ForSequenceClassification" in str(config.get("architectures")):
+        return "reranker"
+    has_pooling = any(path.endswith("_Pooling/config.json") for path in paths)
+    return "embedder" if has_pooling and "model_type" in config else "model"
+
+
 def require_kind(name: str, folder: Path, wanted: KindName) -> None:
     if (kind := declared_kind(folder)) == wanted:
         return
     if kind == "model":
-        raise ModelError(f"{name} is not {_CALLED[wanted]}. Choose one that is, such as {_EXAMPLES[wanted]}.")
+        raise ModelError(
+            f"{name} is not {_CALLED[wanted]}, by the files that are here. Choose one that is, such as "
+            f"{_EXAMPLES[wanted]}, or get any files that it lacks with `edgespec models pull`."
+        )
     raise ModelError(f"{name} is {_CALLED[kind]}, not {_CALLED[wanted]}. Use it through {_USED[kind]}.")
 
 
@@ -51,3 +63,7 @@ def unsupported_part(config: dict[str, Any], kind: KindName) -> str:
     if (positions := config.get("position_embedding_type") or "absolute") != "absolute":
         return f"its position embeddings are {positions}"
     return ""
+
+
+def refusal(name: str, part: str) -> ModelError:
+    return ModelError(f"edgespec cannot run {name}: {part}. Choose another model.")
