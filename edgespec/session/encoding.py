@@ -1,11 +1,13 @@
 """The queue of an embedder or a reranker, which takes turns on its thread as a session's engine does."""
 
+import atexit
 import gc
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -16,7 +18,7 @@ from edgespec.models import memory
 from edgespec.models.encoders.model import EncoderModel
 from edgespec.models.encoders.protocol import Text
 from edgespec.models.machine import usable_memory
-from edgespec.session.scheduling.worker import Owner
+from edgespec.session.scheduling.worker import Owner, Worker
 
 T = TypeVar("T")
 
@@ -32,9 +34,7 @@ class EncodingJob(Generic[T]):
     future: Future[T] = field(default_factory=Future)
 
 
-Work = Generator[
-    bool | None, None, Any
-]  # yields after each step, and true after a batch's last; returns the job's result
+Work = Generator[bool | None, None, Any]  # yields after each step, true after a batch's last; returns the result
 
 
 class EncodingEngine:
@@ -76,10 +76,13 @@ class EncodingEngine:
         return job
 
     def wait(self, job: EncodingJob[T]) -> T:
-        """The caller's thread takes the steps, unless the model is another thread's, which has a worker."""
+        """The model's own thread takes the steps if it is the caller's or has a worker, and else the shared one."""
         try:
             while not job.future.done() and (self._owner.is_current or not self._owner.has_worker):
-                self.step()
+                if self._owner.is_current:
+                    self.step()
+                else:
+                    _shared_worker().call(self.step).result()
             return job.future.result()
         except BaseException:
             job.future.cancel()
@@ -122,6 +125,14 @@ class EncodingEngine:
             self.drop_cancelled(everything=True)
             gc.collect()  # a model's modules refer to each other
             memory.release_freed_memory()
+
+
+@cache
+def _shared_worker() -> Worker:
+    """MLX never ends the thread behind a caller's stream, and a web server may call from a new thread each time."""
+    worker = Worker()
+    atexit.register(worker.close)
+    return worker
 
 
 def _work(
