@@ -20,6 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.main = {}, {}  # files by (name, commit); the commit by name
         self.tasks, self.sizes = {}, {}  # by name: the pipeline tag, and a size to claim for the weights
+        self.libraries = {}  # by name, for those that are not MLX's
         self.xet = {}  # contents by Xet hash
         self.requests = []
         self.limited = None  # a pattern for the requests that get a 429
@@ -108,7 +109,8 @@ class Handler(BaseHTTPRequestHandler):
     def search(self, query):
         words = query["search"][0].lower().split()
         names = [name for name in self.server.main if all(word in name.lower() for word in words)]
-        assert query["filter"] == ["mlx"]
+        assert query["filter"] in (["mlx"], ["sentence-transformers"])
+        names = [name for name in names if query["filter"] == [self.server.libraries.get(name, "mlx")]]
         self.answer([{"id": name, "pipeline_tag": self.server.tasks.get(name, "text-generation")} for name in names])
 
     def model(self, name, commit):

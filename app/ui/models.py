@@ -37,7 +37,9 @@ class ModelsPage(Scroller):
         self._first, self._local, self._found, self._lists = column(), column(), column(spacing=0), column()
         self._options = ModelOptions()
         self._options.applied.connect(self.chosen)
-        self._words = QLineEdit(placeholderText="Search for MLX models, as in “qwen 4bit”", clearButtonEnabled=True)
+        self._words = QLineEdit(
+            placeholderText="Search for models, as in “qwen 4bit” or “minilm”", clearButtonEnabled=True
+        )
         self._words.setAccessibleName("Search the Hub")
         self._words.returnPressed.connect(self._search)
         self._words.textChanged.connect(lambda text: None if text else self._search())
@@ -142,8 +144,14 @@ class ModelsPage(Scroller):
     def _found_entry(self, model: ModelFacts) -> QWidget:
         name = model.name
         download = "Resume" if name in self._on_disk else f"Download {size(model.size_bytes)}"
-        get = self._load_button(name) if self._is_whole(name) else button(download, name, self._loader.downloads.start)
-        return self._downloading(name) or entry(name, [caption(_owner(name)), *traits(model)], get)
+        lines = [caption(_owner(name)), *traits(model)]
+        if model.kind in _NOT_FOR_CHAT:
+            lines.append(caption(_NOT_FOR_CHAT[model.kind]))
+        if not self._is_whole(name):
+            actions = [button(download, name, self._loader.downloads.start)]
+        else:
+            actions = [self._load_button(name)] if self._on_disk[name].kind == "model" else []
+        return self._downloading(name) or entry(name, lines, *actions)
 
     def _downloading(self, name: str) -> QWidget | None:
         return DownloadRow(name, self._loader.downloads) if name in self._loader.downloads.running else None

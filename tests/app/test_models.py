@@ -82,6 +82,19 @@ def test_embedders_and_rerankers_are_listed_but_not_offered_for_chat(hub, user, 
     assert user.find("Drafter").findData("owner/vectors") == -1 < user.find("Drafter").findData("owner/chatty")
 
 
+def test_an_embedder_is_found_and_downloaded_but_not_offered_for_chat(hub, user, tiny, tmp_path):
+    hub.publish("owner/vectors", make_embedder(tmp_path / "vectors"))
+    hub.tasks["owner/vectors"], hub.libraries["owner/vectors"] = "feature-extraction", "sentence-transformers"
+    hub.sizes["owner/vectors"] = 2 * 10**6
+    keep(hub, user, "owner/chatty", folder=tiny())
+    user.type("Search the Hub", "vectors", enter=True)
+    user.until(lambda: user.sees("An embedding model"))
+    user.click("Download 2 MB vectors")
+    user.find("Delete vectors")
+    user.until(lambda: not user.workspace.loader.downloads.running and not user.all("Resume vectors"))
+    assert not user.all("Load vectors")
+
+
 def test_a_drafter_stays_with_the_model_that_it_was_chosen_for(hub, user, tiny):
     keep(hub, user, "owner/large", "owner/small", folder=tiny())
     user.load("owner/large", drafter="small")

@@ -1,5 +1,6 @@
 """Embedders and rerankers, from Python. tests/oracle/test_encoders.py has their numbers."""
 
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -80,6 +81,14 @@ def test_a_text_one_token_too_long_is_refused_with_both_counts_or_cut_if_asked(e
         assert np.array_equal(embedder.embed([longer], truncate=True), embedder.embed([fitting]))
 
 
+@pytest.mark.parametrize("options", [{"family": "mistral"}, {"family": "qwen3", "use_sliding_window": True}])
+def test_a_text_is_held_to_a_window_that_the_decoder_would_not_apply(tmp_path, options):
+    with edgespec.load_embedder(make_embedder(tmp_path, sliding_window=8, **options)) as windowed:
+        windowed.embed("a" * 7)
+        with pytest.raises(InputError, match="9 tokens, but the model reads 8"):
+            windowed.embed("a" * 8)
+
+
 def test_a_huge_text_is_tokenized_only_as_far_as_it_matters(embedder):
     with pytest.raises(InputError, match=r"has at least \d,\d\d\d tokens"):
         embedder.embed("word " * 10**6)
@@ -148,13 +157,14 @@ def test_a_model_of_another_kind_is_refused_by_what_it_is(folder, reranker, tiny
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"hidden_act": "silu"}, "activation silu"),
         ({"family": "gemma3_text", "use_bidirectional_attention": True}, "both directions"),
+        ({"family": "gemma3_text", "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"after": ("LayerNorm",)}, "its modules are Transformer, Pooling, LayerNorm"),
         ({"pooling": {"pooling_mode": "median"}}, "its pooling is median"),
         ({"network": {"query_length": 32}}, "sets query_length"),
         ({"network": {"modality_config": {"message": {}}}}, "chat template"),
         ({"num_hidden_layers": 3}, "missing layers.2"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_cannot_be_honoured_is_refused(tmp_path, options, words):
     with pytest.raises(ModelError, match=words):
@@ -225,17 +235,37 @@ def test_an_input_that_does_not_fit_in_memory_is_refused(embedder, monkeypatch):
 
 @pytest.mark.parametrize("name", ["bert", "qwen3"])
 def test_several_threads_may_use_one_at_once(name, tmp_path, either_backend):
-    together = threading.Barrier(4, timeout=30)  # which also keeps a thread that has been released from a second task
+    together = threading.Barrier(4, timeout=30)
 
     def embed(text):
-        try:
-            together.wait()
-            return loaded.embed(text)
-        finally:
-            edgespec.release_thread()
+        together.wait()
+        return loaded.embed(text)
 
     with edgespec.load_embedder(make_embedder(tmp_path, **EMBEDDERS[name])) as loaded, ThreadPoolExecutor(4) as pool:
         assert alike(np.stack(list(pool.map(embed, TEXTS[:4]))), loaded.embed(TEXTS[:4]))
+
+
+def test_a_thread_for_each_call_leaves_no_stream_of_mlx_behind(embedder):
+    def streams():
+        """How many MLX has made, with one more. Each has a thread that never ends."""
+        return int(re.findall(r"\d+", repr(mx.new_stream(mx.cpu)))[-1])
+
+    before = streams()
+    for _ in range(8):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(embedder.embed, "a").result()
+    assert streams() - before <= 3
+
+
+def test_a_thread_that_was_released_may_embed_again(embedder):
+    def embed():
+        try:
+            return embedder.embed("a")
+        finally:
+            edgespec.release_thread()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert alike(pool.submit(embed).result(), pool.submit(embed).result())
 
 
 def test_on_a_worker_a_small_job_overtakes_a_large_one_which_a_close_ends(folder):
@@ -258,7 +288,11 @@ def test_pulling_gets_a_models_modules_and_the_listing_tells_its_kind(hub, tmp_p
     hub.publish("own/embedder", source)
     hub.publish("own/reranker", make_reranker(tmp_path / "reranker"))
     hub.publish("own/unsupported", make_embedder(tmp_path / "other", model_type="mpnet"))
-    for name in ("own/embedder", "own/reranker", "own/unsupported"):
+    with pytest.raises(ModelError, match="its type is mpnet"):
+        edgespec.pull_model("own/unsupported")
+    assert not hub.fetched()
+    hub.place("own/unsupported")
+    for name in ("own/embedder", "own/reranker"):
         edgespec.pull_model(name)
     listed = edgespec.local_models()
     assert [(model.name, model.kind) for model in listed] == [
@@ -275,8 +309,27 @@ def test_pulling_gets_a_models_modules_and_the_listing_tells_its_kind(hub, tmp_p
 def test_an_encoder_that_transformers_cached_gets_its_pooling_when_it_loads(hub, tmp_path):
     hub.publish("own/embedder", make_embedder(tmp_path, architectures=["BertModel"], **EMBEDDERS["bert-cls-dense"]))
     hub.place("own/embedder", ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"])
+    hub.limited = "."
+    with pytest.raises(ModelError, match=r"without its modules\.json"):
+        edgespec.load_embedder("own/embedder")
+    hub.limited = None
     with edgespec.load_embedder("own/embedder") as loaded:
         assert loaded.dimensions == 24
+
+
+def test_a_search_finds_those_that_can_run_after_the_chat_models(hub, tiny, tmp_path):
+    published = {
+        "own/embedder": (make_embedder(tmp_path / "embedder"), "sentence-similarity"),
+        "own/reranker": (make_reranker(tmp_path / "reranker"), "text-ranking"),
+        "own/unsupported": (make_embedder(tmp_path / "other", model_type="mpnet"), "sentence-similarity"),
+    }
+    for name, (source, task) in published.items():
+        hub.publish(name, source)
+        hub.tasks[name], hub.libraries[name] = task, "sentence-transformers"
+    hub.publish("own/chatty", tiny())
+    hub.publish("own/converted-without-its-pooling", tiny(), modules__json=b"[]")
+    found = [(model.name, model.kind) for model in edgespec.search_models("own")]
+    assert found == [("own/chatty", "model"), ("own/embedder", "embedder"), ("own/reranker", "reranker")]
 
 
 @pytest.mark.real

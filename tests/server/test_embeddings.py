@@ -101,6 +101,18 @@ def test_bad_requests_are_told_their_fault(rig):
     assert rig.call(EMBEDDINGS, EMBED, {"x-api-key": None}).status == 401
 
 
+def test_the_pooling_of_an_encoder_is_not_guessed_until_a_pull_has_shown_that_it_has_none(rig, hub, tmp_path):
+    (make_embedder(tmp_path / "bare", architectures=["BertModel"]) / "modules.json").unlink()
+    hub.publish("own/bare", tmp_path / "bare")
+    hub.place("own/bare")
+    refused = rig.call(EMBEDDINGS, EMBED | {"model": "own/bare"})
+    assert refused.status != 200 and "edgespec models pull own/bare" in refused.text
+    assert not hub.requests
+    edgespec.pull_model("own/bare")
+    hub.requests.clear()
+    assert rig.answer(EMBEDDINGS, EMBED | {"model": "own/bare"})["model"] == "own/bare"
+
+
 def test_a_reply_goes_on_during_a_large_batch_which_ends_when_its_client_leaves(rig, batches):
     rig.answer(EMBEDDINGS, EMBED)
     during, released = [], threading.Event()

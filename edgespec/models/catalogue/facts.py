@@ -18,6 +18,7 @@ class ModelFacts:
 
     name: str
     size_bytes: int
+    kind: str = "model"  # for chat, or "embedder" or "reranker"
     memory_bytes: int = 0
     abilities: tuple[str, ...] = ()  # of "thinks", "calls tools" and "sees"
     drafter: str = ""  # the Hub id of one that is published for it, or "mtp" for a head of its own

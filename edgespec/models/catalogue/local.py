@@ -15,7 +15,7 @@ from edgespec.models.loading.names import suggestion
 from edgespec.models.loading.pairs import published_drafter
 from edgespec.models.loading.presets import default_model, lasting_name
 from edgespec.models.loading.progress import Report, ignore
-from edgespec.models.loading.recognising import is_drafter, is_in_mtp_head, is_in_tower
+from edgespec.models.loading.recognising import is_bare_encoder, is_drafter, is_in_mtp_head, is_in_tower
 from edgespec.storage import remember
 
 _HUB, _LM_STUDIO = "Hugging Face", "LM Studio"
@@ -23,10 +23,9 @@ _HUB, _LM_STUDIO = "Hugging Face", "LM Studio"
 
 @dataclass(frozen=True, kw_only=True)
 class LocalModel(ModelFacts):
-    """`kind` is "model" for chat, "embedder", "reranker", "drafter", or "partial" for an unfinished download."""
+    """Its `kind` may also be "drafter", or "partial" for an unfinished download."""
 
     folder: Path
-    kind: str
     source: str = _HUB  # whose folder it lies in: "Hugging Face" or "LM Studio"
 
 
@@ -111,15 +110,16 @@ def _latest(name: str, progress: Report) -> Path:
     pickled = any(path.endswith(".bin") for path in listing(name, pickled=True).weights)
     if pickled:
         pickled = is_drafter(read_config(download(name, progress, weights=False, pickled=True)))
-    return download(name, progress, weights=True, pickled=pickled)
+    folder = download(name, progress, weights=True, pickled=pickled)
+    if is_bare_encoder(config_or_empty(folder, "config.json")):
+        fetch(name, progress)  # which notes it if the Hub has no pooling for it, since a server never asks
+    return folder
 
 
 def _described(name: str, folder: Path, source: str) -> LocalModel | None:
     """None for what edgespec cannot load."""
-    config, weights = (
-        config_or_empty(folder, "config.json"),
-        [f for f in folder.glob("model*.safetensors") if f.is_file()],
-    )
+    config = config_or_empty(folder, "config.json")
+    weights = [file for file in folder.glob("model*.safetensors") if file.is_file()]
     is_whole = stores.has_weights(folder)
     use = declared_kind(folder)
     runs = _generates(config) if use == "model" else not unsupported_part(config, use)

@@ -1,4 +1,4 @@
-"""Searching the Hub for MLX models."""
+"""Searching the Hub for models."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,29 +9,36 @@ from huggingface_hub.utils import build_hf_headers
 
 from edgespec.errors import InputError, ModelError, cause_of
 from edgespec.models.catalogue.facts import ModelFacts, abilities_of, memory_of
+from edgespec.models.loading.kinds import listed_kind, unsupported_part
 from edgespec.models.loading.pairs import published_drafter
 from edgespec.models.loading.remote import PATIENCE_SECONDS, listing, rate_limited
 
-_ASKED, _SHOWN = 50, 12  # each that is shown costs a request for its sizes
+_ASKED, _LANGUAGE_MODELS, _ENCODERS = 50, 12, 6  # each that is shown costs a request for its sizes
 _LANGUAGE_TASKS = (None, "text-generation", "image-text-to-text", "any-to-any")
+_ENCODER_TASKS = ("feature-extraction", "sentence-similarity", "text-ranking")
 
 
 def search_models(words: str) -> list[ModelFacts]:
-    """The most downloaded language models for MLX with these words in their ids."""
+    """The most downloaded with these words in their ids: language models for MLX, then embedders and rerankers."""
     if not words.strip():
         raise InputError("Give a word or two of the model's name.")
-    query = {"search": " ".join(words.split()), "filter": "mlx", "sort": "downloads", "limit": str(_ASKED)}
+    names = _names(words, "mlx", _LANGUAGE_TASKS)[:_LANGUAGE_MODELS]
+    names += _names(words, "sentence-transformers", _ENCODER_TASKS)[:_ENCODERS]
+    with ThreadPoolExecutor(6) as pool:
+        return [facts for facts in pool.map(_facts, dict.fromkeys(names)) if facts]
+
+
+def _names(words: str, library: str, tasks: tuple[str | None, ...]) -> list[str]:
+    query = {"search": " ".join(words.split()), "filter": library, "sort": "downloads", "limit": str(_ASKED)}
     try:
         # `list_models` would wait for minutes, in silence, at a rate limit or a lost connection.
         response = get_session().get(
             f"{constants.ENDPOINT}/api/models", params=query, headers=build_hf_headers(), timeout=PATIENCE_SECONDS
         )
         hf_raise_for_status(response)
-        names = [model["id"] for model in response.json() if model.get("pipeline_tag") in _LANGUAGE_TASKS]
+        return [model["id"] for model in response.json() if model.get("pipeline_tag") in tasks]
     except Exception as error:
         raise _explained(error) from error
-    with ThreadPoolExecutor(6) as pool:
-        return [facts for facts in pool.map(_facts, names[:_SHOWN]) if facts]
 
 
 def _facts(name: str) -> ModelFacts | None:
@@ -45,12 +52,18 @@ def _facts(name: str) -> ModelFacts | None:
             return None
         raise _explained(cause) from cause
     config, weight_bytes = listed.config, sum(listed.weights.values())
+    size_bytes, kind = weight_bytes + sum(listed.small.values()), listed_kind(config, listed.small)
+    if kind != "model":
+        facts = ModelFacts(name=name, kind=kind, size_bytes=size_bytes, memory_bytes=weight_bytes)
+        return None if unsupported_part(config, kind) else facts
+    if "modules.json" in listed.small:  # an embedder that was converted without its pooling
+        return None
     template = config.get("chat_template_jinja") or (config.get("tokenizer_config") or {}).get("chat_template") or ""
     has_processor = any("processor_config" in path for path in listed.small)
     has_head = any(path.startswith("mtp") for path in listed.weights)
     return ModelFacts(
         name=name,
-        size_bytes=weight_bytes + sum(listed.small.values()),
+        size_bytes=size_bytes,
         memory_bytes=memory_of(name, weight_bytes),
         abilities=abilities_of(config, str(template), has_tower=has_processor),
         drafter="mtp" if has_head else published_drafter(name, Path(name)) or "",

@@ -13,6 +13,7 @@ from typing import IO, Any
 from huggingface_hub import constants
 
 from edgespec.errors import ModelError
+from edgespec.models.loading.kinds import listed_kind, refusal, unsupported_part
 from edgespec.models.loading.progress import Progress, Report
 from edgespec.models.loading.remote import Sizes, listing
 from edgespec.models.loading.stores import hub_cache, remove_partial_files, repository
@@ -27,6 +28,9 @@ def download(name: str, progress: Report, *, weights: bool, pickled: bool, revis
     Files that are there already are kept. Without a `revision`, it is the latest of `main`.
     """
     listed = listing(name, revision, pickled=pickled)
+    kind = listed_kind(listed.config, listed.small)
+    if weights and kind != "model" and (part := unsupported_part(listed.config, kind)):
+        raise refusal(name, part)
     folder = repository(name) / "snapshots" / listed.commit
     files = listed.small | (listed.weights if weights else {})
     missing = {path: size for path, size in files.items() if not (folder / path).is_file()}

@@ -34,9 +34,10 @@ def fetch(name: str, progress: Report = ignore, *, weights: bool = True, pickled
     if cached and not _lacks_small_files(cached):
         return cached
     if not _may_download.get():
-        if cached and has_vocabulary(cached):
+        if cached and not _needed_part(cached):
             return cached
-        raise ModelError(f"{name} is not on disk. Get it with: edgespec models pull {name}")
+        state = f"on disk without its {_needed_part(cached)}" if cached else "not on disk"
+        raise ModelError(f"{name} is {state}. Get it with: edgespec models pull {name}")
     from edgespec.models.loading.download import download
 
     if not cached:
@@ -44,9 +45,9 @@ def fetch(name: str, progress: Report = ignore, *, weights: bool = True, pickled
     try:
         download(name, progress, weights=False, pickled=pickled, revision=cached.name)
     except ModelError as error:
-        if has_vocabulary(cached):
-            return cached
-        raise ModelError(f"{name} is on disk without its tokenizer. {error}") from error
+        if part := _needed_part(cached):
+            raise ModelError(f"{name} is on disk without its {part}. {error}") from error
+        return cached
     if _lacks_small_files(cached):
         remember("complete", str(cached), True)  # the Hub has no more, so do not ask again
     return cached
@@ -142,7 +143,16 @@ def _stamp(file: Path) -> list[int]:
 def _lacks_small_files(folder: Path) -> bool:
     """Another program may have fetched a model without its tokenizer, or an embedder without its pooling."""
     if has_vocabulary(folder) and (folder / "tokenizer_config.json").is_file():
-        lacks = not (folder / "modules.json").is_file() and is_bare_encoder(read_config(folder))
+        lacks = _lacks_pooling(folder)
     else:
         lacks = not is_drafter(read_config(folder))
     return lacks and not recall("complete", str(folder))
+
+
+def _needed_part(folder: Path) -> str:
+    """What a model that lacks small files cannot do without. A guessed pooling could give wrong vectors."""
+    return "tokenizer" if not has_vocabulary(folder) else "modules.json" if _lacks_pooling(folder) else ""
+
+
+def _lacks_pooling(folder: Path) -> bool:
+    return not (folder / "modules.json").is_file() and is_bare_encoder(read_config(folder))

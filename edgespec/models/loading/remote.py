@@ -16,10 +16,7 @@ PATIENCE_SECONDS = 20
 # No *.py: code that ships with a model is never run.
 _SMALL = ("*.json", "*.txt", "*.jinja", "*.tiktoken", "tokenizer.model", "tiktoken.model")
 _SIDE_HEADS = ("mtp*.safetensors",)
-_MODULES = (
-    "[0-9]*_*/config.json",
-    "[0-9]*_Dense/model.safetensors",
-)  # that sentence-transformers lists in modules.json
+_MODULES = ("[0-9]*_*/config.json", "[0-9]*_Dense/model.safetensors")  # of those that modules.json lists
 
 Sizes = dict[str, int]  # of files, by path
 
