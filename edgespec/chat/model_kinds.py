@@ -9,8 +9,9 @@ from edgespec.chat.embedding import load_embedder, load_reranker
 from edgespec.chat.session import Options
 from edgespec.models.encoders.model import check_encoder
 from edgespec.models.loading.hub import fetch
-from edgespec.models.loading.kinds import KindName, declared_kind
+from edgespec.models.loading.kinds import declared_kind
 from edgespec.models.loading.progress import Report
+from edgespec.models.loading.recognising import KindName
 
 LANGUAGE_MODEL = "model"  # the kind of a session
 

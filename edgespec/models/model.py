@@ -29,8 +29,9 @@ from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import content_hash, fetch, read_config, with_text_config
-from edgespec.models.loading.kinds import KindName, require_kind
+from edgespec.models.loading.kinds import require_kind
 from edgespec.models.loading.progress import Progress, Report
+from edgespec.models.loading.recognising import KindName
 from edgespec.models.loading.weights import ADAPTER_FILES, WeightsLoader, open_weights
 from edgespec.models.machine import gpu_working_set, total_memory, usable_memory
 from edgespec.models.patches.embedded import reads_pictures_whole

@@ -10,12 +10,18 @@ from edgespec.errors import EdgespecError, ModelError
 from edgespec.models.catalogue.facts import ModelFacts, abilities_of, memory_of
 from edgespec.models.loading import stores
 from edgespec.models.loading.hub import config_or_empty, fetch, outside_cache, read_config
-from edgespec.models.loading.kinds import declared_kind, unsupported_part
+from edgespec.models.loading.kinds import declared_kind
 from edgespec.models.loading.names import suggestion
 from edgespec.models.loading.pairs import published_drafter
 from edgespec.models.loading.presets import default_model, lasting_name
 from edgespec.models.loading.progress import Report, ignore
-from edgespec.models.loading.recognising import is_bare_encoder, is_drafter, is_in_mtp_head, is_in_tower
+from edgespec.models.loading.recognising import (
+    is_bare_encoder,
+    is_drafter,
+    is_in_mtp_head,
+    is_in_tower,
+    unsupported_part,
+)
 from edgespec.storage import remember
 
 _HUB, _LM_STUDIO = "Hugging Face", "LM Studio"

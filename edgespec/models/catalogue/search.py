@@ -9,8 +9,8 @@ from huggingface_hub.utils import build_hf_headers
 
 from edgespec.errors import InputError, ModelError, cause_of
 from edgespec.models.catalogue.facts import ModelFacts, abilities_of, memory_of
-from edgespec.models.loading.kinds import listed_kind, unsupported_part
 from edgespec.models.loading.pairs import published_drafter
+from edgespec.models.loading.recognising import listed_kind, unsupported_part
 from edgespec.models.loading.remote import PATIENCE_SECONDS, listing, rate_limited
 
 _ASKED, _LANGUAGE_MODELS, _ENCODERS = 50, 12, 6  # each that is shown costs a request for its sizes

@@ -8,7 +8,7 @@ from typing import Any
 from edgespec.errors import ModelError, cause_of
 from edgespec.models.encoders.head import ACTIVATIONS, POOLINGS, Dense, Step, normalized
 from edgespec.models.loading.hub import read_config
-from edgespec.models.loading.kinds import KindName, refusal, unsupported_part
+from edgespec.models.loading.recognising import KindName, refusal, unsupported_part
 from edgespec.models.loading.strict import read_safetensors
 from edgespec.notices import notice_once
 

@@ -18,9 +18,8 @@ from edgespec.models.encoders.protocol import Network, Text
 from edgespec.models.encoders.texts import TextReader
 from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading.hub import read_config
-from edgespec.models.loading.kinds import KindName
 from edgespec.models.loading.progress import Report
-from edgespec.models.loading.recognising import DECODERS
+from edgespec.models.loading.recognising import DECODERS, KindName
 from edgespec.models.machine import usable_memory
 from edgespec.models.model import check_model, load_model, loaded_bytes
 from edgespec.models.tokenizer import Tokenizer

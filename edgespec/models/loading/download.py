@@ -13,8 +13,8 @@ from typing import IO, Any
 from huggingface_hub import constants
 
 from edgespec.errors import ModelError
-from edgespec.models.loading.kinds import listed_kind, refusal, unsupported_part
 from edgespec.models.loading.progress import Progress, Report
+from edgespec.models.loading.recognising import listed_kind, refusal, unsupported_part
 from edgespec.models.loading.remote import Sizes, listing
 from edgespec.models.loading.stores import hub_cache, remove_partial_files, repository
 from edgespec.storage import replacing

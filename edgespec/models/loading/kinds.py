@@ -1,14 +1,10 @@
 """What a model is for, as its files say: to chat, to embed or to rerank."""
 
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
 
 from edgespec.errors import ModelError
 from edgespec.models.loading.hub import config_or_empty
-from edgespec.models.loading.recognising import DECODERS, ENCODERS, is_bare_encoder
-
-KindName = Literal["model", "embedder", "reranker"]  # the first is for chat
+from edgespec.models.loading.recognising import KindName, is_bare_encoder
 
 _CALLED = {"model": "a chat model", "embedder": "an embedding model", "reranker": "a reranking model"}
 _USED = {"embedder": "edgespec.load_embedder or /v1/embeddings", "reranker": "edgespec.load_reranker or /v1/rerank"}
@@ -30,14 +26,6 @@ def declared_kind(folder: Path) -> KindName:
     return "embedder" if is_bare_encoder(config) else "model"
 
 
-def listed_kind(config: dict[str, Any], paths: Iterable[str]) -> KindName:
-    """As far as the Hub's digest of config.json and the names of the files tell it, before any is fetched."""
-    if "ForSequenceClassification" in str(config.get("architectures")):
-        return "reranker"
-    has_pooling = any(path.endswith("_Pooling/config.json") for path in paths)
-    return "embedder" if has_pooling and "model_type" in config else "model"
-
-
 def require_kind(name: str, folder: Path, wanted: KindName) -> None:
     if (kind := declared_kind(folder)) == wanted:
         return
@@ -47,23 +35,3 @@ def require_kind(name: str, folder: Path, wanted: KindName) -> None:
             f"{_EXAMPLES[wanted]}, or get any files that it lacks with `edgespec models pull`."
         )
     raise ModelError(f"{name} is {_CALLED[kind]}, not {_CALLED[wanted]}. Use it through {_USED[kind]}.")
-
-
-def unsupported_part(config: dict[str, Any], kind: KindName) -> str:
-    """Why edgespec cannot run the embedder or reranker that has this config.json. Empty if it can."""
-    family, families = config.get("model_type"), ENCODERS + (DECODERS if kind == "embedder" else ())
-    if "AutoModel" in str(config.get("auto_map")):
-        return "it needs code of its own, which edgespec never runs"
-    if family not in families:
-        return f"its type is {family}, and the supported ones are {', '.join(sorted(families))}"
-    if family in DECODERS and (config.get("use_bidirectional_attention") or config.get("is_causal") is False):
-        return "it is a decoder that attends in both directions"
-    if family in ENCODERS and config.get("is_decoder"):
-        return "it is an encoder that attends in one direction"
-    if (positions := config.get("position_embedding_type") or "absolute") != "absolute":
-        return f"its position embeddings are {positions}"
-    return ""
-
-
-def refusal(name: str, part: str) -> ModelError:
-    return ModelError(f"edgespec cannot run {name}: {part}. Choose another model.")
