@@ -33,7 +33,7 @@ from edgespec.storage import cache_folder
 
 ROOT = Path(__file__).parents[1]
 KINDS = ("llama", "gemma3", "qwen3_5")  # full, windowed and recurrent layers
-SAMPLED = {"max_tokens": 6, "temperature": 1, "seed": 3}
+SAMPLED = {"max_tokens": 6, "temperature": 1, "seed": 3, "logprobs": 0}
 SMALL_CAP = 0.002  # GB, so that files are evicted all the time
 
 
@@ -176,13 +176,16 @@ def faults(options: argparse.Namespace) -> None:
         with edgespec.load(model, draft=model.parent / "draft", disk_cache_gb=cap, prefix_cache_bytes=0) as session:
             for number in numbers:
                 reply = session.submit(request(number), draft_tokens=2, **SAMPLED).result()
-                require(reply.tokens == plain[model].submit(request(number), **SAMPLED).result().tokens, "wrong reply")
+                expected = plain[model].submit(request(number), **SAMPLED).result()
+                require(reply.tokens == expected.tokens, "wrong reply")
+                require(reply.logprobs == expected.logprobs or not reply.stats.exact, "a probability changed")
                 totals.update(replies=1, cached=reply.stats.cached_tokens, prompt=reply.stats.prompt_tokens)
         require(sum(file_sizes(prefix_folder()).values()) <= cap * 1e9, "the cache outgrew its cap")
 
     def report(what: str) -> None:
         dropped = sum("was dropped" in line for line in lines.said)
         require(all("was dropped" in line or "its cap" in line for line in lines.said), f"it said {set(lines.said)}")
+        require(totals["cached"], "no reply used the cache")
         share = totals["cached"] / totals["prompt"]
         print(f"{what}: all {totals['replies']} later replies right, {share:.0%} cached; {dropped} files dropped")
         totals.clear()

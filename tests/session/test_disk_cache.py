@@ -1,5 +1,7 @@
 """What one session computed serves the next, from disk, and changes no token."""
 
+import fcntl
+import os
 import random
 import shutil
 import stat
@@ -17,6 +19,7 @@ from edgespec.models import memory
 from edgespec.models.model import Model
 from edgespec.session.saving import prefix_folder, stored_prefix
 from edgespec.session.saving.state_file import read_state
+from edgespec.session.scheduling import disk_writer
 from edgespec.session.scheduling.disk_writer import PendingWrite
 from tests.chat.test_pictures import ONE, TWO, asking
 from tests.drafters.test_translated import make_twin
@@ -26,7 +29,7 @@ from tests.seeing import make_seeing_model
 from tests.session.test_scheduler import passes_of
 from tests.tiny import END
 
-SETTINGS = {"max_tokens": 4, "temperature": 1, "seed": 3, "logit_bias": {END: -100}}
+SETTINGS = {"max_tokens": 4, "temperature": 1, "seed": 3, "logit_bias": {END: -100}, "logprobs": 0}
 ROW = 512  # bytes, in the tiny llama
 
 
@@ -64,10 +67,11 @@ def run(model, *requests, raw=True, system=None, scope="", **options):
 
 
 def cached(model, *requests, **options):
-    """The rows that each request found cached. Its tokens are checked against those without any cache."""
+    """The rows that each request found cached. Its tokens and exact logprobs must be those without any cache."""
     replies = run(model, *requests, **options)
     plain = run(model, *requests, **options | {"disk_cache_gb": None, "prefix_cache_bytes": 0})
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in plain]
+    assert all(one.logprobs == other.logprobs for one, other in zip(replies, plain, strict=True) if one.stats.exact)
     return [reply.stats.cached_tokens for reply in replies]
 
 
@@ -126,6 +130,16 @@ def test_pinned_chunks_come_back_with_the_same_bits(small, uneven, monkeypatch):
     longer = [*range(29), *reply(range(29), disk_cache_gb=1).tokens, 1]
     again = reply(longer, disk_cache_gb=1)
     assert (again.stats.cached_tokens, again.logprobs) == (24, reply(longer).logprobs)
+
+
+def test_a_pinned_chunk_is_never_put_together_from_two_prompts(tmp_path, uneven, monkeypatch):  # noqa: F811
+    """A picture ends a chunk early, so the text before it has rounded otherwise than in a prompt that goes on."""
+    monkeypatch.setenv("EDGESPEC_BACKEND", "mlx")
+    monkeypatch.setattr(Model, "prompt_step", 32)
+    model = make_seeing_model(tmp_path, dtype=mx.bfloat16)
+    options = {"raw": False, "exact": True, "prefix_cache_bytes": 0}
+    run(model, {"messages": [asking(HEAD[:28], ONE, "?")]}, HEAD[:100], **options)
+    assert cached(model, HEAD[:100], **options) == [96]
 
 
 @pytest.mark.parametrize("translated", [False, True])
@@ -291,6 +305,18 @@ def test_an_earlier_checkpoint_stands_in_for_a_damaged_one(tiny, folder, notices
     assert len(notices()) == 1 and earliest.exists()
 
 
+def test_a_checkpoint_whose_pieces_have_moved_costs_no_sound_file(tiny, folder, notices):
+    """The longer prompt's mark refers to the shorter's, which is evicted and comes back without those pieces."""
+    model, text = tiny("gemma3", sliding_window=700), letters(300)
+    run(model, text, longer := text + letters(40, 1))
+    (evicted,) = folder.glob("*-299-mark.prefix")
+    evicted.unlink()
+    with edgespec.load(model, draft="none", disk_cache_gb=1) as session:
+        session.submit(text, raw=True, **SETTINGS | {"max_tokens": 30}).result()
+    assert [cached(model, longer), cached(model, longer)] == [[299], [339]]
+    assert not notices()
+
+
 def test_a_folder_that_cannot_be_made_costs_one_line_and_no_reply(tiny, folder, notices):
     folder.parent.mkdir(exist_ok=True)
     folder.touch()
@@ -320,7 +346,7 @@ def test_a_pending_write_is_in_the_budget_and_is_waited_for_when_memory_is_short
 
 
 def test_writes_that_pile_up_are_dropped_oldest_first(tiny, held_writes, monkeypatch, notices):
-    monkeypatch.setattr("edgespec.session.scheduling.disk_writer._MOST_WAITING_BYTES", 0)
+    monkeypatch.setattr(disk_writer, "_MOST_WAITING", 1)
     prompts = [letters(40, seed) for seed in range(4)]
     with edgespec.load(tiny(), draft="none", disk_cache_gb=1) as session:
         for prompt in prompts:
@@ -364,3 +390,45 @@ def test_two_sessions_share_it_at_once_within_the_cap(tiny, folder, notices):
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in plain for _ in range(2)]
     assert 300 * ROW < sum(sizes(folder).values()) <= 500 * ROW
     assert not notices()
+
+
+AT_EXIT = """
+import atexit, sys
+import edgespec
+
+session = edgespec.load(sys.argv[1], draft="none", disk_cache_gb=1)
+atexit.register(session.close)
+sequence = session.sequence(sys.argv[2], max_tokens=1)
+sequence.propose()
+sequence.accept()
+"""
+
+
+def test_a_session_that_is_closed_as_python_exits_keeps_its_rows(tiny):
+    ended = subprocess.run([sys.executable, "-c", AT_EXIT, tiny(), HEAD], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
+    assert cached(tiny(), HEAD) == [149]
+
+
+def test_a_child_that_is_forked_during_a_write_does_not_keep_the_lock(folder, monkeypatch):
+    monkeypatch.setattr(prefix_folder, "_LOCK_SECONDS", 0)
+    inherited, flock = [], fcntl.flock
+    monkeypatch.setattr(fcntl, "flock", lambda file, how: inherited.append(os.dup(file)) or flock(file, how))
+    try:
+        for _ in range(2):
+            with prefix_folder.writing_to(folder, 1):
+                assert inherited
+    finally:
+        for descriptor in inherited:
+            os.close(descriptor)
+
+
+def test_files_that_are_not_its_own_are_never_deleted(tiny, folder, tmp_path):
+    folder.parent.mkdir(exist_ok=True)
+    folder.symlink_to(tmp_path)  # as to a larger disk
+    others = {tmp_path / name for name in ("film.mkv.partial", "install.prefix", "notes.txt")}
+    for file in others:
+        file.write_bytes(bytes(300 * ROW))
+    run(tiny(), HEAD, disk_cache_gb=230 * ROW / 1e9)
+    assert prefix_folder.empty(folder) > 150 * ROW
+    assert set(tmp_path.iterdir()) == others

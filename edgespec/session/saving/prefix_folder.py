@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from edgespec.session.saving.state_file import Section, dump_state, state_bytes
 from edgespec.storage import cache_folder, replacing
 
 SUFFIX = ".prefix"
+_OWN_NAME = re.compile(rf"[0-9a-f]{{32}}(-\d+-\w+)?\{SUFFIX}|\.edgespec-\w+\.partial")
 _LEFT_FREE = 5 * 10**9  # bytes of the disk, or a tenth of it if that is less
 _MOST_FILES = 10_000  # each write lists them all
 _LOCK_SECONDS = 30
@@ -24,18 +26,18 @@ def prefix_folder() -> Path:
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
-    """By name, least recently used first. What a killed writer left is among them."""
+    """By name, least recently used first. What a killed writer left is among them, and no other program's file."""
     found = []
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):
-                if entry.name.endswith((SUFFIX, ".partial")) and entry.is_file():
+                if _OWN_NAME.fullmatch(entry.name) and entry.is_file():
                     found.append((entry.stat().st_mtime_ns, entry.name, entry.stat().st_size))
     return {name: size for _, name, size in sorted(found)}
 
 
 def empty(folder: Path) -> int:
-    """Delete every file, and return how many bytes that freed."""
+    """Delete the cache's files, and return how many bytes that freed."""
     with _locked(folder):
         sizes = file_sizes(folder)
         for name in sizes:
@@ -116,6 +118,8 @@ def _locked(folder: Path) -> Iterator[None]:
             time.sleep(0.02)
         yield
     finally:
+        with contextlib.suppress(OSError):  # closing is not enough if a child was forked meanwhile
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 

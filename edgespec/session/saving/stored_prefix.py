@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +20,8 @@ from edgespec.session.saving.prefix_folder import SUFFIX, FolderWriter
 from edgespec.session.saving.state_file import VERSION, Section, StateFile, read_state
 
 MARK = "mark"  # the kind of checkpoint that holds the target's windows and recurrent state
-_LAYOUT = 1  # of these files. It is part of every name, so those of another are never opened
-_NAMED_BY = 16  # a segment's first rows, and so the fewest that it has
+_LAYOUT = 2  # of these files. It is part of every name, so those of another are never opened
+_NAMED_BY = 16  # a segment's first rows, rounded up to whole chunks, and so the fewest that it has
 _SEGMENT_ROWS = 1024  # they end where a sequence has marks, since one just after a segment's start is seldom found
 
 
@@ -45,11 +45,14 @@ class Segment:
 class StoredPrefix:
     """Each segment is named by all that comes before it and by its own first rows, so one leads to the next."""
 
-    def __init__(self, folder: Path, weights: str, scope: str, content: Sequence[int]) -> None:
+    def __init__(self, folder: Path, weights: str, scope: str, content: Sequence[int], chunk: int) -> None:
+        """Prompts share only whole chunks of `chunk` rows, since a row's bits may depend on the rest of its chunk."""
         self.segments: list[Segment] = []
         self.length = 0  # how many items of the content they hold
         self._folder, self._weights, self._content = folder, weights, content
-        self._before = hashlib.sha256(json.dumps([VERSION, _LAYOUT, weights, scope]).encode())
+        self._chunk, self._least = chunk, _rounded_up(_NAMED_BY, chunk)
+        self._pieces: dict[str, Set[str]] = {}  # those that each file was seen to hold
+        self._before = hashlib.sha256(json.dumps([VERSION, _LAYOUT, weights, scope, chunk]).encode())
         self._follow()
 
     def checkpoints(self, kind: str) -> dict[int, str]:
@@ -77,6 +80,8 @@ class StoredPrefix:
         try:
             for source, pieces in record["sources"].items():
                 file = self._open(source)
+                if not _pieces_in(file) >= set(pieces):  # it was evicted, and has come back with others
+                    raise FileLostError
                 with self._deleting_if_unfit(source):
                     arrays |= file.read("pieces", pieces)
         except FileLostError:
@@ -88,15 +93,15 @@ class StoredPrefix:
 
     def write_rows(self, writer: FolderWriter, cache: Cache, exported: Mapping[str, np.ndarray]) -> None:
         """Add the rows that are missing, from the cache's export, for as long as there is room."""
-        total, kept = len(self._content), 0
+        total, kept = len(self._content) - len(self._content) % self._chunk, 0
         while True:
             for segment in self.segments[kept:]:
                 writer.keep(segment.file.path.name)
             start, kept = self.length, len(self.segments)
-            if total - start < _NAMED_BY:
+            if total - start < self._least:
                 return
-            end = -(-(start + _NAMED_BY) // _SEGMENT_ROWS) * _SEGMENT_ROWS
-            end = end if end + _NAMED_BY <= total else total
+            end = _rounded_up(start + self._least, _SEGMENT_ROWS)
+            end = end if end + self._least <= total else total
             name = self._next_name()
             record = self._record(name, id=self._digest(end), content=self._content[start:end])
             rows = Section({}, cache.full_rows(exported, range(cache.length), range(start, end)))
@@ -110,7 +115,10 @@ class StoredPrefix:
         """Count it as used, with the files that hold its pieces. Returns each piece's file, or None if one is lost."""
         with suppress(FileLostError):
             sources = self._open(name).record["sources"]
-            if all(map(writer.keep, [*sources, name])):
+            for source in sources.keys() - self._pieces.keys():
+                self._pieces[source] = _pieces_in(self._open(source))
+            is_whole = all(self._pieces[source] >= set(pieces) for source, pieces in sources.items())
+            if is_whole and all(map(writer.keep, [*sources, name])):
                 return {piece: source for source, pieces in sources.items() for piece in pieces}
         return None
 
@@ -124,24 +132,26 @@ class StoredPrefix:
         for piece in pieces.arrays:
             sources.setdefault(known[piece] if piece in known and writer.keep(known[piece]) else name, []).append(piece)
         own = Section({}, {piece: pieces.arrays[piece] for piece in sources.get(name, ())})
+        self._pieces.pop(name, None)
         if not writer.add(name, self._record(name, layout=pieces.layout, sources=sources), {"pieces": own}):
             return {}
         return {piece: source for source, held in sources.items() for piece in held}
 
     def _follow(self) -> None:
         with suppress(FileLostError):
-            while len(self._content) - (start := self.length) >= _NAMED_BY:
+            while len(self._content) - (start := self.length) >= self._least:
                 file = self._open(self._next_name())
                 held = range(start, start + len(file.record["content"]))
                 shared = shared_length(file.record["content"], self._content[start : held.stop])
-                if shared < _NAMED_BY:
+                shared -= shared % self._chunk
+                if shared < self._least:
                     return
                 self.segments.append(Segment(file, held, held[:shared]))
                 self._before.update(self._bytes(start + shared))
                 self.length += shared
 
     def _next_name(self) -> str:
-        return self._digest(self.length + _NAMED_BY) + SUFFIX
+        return self._digest(self.length + self._least) + SUFFIX
 
     def _digest(self, end: int) -> str:
         digest = self._before.copy()
@@ -177,3 +187,11 @@ class StoredPrefix:
                 (self._folder / name).unlink()
                 notice(f"A file was dropped from the cache on disk: {str(error).partition('. ')[0].rstrip('.')}.")
             raise FileLostError from None
+
+
+def _pieces_in(file: StateFile) -> Set[str]:
+    return file.sections["pieces"].arrays.keys()
+
+
+def _rounded_up(rows: int, step: int) -> int:
+    return -(-rows // step) * step

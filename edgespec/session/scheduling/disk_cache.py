@@ -14,7 +14,7 @@ from edgespec.session.saving.pieces import joined
 from edgespec.session.saving.prefix_folder import prefix_folder
 from edgespec.session.saving.sequence_file import load_drafter_section
 from edgespec.session.saving.stored_prefix import MARK, FileLostError, StoredPrefix
-from edgespec.session.scheduling.disk_writer import DiskWriter, PendingWrite, checkpoint_kind
+from edgespec.session.scheduling.disk_writer import DiskWriter, PendingWrite, checkpoint_kind, prefix_key
 from edgespec.session.scheduling.prefix_cache import LEAST_GAIN, shareable_rows
 from edgespec.session.state import SequenceState
 
@@ -47,7 +47,7 @@ class DiskCache:
             notice_once(f"The cache on disk, in {self._folder}, could not be read: {error.strerror}.")
 
     def _restore(self, state: SequenceState, make_room: MakeRoom) -> None:
-        prefix = StoredPrefix(self._folder, state.model.identity, state.request.scope, state.content)
+        prefix = StoredPrefix(self._folder, *prefix_key(state))
         rows = shareable_rows(state, prefix.length)
         if rows < state.caches.length + LEAST_GAIN:
             return

@@ -1,6 +1,5 @@
 """Writing sequences to the prefix cache on disk, on a thread that runs no operation of MLX."""
 
-import contextlib
 import hashlib
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -21,7 +20,14 @@ from edgespec.session.saving.stored_prefix import MARK, StoredPrefix
 from edgespec.session.state import SequenceState
 
 _MARKS_APART = 16  # rows. A mark that follows another more closely saves too little to be written
-_MOST_WAITING_BYTES = 2**31  # beside the newest sequence, which always waits
+_MOST_WAITING = limits.LIVE_SEQUENCES  # writes. Their bytes need no limit but the memory budget
+
+
+def prefix_key(state: SequenceState, rows: int | None = None) -> tuple[str, str, tuple[int, ...], int]:
+    """The arguments of `StoredPrefix`, after its folder, for a sequence or its first `rows` rows."""
+    model = state.model
+    chunk = model.prompt_step if model.pinned_chunks else 1
+    return model.identity, state.request.scope, tuple(state.content[:rows]), chunk
 
 
 def checkpoint_kind(drafter: Drafter) -> str:
@@ -32,10 +38,9 @@ class PendingWrite:
     """A sequence's first `rows` rows. It holds views of the caches' own memory, which the budget therefore counts."""
 
     def __init__(self, state: SequenceState, rows: int) -> None:
-        self._key = state.model.identity, state.request.scope, tuple(state.content[:rows])
+        self._key = prefix_key(state, rows)
         self._target = state.caches.target.fork()  # so that the sequence prices the copy that its next pass makes
         self._exported = on_host(self._target.export())
-        self.nbytes = sum(array.nbytes for array in self._exported.values())
         self._marks = {mark.length: on_host(mark.arrays) for mark in state.caches.marks}
         if not self._target.trimmable:
             held = range(self._target.length)
@@ -84,18 +89,17 @@ class DiskWriter:
     def __init__(self, folder: Path, capacity: int) -> None:
         self._folder, self._capacity = folder, capacity
         self._thread = ThreadPoolExecutor(1, "edgespec-disk")
-        self._waiting: deque[PendingWrite] = deque()
+        self._waiting: deque[PendingWrite] = deque(maxlen=_MOST_WAITING)
         self._latest: Future[None] | None = None
 
     def submit(self, write: PendingWrite) -> None:
-        while len(waiting := self._waiting.copy()) >= limits.LIVE_SEQUENCES or (
-            sum(each.nbytes for each in waiting) > _MOST_WAITING_BYTES
-        ):
-            with contextlib.suppress(IndexError):  # the thread has taken it
-                self._waiting.popleft()
-                notice_once("The disk cannot keep up, so some prompts are not kept in the cache on disk.")
+        if len(self._waiting) == self._waiting.maxlen:  # so the oldest is dropped
+            notice_once("The disk cannot keep up, so some prompts are not kept in the cache on disk.")
         self._waiting.append(write)
-        self._latest = self._thread.submit(self._write_next)
+        try:
+            self._latest = self._thread.submit(self._write_next)
+        except RuntimeError:  # Python is exiting, and gives threads no more work
+            self._write_next()
 
     def flush(self) -> bool:
         """Wait until all is written and its memory let go, and say whether anything was left. Any thread may."""
