@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from edgespec.chat.model_kinds import Pooled
 from edgespec.chat.session import Options, Session
-from edgespec.errors import EdgespecError
+from edgespec.errors import EdgespecError, UsageError
 from edgespec.models import memory
 from edgespec.models.machine import usable_memory
 from edgespec.notices import notice
@@ -31,6 +31,14 @@ class Resident:
     @property
     def in_use(self) -> bool:
         return bool(self.users or self.model.busy)
+
+    @property
+    def lacks_memory(self) -> bool:
+        """Whether all its replies are paused, until other models' have ended."""
+        with contextlib.suppress(UsageError):  # it has just been closed
+            if isinstance(self.model, Session):
+                return bool((activity := self.model.activity).paused and not activity.running)
+        return False
 
     @property
     def options(self) -> Options:

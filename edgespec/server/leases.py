@@ -41,7 +41,7 @@ class Leases:
         self._pool, self._worker, self._log, self._idle_unload = pool, worker, log, idle_unload
         self._checker = Worker()  # so that replies go on while a model's files are read
         self._demands: dict[str, _Demand] = {}
-        self._draining: set[str] = set()  # in the way of the first model that waits, so they get no new requests
+        self._draining: set[str] = set()  # in the way of a model that waits for memory, so they get no new requests
         self._lock = threading.Lock()  # of those two, and of each lease
         self._is_called = self._closed = False
 
@@ -74,7 +74,8 @@ class Leases:
 
     def poll(self) -> None:
         """Have the worker load and unload whatever is due. Call it often, since time alone makes that so."""
-        if not self._is_called and (self._demands or any(map(self.has_expired, self._pool.residents))):
+        is_due = any(self.has_expired(each) or each.lacks_memory for each in self._pool.residents)
+        if not self._is_called and (is_due or self._demands or self._draining):
             self._is_called = True
             try:
                 self._worker.call(self._update)
@@ -94,8 +95,9 @@ class Leases:
         self._is_called = False
         for resident in filter(self.has_expired, self._pool.residents):
             self._expire(resident)
-        draining: set[str] = set()
-        for name in self._wanted():
+        wanted, paused = self._wanted(), {each.name for each in self._pool.residents if each.lacks_memory}
+        draining = {*wanted, *self._pool.loaded} - paused if paused else set()
+        for name in wanted:
             try:
                 if name not in draining:
                     draining |= self._serve(name, may_unload=not draining)

@@ -16,8 +16,7 @@ class TimeShare:
         """Run the thread's models for as long as the work has taken since the last call, or until they are idle."""
         now = time.perf_counter()
         deadline = now + (now - self._since) + self._owed
-        while time.perf_counter() < deadline and (busy := [each for each in Owner.current().engines if each.busy]):
-            for engine in busy:
-                engine.step()
+        while time.perf_counter() < deadline and Owner.current().take_turn():
+            pass
         self._since = time.perf_counter()
         self._owed = min(0.0, deadline - self._since)

@@ -153,6 +153,23 @@ def test_a_request_that_lacks_the_memory_of_another_model_s_is_not_told_to_short
     assert (refusal.status, refusal.headers["retry-after"]) == (503, "1") and served.loaded == {A, B}
 
 
+def test_a_reply_that_needs_a_busy_model_s_memory_waits_for_it_and_is_not_overtaken(serve, monkeypatch):
+    monkeypatch.setattr(exchange, "HEARTBEAT_SECONDS", 0.3)
+    served = serve(room=2)
+    served.ask(B)
+    first, second = served.pool.session, served.pool.loaded[B]
+    second._engine.scheduler.budget_bytes = memory.held_bytes() + 2**19
+    running, waiting = served.keep_busy(A), served.send(B, "word " * 400)
+    until(lambda: second.activity.paused)
+    served.send(SMALL, stream=True).getresponse()  # whose heartbeat shows that the server has looked meanwhile
+    later = served.send(A, **LONG).getresponse()
+    assert first.activity.running == 1
+    running.stream.close()
+    running.close()
+    assert json.load(waiting.getresponse())["usage"]["prompt_tokens"] > 2000
+    assert first.closed and any(b"content" in line for line in later)
+
+
 def test_an_idle_model_is_unloaded_in_time_and_comes_back_for_a_request(serve):
     served = serve(room=2, idle_unload=0.05)
     until(lambda: not served.loaded)

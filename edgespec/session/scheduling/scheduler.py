@@ -34,6 +34,7 @@ from edgespec.session.scheduling.jobs import OutputQueue
 from edgespec.session.scheduling.prefill import encode_pictures, next_chunks, share_prefixes
 from edgespec.session.scheduling.prefix_cache import PrefixCache
 from edgespec.session.scheduling.proposal import Proposal
+from edgespec.session.scheduling.worker import Owner
 from edgespec.session.state import SequenceState, opening_stats
 
 _STEP_BESIDE_REPLIES = 4  # while replies stream, a round prefills this many times fewer rows
@@ -263,13 +264,19 @@ class Scheduler:
             newest = self._running[-1]
             is_fresh = newest.evicted and not newest.state.caches.adopted
             if len(self._running) > 1:
-                newest.preempted = True
-                insort(self._paused, self._running.pop(), key=_ADMISSION)
+                self._pause_newest()
                 batch = [sequence for sequence in batch if sequence is not newest]
             elif not newest.state.caches.drop_old_marks() and (is_fresh or not self._evict_first([newest])):
-                self._deliver(newest, self._too_large(newest.state))
+                if Owner.current().give_way():  # other models' replies hold the memory
+                    self._pause_newest()
+                else:
+                    self._deliver(newest, self._too_large(newest.state))
                 return []
         return batch
+
+    def _pause_newest(self) -> None:
+        self._running[-1].preempted = True
+        insort(self._paused, self._running.pop(), key=_ADMISSION)
 
     def _isolate(self, batch: list[ScheduledSequence]) -> list[ScheduledSequence]:
         """Of the sequences from a failed pass, the nearest to a token has every other step to itself."""

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -40,6 +41,9 @@ class Owner:
         self.wake = threading.Event()
         self.has_worker = False
         self.used_mlx = False
+        self._seconds = weakref.WeakKeyDictionary[Served, float]()  # that each engine has had since it became busy
+        self._giving_way = weakref.WeakSet[Served]()  # those that did so in their last turn
+        self._in_turn: Served | None = None
 
     @classmethod
     def current(cls) -> "Owner":
@@ -67,6 +71,31 @@ class Owner:
     @property
     def is_current(self) -> bool:
         return self.thread is threading.current_thread() and Owner._process == os.getpid()
+
+    def take_turn(self) -> bool:
+        """Step the busy engine that has had the least time, and say whether there was one."""
+        busy, before = [engine for engine in self.engines if engine.busy], self._seconds
+        least = min((before[engine] for engine in busy if engine in before), default=0.0)
+        self._seconds = seconds = weakref.WeakKeyDictionary({engine: before.get(engine, least) for engine in busy})
+        if not busy:
+            return False
+        self._in_turn = engine = min(busy, key=seconds.__getitem__)
+        self._giving_way.discard(engine)
+        began = time.perf_counter()
+        try:
+            engine.step()
+        finally:
+            self._in_turn = None
+        start = max(seconds.values()) if engine in self._giving_way else seconds[engine]  # or it would spin
+        seconds[engine] = start + time.perf_counter() - began
+        return True
+
+    def give_way(self) -> bool:
+        """For a step that lacks memory: say whether another engine can run meanwhile, and so free some in the end."""
+        if self._in_turn is None:  # the caller steps only its own engine
+            return False
+        self._giving_way.add(self._in_turn)
+        return any(engine.busy and engine not in self._giving_way for engine in self.engines)
 
 
 class Dispatcher:
@@ -101,7 +130,7 @@ class Dispatcher:
                 self.owner.wake.clear()
                 if self._calls:
                     _run_call(*self._calls.popleft())
-                if not (self._step_engines() or self._calls or self._stopping):
+                if not (self.owner.take_turn() or self._calls or self._stopping):
                     self.owner.wake.wait()
         finally:
             self._cancel_jobs()  # first, so that whoever waits for one gets its end
@@ -114,12 +143,6 @@ class Dispatcher:
     def _cancel_jobs(self) -> None:
         for engine in list(self.owner.engines):
             engine.drop_cancelled(everything=True)
-
-    def _step_engines(self) -> bool:
-        busy = [engine for engine in self.owner.engines if engine.busy]
-        for engine in busy:
-            engine.step()
-        return bool(busy)
 
 
 class Worker(Closing):
