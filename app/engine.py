@@ -104,7 +104,7 @@ class ModelHost:
         return self.pool.check(**vars(choice), progress=progress) if self._choice.model else None
 
     def load(
-        self, choice: ModelChoice, checked: edgespec.CheckedModel | None, progress: Callable[[Progress], None]
+        self, choice: ModelChoice, progress: Callable[[Progress], None], checked: edgespec.CheckedModel | None = None
     ) -> LoadedModel | None:
         wanted = {"model": checked} if checked else vars(choice)
         self.pool.load(**wanted, progress=progress, restore=False)  # another load may be next

@@ -79,7 +79,7 @@ class Loader(QObject):
         def change(checked: edgespec.CheckedModel | None) -> None:
             if cancel.is_set():
                 return failed("")
-            return self._engine.submit(lambda host: host.load(choice, checked, progress), done, failed)
+            return self._engine.submit(lambda host: host.load(choice, progress, checked), done, failed)
 
         done, failed = partial(self._end, cancel), partial(self._fail, cancel)
         self._engine.submit(lambda host: host.check(choice, progress), change, failed, aside=True)
