@@ -43,6 +43,7 @@ class Leases:
         self._demands: dict[str, _Demand] = {}
         self._draining: set[str] = set()  # in the way of a model that waits for memory, so they get no new requests
         self._lock = threading.Lock()  # of those two, and of each lease
+        self._short: set[str] = set()  # paused for memory since they were last idle
         self._is_called = self._closed = False
 
     @contextlib.contextmanager
@@ -75,7 +76,7 @@ class Leases:
     def poll(self) -> None:
         """Have the worker load and unload whatever is due. Call it often, since time alone makes that so."""
         is_due = any(self.has_expired(each) or each.lacks_memory for each in self._pool.residents)
-        if not self._is_called and (is_due or self._demands or self._draining):
+        if not self._is_called and (is_due or self._demands or self._draining or self._short):
             self._is_called = True
             try:
                 self._worker.call(self._update)
@@ -95,8 +96,8 @@ class Leases:
         self._is_called = False
         for resident in filter(self.has_expired, self._pool.residents):
             self._expire(resident)
-        wanted, paused = self._wanted(), {each.name for each in self._pool.residents if each.lacks_memory}
-        draining = {*wanted, *self._pool.loaded} - paused if paused else set()
+        wanted = self._wanted()
+        draining = self._drained_for_replies(set(wanted))
         for name in wanted:
             try:
                 if name not in draining:
@@ -105,6 +106,18 @@ class Leases:
                 self._refuse(name, error)
         with self._lock:
             self._draining = draining
+
+    def _drained_for_replies(self, wanted: set[str]) -> set[str]:
+        """A model that has paused for memory ends its replies before another gets a request, or it would pause again.
+
+        Meanwhile it takes new requests itself only if none waits for another model.
+        """
+        busy = [resident for resident in self._pool.residents if resident.model.busy]
+        self._short = {each.name for each in busy if each.lacks_memory or each.name in self._short}
+        if not self._short:
+            return set()
+        everything = {*wanted, *self._pool.loaded}
+        return everything if wanted - self._short else everything - self._short
 
     def _wanted(self) -> list[str]:
         with self._lock:

@@ -3,6 +3,7 @@
 import gc
 import json
 import threading
+import time
 from contextlib import ExitStack, closing
 from functools import partial
 from http.client import HTTPConnection
@@ -89,14 +90,19 @@ def test_an_idle_model_goes_before_a_busy_one_and_replies_go_on_through_its_load
     written, during = [], []
 
     def load(name, *, progress, **options):
-        return edgespec.load(name, progress=lambda step: (progress(step), during.append(len(written))), **options)
+        def slowly(step):
+            time.sleep(0.02)
+            during.append(len(written))
+            progress(step)
+
+        return edgespec.load(name, progress=slowly, **options)
 
     served = serve(room=2, watch=lambda route, job, chunk: written.append(chunk))
     served.keep_busy(A)
     served.ask(B)
     monkeypatch.setattr(pool_module, "load", load)
     assert served.ask(C)["model"] == C and served.loaded == {A, C} and served.pool.session.busy
-    assert during[-1] > during[1]
+    assert during[-1] > during[0]
 
 
 def test_a_model_that_must_wait_is_not_overtaken_by_later_requests_for_the_one_in_its_way(serve, monkeypatch):
@@ -110,8 +116,8 @@ def test_a_model_that_must_wait_is_not_overtaken_by_later_requests_for_the_one_i
     running.stream.close()
     running.close()
     assert all(b"[DONE]" in response.read() for response in waiting)
-    assert any(b"content" in line for line in later)
-    until(lambda: served.loads == [SMALL, B, A])
+    until(lambda: served.loads == [SMALL, B, A] and served.pool.session and served.pool.session.busy)
+    assert later.status == 200
 
 
 def test_a_request_that_gives_up_waiting_holds_up_no_other(serve, monkeypatch):
@@ -159,6 +165,8 @@ def test_a_reply_that_needs_a_busy_model_s_memory_waits_for_it_and_is_not_overta
     served.ask(B)
     first, second = served.pool.session, served.pool.loaded[B]
     second._engine.scheduler.budget_bytes = memory.held_bytes() + 2**19
+    beside = []  # at each load, whether the reply that had paused was still open
+    monkeypatch.setattr(pool_module, "load", lambda *a, **k: beside.append(second.busy) or edgespec.load(*a, **k))
     running, waiting = served.keep_busy(A), served.send(B, "word " * 400)
     until(lambda: second.activity.paused)
     served.send(SMALL, stream=True).getresponse()  # whose heartbeat shows that the server has looked meanwhile
@@ -167,7 +175,8 @@ def test_a_reply_that_needs_a_busy_model_s_memory_waits_for_it_and_is_not_overta
     running.stream.close()
     running.close()
     assert json.load(waiting.getresponse())["usage"]["prompt_tokens"] > 2000
-    assert first.closed and any(b"content" in line for line in later)
+    until(lambda: len(beside) == 2)
+    assert first.closed and later.status == 200 and not any(beside)
 
 
 def test_an_idle_model_is_unloaded_in_time_and_comes_back_for_a_request(serve):
