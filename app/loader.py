@@ -59,7 +59,7 @@ class Loader(QObject):
         done = partial(self._searched, self._searches)
         done("Searching…" if words.strip() else [])
         if words.strip():
-            self._engine.read(lambda: edgespec.search_models(words) or "No MLX model has such a name.", done, done)
+            self._engine.read(lambda: edgespec.search_models(words) or "No model has such a name.", done, done)
 
     def remove(self, name: str) -> None:
         self._engine.read(partial(edgespec.remove_model, name), lambda _: self._removed(name), self.failed.emit)

@@ -124,6 +124,7 @@ class EncodingEngine:
         if was_open:
             self.drop_cancelled(everything=True)
             gc.collect()  # a model's modules refer to each other
+            Owner.of_mlx()
             memory.release_freed_memory()
 
 

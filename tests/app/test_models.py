@@ -29,7 +29,7 @@ def test_search_download_cancel_and_resume_beside_a_chat(hub, user, tiny):
     user.load(str(tiny()))
     user.press("Ctrl+L")
     user.type("Search the Hub", "nothing", enter=True)
-    user.until(lambda: user.sees("No MLX model"))
+    user.until(lambda: user.sees("has such a name"))
     hub.limited = "."
     user.type("Search the Hub", "found", enter=True)
     user.until(lambda: user.sees("Wait 240 seconds"))

@@ -93,6 +93,9 @@ def test_a_huge_text_is_tokenized_only_as_far_as_it_matters(embedder):
     with pytest.raises(InputError, match=r"has at least \d,\d\d\d tokens"):
         embedder.embed("word " * 10**6)
     assert alike(embedder.embed("a" + " " * 10**5 + "b"), embedder.embed("a b"))
+    with pytest.raises(InputError, match="over 1,048,576 characters"):
+        embedder.embed(sparse := "a" + " " * 2**20 + "b")
+    assert alike(embedder.embed(sparse, truncate=True), embedder.embed("a"))
 
 
 @pytest.mark.parametrize(
@@ -257,15 +260,19 @@ def test_a_thread_for_each_call_leaves_no_stream_of_mlx_behind(embedder):
     assert streams() - before <= 3
 
 
-def test_a_thread_that_was_released_may_embed_again(embedder):
-    def embed():
+@pytest.mark.parametrize("name", ["bert", "qwen3"])
+def test_a_thread_that_was_released_may_go_on(name, tmp_path, either_backend):
+    def released(function, *arguments):
         try:
-            return embedder.embed("a")
+            return pool.submit(function, *arguments).result()
         finally:
-            edgespec.release_thread()
+            pool.submit(edgespec.release_thread).result()
 
     with ThreadPoolExecutor(1) as pool:
-        assert alike(pool.submit(embed).result(), pool.submit(embed).result())
+        first, second = (released(edgespec.load_embedder, make_embedder(tmp_path, **EMBEDDERS[name])) for _ in range(2))
+        assert alike(released(first.embed, "a"), released(second.embed, "a"))
+        released(first.close)
+        released(second.close)
 
 
 def test_on_a_worker_a_small_job_overtakes_a_large_one_which_a_close_ends(folder):

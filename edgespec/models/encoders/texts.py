@@ -17,7 +17,7 @@ Input = str | Sequence[int]
 Cut = TypeVar("Cut", str, list[int])
 
 _CHARACTERS = 32  # for each token that fits, in the first piece of a long text that is tokenized
-_TOGETHER = 64  # texts in one call of the tokenizer, which keeps over 100 bytes for each token
+_TOGETHER = 2**20  # characters in one call of the tokenizer, which keeps over 50 bytes for each
 
 
 class Frame:
@@ -109,12 +109,13 @@ class TextReader:
         """Each text's ids, and whether they are all. A text that is far too long is not read to its end."""
         _check_size(texts)
         most, found = _CHARACTERS * self.max_tokens, []
-        for start in range(0, len(texts), _TOGETHER):
-            group = texts[start : start + _TOGETHER]
+        count = max(1, _TOGETHER // most)
+        for start in range(0, len(texts), count):
+            group = texts[start : start + count]
             for text, ids in zip(group, self._encoded(group, most), strict=True):
                 read = most
-                while read < len(text) and len(ids) < 2 * self.max_tokens:  # the ids near a cut may be wrong
-                    (ids,) = self._encoded([text], read := 4 * read)
+                while read < min(len(text), _TOGETHER) and len(ids) < 2 * self.max_tokens:  # ids at a cut may be wrong
+                    (ids,) = self._encoded([text], read := min(4 * read, _TOGETHER))
                 found.append((ids, read >= len(text)))
         return found
 
@@ -133,6 +134,8 @@ class TextReader:
                 tokens=count,
                 context=self.max_tokens,
             )
+        if not (is_whole or truncate):
+            raise TooLongError(f"{label} has over {_TOGETHER:,} characters. Split it, or set truncate to have it cut.")
 
 
 def _check_count(items: Sequence[object], name: str) -> None:

@@ -40,7 +40,7 @@ class Owner:
         self.engines: weakref.WeakSet[Served] = weakref.WeakSet()
         self.wake = threading.Event()
         self.has_worker = False
-        self.used_mlx = False
+        self.used_mlx = self.is_released = False
         self._seconds = weakref.WeakKeyDictionary[Served, float]()  # that each engine has had since it became busy
         self._giving_way = weakref.WeakSet[Served]()  # those that did so in their last turn
         self._in_turn: Served | None = None
@@ -58,6 +58,12 @@ class Owner:
         cls._process = os.getpid()
         owner = cls.current()
         owner.used_mlx = True
+        if owner.is_released:  # MLX would go on with the default streams that it has cleared
+            import mlx.core as mx
+
+            for device in (mx.Device(mx.cpu), mx.default_device()):
+                mx.set_default_stream(mx.new_stream(device))
+            owner.is_released = False
         return owner
 
     @classmethod
@@ -171,6 +177,7 @@ def release_thread() -> None:
     import mlx.core as mx
 
     mx.clear_streams()
+    Owner.current().is_released = True
 
 
 def _work(started: Future[Dispatcher]) -> None:
