@@ -153,7 +153,8 @@ class ModelPool:
         try:
             for chunk in chunks:
                 yield chunk
-                if any(other.model.busy for other in self.residents if other is not main):
+                busy = [other for other in self.residents if other is not main and other.model.busy]
+                if busy and not any(other.lacks_memory for other in busy):  # each try would evict the chat's caches
                     share.give_turns()
                 else:
                     share = TimeShare()
@@ -234,6 +235,7 @@ class ModelPool:
             if step.stage != "check":  # which times the device
                 share.give_turns()
 
+        self.residents.is_loading = True
         try:
             with self._as_if_alone(name):
                 if kind:
@@ -243,6 +245,8 @@ class ModelPool:
         except BaseException as error:
             _free_frames(error)
             raise
+        finally:
+            self.residents.is_loading = False
         self.residents.add(resident := Resident(name, kind.name if kind else LANGUAGE_MODEL, model, options))
         if self.model in ("", name):
             self._first, self._main, self._replaced = self._first or resident, resident, False

@@ -22,11 +22,11 @@ class Resident:
     kind: str
     model: Pooled
     loaded_with: Options
-    thread: threading.Thread = field(default_factory=threading.current_thread)
     users: int = 0
     used: float = field(default_factory=time.monotonic)  # when it last gained a user, or lost its only one
     keep_alive: float | None = None  # seconds for which a request has asked that it stay idle; negative for ever
     leaving: bool = False
+    stays: bool = False  # its user could not let go of it
 
     @property
     def in_use(self) -> bool:
@@ -49,7 +49,9 @@ class Residents:
     """Any thread may read it, `hold` and `release`. Only the models' own thread adds and unloads."""
 
     def __init__(self, before_unload: Callable[[Resident], object]) -> None:
+        self.is_loading = False
         self._before_unload = before_unload
+        self._thread: threading.Thread | None = None  # that loaded the latest, and so owns them all
         self._by_name: dict[str, Resident] = {}
         self._lock = threading.Lock()  # of each resident's `users` and `leaving`
         memory.add_pool(self)
@@ -62,7 +64,7 @@ class Residents:
         return resident if resident and not resident.model.closed else None
 
     def add(self, resident: Resident) -> None:
-        self._by_name[resident.name] = resident
+        self._by_name[resident.name], self._thread = resident, threading.current_thread()
 
     def hold(self, name: str) -> Resident | None:
         """A loaded model, which does not count as idle until it is released."""
@@ -114,13 +116,24 @@ class Residents:
 
     def unload_idle(self) -> bool:
         """For a round of one of these models: unload the least recently used idle one, and say if there was one."""
-        own = [resident for resident in self._in_order_of_leaving() if resident.thread is threading.current_thread()]
-        for resident in own if any(resident.model.busy for resident in own) else ():
-            with contextlib.suppress(EdgespecError):  # its user cannot let go of it
+        for resident in self._without_work():
+            try:
                 if self.unload(resident):
                     notice(f"Memory is short, so {resident.name} was unloaded.")
                     return True
+            except EdgespecError:
+                resident.stays = True
         return False
+
+    def may_unload_soon(self) -> bool:
+        """A request holds its model a little before and after its work, and one that loads is not here yet."""
+        return self.is_loading or any(not resident.stays for resident in self._without_work())
+
+    def _without_work(self) -> list[Resident]:
+        """In the order of leaving. None, unless the caller is a round of another of these models."""
+        if self._thread is not threading.current_thread() or not any(resident.model.busy for resident in self):
+            return []
+        return [resident for resident in self._in_order_of_leaving() if not resident.model.busy]
 
     def _in_order_of_leaving(self) -> list[Resident]:
         return sorted(self, key=lambda resident: (resident.in_use, resident.used))

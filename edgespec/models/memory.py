@@ -9,13 +9,14 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, TypeVar
 
 import mlx.core as mx
 
 from edgespec.mlx_kernels.backend import native, native_problem
 from edgespec.models.host import setting
 
+T = TypeVar("T")
 Eviction = Callable[[], bool]  # frees a little memory, and says whether it had any to free
 
 
@@ -38,6 +39,9 @@ class Pool(Protocol):
 
     def unload_idle(self) -> bool:
         """Unload the model that has been idle longest, and say whether there was one."""
+
+    def may_unload_soon(self) -> bool:
+        """Whether a model that has no work holds memory, though it could not be unloaded just now."""
 
 
 class HostBytes:
@@ -87,7 +91,7 @@ def used_bytes() -> int:
 
 def weight_bytes() -> int:
     """Of all the loaded models, but for any that are `giving_way`."""
-    return sum(tenant.weight_bytes for tenant in _live_tenants()) - _giving_way.get()()
+    return sum(tenant.weight_bytes for tenant in _live(_tenants)) - _giving_way.get()()
 
 
 def make_room(limit: int, needed: Callable[[], int], *last_resorts: Eviction) -> bool:
@@ -109,6 +113,11 @@ def evict_all(*last_resorts: Eviction) -> bool:
     return evicted
 
 
+def may_be_freed_soon() -> bool:
+    """For a round that `make_room` has just refused."""
+    return any(pool.may_unload_soon() for pool in _live(_pools))
+
+
 def release_freed_memory() -> None:
     """A device holds the buffers of unfinished work, and MLX and the C library both keep what is freed."""
     mx.synchronize()
@@ -122,14 +131,14 @@ def _evict_one(last_resorts: tuple[Eviction, ...]) -> bool:
 
     Only a round has those. Other callers are not busy, so their own model would count as idle.
     """
-    tenants = _live_tenants()
+    tenants = _live(_tenants)
     evictions = [*(each.evict_prefix for each in tenants), *(each.evict_idle for each in tenants)]
     if last_resorts:
-        evictions += [*(pool.unload_idle for reference in _pools.copy() if (pool := reference())), *last_resorts]
+        evictions += [*(pool.unload_idle for pool in _live(_pools)), *last_resorts]
     if evicted := any(evict() for evict in evictions):
         release_freed_memory()
     return evicted
 
 
-def _live_tenants() -> list[Tenant]:
-    return [tenant for reference in _tenants.copy() if (tenant := reference()) is not None]
+def _live(references: list[weakref.ref[T]]) -> list[T]:
+    return [each for reference in references.copy() if (each := reference()) is not None]

@@ -16,6 +16,8 @@ from edgespec.models.loading.progress import Progress
 from edgespec.notices import notice
 from edgespec.session.scheduling.worker import Dispatcher, Worker
 
+_FOR_EVER = 1e9  # seconds. A longer time might end at no date
+
 
 @dataclass(eq=False)
 class _Lease:
@@ -66,7 +68,7 @@ class Leases:
     def seconds_left(self, resident: Resident) -> float | None:
         """Until it is unloaded, if no other request comes. None if only a lack of memory would unload it."""
         keep_alive = self._idle_unload if resident.keep_alive is None else resident.keep_alive
-        if keep_alive is None or keep_alive < 0:
+        if keep_alive is None or not 0 <= keep_alive < _FOR_EVER:
             return None
         return keep_alive if resident.in_use else max(0.0, resident.used + keep_alive - time.monotonic())
 
@@ -140,6 +142,8 @@ class Leases:
             self._log(f"Loading {name}{' in place of ' + ' and '.join(gone) if gone else ''}.")
             with without_downloads():  # not even of a drafter
                 self._pool.add(checked, progress=self._stop_if_closed)
+            if not residents.get(name):
+                raise UsageError(f"Loading {name} gave no open model of that name.")
         with self._lock:
             for lease in self._demands.pop(name).leases:
                 self._grant(name, lease)

@@ -14,6 +14,7 @@ from edgespec.chat.pool import ModelPool
 from edgespec.errors import UsageError
 from edgespec.models.catalogue.local import local_models
 from edgespec.models.loading.names import full_name
+from edgespec.models.loading.presets import lasting_name
 from edgespec.models.loading.stores import cached_names, lm_studio_folders
 from edgespec.server.failures import invalid
 from edgespec.server.leases import Leases
@@ -111,5 +112,9 @@ def _named_on_disk(name: str, known: dict[str, str]) -> tuple[str, str] | None:
     whole = full_name(name)
     if whole not in (*cached_names(), *lm_studio_folders()):
         return None
+    if (folder := lasting_name(whole)) != whole:  # which loading would take in its place
+        if folder not in known:
+            raise invalid("model", f"{whole} is also a folder where the server runs. Start the server elsewhere.")
+        whole = folder
     kind = known.get(whole) or _on_disk().get(whole)
     return (whole, kind) if kind else None

@@ -52,9 +52,11 @@ class Server(Closing):
         self._access = checked_access(host, api_key, allow_origins, allow_hosts)
         if isinstance(session, ModelPool) and (load or not session.model):
             raise UsageError("Give a server a pool that has loaded a model, and no `load`.")
-        self._given = session
         self._pool = session if isinstance(session, ModelPool) else ModelPool(session, load=load)
         self._switches = self._pool is session or load is not None
+        self._keeps_main = self._pool is session  # whichever that is at the end
+        main = self._pool.model if self._keeps_main else None
+        self._given = [model for name, model in self._pool.loaded.items() if name != main]
         self._idle_unload = idle_unload
         if not (idle_unload is None or (isinstance(idle_unload, int | float) and idle_unload >= 0)):
             raise InputError(f"idle_unload must be a number of seconds, of at least 0, not {idle_unload!r}.")
@@ -103,7 +105,8 @@ class Server(Closing):
         """On the worker's thread: close what requests have loaded. What the server was given stays its caller's."""
         for resident in self._pool.residents:
             resident.keep_alive = None
-            if not (resident.model is self._given or (self._pool is self._given and resident.name == self._pool.model)):
+            is_given = resident.model in self._given or (self._keeps_main and resident.name == self._pool.model)
+            if not (is_given or resident.users):  # which are another server's
                 self._pool.residents.unload(resident, even_in_use=True)
 
     def _start(self, worker: Worker | Dispatcher, cancel: threading.Event, afterwards: Callable[[], object]) -> None:

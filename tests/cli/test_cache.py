@@ -36,5 +36,6 @@ def test_a_server_that_is_terminated_leaves_its_prompts_and_the_command_empties_
 
 def test_bad_input_is_refused(edgespec):
     assert_refused(edgespec("cache", "empty"), "edgespec cache clear")
-    assert_refused(edgespec("serve", "-m", "./absent", "--disk-cache-gb", "nan"), "--disk-cache-gb must be a number")
+    refused = edgespec("serve", "-m", "./absent", "--port", 0, "--disk-cache-gb", "nan")
+    assert_refused(refused, "--disk-cache-gb must be a number")
     assert_refused(edgespec("chat", "--disk-cache-gb", 1), "No such option")

@@ -267,7 +267,7 @@ class Scheduler:
                 self._pause_newest()
                 batch = [sequence for sequence in batch if sequence is not newest]
             elif not newest.state.caches.drop_old_marks() and (is_fresh or not self._evict_first([newest])):
-                if Owner.current().give_way():  # other models' replies hold the memory
+                if Owner.current().give_way(expects_memory=memory.may_be_freed_soon()):  # other models hold it
                     self._pause_newest()
                 else:
                     self._deliver(newest, self._too_large(newest.state))

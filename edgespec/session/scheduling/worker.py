@@ -96,12 +96,12 @@ class Owner:
         seconds[engine] = start + time.perf_counter() - began
         return True
 
-    def give_way(self) -> bool:
-        """For a step that lacks memory: say whether another engine can run meanwhile, and so free some in the end."""
+    def give_way(self, *, expects_memory: bool) -> bool:
+        """For a step that lacks memory: say whether to wait, since it expects some or another engine can free some."""
         if self._in_turn is None:  # the caller steps only its own engine
             return False
         self._giving_way.add(self._in_turn)
-        return any(engine.busy and engine not in self._giving_way for engine in self.engines)
+        return expects_memory or any(engine.busy and engine not in self._giving_way for engine in self.engines)
 
 
 class Dispatcher:
