@@ -12,7 +12,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from edgespec.errors import MemoryLimitError, UsageError
+from edgespec import limits
+from edgespec.errors import MemoryLimitError, QueueFullError, UsageError
 from edgespec.interrupts import uninterrupted
 from edgespec.models import memory
 from edgespec.models.encoders.model import EncoderModel
@@ -71,6 +72,8 @@ class EncodingEngine:
         Owner.refuse_forked_child()
         job: EncodingJob[T] = EncodingJob(sum(len(text.ids) for text in texts))
         with self._closing:
+            if sum(not queued.future.cancelled() for queued, _ in self._queue.copy()) >= limits.WAITING_REQUESTS:
+                raise QueueFullError(f"{limits.WAITING_REQUESTS:,} requests are waiting already. Try again later.")
             self._queue.append((job, _work(self.model, texts, skipped, finish)))
         self._owner.wake.set()
         return job

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import edgespec
-from edgespec import InputError, MemoryLimitError, ModelError, UsageError
+from edgespec import InputError, MemoryLimitError, ModelError, QueueFullError, UsageError, limits
 from edgespec.models import memory
 from tests.encoders import (
     EMBEDDERS,
@@ -87,6 +87,19 @@ def test_a_text_is_held_to_a_window_that_the_decoder_would_not_apply(tmp_path, o
         windowed.embed("a" * 7)
         with pytest.raises(InputError, match="9 tokens, but the model reads 8"):
             windowed.embed("a" * 8)
+
+
+def test_too_many_waiting_requests_are_refused_until_there_is_room(embedder, reranker):
+    for submit, answer in [
+        (lambda: embedder.submit(["a"]), lambda: embedder.embed("a")),
+        (lambda: reranker.submit("a", ["b"]), lambda: reranker.rerank("a", ["b"])),
+    ]:
+        jobs = [submit() for _ in range(limits.WAITING_REQUESTS)]
+        with pytest.raises(QueueFullError, match="1,024 requests are waiting"):
+            submit()
+        for job in jobs:
+            job.future.cancel()
+        assert len(answer())
 
 
 def test_a_huge_text_is_tokenized_only_as_far_as_it_matters(embedder):
