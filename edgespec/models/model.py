@@ -34,6 +34,7 @@ from edgespec.models.loading.progress import Progress, Report
 from edgespec.models.loading.recognising import KindName
 from edgespec.models.loading.weights import ADAPTER_FILES, WeightsLoader, open_weights
 from edgespec.models.machine import gpu_working_set, total_memory, usable_memory
+from edgespec.models.patches.configs import corrections, ignored_window
 from edgespec.models.patches.embedded import reads_pictures_whole
 from edgespec.models.patches.exact_layers import uncovered_layer
 from edgespec.models.patches.native_ops import uncovered_formats
@@ -170,13 +171,16 @@ def load_model(
         tokenizer = target.tokenizer if target and same_tokenizer(folder, target.folder) else Tokenizer(folder)
         module, config = loader.load(report)
         tuned = adapter_folder and content_hash(adapter_folder.glob("adapter*"))
-        weights = (fingerprint, bits, bits and quantizing.VERSION, kv_bits, tuned)
+        corrected = sorted(corrections(read_config(folder), module).items())
+        weights = (fingerprint, bits, bits and quantizing.VERSION, kv_bits, tuned, *corrected)
         directions = steer(module, name, vectors)
         layout = _prepared(name, module, backend, kv_bits)
         runner, width = _runner(name, layout, directions)
         always_exact = isinstance(runner, FusedRunner) or (backend.native and _has_native_exact_rows(module))
         finding, config = None, with_text_config(config)
         context = context_length(config)
+        if kind == "model" and context < _declared_length(config):
+            notice(f"The context of {name} is {context:,} tokens, since mlx-lm does not apply its sliding window.")
         if not always_exact:
             step = partial(report, "check")
             found = exact_runner(name, layout, wanted=exact, weights=weights, context=context, step=step)
@@ -254,6 +258,10 @@ def check_bits(label: str, value: object) -> None:
 
 def context_length(config: dict[str, Any]) -> int:
     """The most tokens that a config allows in a sequence."""
+    return min(_declared_length(config), ignored_window(config) or limits.SEQUENCE_TOKENS)
+
+
+def _declared_length(config: dict[str, Any]) -> int:
     declared = [config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)]
     length = declared[0] if declared and declared[0] > 0 else limits.SEQUENCE_TOKENS
     # Qwen's way to a longer context is to add YaRN to the config, and leave the declared length as it was.

@@ -81,7 +81,9 @@ def test_a_text_one_token_too_long_is_refused_with_both_counts_or_cut_if_asked(e
         assert np.array_equal(embedder.embed([longer], truncate=True), embedder.embed([fitting]))
 
 
-@pytest.mark.parametrize("options", [{"family": "mistral"}, {"family": "qwen3", "use_sliding_window": True}])
+@pytest.mark.parametrize(
+    "options", [{"family": "mistral"}, {"family": "qwen3", "use_sliding_window": True, "max_window_layers": 1}]
+)
 def test_a_text_is_held_to_a_window_that_the_decoder_would_not_apply(tmp_path, options):
     with edgespec.load_embedder(make_embedder(tmp_path, sliding_window=8, **options)) as windowed:
         windowed.embed("a" * 7)

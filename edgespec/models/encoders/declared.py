@@ -63,14 +63,7 @@ def read_declared(name: str, folder: Path, kind: KindName) -> Declared:
 def declared_max_tokens(folder: Path) -> int:
     """The network's own positions may allow fewer."""
     own = _optional(folder, "sentence_bert_config.json").get("max_seq_length")
-    most = int(own or _optional(folder, "tokenizer_config.json").get("model_max_length") or _UNLIMITED)
-    return min(most, _ignored_window(read_config(folder)) or most)
-
-
-def _ignored_window(config: dict[str, Any]) -> int | None:
-    """mlx-lm's Mistral and Qwen attend beyond their sliding window, so only a text that fits in it comes out right."""
-    slides = config.get("model_type") == "mistral" or config.get("use_sliding_window")
-    return config.get("sliding_window", 4096) if slides else None
+    return int(own or _optional(folder, "tokenizer_config.json").get("model_max_length") or _UNLIMITED)
 
 
 def _modules(name: str, folder: Path, kind: KindName) -> tuple[dict[str, Any], list[Step]]:

@@ -25,6 +25,7 @@ from edgespec.models.loading.kinds import declared_kind
 from edgespec.models.loading.packed_cache import PackedWeights
 from edgespec.models.loading.weights_cache import KeptWeights
 from edgespec.models.memory import release_freed_memory
+from edgespec.models.patches.configs import older_keys
 from edgespec.models.patches.headless import headless_options
 from edgespec.models.patches.native_layers import convert
 from edgespec.models.patches.native_ops import accelerate
@@ -99,10 +100,12 @@ class WeightsLoader:
 
 def open_weights(folder: Path, bits: int | None, adapter: Path | None) -> tuple[nn.Module, dict[str, Any]]:
     """The module, with no weight read yet, and its config. One that cannot be had at `bits` is refused."""
-    options = headless_options if declared_kind(folder) == "embedder" else loading_options
+    options_for = headless_options if declared_kind(folder) == "embedder" else loading_options
     try:
+        options = options_for(config := read_config(folder))
+        options["model_config"] = older_keys(config) | options.get("model_config", {})
         with tidied(folder) as view:
-            module, config = _load_model(view, lazy=True, trust_remote_code=False, **options(read_config(folder)))
+            module, config = _load_model(view, lazy=True, trust_remote_code=False, **options)
     except SystemExit as error:  # as some of mlx-lm's definitions do on import
         raise ModelError(f"The model in {folder} needs a package that is not installed.") from error
     except _UNREADABLE as error:

@@ -8,6 +8,7 @@ from mlx_lm.models import llama
 
 from edgespec.models.families import family_named
 from edgespec.models.host import quietly
+from edgespec.models.patches.configs import older_keys
 
 _HEAD = re.compile(r"^(language_model\.)?(?=lm_head\.)")
 _BODY = re.compile(r"^(model\.text_model|language_model(\.model)?)\.")  # as transformers, and as mlx-vlm, saves it
@@ -21,8 +22,7 @@ def loading_options(config: dict[str, Any]) -> dict[str, Any]:
         from transformers import LlamaConfig
 
         text = LlamaConfig.from_dict(config["text_config"]).to_dict()  # the files omit what is its default
-    rope = text["rope_parameters"]
-    text |= {"model_type": "llama", "rope_theta": rope["rope_theta"], "rope_scaling": rope}
+    text |= older_keys(text) | {"model_type": "llama"}
     text["tie_word_embeddings"] = config.get("tie_word_embeddings", False)
     return {"model_config": text, "get_model_classes": lambda config: (_llama, llama.ModelArgs)}
 

@@ -1,0 +1,110 @@
+"""A config.json means what it means to Transformers, however it is spelled."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import edgespec
+from edgespec.models.model import load_model
+from edgespec.models.protocols import Rows
+from tests.tiny import make_model
+
+PLAIN = {"rope_type": "default", "rope_theta": 50.0}
+LINEAR = {"rope_type": "linear", "factor": 8.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+TYPES = ["sliding_attention", "full_attention"]
+GEMMA = {"kind": "gemma3", "rope_theta": 200.0, "rope_local_base_freq": 50.0, "rope_scaling": LINEAR}
+GEMMA_ROPES = {"full_attention": LINEAR | {"rope_theta": 200.0}, "sliding_attention": PLAIN}
+OLDER = ("rope_theta", "rope_scaling", "rope_local_base_freq", "sliding_window_pattern", "partial_rotary_factor")
+OLDER += ("num_experts",)
+SPELLINGS = {
+    "llama": ({"rope_theta": 50.0}, {"rope_parameters": PLAIN}),
+    "qwen2": ({"model_type": "qwen2", "rope_theta": 50.0, "rope_scaling": YARN}, {"rope_parameters": PLAIN | YARN}),
+    "phi3": (
+        {"model_type": "phi3", "rope_theta": 50.0, "partial_rotary_factor": 0.5},
+        {"rope_parameters": PLAIN | {"partial_rotary_factor": 0.5}},
+    ),
+    "qwen3_moe": ({"kind": "moe", "rope_theta": 50.0}, {"rope_parameters": PLAIN, "num_local_experts": 4}),
+    "gemma3": (GEMMA, {"rope_parameters": GEMMA_ROPES, "layer_types": TYPES}),
+}
+
+
+def respell(folder, **newer):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in OLDER} | newer))
+    return folder
+
+
+def load(folder):
+    return load_model(str(folder), progress=lambda _: None)
+
+
+def logits(folder):
+    runner = load(folder).runner
+    return np.array(runner.run([Rows(mx.arange(24), runner.new_cache(), 24)]).logits)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_two_spellings_give_the_same_logits(tmp_path, name):
+    older, newer = SPELLINGS[name]
+    expected = logits(make_model(tmp_path, **older))
+    assert np.array_equal(logits(respell(tmp_path, **newer)), expected)
+
+
+def test_a_text_config_is_translated_too(tmp_path):
+    expected = logits(make_model(tmp_path, **GEMMA))
+    text = json.loads((respell(tmp_path, **SPELLINGS["gemma3"][1]) / "config.json").read_text())
+    whole = {"model_type": "gemma3", "vocab_size": text["vocab_size"], "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(whole))
+    weights = {f"language_model.{name}": each for name, each in mx.load(str(tmp_path / "model.safetensors")).items()}
+    mx.eval(weights)
+    mx.save_safetensors(str(tmp_path / "model.safetensors"), weights)
+    assert np.array_equal(logits(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rope", "changes"),
+    [
+        ("llama", PLAIN, True),
+        ("llama", PLAIN | {"rope_theta": 10000.0}, False),
+        ("qwen3", PLAIN, False),
+        ("qwen3", PLAIN | YARN, False),
+        ("qwen3_5", PLAIN, False),
+        ("lfm2", PLAIN, False),
+    ],
+)
+def test_a_translation_changes_the_identity_only_with_the_numbers(tmp_path, monkeypatch, kind, rope, changes):
+    respell(make_model(tmp_path, kind), rope_parameters=rope)
+    translated = load(tmp_path).identity
+    for reader in ("patches.configs", "loading.weights"):
+        monkeypatch.setattr(f"edgespec.models.{reader}.older_keys", lambda config: {})
+    assert (load(tmp_path).identity != translated) == changes
+
+
+@pytest.mark.parametrize(
+    "newer", [{"layer_types": TYPES[::-1]}, {"rope_parameters": GEMMA_ROPES | {"sliding_attention": PLAIN | LINEAR}}]
+)
+def test_what_the_older_keys_cannot_express_is_refused(tmp_path, newer):
+    with pytest.raises(edgespec.ModelError, match=next(iter(newer))):
+        edgespec.load(make_model(tmp_path, "gemma3", **newer), draft="none")
+
+
+@pytest.mark.parametrize(
+    ("config", "held"),
+    [
+        ({"model_type": "mistral"}, True),
+        ({"model_type": "mistral", "sliding_window": None}, False),
+        ({"model_type": "mistral", "layer_types": TYPES}, False),
+        ({"model_type": "qwen2", "use_sliding_window": True, "layer_types": TYPES}, True),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 2}, False),
+        ({"model_type": "qwen2", "use_sliding_window": False, "max_window_layers": 1}, False),
+    ],
+)
+def test_the_context_is_held_to_a_window_that_would_not_be_applied(tmp_path, notices, config, held):
+    make_model(tmp_path, model_type=config["model_type"].replace("mistral", "llama"))
+    respell(tmp_path, **{"sliding_window": 64} | config)
+    with edgespec.load(tmp_path, draft="none") as session:
+        assert session.context_length == (64 if held else 2048)
+    assert any("sliding window" in each for each in notices()) == held
