@@ -18,6 +18,7 @@ from edgespec.mlx_kernels.backend import native
 Rates = dict[str, float]  # tokens/s, by the way of decoding
 
 PLAIN_TOKENS = 16  # enough, since the rate of plain decoding does not depend on the text
+BATCH = 2048  # tokens; both peers' default
 MATCH = 3  # the tokens that must match before a lookup drafts
 OTHER_PROMPT = [100, 101]  # token ids with which no prompt begins
 
@@ -169,5 +170,6 @@ def running(name: str, options: argparse.Namespace, context: int, folder: Path) 
                 words = [*command(name, options, context, way.flags), "--slot-save-path", folder]
                 if way.needs_draft_model:
                     words += ["-md", options.draft_gguf, "-td", native().thread_count()]
+                    words += ["-b", max(context, BATCH)]  # ik_llama.cpp aborts if its draft model must read more
                 ports[way.flags] = stack.enter_context(serving(*words))
         yield Peer(settings.reading, ways, ports, options.tokens)
