@@ -79,7 +79,7 @@ def machines() -> dict[str, Machine]:
             target=curve, drafter=lambda rows: size * curve(rows), backlog_row=row, size=size, noise=noise, is_gpu=True
         )
 
-    steep = replace(cpu, target=cost_curve((1, 4, 8), (1, 1.6, 3.05)))  # docs/performance.md, at 4 bits
+    steep = replace(cpu, target=cost_curve((1, 4, 8), (1, 1.6, 3.05)))  # recorded on a CPU, at 4 bits
     # From the rounds of chats on a CPU whose kernels took three rows as long as four.
     stepped = replace(cpu, target=cost_curve((1, 2, 3, 4, 5, 6, 8), (1, 1.07, 1.43, 1.45, 1.74, 1.99, 2.5)))
     cpus = {"CPU": cpu, "CPU, 4 bits": steep, "CPU, stepped": stepped}
