@@ -116,8 +116,9 @@ def test_a_draft_model_counts_its_weights_and_prices_its_rows(tiny, tmp_path, ei
 
 
 @pytest.mark.parametrize("translated", [False, True])
+@pytest.mark.parametrize(("length", "borrowing", "apart"), [(250, 300, 450), (900, 1000, 1100)])
 def test_sequences_borrow_rows_within_their_price_and_only_within_a_scope(
-    tiny, tmp_path, monkeypatch, either_backend, translated
+    tiny, tmp_path, monkeypatch, either_backend, translated, length, borrowing, apart
 ):
     monkeypatch.setattr("edgespec.drafters.cache._MOST_READ", 2000)  # so that no text is skipped
     _, drafter, _ = loaded(tiny(), make_twin(tmp_path) if translated else tiny())
@@ -127,14 +128,14 @@ def test_sequences_borrow_rows_within_their_price_and_only_within_a_scope(
 
     def rows_read(*scopes):
         passes.clear()
-        states, texts = [drafter.begin(), drafter.begin()], [TOKENS[:900], [*TOKENS[:200], 34, 34]]
+        states, texts = [drafter.begin(), drafter.begin()], [TOKENS[:length], [*TOKENS[:200], 34, 34]]
         contexts = [Context(ids, None, None, Prompt.of(ids), scope=own) for ids, own in zip(texts, scopes, strict=True)]
         price, before = sum(state.bytes_for(len(ids)) for state, ids in zip(states, texts, strict=True)), used()
         drafter.propose_all(states, contexts, [Writer(), Writer()])
         assert 0 < used() - before <= price
         return sum(passes)
 
-    assert rows_read("app", "app") < 1000 < 1100 < rows_read("app", "server")
+    assert rows_read("app", "app") < borrowing < apart < rows_read("app", "server")
 
 
 def test_n_grams_count_their_table_and_their_text_for_as_long_as_they_live():
