@@ -16,7 +16,7 @@ from edgespec.models.loading.progress import Progress
 from edgespec.notices import notice
 from edgespec.session.scheduling.worker import Dispatcher, Worker
 
-_FOR_EVER = 1e9  # seconds. A longer time might end at no date
+FOREVER_SECONDS = 1e9  # a longer time might end at no date
 
 
 @dataclass(eq=False)
@@ -68,7 +68,7 @@ class Leases:
     def seconds_left(self, resident: Resident) -> float | None:
         """Until it is unloaded, if no other request comes. None if only a lack of memory would unload it."""
         keep_alive = self._idle_unload if resident.keep_alive is None else resident.keep_alive
-        if keep_alive is None or not 0 <= keep_alive < _FOR_EVER:
+        if keep_alive is None or not 0 <= keep_alive < FOREVER_SECONDS:
             return None
         return keep_alive if resident.in_use else max(0.0, resident.used + keep_alive - time.monotonic())
 

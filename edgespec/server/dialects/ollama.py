@@ -18,11 +18,11 @@ from edgespec.server.dialects.spellings import respelled
 from edgespec.server.dialects.tools import Toolbox
 from edgespec.server.dialects.writing import Json
 from edgespec.server.failures import Failure, invalid, unsupported
+from edgespec.server.leases import FOREVER_SECONDS
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"\d+(?:\.\d*)?|\.\d+"
 _SPAN = rf"({_NUMBER})({'|'.join(_SECONDS)})"
-FOREVER_SECONDS = 1e9
 _NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 _LACKING_SAMPLERS = {"mirostat": 0, "typical_p": 1, "tfs_z": 1}  # and the value that turns each off
 

@@ -14,10 +14,10 @@ from edgespec.models.encoders.declared import declared_max_tokens
 from edgespec.models.loading.hub import read_config, with_text_config
 from edgespec.models.loading.presets import target_and_bits
 from edgespec.models.model import context_length
-from edgespec.server.dialects.ollama import FOREVER_SECONDS
 from edgespec.server.dialects.ollama_writer import timestamp
 from edgespec.server.dialects.reading import Fields
 from edgespec.server.dialects.writing import Json
+from edgespec.server.leases import FOREVER_SECONDS
 from edgespec.server.models import TAG, LoadedModel, ServedModels, public_name
 
 _API_VERSION = "0.33.0"  # Ollama's, whose API this is. Clients refuse a server whose version is too low

@@ -64,12 +64,13 @@ class PendingWrite:
                 _write_checkpoints(prefix, writer, kind, dict.fromkeys(ends, cache(partial(in_pieces, sections))))
 
     def _marks_worth_writing(self, prefix: StoredPrefix) -> dict[int, Callable[[], Pieces]]:
-        stored, chosen = set(prefix.checkpoints(MARK)), {}
+        stored = set(prefix.checkpoints(MARK))
+        chosen: dict[int, Callable[[], Pieces]] = {}
         for length in sorted(length for length in self._marks if length <= prefix.length):
             if length in stored or stored.isdisjoint(range(length - _MARKS_APART + 1, length)):
                 stored.add(length)
                 chosen[length] = partial(in_pieces, {MARK: Section({"length": length}, self._marks[length])})
-        return {**chosen}
+        return chosen
 
 
 def _write_checkpoints(
