@@ -12,6 +12,7 @@ import numpy as np
 from mlx import nn
 
 from edgespec.errors import InputError, ModelError
+from edgespec.models.loading.gguf.header import read_header
 from edgespec.models.patches import mix_in
 from edgespec.models.patches.taps import Steered, Trunk
 from edgespec.notices import notice
@@ -39,25 +40,18 @@ def listed_vectors(choices: object) -> tuple[ControlVector, ...]:
 
 def read_directions(vector: ControlVector) -> dict[int, np.ndarray]:
     """A file's scaled directions for the layers chosen, by layer."""
-    from gguf import GGUFReader
-
-    try:
-        file = GGUFReader(vector.path)
-        architecture = file.fields["general.architecture"].contents()
-    except OSError as error:
-        raise ModelError(f"The control vector {vector.path} cannot be read: {error.strerror}.") from None
-    except (ValueError, LookupError, OverflowError):
-        raise ModelError(f"The control vector {vector.path} is damaged, or is not a GGUF file.") from None
-    if architecture != "controlvector" or not file.tensors:
+    header = read_header(Path(vector.path), vocabulary=False)
+    if header.metadata.get("general.architecture") != "controlvector" or not header.tensors:
         raise ModelError(f"{vector.path} is a GGUF file, but holds no control vector.")
     directions = {}
-    for tensor in file.tensors:
-        named = _DIRECTION.fullmatch(tensor.name)
+    for name, tensor in header.tensors.items():
+        named = _DIRECTION.fullmatch(name)
         if not named or not int(named[1]):
-            raise ModelError(f"{vector.path} has a tensor {tensor.name!r}, which is not direction.1 or a later one.")
-        if tensor.data.ndim != 1 or tensor.data.dtype != np.float32 or not np.isfinite(tensor.data).all():
-            raise ModelError(f"{tensor.name} of {vector.path} is not one row of finite float32 numbers.")
-        directions[int(named[1])] = vector.scale * tensor.data.astype(np.float64)
+            raise ModelError(f"{vector.path} has a tensor {name[:80]!r}, which is not direction.1 or a later one.")
+        is_row = len(tensor.shape) == 1 and tensor.type.name == "F32"
+        if not is_row or not np.isfinite(row := np.frombuffer(tensor.read(), np.float32)).all():
+            raise ModelError(f"{name} of {vector.path} is not one row of finite float32 numbers.")
+        directions[int(named[1])] = vector.scale * row.astype(np.float64)
     first, last = vector.layers or (0, math.inf)
     return {layer: direction for layer, direction in directions.items() if first <= layer <= last}
 

@@ -1,4 +1,3 @@
-import gguf
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -8,20 +7,15 @@ from edgespec.models.control import listed_vectors
 from edgespec.models.loading.progress import ignore
 from edgespec.models.model import load_model
 from edgespec.models.protocols import Rows
+from tests.gguf_files import write_gguf
 
 DIRECTIONS = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float32)
 PROMPT = "one two one two"
 
 
 def write_vector(path, directions=None, architecture="controlvector"):
-    file = gguf.GGUFWriter(path, architecture)
-    for layer, direction in ({1: DIRECTIONS[1]} if directions is None else directions).items():
-        file.add_tensor(f"direction.{layer}", direction)
-    file.write_header_to_file()
-    file.write_kv_data_to_file()
-    file.write_tensors_to_file()
-    file.close()
-    return path
+    directions = {1: DIRECTIONS[1]} if directions is None else directions
+    return write_gguf(path, architecture, tensors={f"direction.{layer}": row for layer, row in directions.items()})
 
 
 def outputs(folder, vectors, tap):
