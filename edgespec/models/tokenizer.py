@@ -15,7 +15,9 @@ from edgespec.models.escaping import between_markers
 from edgespec.models.loading.hub import read_config
 from edgespec.models.tokenizing.jinja import render_chat
 from edgespec.models.tokenizing.kept import KeptTokenizer, tokenizer_files
+from edgespec.models.tokenizing.parts import TokenizerParts
 from edgespec.models.tokenizing.resolving import resolve
+from edgespec.models.tokenizing.verbatim import read_verbatim
 
 _SLICE = 2**19  # characters
 _PROBE = "ZqProbe"
@@ -43,10 +45,7 @@ class Tokenizer:
     """Any number of threads may use one at once."""
 
     def __init__(self, folder: Path) -> None:
-        kept = KeptTokenizer(folder)
-        if not (parts := kept.read()):
-            kept.write(parts := resolve(folder))
-        self._codec, self._config, self._python_template = parts
+        self._codec, self._config, self._python_template = read_verbatim(folder) or _resolved(folder)
         self.pipeline = self._codec.pipeline  # None for a tokenizer that is written in Python
         self.size = self._config.size
         self.special_tokens = {"start": self._config.start, "end": self._config.end}
@@ -162,6 +161,13 @@ class Tokenizer:
 def same_tokenizer(folder: Path, other: Path) -> bool:
     """Whether two models' files would give the very same tokenizer."""
     return _sources(folder) == _sources(other)
+
+
+def _resolved(folder: Path) -> TokenizerParts:
+    kept = KeptTokenizer(folder)
+    if not (parts := kept.read()):
+        kept.write(parts := resolve(folder))
+    return parts
 
 
 def _sources(folder: Path) -> tuple[object, ...]:
