@@ -17,37 +17,50 @@ class Family:
     sees_ahead: Literal["", "everywhere", "in windows"] = ""  # the layers in which a picture's rows see each other
     rope_sections: tuple[int, ...] = ()  # the frequencies that follow time, height and width, unless its config says
     nested_llama: bool = False  # mlx-lm has no definition of it, so the Llama inside it is loaded
+    gguf: str = ""  # the file and function in loading/gguf/architectures/ that read its GGUF files
+    gguf_names: tuple[str, ...] = ()  # what those files call its architecture
 
 
 # By the name of mlx-lm's file, which is the `model_type` unless mlx-lm maps that to another: Mistral is a `llama`.
 FAMILIES = {
     "falcon_h1": Family(recurrent="FalconH1Mixer"),
     "gemma3": Family(fused="gemma3", vision="gemma3:Gemma3", sees_ahead="everywhere"),
-    "gemma3_text": Family(fused="gemma3", native_exact=True),
+    "gemma3_text": Family(fused="gemma3", native_exact=True, gguf="gemma:gemma3", gguf_names=("gemma3",)),
     "gemma4": Family(fused="gemma4", vision="gemma4:Gemma4", sees_ahead="in windows"),
-    "gemma4_text": Family(fused="gemma4"),
+    "gemma4_text": Family(fused="gemma4", gguf="gemma:gemma4", gguf_names=("gemma4",)),
+    "gpt_oss": Family(gguf="gpt_oss:gpt_oss", gguf_names=("gpt-oss", "gptoss")),
     "granitemoehybrid": Family(recurrent="GraniteMoeHybridMamba2Mixer"),
     "idefics3": Family(vision="idefics3:Idefics3", nested_llama=True),
-    "lfm2": Family(fused="lfm2", native_exact=True, recurrent="ShortConv"),
-    "lfm2_moe": Family(recurrent="ShortConv"),
-    "llama": Family(fused="llama", native_exact=True),
+    "lfm2": Family(fused="lfm2", native_exact=True, recurrent="ShortConv", gguf="lfm2:lfm2", gguf_names=("lfm2",)),
+    "lfm2_moe": Family(recurrent="ShortConv", gguf="lfm2:lfm2_moe", gguf_names=("lfm2moe",)),
+    "llama": Family(fused="llama", native_exact=True, gguf="llama:llama", gguf_names=("llama",)),
     "llama4_text": Family(float_embedding=True),
     "minicpm": Family(float_embedding=True),
+    "ministral3": Family(gguf="llama:mistral3", gguf_names=("mistral3",)),
     "nemotron_h": Family(recurrent="NemotronHMamba2Mixer"),
-    "qwen2": Family(fused="llama", native_exact=True),
-    "qwen3": Family(fused="llama", native_exact=True),
+    "phi3": Family(gguf="phi:phi3", gguf_names=("phi3",)),
+    "qwen2": Family(fused="llama", native_exact=True, gguf="qwen:qwen2", gguf_names=("qwen2",)),
+    "qwen3": Family(fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3",)),
     "qwen3_5": Family(
         fused="qwen3_5",
         native_exact=True,
         recurrent="GatedDeltaNet",
         vision="qwen3_5:Qwen35",
         rope_sections=(11, 11, 10),
+        gguf="qwen:qwen3_5",
+        gguf_names=("qwen35",),
     ),
-    "qwen3_5_moe": Family(fused="qwen3_5", vision="qwen3_5:Qwen35", rope_sections=(11, 11, 10)),
-    "qwen3_moe": Family(fused="llama", native_exact=True),
+    "qwen3_5_moe": Family(
+        fused="qwen3_5",
+        vision="qwen3_5:Qwen35",
+        rope_sections=(11, 11, 10),
+        gguf="qwen:qwen3_5",
+        gguf_names=("qwen35moe",),
+    ),
+    "qwen3_moe": Family(fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3moe",)),
     "qwen3_next": Family(recurrent="Qwen3NextGatedDeltaNet"),
     "seed_oss": Family(float_embedding=True),
-    "smollm3": Family(fused="llama", native_exact=True),
+    "smollm3": Family(fused="llama", native_exact=True, gguf="llama:smollm3", gguf_names=("smollm3",)),
     "smolvlm": Family(vision="idefics3:Idefics3", nested_llama=True),
 }
 
