@@ -22,9 +22,12 @@ _PICTURE_ROWS = 1024  # encoding a tile takes about as long as reading this many
 def same_vocabulary(own: Tokenizer, target: Tokenizer) -> bool:
     """Whether every id that both define has the same text, and the special tokens agree."""
     texts = {token: text for text, token in target.table.items()}
-    specials = [(token, target.special_tokens[role]) for role, token in own.special_tokens.items()]
-    return all(texts.get(token, text) == text for text, token in own.table.items()) and all(
-        ours == theirs or None in (ours, theirs) for ours, theirs in specials
+    # A GGUF file spells some tokens with a real space, and may name another of the model's end tokens as its own.
+    pairs = ((texts.get(token, text), text) for text, token in own.table.items())
+    both_end = own.end_tokens & target.end_tokens
+    specials = [{token, target.special_tokens[role]} - {None} for role, token in own.special_tokens.items()]
+    return all(theirs == ours or theirs.replace("▁", " ") == ours.replace("▁", " ") for theirs, ours in pairs) and all(
+        len(tokens) < 2 or tokens <= both_end for tokens in specials
     )
 
 

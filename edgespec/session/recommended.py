@@ -1,4 +1,4 @@
-"""The sampling settings that a model's authors advise."""
+"""The settings that a model's authors advise."""
 
 import contextlib
 
@@ -21,6 +21,8 @@ def recommended_settings(model: Model) -> Settings:
         if config.get(name) is not None:
             with contextlib.suppress(InputError):  # such as a top_k of -1 for "off"
                 settings = settings.replace(**{name: config[name]})
+    with contextlib.suppress(InputError):
+        settings = settings.replace(stop=config.get("stop_strings"))
     if config.get("do_sample") and all(vars(settings)[name] is None for name in _SAMPLING):
         return settings.replace(**_IMPLIED)
     return settings

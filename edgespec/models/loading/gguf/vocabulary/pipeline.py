@@ -13,7 +13,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from edgespec.errors import ModelError
 from edgespec.models.loading.gguf.vocabulary.keys import Metadata, damaged, list_of, value_of
 from edgespec.models.loading.gguf.vocabulary.splits import named_split, split_of
-from edgespec.models.loading.gguf.vocabulary.tokens import NORMAL, Tokens
+from edgespec.models.loading.gguf.vocabulary.tokens import NORMAL, USER_DEFINED, Tokens
 
 _SPACE = "▁"  # as SentencePiece spells it
 _UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # Phi-3's other added tokens take the whitespace that follows them
@@ -72,10 +72,13 @@ def _kind(metadata: Metadata) -> str:
 def _byte_level(metadata: Metadata, tokens: Tokens) -> Pipeline:
     split = split_of(metadata, tokens)
     stages = Tokenizer(models.BPE(ignore_merges=split.ignore_merges))
-    words = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
-    stages.pre_tokenizer = pre_tokenizers.Sequence(
-        [*words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
+    steps: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    # SmolLM2 has no token for some control characters. They are dropped, but llama.cpp merges nothing across them.
+    if missing := sorted(map(ord, set(pre_tokenizers.ByteLevel.alphabet()) - tokens.ids.keys())):
+        letters = "".join(rf"\u{letter:04x}" for letter in missing)
+        steps.append(pre_tokenizers.Split(Regex(f"[{letters}]"), "removed"))
+    stages.pre_tokenizer = pre_tokenizers.Sequence(steps)
     stages.decoder = decoders.ByteLevel()
     bos = _bos(metadata, tokens, split.adds_bos)
     return Pipeline(stages, tokens, _listed_merges(metadata, tokens), tokens.added(), bos)
@@ -87,7 +90,9 @@ def _sentencepiece(metadata: Metadata, tokens: Tokens) -> Pipeline:
     name = value_of(metadata, "general.name", "").lower()
     is_phi3 = architecture == "phi3" or "phi-3" in name or "phi3" in name
     stages, bos = _with_byte_fallback(tokens, has_prefix), _bos(metadata, tokens, True)
-    return Pipeline(stages, tokens, _merges_by_score(tokens), tokens.added(), bos, strips=is_phi3)
+    # Ollama's converter leaves Gemma's runs of spaces in their escaped form, which only merges can reach.
+    added = {name: special for name, special in tokens.added().items() if name.strip(_SPACE)}
+    return Pipeline(stages, tokens, _merges_by_score(tokens), added, bos, strips=is_phi3)
 
 
 def _gemma4(metadata: Metadata, tokens: Tokens) -> Pipeline:
@@ -130,14 +135,14 @@ def _listed_merges(metadata: Metadata, tokens: Tokens) -> list[str]:
 def _merges_by_score(tokens: Tokens) -> list[str]:
     """SentencePiece joins the two neighbours that make the token of the highest score, or the leftmost of equals."""
     ids, scores = tokens.ids, tokens.column("scores", float, int)
-    normal = [token for token, kind in enumerate(tokens.types) if kind == NORMAL and " " not in tokens.names[token]]
+    normal = [token for token, kind in enumerate(tokens.types) if kind == NORMAL]
     if len({scores[token] for token in normal} if scores else ()) <= 1:
         # A file made from a tokenizer.json has lost its scores. They fell with the ids, and were least for spaces.
         scores = [-token if name.strip(_SPACE) else -len(ids) for token, name in enumerate(tokens.names)]
     ranked = [
         (-scores[token], -cut, -len(name), f"{name[:cut]} {name[cut:]}")
-        for token in normal
-        for name in [tokens.names[token]]
+        for token, (name, kind) in enumerate(zip(tokens.names, tokens.types, strict=True))
+        if kind in (NORMAL, USER_DEFINED) and " " not in name
         for cut in range(1, len(name))
         if name[:cut] in ids and name[cut:] in ids
     ]

@@ -25,6 +25,8 @@ _QWEN35 = rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{
 _UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"  # llama.cpp tells the case of ASCII letters only
 _CASED = f"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
 _SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+_ASIAN, _WITH_CASE = r"[\u0800-\u9fa5\uac00-\ud7ff]+", r"[\p{Lu}\p{Ll}\p{Lt}]"
+_PUNCTUATION = r"[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
 _DEEPSEEK3 = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 
 _ROWS = {
@@ -40,7 +42,8 @@ _ROWS = {
     "qwen35": Split((_QWEN35,)),
     "tekken pixtral": Split((rf"{_CASED}|\p{{N}}|{_SIGNS}|{_SPACES}",), ignore_merges=True, adds_bos=True),
     "gpt-4o llama4 kanana2 talkie minimax-m2": Split((rf"{_CASED}{_SUFFIX}?|\p{{N}}{{1,3}}|{_SIGNS}|{_SPACES}",)),
-    "deepseek-coder": Split((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")),
+    "deepseek-coder": Split((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
+    "deepseek-llm": Split((r"[\r\n]", rf"\s?{_WITH_CASE}+", rf"\s?{_PUNCTUATION}+", r"\s+\z", _ASIAN, r"\p{N}+")),
     "deepseek-v3 hunyuan-dense joyai-llm": Split((r"\p{N}{1,3}", r"[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3)),
 }
 SPLITS = {name: split for names, split in _ROWS.items() for name in names.split()}
@@ -50,6 +53,8 @@ _BY_TOKEN = {"<|start_header_id|>": "llama-bpe", "<|constrain|>": "gpt-4o"}
 _BY_ARCHITECTURE = {
     **dict.fromkeys(("qwen2", "qwen2moe", "qwen3", "qwen3moe"), "qwen2"),
     **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    **dict.fromkeys(("lfm2", "lfm2moe"), "lfm2"),
+    "mistral3": "tekken",
 }
 
 

@@ -74,4 +74,5 @@ class Tokens:
             names.add("</s>")
         if any(pair <= names for pair in _CHANNEL_ENDS):
             names.discard("<|end|>")
-        return sorted(self.ids[name] for name in names)
+        listed = list_of(self._metadata, "tokenizer.ggml.eos_token_ids", int)  # as Ollama writes them
+        return sorted({*map(self.ids.__getitem__, names), *(token for token in listed if 0 <= token < len(self.names))})
