@@ -1,10 +1,13 @@
 """Writing tiny GGUF files."""
 
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
 import gguf
 import numpy as np
+
+from tests.tiny import END, SPECIAL, TEMPLATE, WIDTH
 
 
 class Stored(NamedTuple):
@@ -52,3 +55,55 @@ def write_gguf(path, architecture, metadata=(), tensors=(), *, tensors_per_part=
     file.write_tensors_to_file()
     file.close()
     return file.format_shard_names(Path(path))[0]
+
+
+def tokenizer_metadata():
+    """The tokenizer of `tests.tiny`: a byte's id is its value."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    spellings = [chr(byte if byte in printable else 256 + others.index(byte)) for byte in range(256)]
+    values = {
+        "model": "gpt2",
+        "pre": "gpt-2",
+        "tokens": [*spellings, *SPECIAL, "ĀĀ"],  # the writer leaves out an empty list, so there is one merge
+        "token_type": [1] * 256 + [3] * len(SPECIAL) + [1],
+        "merges": ["Ā Ā"],
+        "eos_token_id": END,
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in values.items()} | {"tokenizer.chat_template": TEMPLATE}
+
+
+def llama_tensors(types=("Q8_0",), *, width=64, seed=0):
+    """Two random layers, whose matrices take the types in turn."""
+    random, turns = np.random.default_rng(seed), cycle(types)
+    heights = {"attn_q": width, "attn_k": 32, "attn_v": 32, "attn_output": width}
+    heights |= dict.fromkeys(("ffn_gate", "ffn_up", "ffn_down"), width)
+    matrices = {f"blk.{layer}.{name}": height for layer in (0, 1) for name, height in heights.items()}
+    norms = ["output_norm", *(f"blk.{layer}.{name}_norm" for layer in (0, 1) for name in ("attn", "ffn"))]
+    tensors = {f"{name}.weight": random.normal(0.5, 0.1, width).astype(np.float32) for name in norms}
+    for name, height in ({"token_embd": WIDTH, "output": WIDTH} | matrices).items():
+        kind, shape = next(turns), (height, width)
+        tensors[f"{name}.weight"] = (
+            random_blocks(shape, kind, random.integers(2**32))
+            if "_K" in kind or kind.startswith(("IQ", "NV"))
+            else quantized(random.normal(0, 2 / width**0.5, shape), kind)
+        )
+    return tensors
+
+
+def write_llama(path, tensors=None, metadata=(), **options):
+    """A tiny chat model, in Q8_0 unless `llama_tensors` are given."""
+    tensors = tensors or llama_tensors()
+    width = len(tensors["output_norm.weight"])
+    sizes = {
+        "block_count": 2,
+        "context_length": 2048,
+        "embedding_length": width,
+        "feed_forward_length": width,
+        "attention.head_count": width // 32,
+        "attention.head_count_kv": 1,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": 10000.0,
+    }
+    keys = {f"llama.{key}": value for key, value in sizes.items()} | tokenizer_metadata() | dict(metadata)
+    return write_gguf(path, "llama", keys, tensors, **options)

@@ -14,6 +14,7 @@ _LONGEST = 700  # characters
 _STAGES = {
     "download": "Downloading",
     "hash": "Fingerprinting",
+    "convert": "Converting",
     "quantize": "Quantizing",
     "load": "Loading",
     "check": "Checking exact rows of",

@@ -21,6 +21,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")  # with the 
 _STAGES = {
     "download": "Downloading",
     "hash": "Fingerprinting",
+    "convert": "Converting",
     "quantize": "Quantizing",
     "load": "Loading",
     "check": "Checking exact rows, once for this machine",

@@ -19,6 +19,7 @@ class Family:
     nested_llama: bool = False  # mlx-lm has no definition of it, so the Llama inside it is loaded
     gguf: str = ""  # the file and function in loading/gguf/architectures/ that read its GGUF files
     gguf_names: tuple[str, ...] = ()  # what those files call its architecture
+    fits_float16: bool = False  # its activations do, so it keeps a GGUF file's float16 and needs no bfloat16
 
 
 # By the name of mlx-lm's file, which is the `model_type` unless mlx-lm maps that to another: Mistral is a `llama`.
@@ -31,16 +32,23 @@ FAMILIES = {
     "gpt_oss": Family(gguf="gpt_oss:gpt_oss", gguf_names=("gpt-oss", "gptoss")),
     "granitemoehybrid": Family(recurrent="GraniteMoeHybridMamba2Mixer"),
     "idefics3": Family(vision="idefics3:Idefics3", nested_llama=True),
-    "lfm2": Family(fused="lfm2", native_exact=True, recurrent="ShortConv", gguf="lfm2:lfm2", gguf_names=("lfm2",)),
+    "lfm2": Family(
+        fused="lfm2",
+        native_exact=True,
+        recurrent="ShortConv",
+        gguf="lfm2:lfm2",
+        gguf_names=("lfm2",),
+        fits_float16=True,
+    ),
     "lfm2_moe": Family(recurrent="ShortConv", gguf="lfm2:lfm2_moe", gguf_names=("lfm2moe",)),
-    "llama": Family(fused="llama", native_exact=True, gguf="llama:llama", gguf_names=("llama",)),
+    "llama": Family(fused="llama", native_exact=True, gguf="llama:llama", gguf_names=("llama",), fits_float16=True),
     "llama4_text": Family(float_embedding=True),
     "minicpm": Family(float_embedding=True),
     "ministral3": Family(gguf="llama:mistral3", gguf_names=("mistral3",)),
     "nemotron_h": Family(recurrent="NemotronHMamba2Mixer"),
-    "phi3": Family(gguf="phi:phi3", gguf_names=("phi3",)),
-    "qwen2": Family(fused="llama", native_exact=True, gguf="qwen:qwen2", gguf_names=("qwen2",)),
-    "qwen3": Family(fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3",)),
+    "phi3": Family(gguf="phi:phi3", gguf_names=("phi3",), fits_float16=True),
+    "qwen2": Family(fused="llama", native_exact=True, gguf="qwen:qwen2", gguf_names=("qwen2",), fits_float16=True),
+    "qwen3": Family(fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3",), fits_float16=True),
     "qwen3_5": Family(
         fused="qwen3_5",
         native_exact=True,
@@ -57,10 +65,14 @@ FAMILIES = {
         gguf="qwen:qwen3_5",
         gguf_names=("qwen35moe",),
     ),
-    "qwen3_moe": Family(fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3moe",)),
+    "qwen3_moe": Family(
+        fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3moe",), fits_float16=True
+    ),
     "qwen3_next": Family(recurrent="Qwen3NextGatedDeltaNet"),
     "seed_oss": Family(float_embedding=True),
-    "smollm3": Family(fused="llama", native_exact=True, gguf="llama:smollm3", gguf_names=("smollm3",)),
+    "smollm3": Family(
+        fused="llama", native_exact=True, gguf="llama:smollm3", gguf_names=("smollm3",), fits_float16=True
+    ),
     "smolvlm": Family(vision="idefics3:Idefics3", nested_llama=True),
 }
 

@@ -28,6 +28,7 @@ from edgespec.models.families import family_of
 from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import weight_files
+from edgespec.models.loading.gguf.folder import describe
 from edgespec.models.loading.hub import content_hash, fetch, read_config, with_text_config
 from edgespec.models.loading.kinds import require_kind
 from edgespec.models.loading.progress import Progress, Report
@@ -159,6 +160,7 @@ def load_model(
             f"{name} needs more memory than the GPU can keep resident with room to spare, so it may be slow or fail."
         )
     memory.make_room(usable_memory(), lambda: needed)
+    gguf = describe(folder)
 
     def report(stage: Any, done: int, total: int) -> None:
         progress(Progress(stage=stage, model=name, done=done, total=total))
@@ -170,9 +172,11 @@ def load_model(
         )
         tokenizer = target.tokenizer if target and same_tokenizer(folder, target.folder) else Tokenizer(folder)
         module, config = loader.load(report)
+        for sentence in gguf.notices(name) if gguf and not target else ():
+            notice(sentence)
         tuned = adapter_folder and content_hash(adapter_folder.glob("adapter*"))
         corrected = sorted(corrections(read_config(folder), module).items())
-        weights = (fingerprint, bits, bits and quantizing.VERSION, kv_bits, tuned, *corrected)
+        weights = (fingerprint, bits, (bits or gguf) and quantizing.VERSION, kv_bits, tuned, *corrected)
         directions = steer(module, name, vectors)
         layout = _prepared(name, module, backend, kv_bits)
         runner, width = _runner(name, layout, directions)
@@ -338,7 +342,8 @@ def _adapter_folder(adapter: str | None) -> Path | None:
 
 def loaded_bytes(folder: Path, bits: int | None) -> int:
     """What a model's weights will take in memory, from their files' headers alone."""
-    return bytes_of_files(weight_files(folder), bits)
+    gguf = describe(folder)
+    return gguf.plan.loaded_bytes(bits) if gguf else bytes_of_files(weight_files(folder), bits)
 
 
 def bytes_of_files(files: Iterable[Path], bits: int | None) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgespec.errors import ModelError
+from edgespec.models.loading.gguf.folder import part_links
 from edgespec.models.loading.hub import read_config
 from edgespec.notices import notice_once
 
@@ -15,7 +16,12 @@ _GENERATION, _TEMPLATE = "generation_config.json", "chat_template.jinja"
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that the index names. Conversions often keep the index of their source, which names none of theirs."""
+    """A GGUF file's parts, or the safetensors files that the index names.
+
+    Conversions often keep the index of their source, which names none of theirs.
+    """
+    if parts := part_links(folder):
+        return parts
     found = sorted(folder.glob("model*.safetensors"))
     index = _optional(folder, "model.safetensors.index.json").get("weight_map")
     named = set(map(str, index.values())) if isinstance(index, dict) else set()

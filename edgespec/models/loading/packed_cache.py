@@ -53,7 +53,7 @@ class PackedWeights(KeptWeights):
         return found
 
     def _open(self) -> None:
-        with self._path.open("rb") as file:
+        with self.path.open("rb") as file:
             mapped = native().map_file(file.fileno())
         self._note_use()
         checksum = native().checksum(mapped.array_at(0, mapped.lines[:-1]), 0)

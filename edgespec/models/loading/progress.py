@@ -9,7 +9,7 @@ from typing import Literal
 class Progress:
     """How far one model has got, in bytes or a check's steps. A callback that raises `CancelledError` stops it."""
 
-    stage: Literal["download", "hash", "quantize", "load", "check"]
+    stage: Literal["download", "hash", "convert", "quantize", "load", "check"]
     model: str
     done: int
     total: int

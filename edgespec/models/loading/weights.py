@@ -1,5 +1,6 @@
 """Reading a model's weights, with an adapter and quantized if asked."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,6 +21,8 @@ from edgespec.models.deferred_imports import private_copy
 from edgespec.models.host import harmless_imports
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import tidied
+from edgespec.models.loading.gguf.folder import Description, describe, note_kept
+from edgespec.models.loading.gguf.module import shape_like
 from edgespec.models.loading.hub import content_hash, read_config
 from edgespec.models.loading.kinds import declared_kind
 from edgespec.models.loading.packed_cache import PackedWeights
@@ -30,6 +33,7 @@ from edgespec.models.patches.headless import headless_options
 from edgespec.models.patches.native_layers import convert
 from edgespec.models.patches.native_ops import accelerate
 from edgespec.models.patches.nested import loading_options
+from edgespec.models.protocols import Arrays
 from edgespec.notices import notice
 
 Report = Callable[[str, int, int], None]
@@ -37,7 +41,7 @@ Layers = dict[str, nn.Module]  # by path
 
 ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 _ADAPTED = (LoRALinear, LoRAEmbedding, LoRASwitchLinear, DoRALinear, DoRAEmbedding)
-_load_model = private_copy("mlx_lm.utils", without=("huggingface_hub", "modelscope", "tokenizer_utils")).load_model
+_mlx_lm = private_copy("mlx_lm.utils", without=("huggingface_hub", "modelscope", "tokenizer_utils"))
 # What mlx-lm and MLX raise for files that are missing, damaged or of another model.
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError)
 
@@ -52,8 +56,13 @@ class WeightsLoader:
     def __init__(
         self, folder: Path, *, bits: int | None, adapter: Path | None, fingerprint: str, packed: bool = False
     ) -> None:
+        self._folder, self._gguf, self._packed = folder, describe(folder), packed
+        # A GGUF file's weights are kept as they are converted, unless they are floats to be quantized.
+        self._converts = self._gguf is not None and (not bits or bool(self._gguf.plan.schemes))
+        self._later_adapter = adapter if self._converts else None  # which is applied to the kept weights
+        adapter = None if self._converts else adapter
         self._open = partial(open_weights, folder, bits, adapter)
-        self._bits, self._packed = bits, packed
+        self._bits = bits = None if self._converts else bits
         tuned = adapter and content_hash(file for name in ADAPTER_FILES if (file := adapter / name).is_file())
         recipe = [fingerprint, bits, quantizing.VERSION, current_backend().native and native().isa, tuned]
         key = hashlib.sha256(repr(recipe).encode()).hexdigest()
@@ -64,54 +73,85 @@ class WeightsLoader:
     def load(self, report: Report) -> tuple[nn.Module, dict[str, Any]]:
         """The evaluated module and its config."""
         module, config = self._open()
-        if not self._bits or config.get("quantization"):
+        if not self._converts and (not self._bits or config.get("quantization")):
             for _, layer in _reporting("load", quantizing.leaves(module), report):
                 mx.eval(layer.parameters())
                 if self._packed:
                     accelerate(layer)
         elif not self._kept.exists():
-            self._quantize(module, report)
-        elif not _restore(self._planned(module), self._kept, report):
+            module = self._make(module, report)
+        elif not _restore(self._kept_layers(module, self._planned(module)), self._kept, report):
             notice("The quantized weights kept on disk were damaged, so they are being made again.")
-            module, config = self._open()
-            self._quantize(module, report)
+            module = self._make(self._open()[0], report)
+        if self._gguf:
+            note_kept(self._folder, self._kept.path)
+        if self._later_adapter:
+            _adapt(module, self._later_adapter, merge=not config.get("quantization"))
         mx.eval(module.parameters())
         mx.clear_cache()
         return module, config
 
     def _planned(self, module: nn.Module) -> Layers:
         """The module's layers in their quantized form, with nothing evaluated yet."""
-        assert self._bits
-        layers = quantizing.quantized_layers(module, self._bits)
+        layers = quantizing.quantized_layers(module, self._bits) if self._bits else _holders(module)
         if self._packed:
             for layer in layers.values():
                 convert(layer)
         return layers
 
-    def _quantize(self, module: nn.Module, report: Report) -> None:
+    def _kept_layers(self, module: nn.Module, quantized: Layers) -> Layers:
+        """All of a GGUF file's are kept, its norms too, so that a later start need not open it."""
+        return _holders(module) if self._gguf else quantized
+
+    def _make(self, module: nn.Module, report: Report) -> nn.Module:
+        """Make the weights that a later start will find kept, and return the module that has them."""
         self._kept = self._new_kept()  # which lets go of a damaged file
-        layers = self._planned(module)
-        for _, layer in _reporting("quantize", layers, report):
-            mx.eval(layer.parameters())
+        if self._gguf:
+            module = self._from_gguf(self._gguf, module, report)
+        layers = self._kept_layers(module, self._quantize(module, report) if self._bits else {})
         self._kept.write({path: _arrays(layer) for path, layer in layers.items()})
         if self._packed:  # huge pages are faster. A layer that cannot be read back stays as it is
             _restore(layers, self._kept, lambda *_: release_freed_memory())
+        return module
+
+    def _quantize(self, module: nn.Module, report: Report) -> Layers:
+        layers = self._planned(module)
+        for _, layer in _reporting("quantize", layers, report):
+            mx.eval(layer.parameters())
+        return layers
+
+    def _from_gguf(self, gguf: Description, module: nn.Module, report: Report) -> nn.Module:
+        """A module with the file's weights in place of placeholders. Those to be quantized are read on use."""
+        from edgespec.models.loading.gguf.weights import GgufWeights
+
+        if not self._converts:
+            floats = GgufWeights(gguf, _gguf_module(gguf)).lazy_floats(partial(report, "convert"))
+            return self._open(gguf_floats=floats)[0]
+        weights = GgufWeights(gguf, module)
+        if gguf.plan.cost:
+            notice(gguf.plan.cost)
+        for path, layer in _reporting("convert", _holders(module), report):
+            layer.update(weights.read(path, _arrays(layer)))
+            if self._packed:
+                convert(layer)
+            mx.eval(_arrays(layer))
+            mx.clear_cache()
+        return module
 
 
-def open_weights(folder: Path, bits: int | None, adapter: Path | None) -> tuple[nn.Module, dict[str, Any]]:
-    """The module, with no weight read yet, and its config. One that cannot be had at `bits` is refused."""
-    options_for = headless_options if declared_kind(folder) == "embedder" else loading_options
-    try:
-        options = options_for(config := read_config(folder))
-        options["model_config"] = older_keys(config) | options.get("model_config", {})
-        with tidied(folder) as view:
-            module, config = _load_model(view, lazy=True, trust_remote_code=False, **options)
-    except SystemExit as error:  # as some of mlx-lm's definitions do on import
-        raise ModelError(f"The model in {folder} needs a package that is not installed.") from error
-    except _UNREADABLE as error:
-        if "trust_remote_code" in str(error):
-            raise ModelError(f"The model in {folder} needs code of its own, which edgespec never runs.") from error
-        raise ModelError(f"The model in {folder} cannot be loaded: {_brief(error)}") from error
+def open_weights(
+    folder: Path, bits: int | None, adapter: Path | None, *, gguf_floats: Arrays | None = None
+) -> tuple[nn.Module, dict[str, Any]]:
+    """The module, with no weight read yet, and its config. One that cannot be had at `bits` is refused.
+
+    A GGUF file's module has only placeholders for weights, unless `gguf_floats` gives them.
+    """
+    if gguf := describe(folder):
+        module, config = _gguf_module(gguf), gguf.plan.config
+        if gguf_floats:
+            module.load_weights(list(gguf_floats.items()))
+    else:
+        module, config = _safetensors_module(folder)
     stored = config.get("quantization")
     if bits and stored and stored["bits"] != bits:
         raise ModelError(
@@ -121,6 +161,29 @@ def open_weights(folder: Path, bits: int | None, adapter: Path | None) -> tuple[
     if adapter:
         _adapt(module, adapter, merge=not stored)
     return module, config
+
+
+def _gguf_module(gguf: Description) -> nn.Module:
+    config = copy.deepcopy(gguf.plan.config)  # some of mlx-lm's definitions change theirs
+    model_class, arguments_class = _mlx_lm._get_classes(config)
+    module = model_class(arguments_class.from_dict(config | older_keys(config)))
+    shape_like(gguf.plan, module)
+    return module
+
+
+def _safetensors_module(folder: Path) -> tuple[nn.Module, dict[str, Any]]:
+    options_for = headless_options if declared_kind(folder) == "embedder" else loading_options
+    try:
+        options = options_for(config := read_config(folder))
+        options["model_config"] = older_keys(config) | options.get("model_config", {})
+        with tidied(folder) as view:
+            return _mlx_lm.load_model(view, lazy=True, trust_remote_code=False, **options)
+    except SystemExit as error:  # as some of mlx-lm's definitions do on import
+        raise ModelError(f"The model in {folder} needs a package that is not installed.") from error
+    except _UNREADABLE as error:
+        if "trust_remote_code" in str(error):
+            raise ModelError(f"The model in {folder} needs code of its own, which edgespec never runs.") from error
+        raise ModelError(f"The model in {folder} cannot be loaded: {_brief(error)}") from error
 
 
 def _adapt(module: nn.Module, adapter: Path, *, merge: bool) -> None:
@@ -162,8 +225,13 @@ def _reporting(stage: str, layers: Layers, report: Report) -> Iterator[tuple[str
         report(stage, done, total)
 
 
+def _holders(module: nn.Module) -> Layers:
+    """The layers that have arrays of their own, as some that hold other layers do."""
+    return {path: layer for path, layer in reversed(module.named_modules()) if _arrays(layer)}
+
+
 def _arrays(layer: nn.Module) -> dict[str, mx.array]:
-    """Those of a layer that holds no others."""
+    """A layer's own, without those of any that it holds."""
     return {name: value for name, value in layer.items() if isinstance(value, mx.array) and not name.startswith("_")}
 
 

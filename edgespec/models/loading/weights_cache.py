@@ -1,4 +1,4 @@
-"""Quantized weights kept on disk, so that a model is quantized once. They can be deleted at any time."""
+"""Weights kept on disk, so that a model is quantized or converted once. They can be deleted at any time."""
 
 import contextlib
 import os
@@ -10,12 +10,13 @@ from typing import BinaryIO, cast
 import mlx.core as mx
 import numpy as np
 
+from edgespec.models.machine import total_memory
 from edgespec.models.protocols import Arrays
 from edgespec.notices import notice
 from edgespec.storage import cache_folder, replacing
 
-# In bytes. Beyond the cap, the models used longest ago go first.
-CAP = 20 << 30
+# In bytes. Beyond the cap, the models used longest ago go first. Those that can be loaded together fit under it.
+CAP = max(20 << 30, total_memory())
 SPARE_DISK = 1 << 30
 
 
@@ -25,10 +26,10 @@ class KeptWeights:
     suffix = "safetensors"
 
     def __init__(self, key: str) -> None:
-        self._path = cache_folder() / "weights" / f"{key}.{self.suffix}"
+        self.path = cache_folder() / "weights" / f"{key}.{self.suffix}"
 
     def exists(self) -> bool:
-        return os.access(self._path, os.R_OK)
+        return os.access(self.path, os.R_OK)
 
     def read_ahead(self) -> None:
         """Start whatever part of reading can go on in the background."""
@@ -46,10 +47,10 @@ class KeptWeights:
     def write(self, layers: Mapping[str, Arrays]) -> None:
         try:
             self._make_room(sum(array.nbytes for arrays in layers.values() for array in arrays.values()))
-            with replacing(self._path) as file:
+            with replacing(self.path) as file:
                 self._save(file, layers)
         except (OSError, RuntimeError) as error:
-            notice(f"The quantized weights were not kept ({error}), so the next start will quantize them again.")
+            notice(f"The quantized weights were not kept ({error}), so the next start will make them again.")
 
     def _save(self, file: BinaryIO, layers: Mapping[str, Arrays]) -> None:
         arrays = {f"{layer}.{name}": array for layer, parts in layers.items() for name, array in parts.items()}
@@ -58,18 +59,16 @@ class KeptWeights:
     @cached_property
     def _content(self) -> tuple[dict[str, mx.array], dict[str, str]]:
         self._note_use()
-        return cast(tuple, mx.load(str(self._path), return_metadata=True))
+        return cast(tuple, mx.load(str(self.path), return_metadata=True))
 
     def _note_use(self) -> None:
         with contextlib.suppress(OSError):
-            os.utime(self._path)
+            os.utime(self.path)
 
     def _make_room(self, size: int) -> None:
-        if size > CAP:
-            raise OSError(f"they exceed the {CAP >> 30} GiB set aside for them")
-        folder = self._path.parent
+        folder = self.path.parent
         folder.mkdir(parents=True, exist_ok=True)
-        self._path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
         total = size
         for path in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime, reverse=True):
             total += path.stat().st_size
