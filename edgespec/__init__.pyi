@@ -32,8 +32,8 @@ from .models.catalogue.local import (
     LocalModel as LocalModel,
     local_models as local_models,
     pull_model as pull_model,
-    remove_model as remove_model,
 )
+from .models.catalogue.removing import remove_model as remove_model
 from .models.catalogue.search import search_models as search_models
 from .models.loading.presets import (
     Preset as Preset,

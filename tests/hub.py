@@ -21,6 +21,7 @@ class Hub(ThreadingHTTPServer):
         self.commits, self.main = {}, {}  # files by (name, commit); the commit by name
         self.tasks, self.sizes = {}, {}  # by name: the pipeline tag, and a size to claim for the weights
         self.libraries = {}  # by name, for those that are not MLX's
+        self.headers = {}  # by name, the digest of a GGUF's header
         self.xet = {}  # contents by Xet hash
         self.requests = []
         self.limited = None  # a pattern for the requests that get a 429
@@ -109,7 +110,7 @@ class Handler(BaseHTTPRequestHandler):
     def search(self, query):
         words = query["search"][0].lower().split()
         names = [name for name in self.server.main if all(word in name.lower() for word in words)]
-        assert query["filter"] in (["mlx"], ["sentence-transformers"])
+        assert query["filter"] in (["mlx"], ["gguf"], ["sentence-transformers"])
         names = [name for name in names if query["filter"] == [self.server.libraries.get(name, "mlx")]]
         self.answer([{"id": name, "pipeline_tag": self.server.tasks.get(name, "text-generation")} for name in names])
 
@@ -121,7 +122,8 @@ class Handler(BaseHTTPRequestHandler):
         config = json.loads(files.get("config.json", "{}"))
         config["tokenizer_config"] = json.loads(files.get("tokenizer_config.json", "{}"))
         siblings = [{"rfilename": path, "size": size} for path, size in sizes.items()]
-        self.answer({"id": name, "sha": commit, "siblings": siblings, "config": config})
+        digests = {"config": config, "gguf": self.server.headers.get(name)}
+        self.answer({"id": name, "sha": commit, "siblings": siblings, **digests})
 
     def file(self, name, commit, path):
         data = self.server.commits[name, commit][path]
@@ -185,7 +187,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def etag(path, data):
-    return (hashlib.sha256 if path.endswith(".safetensors") else hashlib.sha1)(data).hexdigest()
+    return (hashlib.sha256 if path.endswith((".safetensors", ".gguf")) else hashlib.sha1)(data).hexdigest()
 
 
 def packed(data):

@@ -16,6 +16,7 @@ from .controls import Box, Button, Label, Logo, Scroller, centred, clear, column
 from .model_options import ModelOptions
 from .model_rows import MARGINS, DownloadRow, button, caption, entry, section, traits
 
+_HUB = "Hugging Face"  # the one source whose models may be deleted here
 _NOT_FOR_CHAT = {
     "drafter": "A drafter, which cannot answer alone",
     "embedder": "An embedding model, for programs that use the server",
@@ -44,10 +45,11 @@ class ModelsPage(Scroller):
         self._words.returnPressed.connect(self._search)
         self._words.textChanged.connect(lambda text: None if text else self._search())
         search = column(row(self._words, Button("Search", self._search), margins=MARGINS), self._found, spacing=0)
-        self._name = QLineEdit(placeholderText="Hugging Face id, or a folder")
+        self._name = QLineEdit(placeholderText="Hugging Face id, or a path")
         self._name.setAccessibleName("Model id or folder")
         self._name.returnPressed.connect(self._load_named)
-        named = row(self._name, Button("Choose Folder…", self._browse), Button("Load", self._load_named))
+        browse = row(Button("Choose GGUF File…", self._browse_files), Button("Choose Folder…", self._browse), None)
+        named = column(row(self._name, Button("Load", self._load_named)), browse, margins=MARGINS)
         self._rest = Box(
             column(
                 self._first,
@@ -55,7 +57,7 @@ class ModelsPage(Scroller):
                 self._local,
                 section("Find on Hugging Face", Box(search)),
                 self._lists,
-                section("Any other model", Box(row(named, margins=MARGINS))),
+                section("Any other model", Box(named)),
             )
         )
         body.addLayout(column(self._welcome, self._rest))
@@ -117,8 +119,8 @@ class ModelsPage(Scroller):
         return entry(name, [state, able], Button("Unload", lambda: self.chosen.emit(None)))
 
     def _local_entry(self, model: LocalModel) -> QWidget:
-        owner = "In LM Studio" if model.source == "LM Studio" else _owner(model.name)
-        lines = [caption(owner, f"{size(model.size_bytes)} on disk")]
+        owner = _owner(model.name) if model.source == _HUB else f"In {model.source}"
+        lines = [caption(owner, _format(model), f"{size(model.size_bytes)} on disk")]
         if model.kind == "model":
             return entry(model.name, [*lines, *traits(model)], *self._delete(model.name), self._load_button(model.name))
         if model.kind in _NOT_FOR_CHAT:
@@ -144,7 +146,7 @@ class ModelsPage(Scroller):
     def _found_entry(self, model: ModelFacts) -> QWidget:
         name = model.name
         download = "Resume" if name in self._on_disk else f"Download {size(model.size_bytes)}"
-        lines = [caption(_owner(name)), *traits(model)]
+        lines = [caption(_owner(name), _format(model)), *traits(model)]
         if model.kind in _NOT_FOR_CHAT:
             lines.append(caption(_NOT_FOR_CHAT[model.kind]))
         if not self._is_whole(name):
@@ -163,9 +165,9 @@ class ModelsPage(Scroller):
         return button("Load", name, self._load)
 
     def _delete(self, name: str) -> list[Button]:
-        """The button, unless the model is LM Studio's or is being loaded."""
+        """The button, unless the model is another program's or is being loaded."""
         model, loading = self._on_disk.get(name), self._loader.loading
-        if not model or model.source == "LM Studio" or (loading and name in (loading.model, loading.draft)):
+        if not model or model.source != _HUB or (loading and name in (loading.model, loading.draft)):
             return []
         return [button("Delete", name, self._ask_to_delete, "quiet")]
 
@@ -198,6 +200,15 @@ class ModelsPage(Scroller):
     def _browse(self) -> None:
         if folder := QFileDialog.getExistingDirectory(self, "Choose a Model Folder"):
             self._load(folder)
+
+    def _browse_files(self) -> None:
+        kinds = "GGUF models (*.gguf *.GGUF);;All files (*)"
+        if file := QFileDialog.getOpenFileName(self, "Choose a GGUF File", str(Path.home()), kinds)[0]:
+            self._load(file)
+
+
+def _format(model: ModelFacts) -> str:
+    return f"GGUF, {model.quantization}" if model.quantization else ""
 
 
 def _owner(name: str) -> str:

@@ -14,8 +14,10 @@ from edgespec.chat.session import Options, Session, checked_options, load
 from edgespec.drafters.choosing import check_drafter
 from edgespec.errors import EdgespecError, ModelError, UsageError
 from edgespec.models import memory
+from edgespec.models.catalogue.gguf import summary_of
 from edgespec.models.control import read_directions
 from edgespec.models.host import mlx_random_kept
+from edgespec.models.loading.gguf_stores import stored_gguf
 from edgespec.models.loading.hub import fetch, read_config, without_downloads
 from edgespec.models.loading.presets import lasting_name, target_and_bits
 from edgespec.models.loading.progress import Progress, Report, ignore
@@ -90,7 +92,7 @@ class ModelPool:
                 require_fit(name, weight_bytes := kind.check(name, fetch(name)), 0)
             else:
                 weight_bytes = self._check_language_model(name, bits, options, progress)
-        return CheckedModel(name, options, weight_bytes, kind)
+        return CheckedModel(lasting_name(name), options, weight_bytes, kind)
 
     # From the thread that loads
 
@@ -247,6 +249,7 @@ class ModelPool:
             raise
         finally:
             self.residents.is_loading = False
+        name = lasting_name(name)  # a GGUF has its tag once it is on disk
         self.residents.add(resident := Resident(name, kind.name if kind else LANGUAGE_MODEL, model, options))
         if self.model in ("", name):
             self._first, self._main, self._replaced = self._first or resident, resident, False
@@ -275,7 +278,9 @@ def _completed(options: Options) -> Options:
 
 
 def _is_stored_quantized(name: str) -> bool:
-    with contextlib.suppress(ModelError), without_downloads():  # loading it says what is wrong
+    with contextlib.suppress(ModelError, OSError), without_downloads():  # loading it says what is wrong
+        if stored := stored_gguf(name):  # which must not be converted only to be listed
+            return "quantization" in summary_of(stored.file).plan.config
         return "quantization" in read_config(fetch(name))
     return False
 

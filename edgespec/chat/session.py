@@ -62,7 +62,7 @@ def load(
     wire_memory: bool = False,
     exact: bool | None = None,
 ) -> "Session":
-    """Load a target, by Hub id or folder, and its drafters."""
+    """Load a target, by Hub id, folder or GGUF file, and its drafters."""
     Owner.of_mlx()  # which refuses a forked child
     of_model: Options = {"kv_bits": kv_bits, "adapter": adapter, "control_vectors": control_vectors, "exact": exact}
     of_session: Options = {"context": context, "prefix_cache_bytes": prefix_cache_bytes, "wire_memory": wire_memory}
@@ -70,7 +70,9 @@ def load(
     options = checked_options(of_model | of_session | {"bits": bits, "draft": draft, "draft_bits": draft_bits})
     name, bits = target_and_bits(model, bits)
     of_model = {key: options[key] for key in of_model}
-    session = Session(load_model(name, bits=bits, progress=progress or ignore, **of_model), **of_session)
+    target = load_model(name, bits=bits, progress=progress or ignore, **of_model)
+    target.name = lasting_name(name)  # a GGUF has its tag once it is on disk
+    session = Session(target, **of_session)
     session.options = options
     try:
         session.set_draft(draft, draft_bits=draft_bits, progress=progress)

@@ -17,7 +17,9 @@ def models(
     action: Annotated[
         str | None, typer.Argument(metavar="[pull|rm]", help="Download models or delete them. Default: list them.")
     ] = None,
-    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Hub ids, or short names.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="Hub ids, with any :TAG of a GGUF, or short names.")
+    ] = None,
     no_drafter: Annotated[bool, flag(None, "Pull a model without its drafter.", "--no-drafter")] = False,
     yes: Annotated[bool, flag(None, "Delete without asking.", "--yes", "-y")] = False,
     as_json: Json = False,
@@ -40,7 +42,7 @@ def on_disk_table(local: list["edgespec.LocalModel"]) -> str:
     rows = [
         (
             model.name,
-            model.kind + (", in LM Studio" if model.source == "LM Studio" else ""),
+            model.kind + (f", in {model.source}" if model.source in ("LM Studio", "Ollama") else ""),
             size(model.size_bytes),
             *(
                 (_memory(model), ", ".join(model.abilities), _short(model.drafter))
@@ -62,7 +64,7 @@ def _list(as_json: bool) -> None:
             "default": edgespec.default_model(),
             "recommended": recommended.model,
             "presets": [asdict(preset) | {"fit": preset.fit} for preset in presets],
-            "on_disk": [asdict(model) | {"folder": str(model.folder), "fit": model.fit} for model in whole],
+            "on_disk": [_as_json(model) for model in whole],
             "partial": [{"name": model.name, "size_bytes": model.size_bytes} for model in local if model not in whole],
         }
         terminal.write_json(listing)
@@ -83,6 +85,10 @@ def _list(as_json: bool) -> None:
     write(f"{on_disk_table(local)}\nDefault: {edgespec.default_model()}\n")
 
 
+def _as_json(model: "edgespec.LocalModel") -> dict[str, object]:
+    return asdict(model) | {"folder": str(model.folder), "file": model.file and str(model.file), "fit": model.fit}
+
+
 def _pull(name: str, *, drafter: bool) -> None:
     with terminal.loading() as progress:
         name = edgespec.pull_model(name, drafter=drafter, progress=progress)
@@ -91,7 +97,7 @@ def _pull(name: str, *, drafter: bool) -> None:
 
 
 def _remove(names: list[str], *, yes: bool) -> None:
-    from edgespec.models.catalogue.local import removable
+    from edgespec.models.catalogue.removing import removable
 
     chosen = {model.name: model for model in map(removable, names)}  # a wrong name stops it before any is deleted
     if not yes and not sys.stdin.isatty():

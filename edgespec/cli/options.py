@@ -57,14 +57,14 @@ class ModelOptions:
     """What to load."""
 
     model: Annotated[
-        str | None, flag("ID", "Hub id, short name or folder. Default: the last used, else a preset.", "--model", "-m")
+        str | None, flag("ID", "Hub id, name, folder or GGUF. Default: the last used, else a preset.", "--model", "-m")
     ] = None
     bits: Annotated[int | None, flag("4|8", "Quantize while loading. Default: as stored, or as the preset says.")] = (
         None
     )
     draft: Annotated[
         list[str] | None,
-        flag("NAME", "auto (default), none, ngram, mtp, or a Hub id or folder. Repeats.", "--draft", "--draft-model"),
+        flag("NAME", "auto (default), none, ngram, mtp, or a model, as for -m. Repeats.", "--draft", "--draft-model"),
     ] = None
     draft_bits: Annotated[int | None, flag("4|6|8", "Quantize the drafter while loading.")] = None
     kv_bits: Annotated[int | None, flag("4|8", "Quantize the cache of full-attention layers.")] = None

@@ -7,13 +7,14 @@ from typing import Any
 
 from edgespec.drafters.model import ModelDrafter, same_vocabulary
 from edgespec.drafters.ngram import NgramDrafter
-from edgespec.drafters.on_disk import SUGGESTED, small_models, suits_suggested
+from edgespec.drafters.on_disk import SUGGESTED, gguf_copy, small_models, suits_suggested
 from edgespec.drafters.protocol import Drafter
 from edgespec.drafters.trained import check_head, check_trained, has_head, is_trained, load_trained, own_head
 from edgespec.drafters.trained.config import Config
 from edgespec.drafters.trained.mtp import is_mtp
 from edgespec.drafters.translated.drafter import TranslatedDrafter
 from edgespec.errors import InputError, ModelError
+from edgespec.models.loading.gguf.folder import gguf_file
 from edgespec.models.loading.hub import fetch, read_config
 from edgespec.models.loading.pairs import published_drafter
 from edgespec.models.loading.presets import preset_for
@@ -95,7 +96,9 @@ def _paired(target: ModelFiles, progress: Report) -> tuple[str, int | None] | No
         return preset.drafter, preset.draft_bits
     if has_head(target):
         return "mtp", None
-    if name := published_drafter(target.name, target.folder):
+    if name := published_drafter(target.name, target.folder, target.config.get("gguf_name", "")):
+        if gguf_file(target.folder) and (copy := gguf_copy(name)):
+            return copy, None
         return name, _TRAINED_BITS if is_trained(_config_of(name, progress)) else None
     return None
 

@@ -5,8 +5,13 @@ import re
 from pathlib import Path
 
 from edgespec.errors import ModelError
-from edgespec.models.catalogue.local import LocalModel, local_models
+from edgespec.models.catalogue.gguf import summary_of
+from edgespec.models.catalogue.local import LocalModel, checkpoints, loadable_ggufs, local_config, unread_gguf
+from edgespec.models.loading.gguf_stores import stored_ggufs
 from edgespec.models.loading.hub import read_config, with_text_config
+from edgespec.models.loading.modelfile import TEMPLATE_KEY
+from edgespec.models.loading.pairs import is_copy
+from edgespec.models.loading.stores import cached_folder
 from edgespec.models.model import ModelFiles, loaded_bytes
 from edgespec.models.vision.vision import tower_bytes
 
@@ -23,11 +28,20 @@ def small_models(target: ModelFiles, bits: int | None) -> list[str]:
     ranked = []
     if target.nbytes * _MOST_IN_FAMILY < _LEAST_BYTES:
         return []
-    for local in local_models():
-        with contextlib.suppress(ModelError):  # a damaged one is reported when someone asks for it
+    most = min(_MOST_BYTES, _MOST_IN_FAMILY * target.nbytes)  # the header of a larger file is not read
+    ggufs = (model for model in stored_ggufs() if unread_gguf(model).size_bytes <= most)
+    for local in (*checkpoints(), *loadable_ggufs(ggufs)):
+        with contextlib.suppress(ModelError, OSError):  # a damaged one is reported when someone asks for it
             if local.kind == "model" and (rank := _rank(local, target, bits)):
                 ranked.append((rank, local.name))
     return [name for _, name in sorted(ranked)]
+
+
+def gguf_copy(name: str) -> str | None:
+    """The largest GGUF on disk of a model on the Hub, if that would otherwise be downloaded."""
+    copies = () if cached_folder(name) else loadable_ggufs(each for each in stored_ggufs() if is_copy(each.name, name))
+    sizes = {copy.name: copy.size_bytes for copy in copies if copy.kind == "model"}
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def suits_suggested(target: ModelFiles, bits: int | None) -> bool:
@@ -36,16 +50,16 @@ def suits_suggested(target: ModelFiles, bits: int | None) -> bool:
 
 def _rank(local: LocalModel, target: ModelFiles, bits: int | None) -> tuple[float, ...] | None:
     """Lower is better. It reads only the config and the weights' headers."""
-    stored = read_config(local.folder)
+    stored = local_config(local)
     config = with_text_config(stored)
     is_alike = all(config.get(key) == target.config.get(key) for key in ("model_type", "vocab_size"))
     is_namesake = _series(local.name) == _series(target.name)
-    size = loaded_bytes(local.folder, bits)
+    size = summary_of(local.file).plan.loaded_bytes(bits) if local.file else loaded_bytes(local.folder, bits)
     share = _MOST_IN_FAMILY if is_alike or is_namesake else _MOST_OTHERWISE
     if not _LEAST_BYTES <= size <= min(_MOST_BYTES, share * target.nbytes):
         return None
-    chats = _has_template(local.folder)
-    sees = tower_bytes(local.folder, stored) > 0
+    chats = TEMPLATE_KEY in summary_of(local.file).metadata if local.file else _has_template(local.folder)
+    sees = not local.file and tower_bytes(local.folder, stored) > 0
     return not is_alike, not is_namesake, chats != target.tokenizer.has_template, sees, size
 
 

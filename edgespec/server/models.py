@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,15 @@ from starlette.concurrency import run_in_threadpool
 
 from edgespec.chat.model_kinds import KINDS, LANGUAGE_MODEL
 from edgespec.chat.pool import ModelPool
-from edgespec.errors import UsageError
-from edgespec.models.catalogue.local import local_models
+from edgespec.errors import ModelError, UsageError
+from edgespec.models.catalogue.local import LocalModel, checkpoints, loadable_ggufs, local_models
+from edgespec.models.loading.gguf_names import LATEST
+from edgespec.models.loading.gguf_stores import stored_gguf
 from edgespec.models.loading.names import full_name
 from edgespec.models.loading.presets import lasting_name
 from edgespec.models.loading.stores import cached_names, lm_studio_folders
 from edgespec.server.failures import invalid
 from edgespec.server.leases import Leases
-
-TAG = ":latest"  # which Ollama's clients add to a name
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ServedModels:
 
     def names(self) -> list[str]:
         """What a request may name: the main model, the others that are loaded, and then those on disk."""
-        return list(self._known() | (_on_disk() if self._switches else {}))
+        return list(self._known() | (_kinds(local_models()) if self._switches else {}))
 
     def loaded(self) -> list[LoadedModel]:
         leases = self._leases
@@ -59,8 +59,8 @@ class ServedModels:
 
         The name is compared, and never opened.
         """
-        known, name = self._known(), name.removesuffix(TAG)
-        named = next((each for each in known.items() if name.lower() == public_name(each[0]).lower()), None)
+        known = self._known()
+        named = next((each for each in known.items() if _compared(name) == _compared(public_name(each[0]))), None)
         named = named or await run_in_threadpool(_named_on_disk, name, known)
         found, its_kind = named or (self.pool.model, self.pool.kind)
         if found != self.pool.model and not self._switches:
@@ -93,28 +93,40 @@ class ServedModels:
 
 
 def public_name(model: str) -> str:
-    """A Hub id, or a folder's last name: clients learn nothing of this machine's paths."""
+    """A Hub id, or a path's last name: clients learn nothing of this machine's paths."""
     return Path(model).name if Path(model).is_absolute() else model
+
+
+def _compared(name: str) -> str:
+    return name.removesuffix(LATEST).lower()
 
 
 def _a(kind: str) -> str:
     return "a language model" if kind == LANGUAGE_MODEL else f"{'an' if kind[0] in 'aeiou' else 'a'} {kind}"
 
 
-def _on_disk() -> dict[str, str]:
-    """The kind of each."""
+def _kinds(on_disk: list[LocalModel]) -> dict[str, str]:
+    """Of those that a request may name."""
     kinds = (LANGUAGE_MODEL, *(kind.name for kind in KINDS))
-    return {it.name: it.kind for it in local_models() if it.kind in kinds and not Path(it.name).is_absolute()}
+    return {it.name: it.kind for it in on_disk if it.kind in kinds and not Path(it.name).is_absolute()}
 
 
 def _named_on_disk(name: str, known: dict[str, str]) -> tuple[str, str] | None:
     """A model and its kind. A name that is `known`, or not here, is spared the reading of every model's files."""
     whole = full_name(name)
-    if whole not in (*cached_names(), *lm_studio_folders()):
+    is_gguf = _is_listed_gguf(whole)
+    if not (is_gguf or whole in (*cached_names(), *lm_studio_folders())):
         return None
-    if (folder := lasting_name(whole)) != whole:  # which loading would take in its place
-        if folder not in known:
-            raise invalid("model", f"{whole} is also a folder where the server runs. Start the server elsewhere.")
-        whole = folder
-    kind = known.get(whole) or _on_disk().get(whole)
+    if (path := lasting_name(whole)) != whole:  # which loading would take in its place
+        if path not in known:
+            raise invalid("model", f"{whole} is also a folder or a file where the server runs. Start it elsewhere.")
+        whole = path
+    kind = known.get(whole) or (LANGUAGE_MODEL if is_gguf else _kinds(checkpoints()).get(whole))
     return (whole, kind) if kind else None
+
+
+def _is_listed_gguf(name: str) -> bool:
+    with suppress(ModelError):
+        stored = None if Path(name).is_absolute() else stored_gguf(name)
+        return any(loadable_ggufs([stored] if stored else []))
+    return False

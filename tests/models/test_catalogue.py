@@ -84,21 +84,6 @@ def test_a_short_name_that_means_no_one_model_is_refused_without_advice_to_log_i
     assert advice in str(refusal.value) and "login" not in str(refusal.value)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["{}/Qwen3-4B-Q4_K_M.gguf", "{}", "hub/Qwen3-4B-GGUF", "hub/Qwen3-4B-GGUF:Q8_0", "Qwen3-4B-GGUF", "{}/Qwen3-4B"],
-)
-def test_gguf_is_refused_by_that_name_with_what_to_get(hub, name):
-    folder = hub.home / ".lmstudio/models/owner/Qwen3-4B-GGUF"
-    folder.mkdir(parents=True)
-    for file in ("Qwen3-4B-Q4_K_M.gguf", "Qwen3-4B"):
-        (folder / file).write_bytes(b"GGUF\3")
-    hub.publish("hub/Qwen3-4B-GGUF", weights__gguf=b"GGUF\3", config__json=b"{}")
-    with pytest.raises(ModelError, match=r"is in GGUF.*MLX.*“Qwen3-4B mlx”"):
-        edgespec.load(name.format(folder))
-    assert edgespec.local_models() == []
-
-
 def test_removing_touches_only_the_model_named(hub, tiny):
     for name in ("a/tiny", "a/tiny-2", "b/copy"):  # all at one commit, as copies of a repository are
         cached(hub, name, tiny())

@@ -22,7 +22,7 @@ from edgespec.storage import replacing
 
 # -P, so that no file in the service's working directory can pass for a module.
 _RUN = [sys.executable, "-P", "-m", "edgespec", "service", "run"]
-_FOLDER_VARIABLES = ("EDGESPEC_HOME", "HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME", "XDG_DATA_HOME")
+_FOLDER_VARIABLES = ("EDGESPEC_HOME", "HF_HOME", "HF_HUB_CACHE", "OLLAMA_MODELS", "XDG_CACHE_HOME", "XDG_DATA_HOME")
 _LOG_LINES = 5  # that `status` shows
 
 

@@ -22,6 +22,7 @@ class ModelFacts:
     memory_bytes: int = 0
     abilities: tuple[str, ...] = ()  # of "thinks", "calls tools" and "sees"
     drafter: str = ""  # the Hub id of one that is published for it, or "mtp" for a head of its own
+    quantization: str = ""  # of a GGUF, such as "Q4_K_M" or "F16"
 
     @property
     def fit(self) -> Fit:

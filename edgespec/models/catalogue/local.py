@@ -1,19 +1,23 @@
-"""The models on disk: listing them, adding one and removing one."""
+"""The models on disk: listing them, and adding one."""
 
 import contextlib
-import os
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from edgespec.errors import EdgespecError, ModelError
+from edgespec.errors import ModelError
 from edgespec.models.catalogue.facts import ModelFacts, abilities_of, memory_of
+from edgespec.models.catalogue.gguf import summary_of
 from edgespec.models.loading import stores
+from edgespec.models.loading.gguf.header import parts_of
+from edgespec.models.loading.gguf_names import has_gguf_suffix
+from edgespec.models.loading.gguf_stores import StoredGguf, quantizations, stored_gguf, stored_ggufs
 from edgespec.models.loading.hub import config_or_empty, fetch, outside_cache, read_config
 from edgespec.models.loading.kinds import declared_kind
-from edgespec.models.loading.names import suggestion
+from edgespec.models.loading.modelfile import TEMPLATE_KEY, read_modelfile
 from edgespec.models.loading.pairs import published_drafter
-from edgespec.models.loading.presets import default_model, lasting_name
+from edgespec.models.loading.presets import lasting_name
 from edgespec.models.loading.progress import Report, ignore
 from edgespec.models.loading.recognising import (
     is_bare_encoder,
@@ -22,9 +26,7 @@ from edgespec.models.loading.recognising import (
     is_in_tower,
     unsupported_part,
 )
-from edgespec.storage import remember
-
-_HUB, _LM_STUDIO = "Hugging Face", "LM Studio"
+from edgespec.storage import recall
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,80 +34,80 @@ class LocalModel(ModelFacts):
     """Its `kind` may also be "drafter", or "partial" for an unfinished download."""
 
     folder: Path
-    source: str = _HUB  # whose folder it lies in: "Hugging Face" or "LM Studio"
+    source: str = stores.HUB  # whose folder it lies in: "Hugging Face", "LM Studio" or "Ollama"
+    file: Path | None = None  # of a GGUF, the first if it has several
 
 
 def local_models(*, partial: bool = False) -> list[LocalModel]:
-    """The models and drafters in the Hugging Face cache and in LM Studio's folder."""
-    found = []
-    for name in stores.cached_names():
-        if folder := stores.cached_folder(name) or next(iter(stores.snapshots(name)), None):
-            found.append(_described(name, folder, _HUB))
-    whole = {model.name for model in found if model and model.kind != "partial"}
-    for name, folder in stores.lm_studio_folders().items():
-        if stores.has_weights(folder):
-            found.append(_described(str(folder) if name in whole else name, folder, _LM_STUDIO))
-    return [model for model in found if model and (partial or model.kind != "partial")]
+    """The models and drafters in the Hugging Face cache, and those that LM Studio and Ollama hold."""
+    found = [*checkpoints(), *loadable_ggufs(stored_ggufs())]
+    return [model for model in found if partial or model.kind != "partial"]
 
 
 def local_model(name: str) -> LocalModel:
-    """One model on disk, by its whole id or its folder. Outside the Hub's cache, its source is "folder"."""
+    """One model on disk, by its lasting name. Outside the Hub's cache, a checkpoint's source is "folder"."""
+    if stored := stored_gguf(name):
+        return _described_gguf(stored)
     own = outside_cache(name)
     folder = own or stores.cached_folder(name)
-    if not (folder and (model := _described(name, folder, "folder" if own else _HUB))):
+    if not (folder and (model := _described(name, folder, stores.FOLDER if own else stores.HUB))):
         raise ModelError(f"{name} is not on disk, or is no model that edgespec knows.")
     return model
+
+
+def local_config(model: LocalModel) -> dict[str, Any]:
+    return summary_of(model.file).plan.config if model.file else read_config(model.folder)
+
+
+def checkpoints() -> list[LocalModel]:
+    """The models on disk that are not GGUFs."""
+    found = []
+    for name in stores.cached_names():
+        if folder := stores.cached_folder(name) or _unfinished(name):
+            found.append(_described(name, folder, stores.HUB))
+    whole = {model.name for model in found if model and model.kind != "partial"}
+    for name, folder in stores.lm_studio_folders().items():
+        if stores.has_weights(folder):
+            found.append(_described(str(folder) if name in whole else name, folder, stores.LM_STUDIO))
+    return [model for model in found if model]
+
+
+def loadable_ggufs(stored: Iterable[StoredGguf]) -> Iterator[LocalModel]:
+    """And those that may be, once they are whole."""
+    for model in stored:
+        with contextlib.suppress(ModelError, OSError):  # loading it says what is wrong
+            yield _described_gguf(model) if model.is_whole else unread_gguf(model)
+
+
+def unread_gguf(model: StoredGguf) -> LocalModel:
+    """As far as it is known without its header."""
+    return LocalModel(
+        name=model.name,
+        kind="model" if model.is_whole else "partial",
+        folder=model.file.parent,
+        file=model.file,
+        source=model.source,
+        size_bytes=_size(parts_of(model.file)),
+    )
 
 
 def pull_model(name: str, *, drafter: bool = True, progress: Report | None = None) -> str:
     """Download a model, or bring it up to date, with the drafter that is published for it. Returns its whole id."""
     name = lasting_name(name)
-    folder = outside_cache(name)
-    if folder and Path(name).is_absolute():
-        raise ModelError(f"{name} is a folder, so there is nothing to pull. Give a Hub id, such as owner/name.")
-    folder = folder or _latest(name, progress or ignore)
-    if drafter and (paired := published_drafter(name, folder)):
+    stored = stored_gguf(name)
+    folder = None if stored else outside_cache(name)
+    if (stored or folder) and Path(name).is_absolute():
+        raise ModelError(f"{name} is a path, so there is nothing to pull. Give a Hub id, such as owner/name.")
+    if not (folder or (stored and stored.source != stores.HUB)):
+        folder = _latest(name, progress or ignore)
+        stored = stored_gguf(name := lasting_name(name))
+    paired = _described_gguf(stored).drafter if stored else published_drafter(name, folder)
+    if drafter and paired:
         try:
             fetch(paired, progress or ignore)
         except ModelError as error:
             raise ModelError(f"{name} is on disk, but its drafter is not. {error}") from error
     return name
-
-
-def removable(name: str) -> LocalModel:
-    """The model that `remove_model` would delete. Raises if there is none."""
-    name = lasting_name(name)
-    model = next((each for each in local_models(partial=True) if name in (each.name, str(each.folder))), None)
-    if model and model.source == _LM_STUDIO:
-        raise ModelError(f"{name} belongs to LM Studio. Delete it there.")
-    if not model and Path(name).is_absolute():
-        raise ModelError(f"{name} is not a model that was downloaded, so it is left alone.")
-    if not model:
-        raise ModelError(f"{name} is not on disk.{suggestion(name) or ' `edgespec models` lists what is.'}")
-    return model
-
-
-def remove_model(name: str) -> None:
-    """Delete every revision of one model from the Hugging Face cache. Files that another model shares stay."""
-    from huggingface_hub import DeleteCacheStrategy
-
-    name = removable(name).name
-    if stores.remove_partial_files(name):
-        raise ModelError(f"{name} is being downloaded. Stop that first.")
-    folder, nothing = stores.repository(name), frozenset[Path]()
-    # Not by `delete_revisions`, which finds a model by its commit, and a copy of a repository has the same one.
-    DeleteCacheStrategy(
-        expected_freed_size=0,
-        repos=frozenset({folder}),
-        blobs=nothing,
-        refs=nothing,
-        snapshots=nothing,
-        cache_dir=stores.hub_cache(),
-    ).execute()
-    if folder.exists():
-        raise EdgespecError(f"{folder} could not be deleted. Check its permissions.")
-    if default_model() == name:
-        remember("defaults", "model", None)  # or the next run would download it again
 
 
 def _latest(name: str, progress: Report) -> Path:
@@ -117,9 +119,29 @@ def _latest(name: str, progress: Report) -> Path:
     if pickled:
         pickled = is_drafter(read_config(download(name, progress, weights=False, pickled=True)))
     folder = download(name, progress, weights=True, pickled=pickled)
-    if is_bare_encoder(config_or_empty(folder, "config.json")):
+    if folder.is_dir() and is_bare_encoder(config_or_empty(folder, "config.json")):
         fetch(name, progress)  # which notes it if the Hub has no pooling for it, since a server never asks
     return folder
+
+
+def _unfinished(name: str) -> Path | None:
+    """The snapshot of a checkpoint that lacks weights. Many repositories of GGUFs have a config.json too."""
+    snapshot = next(iter(stores.snapshots(name)), None)
+    return None if snapshot and quantizations(name) and not recall("has-safetensors", name) else snapshot
+
+
+def _described_gguf(model: StoredGguf) -> LocalModel:
+    """Raises for what edgespec cannot load."""
+    summary = summary_of(model.file)
+    overrides = read_modelfile(model.manifest, summary.metadata).overrides if model.manifest else {}
+    templates = [value for key, value in (summary.metadata | overrides).items() if key.startswith(TEMPLATE_KEY)]
+    return replace(
+        unread_gguf(model),
+        quantization=summary.quantization,
+        memory_bytes=summary.plan.loaded_bytes(None),
+        abilities=abilities_of(summary.plan.config, " ".join(map(str, templates)), has_tower=False),
+        drafter=published_drafter(model.name, title=str(summary.metadata.get("general.name", ""))) or "",
+    )
 
 
 def _described(name: str, folder: Path, source: str) -> LocalModel | None:
@@ -136,12 +158,13 @@ def _described(name: str, folder: Path, source: str) -> LocalModel | None:
     tensors = _tensor_names(weights) if kind == "model" else []
     has_head = any(map(is_in_mtp_head, tensors)) or any(folder.glob("mtp*"))
     has_tower = any(map(is_in_tower, tensors))
+    files = stores.files_under(stores.repository(name) / "snapshots" if source == stores.HUB else folder)
     return LocalModel(
         name=name,
         folder=folder,
         kind=kind,
         source=source,
-        size_bytes=_size(stores.repository(name) if source == _HUB else folder),
+        size_bytes=_size(file for file in files if not has_gguf_suffix(file.name)),
         memory_bytes=memory_of(name, sum(file.stat().st_size for file in weights)),
         abilities=abilities_of(config, _template(folder), has_tower=has_tower) if chats else (),
         drafter="mtp" if has_head else published_drafter(name, folder) or "",
@@ -173,12 +196,11 @@ def _tensor_names(files: list[Path]) -> list[str]:
     return names
 
 
-def _size(folder: Path) -> int:
+def _size(files: Iterable[Path]) -> int:
     """Each file counts once, however many links lead to it."""
     sizes = {}
-    for root, _, names in os.walk(folder):
-        for name in names if Path(root).name != "refs" else ():
-            with contextlib.suppress(OSError):
-                status = Path(root, name).stat()
-                sizes[status.st_dev, status.st_ino] = status.st_size
+    for file in files:
+        with contextlib.suppress(OSError):
+            status = file.stat()
+            sizes[status.st_dev, status.st_ino] = status.st_size
     return sum(sizes.values())

@@ -1,7 +1,6 @@
 """Searching the Hub for models."""
 
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from huggingface_hub import constants, get_session, hf_raise_for_status
 from huggingface_hub.errors import HfHubHTTPError
@@ -9,20 +8,22 @@ from huggingface_hub.utils import build_hf_headers
 
 from edgespec.errors import InputError, ModelError, cause_of
 from edgespec.models.catalogue.facts import ModelFacts, abilities_of, memory_of
+from edgespec.models.loading.gguf_names import quantization_in
 from edgespec.models.loading.pairs import published_drafter
 from edgespec.models.loading.recognising import listed_kind, unsupported_part
-from edgespec.models.loading.remote import PATIENCE_SECONDS, listing, rate_limited
+from edgespec.models.loading.remote import PATIENCE_SECONDS, Listing, listing, rate_limited
 
-_ASKED, _LANGUAGE_MODELS, _ENCODERS = 50, 12, 6  # each that is shown costs a request for its sizes
+_ASKED, _LANGUAGE_MODELS, _GGUFS, _ENCODERS = 50, 12, 6, 6  # each that is shown costs a request for its sizes
 _LANGUAGE_TASKS = (None, "text-generation", "image-text-to-text", "any-to-any")
 _ENCODER_TASKS = ("feature-extraction", "sentence-similarity", "text-ranking")
 
 
 def search_models(words: str) -> list[ModelFacts]:
-    """The most downloaded with these words in their ids: language models for MLX, then embedders and rerankers."""
+    """The most downloaded with these words in their ids: models for MLX, GGUFs, then embedders and rerankers."""
     if not words.strip():
         raise InputError("Give a word or two of the model's name.")
     names = _names(words, "mlx", _LANGUAGE_TASKS)[:_LANGUAGE_MODELS]
+    names += _names(words, "gguf", _LANGUAGE_TASKS)[:_GGUFS]
     names += _names(words, "sentence-transformers", _ENCODER_TASKS)[:_ENCODERS]
     with ThreadPoolExecutor(6) as pool:
         return [facts for facts in pool.map(_facts, dict.fromkeys(names)) if facts]
@@ -51,6 +52,8 @@ def _facts(name: str) -> ModelFacts | None:
         if is_refused or not isinstance(cause, Exception):
             return None
         raise _explained(cause) from cause
+    if listed.tag:
+        return _gguf_facts(name, listed)
     config, weight_bytes = listed.config, sum(listed.weights.values())
     size_bytes, kind = weight_bytes + sum(listed.small.values()), listed_kind(config, listed.small)
     if kind != "model":
@@ -66,7 +69,22 @@ def _facts(name: str) -> ModelFacts | None:
         size_bytes=size_bytes,
         memory_bytes=memory_of(name, weight_bytes),
         abilities=abilities_of(config, str(template), has_tower=has_processor),
-        drafter="mtp" if has_head else published_drafter(name, Path(name)) or "",
+        drafter="mtp" if has_head else published_drafter(name) or "",
+    )
+
+
+def _gguf_facts(name: str, listed: Listing) -> ModelFacts | None:
+    """Of the quantization that the name without a tag would get."""
+    if listed.unknown_architecture:
+        return None
+    size = sum(listed.weights.values())
+    return ModelFacts(
+        name=f"{name}:{listed.tag}",
+        size_bytes=size,
+        memory_bytes=size,
+        abilities=abilities_of({}, str(listed.gguf.get("chat_template")), has_tower=False),
+        drafter=published_drafter(name) or "",
+        quantization=quantization_in(listed.tag),
     )
 
 

@@ -17,28 +17,35 @@ from edgespec.models.loading.progress import Progress, Report
 from edgespec.models.loading.recognising import listed_kind, refusal, unsupported_part
 from edgespec.models.loading.remote import Sizes, listing
 from edgespec.models.loading.stores import hub_cache, remove_partial_files, repository
-from edgespec.storage import replacing
+from edgespec.storage import remember, replacing
 
 _REPORT_SECONDS = 0.1  # the longest that a cancel waits
 
 
 def download(name: str, progress: Report, *, weights: bool, pickled: bool, revision: str | None = None) -> Path:
-    """Fetch the files that edgespec reads into the Hugging Face cache, and return their folder.
+    """Fetch the files that edgespec reads into the Hugging Face cache, and return their folder, or a GGUF's file.
 
     Files that are there already are kept. Without a `revision`, it is the latest of `main`.
     """
     listed = listing(name, revision, pickled=pickled)
+    name = name.partition(":")[0]
+    if listed.has_both:
+        remember("has-safetensors", name, True)  # which the name without a tag goes on meaning
     kind = listed_kind(listed.config, listed.small)
     if weights and kind != "model" and (part := unsupported_part(listed.config, kind)):
         raise refusal(name, part)
+    if listed.unknown_architecture:
+        raise refusal(name, f"it reads no GGUF of the architecture {listed.unknown_architecture[:80]!r}")
     folder = repository(name) / "snapshots" / listed.commit
-    files = listed.small | (listed.weights if weights else {})
+    files = listed.small | (listed.weights if weights or listed.tag else {})
     missing = {path: size for path, size in files.items() if not (folder / path).is_file()}
     total = sum(files.values())
     kept = total - sum(missing.values())
 
+    shown = f"{name}:{listed.tag}" if listed.tag else name
+
     def report(done: int) -> None:
-        progress(Progress(stage="download", model=name, done=kept + done, total=total))
+        progress(Progress(stage="download", model=shown, done=kept + done, total=total))
 
     try:
         remove_partial_files(name)
@@ -49,7 +56,7 @@ def download(name: str, progress: Report, *, weights: bool, pickled: bool, revis
         remove_partial_files(name)
     if revision is None:
         _point_main_at(name, listed.commit)
-    return folder
+    return folder / min(listed.weights) if listed.tag else folder
 
 
 def _transfer(name: str, commit: str, files: Sizes, report: Callable[[int], None]) -> None:

@@ -11,11 +11,17 @@ from typing import Any
 
 from edgespec.errors import ModelError
 from edgespec.models.host import setting
-from edgespec.models.loading.names import gguf_refusal, holds_only_gguf, is_gguf, is_hub_id
+from edgespec.models.loading.gguf.folder import model_folder
+from edgespec.models.loading.gguf.header import read_header
+from edgespec.models.loading.gguf_names import has_gguf_suffix
+from edgespec.models.loading.gguf_stores import StoredGguf, models_in, stored_gguf
+from edgespec.models.loading.modelfile import read_modelfile
+from edgespec.models.loading.names import is_hub_id, suggestion
 from edgespec.models.loading.presets import lasting_name
 from edgespec.models.loading.progress import Report, ignore
 from edgespec.models.loading.recognising import is_bare_encoder, is_drafter
 from edgespec.models.loading.stores import cached_folder, has_vocabulary, has_weights, lm_studio_folders
+from edgespec.notices import notice_once
 from edgespec.storage import recall, remember
 
 _LARGE = 2**24  # bytes; the hash of a larger file is remembered, and reported while it is made
@@ -26,8 +32,11 @@ def fetch(name: str, progress: Report = ignore, *, weights: bool = True, pickled
     """The folder of a model, downloading what is missing. One that is whole on disk costs no request.
 
     Without `weights` only the small files are fetched; without `pickled`, only safetensors count as weights.
+    A GGUF is always fetched whole, and its folder is the one that describes it.
     """
     name = lasting_name(name)
+    if stored := stored_gguf(name):
+        return _gguf_folder(stored)
     if folder := outside_cache(name):
         return folder
     cached = cached_folder(name)
@@ -41,7 +50,8 @@ def fetch(name: str, progress: Report = ignore, *, weights: bool = True, pickled
     from edgespec.models.loading.download import download
 
     if not cached:
-        return download(name, progress, weights=weights, pickled=pickled)
+        fetched = download(name, progress, weights=weights, pickled=pickled)
+        return model_folder(fetched) if fetched.is_file() else fetched
     try:
         download(name, progress, weights=False, pickled=pickled, revision=cached.name)
     except ModelError as error:
@@ -59,22 +69,38 @@ def without_downloads() -> contextlib.AbstractContextManager[None]:
 
 
 def outside_cache(name: str) -> Path | None:
-    """The folder that a name stands for, or None for a Hub id that the cache has or needs. Anything else is refused."""
+    """The folder that a name stands for, or None for a Hub id that the cache has or needs. Anything else is refused.
+
+    The name is a lasting one, and not that of a GGUF on disk.
+    """
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises at ~nobody)
+    repository, _, tag = name.partition(":")
     if name and path.is_dir():
-        folder: Path | None = path.resolve()
-    elif name.lower().endswith(".gguf") or "-gguf:" in name.lower() or (path.is_file() and is_gguf(path)):
-        raise gguf_refusal(name)
-    elif path.is_file():
-        raise ModelError(f"{name} is a file. Give the folder that holds config.json and the safetensors weights.")
-    elif not is_hub_id(name):
+        if files := models_in(path):
+            raise ModelError(f"{name} holds several models. Name one: {', '.join(file.name for file in files)}.")
+        return path.resolve()
+    if path.is_file():
+        raise ModelError(f"{name} is no GGUF file. Give one, or the folder that holds config.json and the weights.")
+    if tag and "/" in repository and is_hub_id(repository):
+        return None
+    if has_gguf_suffix(name):
+        raise ModelError(f"There is no file {name!r}.")
+    if tag and not name.startswith(("/", ".", "~")):
+        advice = suggestion(name) or f" Run `ollama pull {name}`, or name one on the Hub, as owner/name:Q4_K_M."
+        raise ModelError(f"No model on disk is named {name}.{advice}")
+    if not is_hub_id(name):
         raise ModelError(f"There is no folder {name!r}, and that is not a Hub id such as owner/name.")
-    else:
-        folder = None if cached_folder(name) else lm_studio_folders().get(name)
-        if folder and not (has_weights(folder) or holds_only_gguf(folder)):
-            return None  # LM Studio has not finished it
-    if folder and holds_only_gguf(folder):
-        raise gguf_refusal(name)
+    folder = None if cached_folder(name) else lm_studio_folders().get(name)
+    return folder if folder and has_weights(folder) else None  # or else LM Studio has not finished it
+
+
+def _gguf_folder(stored: StoredGguf) -> Path:
+    if not stored.manifest:
+        return model_folder(stored.file)
+    modelfile = read_modelfile(stored.manifest, read_header(stored.file, vocabulary=False).metadata)
+    folder = model_folder(stored.file, modelfile.overrides)
+    if modelfile.notice:
+        notice_once(modelfile.notice)
     return folder
 
 
@@ -127,12 +153,13 @@ def _known_hash(file: Path) -> str:
     """Empty if the file must be read."""
     stamp, link = _stamp(file), file
     # The Hub's cache links a large file to a blob named by its SHA-256. After Xet, that blob is itself a link.
-    while not (link.parent.name == "blobs" and len(link.name) == 64):
+    # Ollama's blobs are named so too, after a prefix.
+    while not (link.parent.name == "blobs" and len(digest := link.name.removeprefix("sha256-")) == 64):
         if not link.is_symlink():
             remembered = recall("hashes", str(file.resolve()))
             return str(remembered[-1]) if isinstance(remembered, list) and remembered[:-1] == stamp else ""
         link = link.parent / link.readlink()
-    return link.name
+    return digest
 
 
 def _stamp(file: Path) -> list[int]:

@@ -3,25 +3,32 @@
 import difflib
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 from edgespec.errors import ModelError
+from edgespec.models.loading import ollama
+from edgespec.models.loading.gguf_names import LATEST, matching_tag
+from edgespec.models.loading.gguf_stores import quantizations, repositories, stored_ggufs
 from edgespec.models.loading.stores import cached_names, has_weights, lm_studio_folders, snapshots
+from edgespec.storage import recall
 
-_GGUF_ENDING = re.compile(r"([-_.](gguf|ud|i?q\d\w*|b?f16|f32))*(:.*)?$", re.IGNORECASE)
+_HUB_PREFIX = re.compile(r"^(https://)?(hf|huggingface)\.co/(?=[^/:]+/)", re.IGNORECASE)  # as Ollama has Hub models
 
 
 def full_name(name: str, known: Iterable[str] = ()) -> str:
-    """The id that a name stands for, in any case and without its owner: one on disk, or else one of `known`."""
-    for names in (_on_disk(), list(known)):
-        if name in names:
-            return name
-        found = sorted({each for each in names if name.lower() in (each.lower(), _short(each).lower())})
-        if len(found) > 1:
-            raise ModelError(f"{name} may mean {' or '.join(found)}. Give the whole id.")
-        if found:
-            return found[0]
-    return name
+    """The id that a name stands for, in any case and without its owner: one on disk, or else one of `known`.
+
+    A GGUF's has its tag. It is never taken for a path.
+    """
+    known, on_disk = list(known), _on_disk()
+    repository, _, tag = _HUB_PREFIX.sub("", name).removesuffix(LATEST).partition(":")
+    plain = None if tag else _among(repository, on_disk) or _among(repository, known)
+    if plain and repository == name and (plain in known or _is_whole(plain)):
+        return plain
+    if held := ollama.held_name(name):
+        return held
+    if plain and _is_whole(plain):
+        return plain
+    return _gguf_name(repository, tag) or plain or (f"{repository}:{tag}" if tag else repository)
 
 
 def is_hub_id(name: str) -> bool:
@@ -38,37 +45,48 @@ def is_hub_id(name: str) -> bool:
 
 def suggestion(name: str) -> str:
     """A question that names the model on disk with the most similar name, after a space. Empty if none is near."""
-    names = {_short(each).lower(): each for each in _on_disk()}
+    names = {_short(each).lower(): each for each in (*_on_disk(), *(model.name for model in stored_ggufs()))}
     short = _short(name).lower()
     near = [each for each in names if short in each] or difflib.get_close_matches(short, names, 1, 0.75)
     return f" Did you mean {names[near[0]]}?" if near else ""
 
 
-def holds_only_gguf(folder: Path) -> bool:
-    return any(folder.glob("*.gguf")) and not has_weights(folder)
+def _among(name: str, names: list[str]) -> str | None:
+    if name in names:
+        return name
+    found = sorted({each for each in names if _may_mean(name, each)})
+    if len(found) > 1:
+        raise ModelError(f"{name} may mean {' or '.join(found)}. Give the whole id.")
+    return next(iter(found), None)
 
 
-def is_gguf(file: Path) -> bool:
-    """By its first bytes, since Ollama's files have no suffix."""
-    try:
-        with file.open("rb") as stream:
-            return stream.read(4) == b"GGUF"
-    except OSError:
-        return False
+def _may_mean(name: str, whole: str) -> bool:
+    return name.lower() in (whole.lower(), _short(whole).lower())
 
 
-def gguf_refusal(name: str) -> ModelError:
-    model = _GGUF_ENDING.sub("", _short(name), count=1)
-    search = f": search the Hub for “{model} mlx”" if model and not model.startswith("sha256") else ""
-    return ModelError(
-        f"{name} is in GGUF, llama.cpp's format, which edgespec does not load. "
-        f"Get the model's MLX or safetensors version instead{search}."
-    )
+def _gguf_name(name: str, wanted: str) -> str | None:
+    """With the tag of a quantization on disk. Without a tag, a repository that has safetensors too means those."""
+    candidates = [each for each in repositories() if _may_mean(name, each) and quantizations(each)]
+    if not (repository := _among(name, candidates)):
+        return None
+    if not wanted and recall("has-safetensors", repository):
+        return repository
+    stored = quantizations(repository)
+    whole = {tag: model for tag, model in stored.items() if model.is_whole}
+    models = {tag: (model.file.name,) for tag, model in (stored if wanted else whole or stored).items()}
+    return f"{repository}:{matching_tag(repository, models, wanted) or wanted}"
 
 
 def _on_disk() -> list[str]:
-    studio = [name for name, folder in lm_studio_folders().items() if has_weights(folder) or holds_only_gguf(folder)]
+    """Those that are not GGUFs."""
+    studio = [name for name, folder in lm_studio_folders().items() if has_weights(folder)]
     return [*filter(snapshots, cached_names()), *studio]
+
+
+def _is_whole(name: str) -> bool:
+    """Many repositories of GGUFs have a config.json too."""
+    studio = lm_studio_folders().get(name)
+    return any(map(has_weights, [*snapshots(name), *([studio] if studio else [])]))
 
 
 def _short(name: str) -> str:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from edgespec.models.loading.gguf_names import model_in
+
 PAIRS = {
     "Qwen/Qwen3-4B": "deepseek-ai/dspark_qwen3_4b_block7",
     "Qwen/Qwen3-8B": "deepseek-ai/dspark_qwen3_8b_block7",
@@ -24,23 +26,27 @@ PAIRS = {
 
 # What converters add to a name. Any other word, such as Base, Instruct or a date, means other weights.
 _FORMAT = (
-    r"mlx|[ad]wq|gptq|optiq|mixed|quantized"
+    r"mlx|gguf|i1|[ad]wq|gptq|optiq|mixed|quantized"
     r"|(\d(\.\d+)?)?-?(bits?|bpw)|\d|o?q\d[a-z\d]*|(bf|fp?|int|mxfp|nvfp)\d+|gs?\d+"
 )
 
 
-def published_drafter(name: str, folder: Path) -> str | None:
-    """The drafter for the model of this Hub id or path, whose files are in `folder`."""
-    for alias in _aliases(name, folder):
-        for base, drafter in PAIRS.items():
-            owner, model = map(re.escape, base.split("/"))
-            if re.fullmatch(rf"({owner}[-_]+)?{model}([-_.]({_FORMAT}))*", Path(alias).name, re.IGNORECASE):
-                return drafter
-    return None
+def published_drafter(name: str, folder: Path | None = None, title: str = "") -> str | None:
+    """The drafter for the model of this Hub id or path, whose files are in `folder`.
+
+    `title` is a GGUF's `general.name`. Its `general.base_model` is not used, since a fine-tuned model names one too.
+    """
+    aliases = [name, title.replace(" ", "-"), *(_aliases(folder) if folder else ())]
+    return next((drafter for alias in aliases for base, drafter in PAIRS.items() if is_copy(alias, base)), None)
 
 
-def _aliases(name: str, folder: Path) -> Iterator[str]:
-    yield name
+def is_copy(name: str, base: str) -> bool:
+    """Whether a name is that of the model with this Hub id, in any format."""
+    owner, model = map(re.escape, base.split("/"))
+    return bool(re.fullmatch(rf"({owner}[-_.]+)?{model}([-_.]({_FORMAT}))*", model_in(name), re.IGNORECASE))
+
+
+def _aliases(folder: Path) -> Iterator[str]:
     if folder.parent.name == "snapshots":  # a path into the Hugging Face cache: models--OWNER--NAME/snapshots/COMMIT
         yield folder.parent.parent.name.rpartition("--")[2]
     if source := _converted_from(folder):

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from edgespec.models.loading.gguf_stores import is_gguf, lasting_file, models_in
 from edgespec.models.loading.names import full_name
+from edgespec.models.loading.ollama import held_name
 from edgespec.models.machine import Fit, apple_generation, fit_of, gpu_working_set, total_memory
 from edgespec.storage import recall, remember
 
@@ -131,8 +133,14 @@ def recommended_preset() -> Preset:
 def default_model() -> str:
     """The model last used, else the recommended preset's."""
     last = recall("defaults", "model")
-    gone = isinstance(last, str) and Path(last).is_absolute() and not Path(last).is_dir()
-    return last if isinstance(last, str) and not gone else recommended_preset().model
+    return last if isinstance(last, str) and not _is_gone(last) else recommended_preset().model
+
+
+def _is_gone(name: str) -> bool:
+    """Whether it is no longer on disk, and cannot be downloaded either."""
+    if Path(name).is_absolute():
+        return not Path(name).exists()
+    return ":" in name and name.count("/") != 1 and not held_name(name)
 
 
 def target_and_bits(model: str | os.PathLike[str] | None, bits: int | None) -> tuple[str, int | None]:
@@ -146,8 +154,11 @@ def set_default_model(model: str) -> None:
 
 
 def lasting_name(model: str) -> str:
-    """A model as its whole Hub id, and a folder as a path that holds from any working directory."""
+    """A model as its whole Hub id, and a folder or a GGUF file as a path that holds from any working directory."""
     with contextlib.suppress(OSError, RuntimeError):
-        if model and (folder := Path(model).expanduser()).is_dir():
-            return str(folder.resolve())
+        if model and (path := Path(model).expanduser()).is_dir():
+            files = models_in(path)  # the file is named, since the folder may get others
+            return str(lasting_file(files[0]) if len(files) == 1 else path.resolve())
+        if model and is_gguf(path):
+            return str(lasting_file(path))
     return full_name(model, [name for preset in _PRESETS for name in (preset.model, preset.drafter) if name])

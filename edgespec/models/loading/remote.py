@@ -1,6 +1,6 @@
 """Asking the Hub about a model, and explaining its refusals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from typing import Any
 
@@ -9,7 +9,9 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from huggingface_hub.utils import parse_ratelimit_headers
 
 from edgespec.errors import ModelError, cause_of
-from edgespec.models.loading.names import gguf_refusal, suggestion
+from edgespec.models.families import FAMILIES
+from edgespec.models.loading.gguf_names import matching_tag, tagged_models
+from edgespec.models.loading.names import suggestion
 
 PATIENCE_SECONDS = 20
 
@@ -17,6 +19,7 @@ PATIENCE_SECONDS = 20
 _SMALL = ("*.json", "*.txt", "*.jinja", "*.tiktoken", "tokenizer.model", "tiktoken.model")
 _SIDE_HEADS = ("mtp*.safetensors",)
 _MODULES = ("[0-9]*_*/config.json", "[0-9]*_Dense/model.safetensors")  # of those that modules.json lists
+_SIDE_ARCHITECTURES = ("clip", "dflash", "eagle3", "gemma4-assistant")  # of GGUFs that lie beside a model's
 
 Sizes = dict[str, int]  # of files, by path
 
@@ -29,10 +32,21 @@ class Listing:
     small: Sizes
     weights: Sizes
     config: dict[str, Any]  # the Hub's digest of config.json, with the chat template
+    tag: str = ""  # if the weights are the parts of a GGUF
+    gguf: dict[str, Any] = field(default_factory=dict)  # the Hub's digest of the header of one GGUF among them
+    has_both: bool = False  # whether the repository has both a checkpoint and a GGUF
+
+    @property
+    def unknown_architecture(self) -> str:
+        """That of a GGUF which edgespec cannot read, if the Hub tells it. Its digest may be of a side file."""
+        named = str(self.gguf.get("architecture") or "")
+        is_known = any(named in family.gguf_names for family in FAMILIES.values())
+        return "" if is_known or named in _SIDE_ARCHITECTURES else named
 
 
 def listing(name: str, revision: str | None = None, *, pickled: bool) -> Listing:
-    """Without `pickled`, only safetensors count as weights."""
+    """Without `pickled`, only safetensors count as weights. A GGUF is taken for a tag, or if there are no others."""
+    name, _, tag = name.partition(":")
     api = HfApi(endpoint=constants.ENDPOINT)
     try:
         info = api.model_info(name, revision=revision, files_metadata=True, timeout=PATIENCE_SECONDS)
@@ -44,12 +58,13 @@ def listing(name: str, revision: str | None = None, *, pickled: bool) -> Listing
         raise explained(name, error) from error
     top = {path: size for path, size in sizes.items() if "/" not in path}
     weights = _matching(top, "model*.safetensors") or (_matching(top, "pytorch_model*.bin") if pickled else {})
-    if not weights and _matching(sizes, "*.gguf"):
-        raise gguf_refusal(name)
-    if not weights or "config.json" not in top:
-        raise ModelError(f"{name} has no config.json with safetensors weights. Choose an MLX or Transformers model.")
+    is_checkpoint = bool(weights) and "config.json" in top
+    has_both = is_checkpoint and bool(tagged_models(sizes))
+    if tag or not is_checkpoint:
+        tag, parts = _chosen_gguf(name, sizes, tag)
+        return Listing(str(info.sha), {}, parts, {}, tag, info.gguf or {}, has_both)
     small = _matching(top, *_SMALL) | (_matching(sizes, *_MODULES) if "modules.json" in top else {})
-    return Listing(str(info.sha), small, _matching(sizes, *_SIDE_HEADS) | weights, info.config or {})
+    return Listing(str(info.sha), small, _matching(sizes, *_SIDE_HEADS) | weights, info.config or {}, has_both=has_both)
 
 
 def explained(name: str, error: Exception) -> ModelError:
@@ -74,6 +89,20 @@ def rate_limited(headers: Any) -> ModelError:
     return ModelError(
         f"The Hub has had too many requests from here. Wait {wait}, or log in with `hf auth login` for a higher limit."
     )
+
+
+def _chosen_gguf(name: str, sizes: Sizes, wanted: str) -> tuple[str, Sizes]:
+    """Its tag and its parts."""
+    models = tagged_models(sizes)
+    if not models and wanted:
+        raise ModelError(f"{name} has no GGUF model, so it has no {wanted}. Leave out the tag, or choose another.")
+    if not models:
+        raise ModelError(f"{name} has neither a config.json with safetensors weights nor a GGUF model. Choose another.")
+    if not (tag := matching_tag(name, models, wanted)):
+        raise ModelError(f"{name} has no {wanted}. It has {', '.join(sorted(models))}.")
+    if not sizes.keys() >= set(models[tag]):
+        raise ModelError(f"The Hub lacks some parts of {name}:{tag}. Choose another quantization.")
+    return tag, {path: sizes[path] for path in models[tag]}
 
 
 def _matching(sizes: Sizes, *patterns: str) -> Sizes:

@@ -2,7 +2,11 @@
 
 import contextlib
 import json
+import os
 from pathlib import Path
+
+# Whose files a model is, as `LocalModel.source` says.
+HUB, LM_STUDIO, OLLAMA, FOLDER = "Hugging Face", "LM Studio", "Ollama", "folder"
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt", "tekken.json")
 
@@ -22,18 +26,28 @@ def cached_names() -> list[str]:
     return sorted(entry.name.removeprefix("models--").replace("--", "/") for entry in hub_cache().glob("models--*"))
 
 
-def snapshots(name: str) -> list[Path]:
+def revisions(name: str) -> list[Path]:
     """That of `main`, and then earlier ones, newest first. Any program that asks the Hub for a file may move `main`."""
     folder = repository(name)
     try:
         refs = {ref: ref.read_text().strip() for ref in (folder / "refs").rglob("*") if ref.is_file()}
         main = refs.get(folder / "refs" / "main")
         other_branches = set(refs.values()) - {main}
-        found = [path.parent for path in folder.glob("snapshots/*/config.json") if path.is_file()]
+        found = list(folder.glob("snapshots/*/"))
         found.sort(key=lambda snapshot: (snapshot.name == main, snapshot.stat().st_mtime), reverse=True)
     except (OSError, ValueError):
         return []
     return [snapshot for snapshot in found if snapshot.name not in other_branches]
+
+
+def snapshots(name: str) -> list[Path]:
+    """The revisions that have a config.json."""
+    return [snapshot for snapshot in revisions(name) if os.path.isfile(snapshot / "config.json")]  # noqa: PTH113 (Path's may raise)
+
+
+def files_under(folder: Path) -> list[Path]:
+    """At any depth, without those that cannot be reached."""
+    return list(filter(os.path.isfile, (Path(root, name) for root, _, names in os.walk(folder) for name in names)))
 
 
 def cached_folder(name: str) -> Path | None:

@@ -9,16 +9,17 @@ from typing import Self
 from edgespec import __version__
 from edgespec.chat.pool import ModelPool
 from edgespec.errors import ModelError
-from edgespec.models.catalogue.local import local_model
+from edgespec.models.catalogue.local import local_config, local_model
 from edgespec.models.encoders.declared import declared_max_tokens
-from edgespec.models.loading.hub import read_config, with_text_config
+from edgespec.models.loading.gguf_names import LATEST
+from edgespec.models.loading.hub import with_text_config
 from edgespec.models.loading.presets import target_and_bits
 from edgespec.models.model import context_length
 from edgespec.server.dialects.ollama_writer import timestamp
 from edgespec.server.dialects.reading import Fields
 from edgespec.server.dialects.writing import Json
 from edgespec.server.leases import FOREVER_SECONDS
-from edgespec.server.models import TAG, LoadedModel, ServedModels, public_name
+from edgespec.server.models import LoadedModel, ServedModels, public_name
 
 _API_VERSION = "0.33.0"  # Ollama's, whose API this is. Clients refuse a server whose version is too low
 _OF_KIND = {"model": ["completion"], "embedder": ["embedding"]}  # Ollama has no rerankers
@@ -56,19 +57,20 @@ class Card:
     @classmethod
     def read(cls, pool: ModelPool, model: str) -> Self:
         local, options, loaded = local_model(model), pool.options_for(model), pool.loaded.get(model)
-        config = with_text_config(read_config(local.folder))
+        config = with_text_config(local_config(local))
         family, declared = str(config.get("model_type", "")), context_length(config)
         most = (options["context"] or declared) if local.kind == "model" else declared_max_tokens(local.folder)
         stored = quantization.get("bits") if isinstance(quantization := config.get("quantization"), dict) else None
         bits = stored or (target_and_bits(model, options["bits"])[1] if local.kind == "model" else None)
         floats = _FLOATS.get(str(config.get("dtype") or config.get("torch_dtype")), "")
+        as_stored = local.quantization if stored or not bits else ""
         details = {
             "parent_model": "",
-            "format": "safetensors",
+            "format": "gguf" if local.file else "safetensors",
             "family": family,
             "families": [family],
             "parameter_size": "",
-            "quantization_level": f"Q{bits}" if bits else floats,
+            "quantization_level": as_stored or (f"Q{bits}" if bits else floats),
             "context_length": loaded.context_length if loaded else min(declared, most),
             "embedding_length": config.get("hidden_size", 0),
         }
@@ -77,13 +79,13 @@ class Card:
             capabilities=[*_OF_KIND.get(local.kind, []), *(_OF_ABILITY[each] for each in local.abilities)],
             details=details,
             size=local.size_bytes,
-            modified_at=timestamp(local.folder.stat().st_mtime),
+            modified_at=timestamp((local.file or local.folder).stat().st_mtime),
         )
 
     def entry(self) -> Json:
         """In a list. Clients use the digest only to tell models apart, so no weights are read for it."""
         digest = hashlib.sha256(f"{self.name!r} {self.modified_at}".encode()).hexdigest()
-        names = dict.fromkeys(("name", "model"), self.name + TAG)
+        names = dict.fromkeys(("name", "model"), self.name if ":" in self.name else self.name + LATEST)
         return names | {"size": self.size, "digest": digest, "details": self.details}
 
 
