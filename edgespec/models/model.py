@@ -41,6 +41,7 @@ from edgespec.models.patches.exact_layers import uncovered_layer
 from edgespec.models.patches.native_ops import uncovered_formats
 from edgespec.models.patches.recurrence import record_recurrences
 from edgespec.models.patches.taps import Trunk
+from edgespec.models.patches.yarn import ignored_yarn_keys
 from edgespec.models.protocols import Rows, Runner, prompt_step
 from edgespec.models.runners.fused import FusedRunner, fused_runner
 from edgespec.models.runners.stock import StockRunner
@@ -175,7 +176,7 @@ def load_model(
         for sentence in gguf.notices(name) if gguf and not target else ():
             notice(sentence)
         tuned = adapter_folder and content_hash(adapter_folder.glob("adapter*"))
-        corrected = sorted(corrections(read_config(folder), module).items())
+        corrected = sorted((corrections(read_config(folder), module) | ignored_yarn_keys(config)).items())
         weights = (fingerprint, bits, (bits or gguf) and quantizing.VERSION, kv_bits, tuned, *corrected)
         directions = steer(module, name, vectors)
         layout = _prepared(name, module, backend, kv_bits)

@@ -1,6 +1,7 @@
 """A config.json means what it means to Transformers, however it is spelled."""
 
 import json
+import math
 
 import mlx.core as mx
 import numpy as np
@@ -18,7 +19,13 @@ TYPES = ["sliding_attention", "full_attention"]
 GEMMA = {"kind": "gemma3", "rope_theta": 200.0, "rope_local_base_freq": 50.0, "rope_scaling": LINEAR}
 GEMMA_ROPES = {"full_attention": LINEAR | {"rope_theta": 200.0}, "sliding_attention": PLAIN}
 OLDER = ("rope_theta", "rope_scaling", "rope_local_base_freq", "sliding_window_pattern", "partial_rotary_factor")
-OLDER += ("num_experts",)
+OLDER += ("num_experts", "global_head_dim")
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "layer_types": TYPES,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+}
 SPELLINGS = {
     "llama": ({"rope_theta": 50.0}, {"rope_parameters": PLAIN}),
     "qwen2": ({"model_type": "qwen2", "rope_theta": 50.0, "rope_scaling": YARN}, {"rope_parameters": PLAIN | YARN}),
@@ -28,6 +35,11 @@ SPELLINGS = {
     ),
     "qwen3_moe": ({"kind": "moe", "rope_theta": 50.0}, {"rope_parameters": PLAIN, "num_local_experts": 4}),
     "gemma3": (GEMMA, {"rope_parameters": GEMMA_ROPES, "layer_types": TYPES}),
+    "gemma4": (GEMMA4 | {"global_head_dim": 64}, {"per_layer_config": {"1": {"head_dim": 64}}}),
+    "yarn": (
+        {"rope_scaling": YARN | {"mscale": 3}},
+        {"rope_scaling": YARN | {"attention_factor": 0.1 * 3 * math.log(4) + 1}},
+    ),
 }
 
 
@@ -81,6 +93,18 @@ def test_a_translation_changes_the_identity_only_with_the_numbers(tmp_path, monk
     for reader in ("patches.configs", "loading.weights"):
         monkeypatch.setattr(f"edgespec.models.{reader}.older_keys", lambda config: {})
     assert (load(tmp_path).identity != translated) == changes
+
+
+@pytest.mark.parametrize(
+    ("keys", "changes"),
+    [({"truncate": False}, True), ({"attention_factor": 1.0}, True), ({"attention_factor": 1.1386294}, False)],
+)
+def test_a_mended_yarn_changes_the_identity_only_with_the_numbers(tmp_path, monkeypatch, keys, changes):
+    mended, expected = load(make_model(tmp_path, rope_scaling=YARN | keys)).identity, logits(tmp_path)
+    for reader in ("patches.yarn", "model"):
+        monkeypatch.setattr(f"edgespec.models.{reader}.ignored_yarn_keys", lambda config: {})
+    assert (load(tmp_path).identity != mended) == changes
+    assert np.array_equal(logits(tmp_path), expected) != changes
 
 
 @pytest.mark.parametrize(

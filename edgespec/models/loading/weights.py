@@ -33,6 +33,7 @@ from edgespec.models.patches.headless import headless_options
 from edgespec.models.patches.native_layers import convert
 from edgespec.models.patches.native_ops import accelerate
 from edgespec.models.patches.nested import loading_options
+from edgespec.models.patches.yarn import mend_yarn
 from edgespec.models.protocols import Arrays
 from edgespec.notices import notice
 
@@ -152,6 +153,7 @@ def open_weights(
             module.load_weights(list(gguf_floats.items()))
     else:
         module, config = _safetensors_module(folder)
+    mend_yarn(module, config)
     stored = config.get("quantization")
     if bits and stored and stored["bits"] != bits:
         raise ModelError(
@@ -167,6 +169,8 @@ def _gguf_module(gguf: Description) -> nn.Module:
     config = copy.deepcopy(gguf.plan.config)  # some of mlx-lm's definitions change theirs
     model_class, arguments_class = _mlx_lm._get_classes(config)
     module = model_class(arguments_class.from_dict(config | older_keys(config)))
+    if config["tie_word_embeddings"] and "lm_head" in module:  # Gemma 3 ties its head on finding no weights for it
+        module.sanitize({})
     shape_like(gguf.plan, module)
     return module
 

@@ -19,7 +19,7 @@ _OPTIONAL_WINDOWS = {"qwen2": 4096, "qwen2_moe": 4096, "qwen3": 4096, "qwen3_moe
 
 def older_keys(config: Config) -> Config:
     """mlx-lm reads these, and Transformers 5 saves them under other names, such as `rope_parameters`."""
-    keys = _rope_keys(config) | _pattern_keys(config)
+    keys = _rope_keys(config) | _pattern_keys(config) | _global_keys(config)
     if config.get("model_type") == "qwen3_moe" and "num_local_experts" in config:
         keys["num_experts"] = config["num_local_experts"]
     if (text := config.get("text_config")) and (inner := older_keys(text)):
@@ -85,3 +85,11 @@ def _pattern_keys(config: Config) -> Config:
     if not full or full != list(range(full[0], len(types) + 1, full[0])):
         raise ValueError("its layer_types follow no pattern that edgespec supports")
     return {"sliding_window_pattern": full[0]}
+
+
+def _global_keys(config: Config) -> Config:
+    """The sizes of Gemma 4's full layers."""
+    if config.get("model_type") != "gemma4_text" or not (layers := config.get("per_layer_config")):
+        return {}
+    names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+    return {names[key]: value for layer in layers.values() for key, value in layer.items() if key in names}

@@ -1,0 +1,55 @@
+"""The two keys of YaRN that mlx-lm ignores. gpt-oss needs one of them."""
+
+import math
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm.models.rope_utils import YarnRoPE
+
+from edgespec.models.patches.configs import Config, older_keys
+
+
+def mend_yarn(module: nn.Module, config: Config) -> None:
+    """Give each YaRN the gain and the frequencies that Transformers would."""
+    yarn, keys = _yarn(config), ignored_yarn_keys(config)
+    for rope in (layer for layer in module.modules() if isinstance(layer, YarnRoPE)) if keys else ():
+        rope.mscale = keys.get("attention_factor", rope.mscale)
+        if "truncate" in keys:
+            rope._freqs = _untruncated(yarn, rope.dims)
+
+
+def ignored_yarn_keys(config: Config) -> Config:
+    """Those that change the numbers."""
+    yarn = _yarn(config)
+    keys: Config = {"truncate": False} if yarn.get("truncate") is False else {}
+    if gain := yarn.get("attention_factor"):
+        usual, against = (1 + each * math.log(max(yarn["factor"], 1)) / 10 for each in _mscales(yarn))
+        if not math.isclose(gain, usual / against, rel_tol=1e-6):
+            keys["attention_factor"] = gain
+    return keys
+
+
+def _mscales(yarn: Config) -> tuple[float, float]:
+    return yarn.get("mscale", 1), yarn.get("mscale_all_dim", 0)
+
+
+def _yarn(config: Config) -> Config:
+    """Its keys, with the base. Empty for any other RoPE."""
+    text = config.get("text_config") or config
+    text = text | older_keys(text)
+    scaling = text.get("rope_scaling")
+    if not isinstance(scaling, dict) or "yarn" not in (scaling.get("type"), scaling.get("rope_type")):
+        return {}
+    return {"rope_theta": text.get("rope_theta", 10_000.0)} | scaling
+
+
+def _untruncated(yarn: Config, width: int) -> mx.array:
+    """The inverse frequencies, where the ramp between the two betas may begin and end between two pairs."""
+    theta, context = yarn["rope_theta"], yarn.get("original_max_position_embeddings", 4096)
+    fast, slow = (
+        width / 2 * math.log(context / (2 * math.pi * turns), theta)
+        for turns in (yarn.get("beta_fast", 32), yarn.get("beta_slow", 1))
+    )
+    first, last, pairs = max(fast, 0), min(slow, width - 1), mx.arange(width // 2)
+    stretched = mx.clip((pairs - first) / (last - first or 1e-3), 0, 1)
+    return theta ** (2 * pairs / width) / (1 - stretched + stretched / yarn["factor"])
