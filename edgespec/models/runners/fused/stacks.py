@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 from mlx_lm.models import gemma3_text, smollm3
-from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, YarnRoPE
+from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, SuScaledRoPE, YarnRoPE
 
 from edgespec.models.patches.embedded import reads_pictures_whole, rope_axes, rope_sections
 from edgespec.models.patches.native_layers import Native
@@ -198,6 +198,8 @@ def gain(norm: nn.Module | None) -> Norm:
 def rope(module: nn.Module, sections: Sequence[int] | None = None) -> Rope | None:
     if isinstance(module, smollm3.NoPE):
         return None
+    if isinstance(module, SuScaledRoPE):
+        return Rope(1 / module._freqs, interleaved=False, gain=module._scale)
     if isinstance(module, nn.RoPE):
         frequencies = rope_frequencies(module.dims, module.base, module.scale)
     elif isinstance(module, Llama3RoPE | YarnRoPE | ProportionalRoPE):

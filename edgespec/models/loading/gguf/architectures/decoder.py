@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edgespec.errors import ModelError
 from edgespec.models.loading.gguf.architectures.metadata import Metadata
 from edgespec.models.loading.gguf.architectures.plan import Config, Plan, Undo
 
@@ -15,6 +16,7 @@ MOST_HEAD_WIDTH = 2048
 
 NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_GATINGS = {"softmax": 1, "sigmoid": 2}  # a router's function, as llama.cpp numbers it
 
 
 @dataclass(frozen=True)
@@ -172,7 +174,7 @@ class Decoder:
         if heads.width != self.hidden // heads.queries:
             raise self._metadata.unsupported(f"{heads.queries} heads of {heads.width} in a width of {self.hidden}")
 
-    def experts(self) -> Experts:
+    def experts(self, gating: str = "softmax") -> Experts:
         """The sizes of its mixtures. Not every converter states their width, so the last layer's is the default."""
         metadata = self._metadata
         count = metadata.count("expert_count")
@@ -180,6 +182,7 @@ class Decoder:
         for key in ("expert_weights_scale", "expert_group_count", "expert_group_used_count"):
             if metadata.get(key):
                 metadata.require(key, 1)
+        metadata.require("expert_gating_func", _GATINGS[gating])
         chosen = metadata.count("expert_used_count", most=count)
         return Experts(count, chosen, metadata.count("expert_feed_forward_length", last))
 
@@ -219,6 +222,8 @@ def _layers(plan: Plan) -> int:
     """Those of the model itself. The file may count a head for multi-token prediction among them."""
     total = plan.metadata.count("block_count", most=_MOST_LAYERS)
     layers = total - plan.metadata.count("nextn_predict_layers", 0, least=0, most=total - 1)
+    if layers < total and "blk.0.attn_norm.weight" not in plan:
+        raise ModelError(f"{plan.metadata.file} holds only a head for multi-token prediction. Name the model's file.")
     notice = "The head for multi-token prediction in this GGUF file is not used. Other drafters work as usual."
     plan.leave_out("mtp.", *(f"blk.{number}." for number in range(layers, total)), notice=notice)
     return layers

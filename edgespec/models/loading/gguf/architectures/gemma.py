@@ -129,6 +129,7 @@ def _mlps(plan: Plan, model: Decoder, shared: int) -> Config:
 
 def _experts(plan: Plan, model: Decoder) -> Config:
     if "blk.0.ffn_gate_inp.weight" not in plan:
+        plan.metadata.ignore("expert_feed_forward_length", "expert_used_count")
         return {"enable_moe_block": False}
     experts = model.experts()
     for block in model.blocks():

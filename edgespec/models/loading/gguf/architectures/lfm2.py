@@ -4,8 +4,6 @@ from edgespec.models.loading.gguf.architectures import rope
 from edgespec.models.loading.gguf.architectures.decoder import Decoder
 from edgespec.models.loading.gguf.architectures.plan import Config, Plan
 
-_SIGMOID = 2  # among llama.cpp's functions for a router
-
 
 def lfm2(plan: Plan) -> Config:
     """Every layer has an MLP."""
@@ -20,10 +18,9 @@ def lfm2(plan: Plan) -> Config:
 def lfm2_moe(plan: Plan) -> Config:
     """The first layers have an MLP, and the others experts."""
     model = Decoder(plan)
-    experts = model.experts()
+    experts = model.experts("sigmoid")
     dense = plan.metadata.count("leading_dense_block_count", 0, least=0, most=model.layers)
     width = _mlp_width(plan) if dense else plan.metadata.count("feed_forward_length", experts.width)
-    plan.metadata.require("expert_gating_func", _SIGMOID)
     for block in model.blocks():
         if block.number < dense:
             block.mlp("feed_forward", width)

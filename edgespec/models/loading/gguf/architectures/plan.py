@@ -54,7 +54,7 @@ class Plan:
         self._parameters: dict[str, Source] = {}
         self._unused: dict[str, None] = {}
         self._notices: list[str] = []
-        self.leave_out(*_TOWERS, notice="edgespec reads only the text model in this file, so it cannot see pictures.")
+        self.leave_out(*_TOWERS)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors or name in self._parts

@@ -96,16 +96,15 @@ def _yarn(metadata: Metadata, factor: float, original: int) -> Config:
 
     if number(1.0, "yarn_ext_factor", "extrapolation_factor") != 1:
         raise metadata.unsupported("YaRN with an extrapolation factor")
-    keys = {
+    # The converter puts two keys here: Transformers' gain, and vLLM's multiplier of the usual one, which is below 1.
+    # Transformers and llama.cpp both ignore the second, which DeepSeek-R1-0528-Qwen3 has.
+    gain = number(0.0, "yarn_attn_factor")
+    return {
         "original_max_position_embeddings": original,
         "beta_fast": number(32.0, "yarn_beta_fast", "beta_fast"),
         "beta_slow": number(1.0, "yarn_beta_slow", "beta_slow"),
         "truncate": metadata.flag("rope.scaling.yarn_truncate", True),
         "mscale": number(1.0, "mscale"),
         "mscale_all_dim": number(0.0, "yarn_log_multiplier", "mscale_all_dim"),
+        "attention_factor": gain if gain >= 1 else None,
     }
-    gain = number(0.0, "yarn_attn_factor")
-    if gain and factor > 1:  # mlx-lm takes no gain, but makes one of 1 + mscale * ln(factor) / 10
-        return keys | {"mscale": 10 * (gain - 1) / math.log(factor), "mscale_all_dim": 0.0}
-    metadata.require("rope.scaling.yarn_attn_factor", gain and 1)
-    return keys
