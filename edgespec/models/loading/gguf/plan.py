@@ -34,7 +34,7 @@ KEPT = {
     "MXFP4": Scheme(4, BLOCK, "mxfp4"),
 }
 # The others are quantized again at two bits more, where a step is a quarter as wide as their own.
-_REQUANTIZED = {
+REQUANTIZED = {
     "Q6_K": Scheme(8, 64),
     **dict.fromkeys(("IQ4_XS", "NVFP4"), Scheme(6, 64)),
     "IQ4_NL": Scheme(6, 32),
@@ -71,7 +71,7 @@ def plan_of(header: Header) -> Plan:
     tensors = {path: header.tensors[source.tensor] for path, source in sources.items()}
     counts = {path: _weights_in(sources[path], tensor) for path, tensor in tensors.items()}
     matrices = [path for path, source in sources.items() if _is_matrix(path, source, tensors[path])]
-    schemes = {path: scheme for path in matrices if (scheme := _scheme(sources[path], tensors[path]))}
+    schemes = {path: scheme for path in matrices if (scheme := scheme_of(sources[path], tensors[path]))}
     weights_by_type: Counter[str] = Counter()
     for path in schemes or matrices:
         weights_by_type[tensors[path].type.name] += counts[path]
@@ -103,7 +103,7 @@ def keeps_codes(source: "Source", tensor: Tensor) -> bool:
 
 def _require_known_types(header: Header, architecture: "Architecture") -> None:
     types = {header.tensors[source.tensor].type.name for source in architecture.parameters.values()}
-    if unknown := sorted(types.difference(FLOATS, KEPT, _REQUANTIZED)):
+    if unknown := sorted(types.difference(FLOATS, KEPT, REQUANTIZED)):
         raise ModelError(
             f"{header.files[0]} has tensors of the type {unknown[0]}, which edgespec does not read. "
             "Get another quantization of the model, such as Q4_K_M."
@@ -114,12 +114,13 @@ def _is_matrix(path: str, source: "Source", tensor: Tensor) -> bool:
     return path.endswith(".weight") and not source.undo and len(tensor.shape) > 1 and tensor.shape[-1] % BLOCK == 0
 
 
-def _scheme(source: "Source", tensor: Tensor) -> Scheme | None:
+def scheme_of(source: "Source", tensor: Tensor) -> Scheme | None:
+    """The format that a matrix takes, or None if it stays float."""
     if tensor.type.name in FLOATS:
         return None
     if keeps_codes(source, tensor):
         return KEPT[tensor.type.name]
-    return _REQUANTIZED.get(tensor.type.name, Scheme(8, BLOCK))
+    return REQUANTIZED.get(tensor.type.name, Scheme(8, BLOCK))
 
 
 def _weights_in(source: "Source", tensor: Tensor) -> int:

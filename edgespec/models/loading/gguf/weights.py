@@ -1,7 +1,10 @@
 """Filling one of mlx-lm's modules from a GGUF file."""
 
+import errno
 import io
 import json
+import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -60,8 +63,12 @@ class GgufWeights:
         and goes when the last of them has been read, however the process ends.
         """
         total, done = sum(array.nbytes for array in self._placeholders.values()), 0
-        folder = Path(tempfile.gettempdir()) if disk_trouble(cache_folder()) else cache_folder()
+        folder = cache_folder()
+        if not folder.is_dir() or disk_trouble(folder):
+            folder = Path(tempfile.gettempdir())  # second, since it may be held in memory
         try:
+            if shutil.disk_usage(folder).free < total:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 file = (path := Path(scratch, "floats.safetensors")).open("wb", buffering=0)
                 file.truncate(file.write(_safetensors_header(self._placeholders)) + total)
