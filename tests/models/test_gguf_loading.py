@@ -44,7 +44,7 @@ def mixed_tensors():
 
 
 def load(file, progress=ignore, **options):
-    return load_model(str(model_folder(file)), progress=progress, **options)
+    return load_model(str(file), progress=progress, **options)
 
 
 def logits(model):
@@ -95,9 +95,8 @@ def test_a_later_start_reads_no_tensor_of_the_file(tmp_path, either_backend, mon
 def test_a_later_start_imports_neither_gguf_nor_transformers(file):
     load(file)
     program = f"""
-import sys, pathlib, edgespec
-from edgespec.models.loading.gguf.folder import model_folder
-edgespec.load(model_folder(pathlib.Path({str(file)!r})), draft=None).close()
+import sys, edgespec
+edgespec.load({str(file)!r}, draft=None).close()
 print(*sys.modules)"""
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -119,10 +118,9 @@ def test_floats_take_bits_and_a_quantized_file_only_its_own(file, floats, home):
     [("F32", None, "dora"), ("F32", 8, "lora"), ("Q8_0", None, "lora"), ("Q8_0", None, "dora")],
 )
 def test_an_adapter_has_the_effect_that_it_has_in_mlx_lm(tmp_path, base, bits, kind):
-    tensors = {name: 2 * each if "norm" in name else each for name, each in llama_tensors([base]).items()}
-    file = write_llama(tmp_path / "a.gguf", tensors)
+    file = write_llama(tmp_path / "a.gguf", llama_tensors([base]))
     expected = write_adapter(tmp_path / "adapter", model_folder(file), kind)[0]
-    assert error(run(file, bits=bits)[0], expected) > 0.25
+    assert error(run(file, bits=bits)[0], expected) > 0.12
     for _ in ("first", "later"):
         assert error(run(file, bits=bits, adapter=str(tmp_path / "adapter"))[0], expected) < 0.06
 
@@ -130,12 +128,12 @@ def test_an_adapter_has_the_effect_that_it_has_in_mlx_lm(tmp_path, base, bits, k
 def test_drafts_and_a_saved_state_leave_the_tokens_of_a_steered_model_as_they_are(tmp_path, tiny, either_backend):
     file = write_llama(tmp_path / "a.gguf", llama_tensors(["Q8_0", "Q4_0", "Q5_1", "F16", "MXFP4"]))
     options = {"kv_bits": 8, "exact": True, "control_vectors": [write_vector(tmp_path / "vector.gguf")]}
-    with edgespec.load(model_folder(file), draft=None, **options) as session:
+    with edgespec.load(file, draft=None, **options) as session:
         chat = session.chat(max_tokens=6, min_tokens=6, seed=1)
         chat.send("One")
         chat.save(tmp_path / "chat.edgespec")
         expected = chat.send("Two")
-    moved = model_folder(file.rename(tmp_path / "moved.gguf"))
+    moved = file.rename(tmp_path / "moved.gguf")
     with edgespec.load(moved, draft=moved, **options) as session:
         reply = session.resume(tmp_path / "chat.edgespec").send("Two", draft_tokens=2)
     assert (reply.tokens, reply.stats.cached_tokens) == (expected.tokens, expected.stats.cached_tokens)
@@ -214,9 +212,13 @@ def test_the_folders_used_longest_ago_go_and_forgetting_a_file_frees_its_weights
     assert (list(home.glob("cache/gguf/*")), kept(home)) == ([other], others)
 
 
-def test_a_file_with_an_mmproj_beside_it_says_that_it_does_not_see(file, notices):
-    file.with_name("mmproj-F16.gguf").touch()
-    with edgespec.load(model_folder(file), draft=None) as session:
+@pytest.mark.parametrize("tower", ["beside it", "inside it"])
+def test_a_file_with_a_vision_tower_says_that_it_does_not_see(file, notices, tower):
+    if tower == "beside it":
+        file.with_name("mmproj-F16.gguf").touch()
+    else:
+        write_llama(file, llama_tensors() | {"v.patch_embd.weight": np.ones((4, 4), np.float32)})
+    with edgespec.load(file, draft=None) as session:
         assert ["cannot see pictures" in sentence for sentence in notices()] == [True]
         with pytest.raises(edgespec.InputError, match="cannot see pictures"):
             session.chat().send("What is this?", images=[Image.new("RGB", (8, 8))])

@@ -47,10 +47,9 @@ class Description:
 
     def notices(self, name: str) -> list[str]:
         """What to say each time that the model of this name is loaded."""
-        if not any("mmproj" in file.name.lower() for file in self.file.parent.glob("*.gguf")):
-            return self.plan.notices
-        blind = f"edgespec does not read the mmproj file beside {name}, so that model cannot see pictures."
-        return [*self.plan.notices, blind]
+        has_mmproj = any("mmproj" in file.name.lower() for file in self.file.parent.glob("*.gguf"))
+        blind = f"{name} cannot see pictures here, since edgespec reads only a GGUF's text model, and no mmproj."
+        return [*self.plan.notices, blind] if has_mmproj or self.plan.has_tower else self.plan.notices
 
 
 def model_folder(file: Path, overrides: Mapping[str, Any] | None = None) -> Path:

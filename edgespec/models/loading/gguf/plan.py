@@ -41,6 +41,7 @@ REQUANTIZED = {
     **dict.fromkeys(("Q3_K", "IQ3_XXS", "IQ3_S"), Scheme(5, 64)),
     **dict.fromkeys(("Q2_K", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ1_S", "IQ1_M"), Scheme(4, 64)),
 }
+_TOWER = ("v.", "mm.", "model.vision_tower.")  # how the names of its tensors start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,7 @@ class Plan:
     schemes: dict[str, Scheme]  # by the path of each quantized layer
     nbytes: int  # in memory
     matrix_weights: int  # how many weights `bits` would quantize
+    has_tower: bool  # for pictures, as Ollama's files have. It is left out
     notices: list[str]  # for every load
     cost: str  # the notice for a conversion that quantizes some tensors again, or else empty
 
@@ -78,7 +80,7 @@ def plan_of(header: Header) -> Plan:
     ((main_type, _),) = weights_by_type.most_common(1)
     dtype = _dtype(main_type, architecture.config["model_type"])
     sizes = {path: counts[path] * _bits_per_weight(path, schemes.get(path), dtype) / 8 for path in sources}
-    config = architecture.config | {"dtype": dtype}
+    config = architecture.config | {"dtype": dtype, "gguf_name": str(header.metadata.get("general.name", ""))}
     if schemes:
         config["quantization"] = {"bits": int(next(filter(str.isdigit, main_type))), "group_size": BLOCK}
     requantized = [path for path in schemes if not keeps_codes(sources[path], tensors[path])]
@@ -88,6 +90,7 @@ def plan_of(header: Header) -> Plan:
         schemes={path.removesuffix(".weight"): scheme for path, scheme in schemes.items()},
         nbytes=int(sum(sizes.values())),
         matrix_weights=0 if schemes else weights_by_type.total(),
+        has_tower=any(name.startswith(_TOWER) for name in architecture.unused),
         notices=list(architecture.notices),
         cost=_cost({path: tensors[path] for path in requantized}, counts, sizes),
     )
