@@ -148,6 +148,7 @@ def test_a_file_from_an_old_converter_gets_llama_cpps_defaults(converted):
     file = converted("llama-biased")
     lacking = ("rope.freq_base", "rope.scaling.type", "rope.scaling.factor", "attention.key_length", "vocab_size")
     file.keys |= dict.fromkeys(lacking) | {"rope.scale_linear": 2.0, "expert_count": 0, "expert_used_count": 0}
+    file.keys |= {"tensor_data_layout": "Meta AI original pth", "attention.head_dim": 16}
     config = file.config()
     assert (config["rope_theta"], config["head_dim"]) == (10_000, 16)
     assert config["rope_scaling"] == {"type": "linear", "factor": 2}
@@ -226,7 +227,7 @@ def deepened(file, layers):
     return file
 
 
-@pytest.mark.parametrize(("layers", "factor", "scalar"), [(26, None, 16), (34, 8, 16), (62, 8, 32)])
+@pytest.mark.parametrize(("layers", "factor", "scalar"), [(18, None, 16), (34, 8, 16), (62, 8, 32)])
 def test_what_a_gemma_3_file_leaves_out_follows_from_its_size(converted, layers, factor, scalar):
     file = deepened(converted("gemma3"), layers)
     ollamas_gemma3(file)
@@ -252,6 +253,7 @@ def test_what_a_gemma_3_file_leaves_out_follows_from_its_size(converted, layers,
         ("llama3", {"rope.scaling.type": "longrope"}, {}, "the scaling 'longrope'"),
         ("llama3", {"residual_scale": 0.5}, {}, "residual_scale = 0.5, which"),
         ("llama3", {}, {"blk.0.attn_q.bias": ONES}, "the tensor 'blk.0.attn_q.bias'"),
+        ("ministral3", {"rope.scaling.factor": None}, {}, "lacks the scaling of its RoPE"),
         ("qwen3", {"pooling_type": 3}, {}, "an embedder or a reranker"),
         ("qwen3_moe", {"expert_used_count": 5}, {}, "expert_used_count = 5 is impossible"),
         ("qwen3_moe", {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}, {}, "RoPE with yarn scaling"),

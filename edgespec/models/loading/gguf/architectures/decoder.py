@@ -165,6 +165,7 @@ class Decoder:
         if queries % heads.keys or width % 2:
             raise metadata.damaged(f"it cannot have {queries} query heads and {heads.keys} key heads of {width}")
         metadata.require(f"attention.value_length{suffix}", width)
+        metadata.require("attention.head_dim", width)  # as Ollama repeats it
         if not partial_rope:
             metadata.require(f"rope.dimension_count{suffix}", width)
         return heads

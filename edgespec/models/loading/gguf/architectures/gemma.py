@@ -18,7 +18,8 @@ _EXPERT_NORMS = {
     "post_feedforward_layernorm_1": "post_ffw_norm_1",
     "post_feedforward_layernorm_2": "post_ffw_norm_2",
 }
-_LAYERS_1B, _LAYERS_4B, _LAYERS_12B, _LAYERS_27B = 26, 34, 48, 62  # by which Gemma 3's sizes are told apart
+_LAYERS_4B, _LAYERS_12B, _LAYERS_27B = 34, 48, 62  # by which Gemma 3's sizes are told apart
+_STRAY_CAP = 30.0  # which Ollama's converter wrote for a model that has none
 _STILL = 1e20  # a RoPE factor above this stands for a frequency of 0
 
 
@@ -58,10 +59,9 @@ def _is_ollamas(metadata: Metadata) -> bool:
 
 def _ollamas_mends(metadata: Metadata, layers: int) -> Config:
     """Ollama's files of Gemma 3 state a cap on the logits that it does not have, or lack its RoPE's scaling."""
-    is_scaled = layers in (_LAYERS_4B, _LAYERS_12B, _LAYERS_27B)
-    if is_scaled or layers == _LAYERS_1B:
-        metadata.ignore("final_logit_softcapping")
-    is_missing = is_scaled and "rope.scaling.factor" not in metadata
+    if metadata.number("final_logit_softcapping", _STRAY_CAP) != _STRAY_CAP:
+        raise metadata.unsupported("a cap on its logits")
+    is_missing = layers in (_LAYERS_4B, _LAYERS_12B, _LAYERS_27B) and "rope.scaling.factor" not in metadata
     return {"rope_scaling": {"type": "linear", "factor": 8.0}} if is_missing else {}
 
 

@@ -25,7 +25,9 @@ def mistral3(plan: Plan) -> Config:
         return config
     if config["attention_bias"] or config["mlp_bias"]:
         raise metadata.unsupported("biases")
-    parameters = (config.pop("rope_scaling") or {}) | {
+    if not config["rope_scaling"]:  # Ollama's converter at first left out its YaRN
+        raise metadata.damaged("it lacks the scaling of its RoPE")
+    parameters = config.pop("rope_scaling") | {
         "rope_theta": config.pop("rope_theta"),
         "llama_4_scaling_beta": beta,
         "original_max_position_embeddings": rope.original_context(metadata, config["max_position_embeddings"]),
