@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants
@@ -73,8 +74,9 @@ def own_hub(folder, monkeypatch):
         settings = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": hub.cache, "HF_HOME": folder / "hf", "HOME": hub.home}
         for name, value in (settings | {"HF_HUB_DISABLE_TELEMETRY": 1, "NO_PROXY": "127.0.0.1"}).items():
             monkeypatch.setenv(name, str(value))
-        for name in ("HF_HUB_DISABLE_XET", "HF_HUB_OFFLINE", "HF_XET_CACHE", "HF_TOKEN"):
+        for name in ("HF_HUB_DISABLE_XET", "HF_HUB_OFFLINE", "HF_XET_CACHE", "HF_TOKEN", "OLLAMA_MODELS"):
             monkeypatch.delenv(name, raising=False)
+        monkeypatch.setattr("edgespec.models.loading.ollama.SERVICE_FOLDER", folder / "service")
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -194,3 +196,19 @@ def packed(data):
     """Xet's chunks, uncompressed: a version, the stored length, a compression scheme, the length, and the bytes."""
     chunks = (data[offset : offset + CHUNK] for offset in range(0, len(data), CHUNK))
     return b"".join((b"\0" + len(chunk).to_bytes(3, "little")) * 2 + chunk for chunk in chunks)
+
+
+def put_in_ollama(root, path, **layers):
+    """A manifest at host/namespace/model/tag, with a blob for each layer: a file's bytes, a text or JSON."""
+    entries = {}
+    (root / "blobs").mkdir(parents=True, exist_ok=True)
+    for kind, value in layers.items():
+        text = value if isinstance(value, str | Path) else json.dumps(value)
+        data = text.read_bytes() if isinstance(text, Path) else text.encode()
+        digest = hashlib.sha256(data).hexdigest()
+        (root / "blobs" / f"sha256-{digest}").write_bytes(data)
+        entries[kind] = {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
+    manifest = root / "manifests" / path
+    manifest.parent.mkdir(parents=True, exist_ok=True)
+    manifest.write_text(json.dumps({"config": entries.pop("config", {}), "layers": list(entries.values())}))
+    return manifest

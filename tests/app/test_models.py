@@ -8,6 +8,8 @@ import pytest
 import edgespec
 from edgespec import Settings
 from tests.encoders import make_embedder, make_reranker
+from tests.gguf_files import write_llama
+from tests.hub import put_in_ollama
 
 
 @pytest.fixture
@@ -70,6 +72,17 @@ def test_deleting_asks_first_and_is_not_offered_for_the_loaded_model_or_lm_studi
     user.until(lambda: not user.all("Load one"))
     assert [model.name for model in edgespec.local_models()] == ["owner/two", "owner/studied"]
     assert user.workspace.loader.last_choice is None
+
+
+def test_a_gguf_is_chosen_in_a_dialog_or_among_ollamas_which_cannot_be_deleted(hub, user, tmp_path):
+    file = write_llama(tmp_path / "mine.gguf")
+    put_in_ollama(hub.home / ".ollama/models", "registry.ollama.ai/library/owl/3b", model=file)
+    user.press("Ctrl+L")
+    assert user.find("Load owl:3b") and user.sees("In Ollama · GGUF, Q8_0") and not user.all("Delete owl:3b")
+    user.will_pick(file)
+    user.click("Choose GGUF File…")
+    user.until_idle()
+    assert user.workspace.loader.loaded.choice.model == str(file)
 
 
 def test_embedders_and_rerankers_are_listed_but_not_offered_for_chat(hub, user, tiny, tmp_path):

@@ -94,6 +94,7 @@ class User:
         """Answer the next file dialog, which is the system's own on a Mac."""
         self._monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(path), ""))
         self._monkeypatch.setattr(QFileDialog, "getOpenFileNames", lambda *_: ([str(path)], ""))
+        self._monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *_: (str(path), ""))
 
     def drop(self, path):
         data = QMimeData()

@@ -4,6 +4,8 @@ import pytest
 
 import edgespec
 from edgespec import InputError, Preset
+from tests.gguf_files import llama_tensors, write_llama
+from tests.hub import put_in_ollama
 from tests.tiny import END, SMOL, SPECIAL, make_model, write_tokenizer
 
 
@@ -85,6 +87,24 @@ def test_auto_prefers_the_targets_family_on_disk_and_else_names_a_model(put_on_d
     (alike / "tokenizer.json").write_text("{")
     assert chosen() == "acme/Owl2-Small"
     assert notices()[-2].startswith("A small model on disk cannot draft")
+
+
+def test_auto_takes_a_small_gguf_on_disk_and_converts_no_other(hub, put_on_disk, tmp_path, home, notices):
+    for tag, width in (("small", 64), ("medium", 96), ("large", 256)):
+        file = write_llama(tmp_path / f"{tag}.gguf", llama_tensors(width=width))
+        put_in_ollama(hub.home / ".ollama/models", f"registry.ollama.ai/library/owl/{tag}", model=file)
+    assert edgespec.load(file).drafters == ("ngram", "model")
+    assert notices() == ["Drafting with owl:small, which is on disk."]
+    assert len(list((home / "cache/gguf").iterdir())) == 2
+
+
+def test_a_gguf_gets_the_drafter_published_for_its_title_and_a_gguf_of_that_is_not_downloaded(hub, tmp_path):
+    hub.publish("us/SmolLM2-135M-Instruct-GGUF", **{"small-Q8_0.gguf": write_llama(tmp_path / "a.gguf").read_bytes()})
+    hub.place("us/SmolLM2-135M-Instruct-GGUF")
+    titled = write_llama(tmp_path / "b.gguf", metadata={"general.name": "SmolLM3 3B"})
+    tuned = write_llama(tmp_path / "c.gguf", metadata={"general.base_model.0.name": "SmolLM3 3B"})
+    assert [edgespec.load(file).drafters for file in (titled, tuned)] == [("ngram", "model"), ("ngram",)]
+    assert hub.requests == []
 
 
 @pytest.mark.parametrize(("bits", "asked", "given"), [(None, None, None), (8, None, 6), (4, None, 6), (8, 4, 4)])

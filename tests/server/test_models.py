@@ -7,6 +7,8 @@ import pytest
 
 import edgespec
 from edgespec.server import exchange
+from tests.gguf_files import write_llama
+from tests.hub import put_in_ollama
 from tests.server.rig import CHAT, ENDLESS, MESSAGES, asking, events, until
 from tests.tiny import SMOL, make_model
 
@@ -16,6 +18,8 @@ def hub(tmp_path, monkeypatch):
     """Puts tiny models in an empty Hugging Face cache, from which nothing can be downloaded."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setenv("HOME", str(tmp_path))  # or LM Studio's models would be listed
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    monkeypatch.setattr("edgespec.models.loading.ollama.SERVICE_FOLDER", tmp_path / "service")
     monkeypatch.setattr("edgespec.models.loading.download.download", lambda *_, **__: pytest.fail("A download."))
 
     def add(name):
@@ -47,6 +51,22 @@ def test_only_the_name_of_a_model_on_disk_loads_it(hub, switching, loads):
     answered = [switching.answer(CHAT, asking(CHAT, model=name))["model"] for name in ("US/Other", "any", "tiny-agent")]
     assert answered == ["us/other", "tiny-agent", "tiny-agent"]
     assert loads == ["us/other"]
+
+
+def test_ollamas_models_are_served_by_their_names_and_no_gguf_by_its_path(hub, switching, loads, tmp_path, home):
+    file = write_llama(tmp_path / "a.gguf")
+    put_in_ollama(tmp_path / "ollama", "registry.ollama.ai/library/owl/latest", model=file)
+    put_in_ollama(tmp_path / "ollama", "registry.ollama.ai/library/owl/3b", model=file)
+    put_in_ollama(tmp_path / "ollama", "registry.ollama.ai/library/owl/tuned", model=file, adapter="")
+    listed = {it["name"]: it["details"] for it in switching.call("/api/tags").json["models"]}
+    assert list(listed) == ["tiny-agent:latest", "owl:3b", "owl:latest"]
+    details = switching.answer("/api/show", {"model": "owl"})["details"]
+    assert details == listed["owl:latest"] and (details["format"], details["quantization_level"]) == ("gguf", "Q8_0")
+    for name in (str(file), f"{file}:latest", str(tmp_path), "owl:7b", "owl:tuned", "us/absent:Q8_0", "\x00:a"):
+        assert switching.answer(CHAT, asking(CHAT, model=name))["model"] == "tiny-agent"
+    assert not (home / "cache/gguf").exists()
+    answered = [switching.answer(CHAT, asking(CHAT, model=name))["model"] for name in ("OWL", "owl:latest", "owl:3b")]
+    assert (answered, loads) == (["owl:latest", "owl:latest", "owl:3b"], ["owl:latest", "owl:3b"])
 
 
 def test_a_request_gets_heartbeats_while_it_waits_for_its_model(hub, switching, loads, monkeypatch):
