@@ -133,8 +133,9 @@ def _unfinished(name: str) -> Path | None:
 def _described_gguf(model: StoredGguf) -> LocalModel:
     """Raises for what edgespec cannot load."""
     summary = summary_of(model.file)
-    overrides = read_modelfile(model.manifest, summary.metadata).overrides if model.manifest else {}
-    templates = [value for key, value in (summary.metadata | overrides).items() if key.startswith(TEMPLATE_KEY)]
+    if model.manifest:
+        read_modelfile(model.manifest, has_template=bool(summary.metadata.get(TEMPLATE_KEY)))
+    templates = [value for key, value in summary.metadata.items() if key.startswith(TEMPLATE_KEY)]
     return replace(
         unread_gguf(model),
         quantization=summary.quantization,

@@ -23,7 +23,7 @@ class StoredGguf:
 
     @property
     def is_whole(self) -> bool:
-        return all(map(os.path.isfile, parts_of(self.file)))
+        return _has_all_parts(self.file)
 
 
 def stored_gguf(name: str) -> StoredGguf | None:
@@ -86,9 +86,15 @@ def lasting_file(file: Path) -> Path:
     """The first part, by its absolute path. A link to a blob is kept, since only the link has the model's name."""
     file = file.parent.resolve() / file.name
     while file.is_symlink() and has_gguf_suffix((target := file.parent / file.readlink()).name):
+        if len(parts_of(file)) > 1 and _has_all_parts(file):
+            break  # their targets may lie apart
         file = target.parent.resolve() / target.name
     first = parts_of(file)[0]
     return first if first.is_file() else file
+
+
+def _has_all_parts(file: Path) -> bool:
+    return all(map(os.path.isfile, parts_of(file)))
 
 
 def _copies(repository: str) -> list[StoredGguf]:

@@ -15,7 +15,7 @@ from edgespec.models.loading.gguf.folder import model_folder
 from edgespec.models.loading.gguf.header import read_header
 from edgespec.models.loading.gguf_names import has_gguf_suffix
 from edgespec.models.loading.gguf_stores import StoredGguf, models_in, stored_gguf
-from edgespec.models.loading.modelfile import read_modelfile
+from edgespec.models.loading.modelfile import TEMPLATE_KEY, read_modelfile
 from edgespec.models.loading.names import is_hub_id, suggestion
 from edgespec.models.loading.presets import lasting_name
 from edgespec.models.loading.progress import Report, ignore
@@ -97,11 +97,22 @@ def outside_cache(name: str) -> Path | None:
 def _gguf_folder(stored: StoredGguf) -> Path:
     if not stored.manifest:
         return model_folder(stored.file)
-    modelfile = read_modelfile(stored.manifest, read_header(stored.file, vocabulary=False).metadata)
-    folder = model_folder(stored.file, modelfile.overrides)
+    try:
+        modelfile = read_modelfile(stored.manifest, has_template=_has_template(stored.file))
+        folder = model_folder(stored.file, modelfile.overrides)
+    except ModelError as error:  # a blob's path means nothing to a user
+        raise ModelError(str(error).replace(str(stored.file), stored.name)) from error
     if modelfile.notice:
         notice_once(modelfile.notice)
     return folder
+
+
+def _has_template(blob: Path) -> bool:
+    """A blob is named by its content, so only a first start reads its header."""
+    if (known := recall("has-template", blob.name)) is None:
+        known = bool(read_header(blob, vocabulary=False).metadata.get(TEMPLATE_KEY))
+        remember("has-template", blob.name, known)
+    return bool(known)
 
 
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """What an Ollama model's Modelfile adds to its GGUF: a template, a system prompt and parameters."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +17,7 @@ _PARAMETERS = {  # and the keys of a GGUF's metadata that they take the place of
     "stop": "edgespec.stop",
 }
 _UNUSED_LAYERS = {
-    "projector": "projector, so it does not see pictures",
+    "projector": "projector (so it does not see pictures)",
     "messages": "opening messages",
     "draft": "draft model",
 }
@@ -62,26 +61,31 @@ class Modelfile:
     notice: str  # of all that is left out; empty if nothing is
 
 
-def read_modelfile(manifest: Manifest, metadata: Mapping[str, Any]) -> Modelfile:
-    """Raises if the model needs a template that edgespec does not have."""
+def read_modelfile(manifest: Manifest, *, has_template: bool) -> Modelfile:
+    """Raises if the model needs a template that neither its GGUF nor edgespec has."""
     parameters = manifest.values("params")
-    overrides = {key: parameters[name] for name, key in _PARAMETERS.items() if name in parameters}
+    used = {name: value for name, value in parameters.items() if _is_usable(name, value)}
+    overrides = {_PARAMETERS[name]: value for name, value in used.items()}
     if system := manifest.text("system"):
         overrides["edgespec.system"] = system
     unused = []
     go_template = manifest.text("template") or manifest.text("prompt")
     if not _BARE_PROMPT.fullmatch(go_template) or manifest.values("config").get("renderer"):
-        if metadata.get(TEMPLATE_KEY):
-            unused.append("template, since the GGUF has its own")
+        if has_template:
+            unused.append("template (the GGUF's own is used)")
         else:
             layout = _layout_of(manifest.name, go_template)
             overrides[TEMPLATE_KEY] = layout.jinja()
-            unused.append(f"template, for which a plain one of {layout.name} stands in")
-    if others := sorted(parameters.keys() - _PARAMETERS.keys()):
-        unused.append(f"setting of {', '.join(others)}")
+            unused.append(f"template (a plain one for {layout.name} is used)")
+    unused += [name[:40] for name in parameters if name not in used]
     unused += [words for kind, words in _UNUSED_LAYERS.items() if kind in manifest.layers]
-    notice = f"{manifest.name} runs without Ollama's {'; and without its '.join(unused)}." if unused else ""
-    return Modelfile(overrides, notice)
+    return Modelfile(overrides, f"{manifest.name} runs without Ollama's {', '.join(unused)}." if unused else "")
+
+
+def _is_usable(name: str, value: object) -> bool:
+    if name == "stop":
+        return isinstance(value, list) and all(isinstance(each, str) for each in value)
+    return name in _PARAMETERS and type(value) in (int, float)
 
 
 def _layout_of(name: str, go_template: str) -> _Layout:
