@@ -19,9 +19,9 @@ def full_name(name: str, known: Iterable[str] = ()) -> str:
 
     A GGUF's has its tag. It is never taken for a path.
     """
-    known, on_disk = list(known), _on_disk()
+    known = list(known)
     repository, _, tag = _HUB_PREFIX.sub("", name).removesuffix(LATEST).partition(":")
-    plain = None if tag else _among(repository, on_disk) or _among(repository, known)
+    plain = None if tag else _among(repository, _on_disk()) or _among(repository, known)
     if plain and repository == name and (plain in known or _is_whole(plain)):
         return plain
     if held := ollama.held_name(name):
