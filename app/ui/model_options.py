@@ -26,7 +26,7 @@ class ModelOptions(Box):
         self._exact = Choice("Exact rows", {"Automatic": None, "On": True, "Off": False})
         self._exact.setToolTip("With exact rows, a drafter cannot change the answer. On a GPU they can cost time.")
         self._apply = Button("Apply to the Loaded Model", self._reload, "primary")
-        drafter = column(Label("Drafter (or type an id or folder)", "caption"), self._draft, spacing=5)
+        drafter = column(Label("Drafter (or type an id or a path)", "caption"), self._draft, spacing=5)
         others = row(
             column(Label("Precision", "caption"), self._bits, spacing=5),
             column(Label("Exact rows", "caption"), self._exact, spacing=5),

@@ -27,7 +27,7 @@ from edgespec.models.exactness.finding import Finding
 from edgespec.models.families import family_of
 from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading import quantizing
-from edgespec.models.loading.files import weight_files
+from edgespec.models.loading.files import generation_config, weight_files
 from edgespec.models.loading.gguf.folder import describe
 from edgespec.models.loading.hub import content_hash, fetch, read_config, with_text_config
 from edgespec.models.loading.kinds import require_kind
@@ -80,6 +80,12 @@ class ModelFiles:
     @cached_property
     def hidden_size(self) -> int:
         return self.embed(mx.array([0])).shape[-1]
+
+    @cached_property
+    def default_system(self) -> str:
+        """The system prompt of a conversation that has none, as Ollama keeps one for some models."""
+        system = generation_config(self.folder).get("system_prompt")
+        return system if isinstance(system, str) else ""
 
     def embed(self, ids: mx.array) -> mx.array:
         """Rows of the embedding table, without any scale that the model applies."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -51,9 +52,12 @@ def test_every_spelling_of_a_path_is_one_name_that_holds_elsewhere(hub, files, o
     first, second = sorted(folder.iterdir())
     shutil.copy(files / "mmproj-F16.gguf", folder)
     (hub.home / "link").symlink_to(second)
+    for part in (first, second):  # as in a store that keeps each file in a folder of its own
+        (apart := hub.home / "store" / part.stem).mkdir(parents=True)
+        (hub.home / part.name).symlink_to(shutil.copy(part, apart))
     bare, loud = shutil.copy(owl, hub.home / "bare"), shutil.copy(owl, hub.home / "A:B.GGUF")
     spellings = {"one": first, f"~/one/{second.name}": first, "link": first, "bare": bare, "A:B.GGUF": loud}
-    for spelling, file in spellings.items():
+    for spelling, file in ({second.name: hub.home / first.name} | spellings).items():
         edgespec.set_default_model(spelling)
         assert edgespec.default_model() == str(file) == str(gguf_file(fetch(spelling)))
     loud.unlink()
@@ -208,6 +212,7 @@ def test_what_ollama_holds_and_edgespec_cannot_run_is_not_listed_and_says_why(hu
     put("cloud", config={"remote_host": "elsewhere"})
     put("tensors", tensor="")
     put("params", model=owl, params=[1])
+    put("\udcff" if sys.platform == "linux" else ".DS_Store", model=owl)
     put("cut").write_text("{")
     outside = {"mediaType": "application/vnd.ollama.image.model", "digest": "../" * 20 + str(owl)}
     put("outside").write_text(json.dumps({"layers": [outside]}))
@@ -234,6 +239,7 @@ def test_a_modelfile_is_used_or_said_not_to_be(hub, owl, tmp_path, notices):
     assert all(word in said for word in ("owl:latest", "Gemma", "mirostat", "does not see"))
     for system, shown in ((None, "Hoot {{ 1 }}."), ("Sing.", "Sing.")):
         prompt = f"<start_of_turn>user\n{shown}\n\nHi<end_of_turn>\n<start_of_turn>model\n"
-        reply = session.chat(system=system).send("Hi", max_tokens=4)
-        assert reply.stats.prompt_tokens == len(prompt)
-        assert reply.tokens == session.sequence(session.encode(prompt), max_tokens=4).run().tokens
+        expected = len(prompt), session.sequence(session.encode(prompt), max_tokens=4).run().tokens
+        in_chat = session.chat(system=system).send("Hi", max_tokens=4)
+        for reply in (in_chat, *session.generate(["Hi"], system=system, max_tokens=4)):
+            assert (reply.stats.prompt_tokens, reply.tokens) == expected

@@ -11,7 +11,6 @@ from edgespec.chat.template.marks import USUAL
 from edgespec.chat.template.tool_forms import shown_tools
 from edgespec.chat.template.traits import PLAIN, Traits, switch, traits_of
 from edgespec.chat.tools.reader import CallReader
-from edgespec.models.loading.files import generation_config
 from edgespec.models.loading.presets import preset_for
 from edgespec.models.model import Model
 from edgespec.notices import notice_once
@@ -53,7 +52,7 @@ def prompt_config(model: Model, conversation: Conversation, settings: Settings) 
     effort = traits.efforts.requested(settings.template_args, think)
     marks = traits.efforts.marks.get(effort or "") or traits.syntax.thinking or USUAL
     arguments = traits.efforts.translated(settings.template_args, effort) | switch(think)
-    system = traits.escape_reply(_default_system(model) if conversation.system is None else conversation.system)
+    system = traits.escape_reply(conversation.system or model.default_system)
     tools = traits.escape_json(shown_tools(model.tokenizer, conversation.tools))
     if tools and traits.tools is PLAIN:
         notice_once("This model's template has no tools that edgespec can read, so a plain prompt describes them.")
@@ -63,12 +62,6 @@ def prompt_config(model: Model, conversation: Conversation, settings: Settings) 
         arguments[traits.tools.variable] = tools
     date = datetime.date.fromisoformat(conversation.date) if conversation.date else None
     return PromptConfig(model, settings, traits, conversation.tools, system, arguments, date, think, marks)
-
-
-def _default_system(model: Model) -> str:
-    """One that Ollama keeps for the model."""
-    system = generation_config(model.folder).get("system_prompt")
-    return system if isinstance(system, str) else ""
 
 
 def _should_think(model: Model, settings: Settings) -> bool | None:

@@ -15,6 +15,7 @@ SERVICE_FOLDER = Path("/usr/share/ollama/.ollama/models")  # of its installer's 
 
 _HOST, _NAMESPACE = "registry.ollama.ai/", "library/"  # which `ollama list` leaves out
 _LAYER = "application/vnd.ollama.image."
+_NAME = re.compile(r"\w[\w.:-]*(/\w[\w.-]*){2}:\w[\w.-]*", re.ASCII)
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _MOST_TEXT = 2**20  # bytes, of a manifest or of any layer that holds no weights
 
@@ -63,9 +64,10 @@ def manifest_paths() -> dict[str, Path]:
     found: dict[str, Path] = {}
     for root in _roots():
         with contextlib.suppress(OSError):
-            for path in sorted((root / "manifests").glob("*/*/*/[!.]*")):
+            for path in sorted((root / "manifests").glob("*/*/*/*")):
                 host, namespace, model, tag = path.parts[-4:]
-                found.setdefault(_shortest(f"{host}/{namespace}/{model}:{tag}"), path)
+                if _NAME.fullmatch(name := f"{host}/{namespace}/{model}:{tag}"):
+                    found.setdefault(_shortest(name), path)
     return found
 
 
