@@ -102,21 +102,38 @@ def test_a_converted_file_gives_the_logits_of_transformers(converted, case, eith
     assert isinstance(model.runner, FusedRunner) == is_fused(model)
 
 
-@pytest.mark.parametrize("case", RECORDED)
-def test_a_quantized_file_gives_the_logits_of_its_values(converted, case):
-    file, random, types = converted(case), np.random.default_rng(0), cycle(["Q4_0", "Q8_0"])
+def in_codes(file):
+    """With its matrices in Q4_0 and Q8_0 by turns, and scales that differ from block to block."""
+    random, types = np.random.default_rng(0), cycle(["Q4_0", "Q8_0"])
     for name, tensor in file.tensors.items():
         values = tensor.values
         is_matrix = values.ndim > 1 and values.shape[-1] % 32 == 0 and name.endswith(".weight")
         if is_matrix and tensor.type.name == "F32" and "gate_inp" not in name:  # llama.cpp keeps routers float
             file.tensors[name] = quantized(values * random.uniform(0.3, 1.2, values.shape), next(types))
-    model = file.load()
+    return file
+
+
+@pytest.mark.parametrize("case", RECORDED)
+def test_a_quantized_file_gives_the_logits_of_its_values(converted, case):
+    file = in_codes(converted(case))
+    model, expected = file.load(), logits(file.dequantized().load("floats.gguf"))
     assert model.config["quantization"]
     assert isinstance(model.runner, FusedRunner) == is_fused(model)
-    expected = logits(file.dequantized().load("floats.gguf"))
-    # Its activations have 16 bits, and a row may choose other experts for that. A wrong order gives errors near 1.
-    errors = (logits(model) - expected).std(-1) / expected.std()
-    assert np.median(errors) < 0.1
+    # Its activations have 16 bits, and a row may choose other experts for that.
+    assert np.median((logits(model) - expected).std(-1) / expected.std()) < 0.1
+
+
+@pytest.mark.parametrize("case", ["llama-biased", "qwen3_5", "qwen3_5_moe", "gemma4_moe", "gpt_oss"])
+def test_codes_are_reordered_and_split_as_floats_are(converted, case, monkeypatch):
+    monkeypatch.setenv("EDGESPEC_BACKEND", "mlx")  # whose layers keep MLX's layout
+    file = in_codes(converted(case))
+    floats = dict(file.dequantized().load("floats.gguf").module.named_modules())
+    layers = {path: layer for path, layer in file.load().module.named_modules() if "scales" in layer}
+    assert len(layers) > 7
+    for path, layer in layers.items():
+        form = {"group_size": layer.group_size, "bits": layer.bits, "mode": layer.mode}
+        values = mx.dequantize(layer.weight, layer.scales, layer.get("biases"), **form).astype(mx.float32)
+        np.testing.assert_allclose(values, floats[path].weight, atol=2e-3, err_msg=path)  # the scales have 16 bits
 
 
 def test_llama_3s_factors_become_its_own_kind_of_rope(converted):

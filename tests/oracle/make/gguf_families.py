@@ -52,6 +52,7 @@ QWEN3_5 = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "num_hidden_layers": 2,
+    "rms_norm_eps": 1e-6,  # a larger one would mute the linear attention
     "full_attention_interval": 2,
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
