@@ -250,3 +250,8 @@ def test_a_damaged_tokenizer_is_refused_with_the_cause(key, value, cause):
     metadata = byte_level(["ab"]) | {f"tokenizer.{key}": value}
     with pytest.raises(ModelError, match=cause):
         tokenizer_files({key: value for key, value in metadata.items() if value is not None})
+
+
+def test_a_piece_of_impossible_length_is_refused():
+    with pytest.raises(ModelError, match="a token of 2,000 characters"):
+        tokenizer_files(sentencepiece({"a" * 2000: -1.0}))

@@ -16,6 +16,7 @@ from edgespec.models.loading.gguf.vocabulary.splits import named_split, split_of
 from edgespec.models.loading.gguf.vocabulary.tokens import NORMAL, USER_DEFINED, Tokens
 
 _SPACE = "▁"  # as SentencePiece spells it
+_LONGEST_PIECE = 1024  # characters; finding the merges of a token takes the square of its length
 _UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # Phi-3's other added tokens take the whitespace that follows them
 
 
@@ -135,6 +136,8 @@ def _listed_merges(metadata: Metadata, tokens: Tokens) -> list[str]:
 def _merges_by_score(tokens: Tokens) -> list[str]:
     """SentencePiece joins the two neighbours that make the token of the highest score, or the leftmost of equals."""
     ids, scores = tokens.ids, tokens.column("scores", float, int)
+    if (longest := max(map(len, ids))) > _LONGEST_PIECE:
+        raise damaged(f"it has a token of {longest:,} characters")
     normal = [token for token, kind in enumerate(tokens.types) if kind == NORMAL]
     if len({scores[token] for token in normal} if scores else ()) <= 1:
         # A file made from a tokenizer.json has lost its scores. They fell with the ids, and were least for spaces.
