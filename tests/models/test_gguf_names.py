@@ -165,7 +165,8 @@ def test_lm_studios_quantizations_are_listed_from_their_headers_and_only_read(hu
     (folder / "Owl-Q2_K.gguf").write_bytes(owl.read_bytes()[:9000])
     write_gguf(folder / "Owl-Q3_K.gguf", "odd")
     hub.publish(REPO, files)
-    hub.place(REPO, [owl.name])
+    unfinished = hub.place(REPO, [owl.name, part := "BF16/Owl-BF16-00001-of-00002.gguf"]) / part
+    edgespec.remove_model(str(unfinished))  # whose name means LM Studio's copy
     before = all_under(hub.home), all_under(home)
     models = edgespec.local_models(partial=True)
     assert {model.name: (model.source, model.quantization, model.abilities) for model in models} == {

@@ -19,7 +19,7 @@ from edgespec.storage import remember
 
 def removable(name: str) -> LocalModel:
     """The model that `remove_model` would delete. Raises if there is none."""
-    has_tag, name = ":" in name.removesuffix(LATEST), lasting_name(name)
+    given, name = name, lasting_name(name)
     if held_name(name) == name:
         raise ModelError(f"{name} belongs to Ollama. Delete it with: ollama rm {name}")
     models = [*checkpoints(), *map(unread_gguf, stored_ggufs())]  # a GGUF may be one that cannot be loaded
@@ -30,8 +30,9 @@ def removable(name: str) -> LocalModel:
         raise ModelError(f"{name} is not a model that was downloaded, so it is left alone.")
     if not model:
         raise ModelError(f"{name} is not on disk.{suggestion(name) or ' `edgespec models` lists what is.'}")
-    if model.name == name and model.file and not has_tag and len(tags := quantizations(_repository(model))) > 1:
-        raise ModelError(f"{_repository(model)} is on disk as {' and '.join(tags)}. Name one, as in {name}.")
+    is_guessed = model.file and not (Path(name).is_absolute() or ":" in given.removesuffix(LATEST))
+    if is_guessed and len(tags := quantizations(_repository(model))) > 1:
+        raise ModelError(f"{_repository(model)} is on disk as {', '.join(tags)}. Name one, as in {name}.")
     return model
 
 
@@ -90,4 +91,5 @@ def _stem_in_revision(file: Path, repository: str) -> str:
 
 
 def _repository(model: LocalModel) -> str:
-    return model.name.partition(":")[0]
+    """By its folder, since a second copy of a model goes by its path."""
+    return next(name for name in stores.cached_names() if model.folder.is_relative_to(stores.repository(name)))

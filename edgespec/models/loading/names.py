@@ -11,13 +11,13 @@ from edgespec.models.loading.gguf_stores import quantizations, repositories, sto
 from edgespec.models.loading.stores import cached_names, has_weights, lm_studio_folders, snapshots
 from edgespec.storage import recall
 
-_HUB_PREFIX = re.compile(r"^(https://)?(hf|huggingface)\.co/(?=[^/:]+/)", re.IGNORECASE)  # as Ollama has Hub models
+_HUB_PREFIX = re.compile(r"^(https:/+)?(hf|huggingface)\.co/(?=[^/:]+/)", re.IGNORECASE)  # as in Ollama
 
 
 def full_name(name: str, known: Iterable[str] = ()) -> str:
     """The id that a name stands for, in any case and without its owner: one on disk, or else one of `known`.
 
-    A GGUF's has its tag. It is never taken for a path.
+    The id of a GGUF ends with its tag. The name is never taken for a path.
     """
     known = list(known)
     repository, _, tag = _HUB_PREFIX.sub("", name).removesuffix(LATEST).partition(":")
