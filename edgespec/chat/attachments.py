@@ -69,6 +69,16 @@ class Attachment:
         return (before or after, tuple(found)) if found and not (before and after) else (content, ())
 
 
+File = str | os.PathLike[str] | Attachment
+Files = File | Iterable[File]
+
+
+def read_attachments(files: Files) -> list[Attachment]:
+    """Read each path. One may be given alone."""
+    listed = [files] if isinstance(files, str | os.PathLike | Attachment) else files
+    return [file if isinstance(file, Attachment) else Attachment.read(file) for file in listed]
+
+
 def fenced(text: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}\n{text}\n{fence}"
