@@ -16,7 +16,7 @@ from .chat.library.listing import SavedChat as SavedChat
 from .chat.messages import Conversation as Conversation, Message as Message
 from .chat.model_kinds import CheckedModel as CheckedModel
 from .chat.pool import ModelPool as ModelPool
-from .chat.session import Session as Session, load as load
+from .chat.session import LoadArguments as LoadArguments, Session as Session, load as load
 from .errors import (
     CancelledError as CancelledError,
     EdgespecError as EdgespecError,
@@ -59,6 +59,6 @@ from .session.results import (
 )
 from .session.scheduling.jobs import Job as Job
 from .session.scheduling.worker import Worker as Worker, release_thread as release_thread
-from .session.settings import Settings as Settings
+from .session.settings import Settings as Settings, SettingsArguments as SettingsArguments
 
 __version__: str

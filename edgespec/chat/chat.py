@@ -256,10 +256,10 @@ class Chat(Closing):
         self, messages: tuple[Message, ...], given: ReplyArguments, cancel: Event | None, begun: Message | None = None
     ) -> Stream:
         """The `given` arguments go over the chat's settings, or over those of a reply that is `begun`."""
-        changes = dict(given)
+        changes: dict[str, Any] = dict(given)
         choice = take_choice(changes, self.tools, begun.tool_choice if begun else ToolChoice())
         settings = begun.settings if begun and begun.settings else self.settings
-        settings = settings.replace(**{"max_tokens": self.settings.max_tokens} | changes)
+        settings = settings.replace(max_tokens=self.settings.max_tokens).replace(**changes)
         stream = self._reply(messages, settings, choice, cancel, begun)
         later = ToolChoice(parallel=choice.parallel)  # a forced call holds for the first reply only
         return self._run_tools(stream, settings, later, cancel) if self._functions else stream

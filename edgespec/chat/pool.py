@@ -5,12 +5,12 @@ import gc
 import inspect
 import os
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar, Unpack
 
 from edgespec.chat.model_kinds import LANGUAGE_MODEL, CheckedModel, Kind, Pooled, kind_of
 from edgespec.chat.residents import Resident, Residents
-from edgespec.chat.session import Options, Session, checked_options, load
+from edgespec.chat.session import LoadArguments, Options, Session, checked_options, load
 from edgespec.drafters.choosing import check_drafter
 from edgespec.errors import EdgespecError, ModelError, UsageError
 from edgespec.models import memory
@@ -82,10 +82,12 @@ class ModelPool:
             options["draft"] = [drafter for drafter in options["draft"] if drafter in _FOR_ANY_MODEL] or "auto"
         return options | {"bits": None} if options["bits"] and _is_stored_quantized(name) else options
 
-    def check(self, model: Name | None = None, *, progress: Report | None = None, **options: Any) -> CheckedModel:
+    def check(
+        self, model: Name | None = None, *, progress: Report | None = None, **given: Unpack[LoadArguments]
+    ) -> CheckedModel:
         """Download what a load needs, and refuse whatever can be known to fail it. No weights are read."""
         Owner.of_mlx()
-        options, progress = _completed(options), progress or ignore
+        options, progress = _completed(given), progress or ignore
         name, bits = target_and_bits(model, options["bits"])
         with mlx_random_kept():
             if kind := kind_of(name, progress):
@@ -102,10 +104,10 @@ class ModelPool:
         *,
         progress: Report | None = None,
         restore: bool = True,
-        **options: Any,
+        **given: Unpack[LoadArguments],
     ) -> Session:
         """The session of a language model with these options of `edgespec.load`, in place of the main model."""
-        name, options = _name_and_options(model, options)
+        name, options = _name_and_options(model, given)
         if not (resident := self._adapted(name, options, progress)):
             checked = self._checked(model, name, options, progress) if self.loaded else None
             if checked and checked.kind:
@@ -121,12 +123,15 @@ class ModelPool:
         return self.load(model, progress=progress, **self.options_for(model))
 
     def add(
-        self, model: Name | CheckedModel | None = None, *, progress: Report | None = None, **options: Any
+        self,
+        model: Name | CheckedModel | None = None,
+        *,
+        progress: Report | None = None,
+        **given: Unpack[LoadArguments],
     ) -> Pooled:
         """A model of any kind, which is loaded beside the others unless it is among them."""
-        if isinstance(model, str | os.PathLike) and not options:
-            options = self.options_for(model)
-        name, options = _name_and_options(model, options)
+        wanted = self.options_for(model) if isinstance(model, str | os.PathLike) and not given else given
+        name, options = _name_and_options(model, wanted)
         if resident := self.residents.hold(name):
             self.residents.release(resident)
             return resident.model
@@ -262,7 +267,7 @@ class ModelPool:
         )
 
 
-def _name_and_options(model: Name | CheckedModel | None, options: Options) -> tuple[str, Options]:
+def _name_and_options(model: Name | CheckedModel | None, options: Mapping[str, Any]) -> tuple[str, Options]:
     if not isinstance(model, CheckedModel):
         return target_and_bits(model, None)[0], _completed(options)
     if options:
@@ -270,7 +275,7 @@ def _name_and_options(model: Name | CheckedModel | None, options: Options) -> tu
     return model.name, model.options
 
 
-def _completed(options: Options) -> Options:
+def _completed(options: Mapping[str, Any]) -> Options:
     """All the options of `load`, checked, and spelt as a session records them."""
     bound = _LOAD.bind(**options)
     bound.apply_defaults()

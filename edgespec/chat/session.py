@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import mlx.core as mx
 
@@ -37,6 +37,22 @@ from edgespec.session.scheduling.worker import Owner
 from edgespec.session.settings import Settings, SettingsArguments
 
 Options = dict[str, Any]  # arguments of `load`
+
+
+class LoadArguments(TypedDict, total=False):
+    """The options of `load` as keyword arguments, so that editors complete and check them."""
+
+    draft: DraftChoice
+    bits: int | None
+    draft_bits: int | None
+    kv_bits: int | None
+    adapter: str | os.PathLike[str] | None
+    control_vectors: Iterable[object] | None
+    context: int | None
+    prefix_cache_bytes: int | None
+    disk_cache_gb: float | None
+    wire_memory: bool
+    exact: bool | None
 
 
 class RequestArguments(SettingsArguments, total=False):

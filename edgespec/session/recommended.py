@@ -9,7 +9,6 @@ from edgespec.models.model import Model
 from edgespec.session.settings import Settings
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-_IMPLIED = {"temperature": 1.0, "top_k": 50}  # what Transformers samples with where a config says only do_sample
 
 
 def recommended_settings(model: Model) -> Settings:
@@ -24,5 +23,5 @@ def recommended_settings(model: Model) -> Settings:
     with contextlib.suppress(InputError):
         settings = settings.replace(stop=config.get("stop_strings"))
     if config.get("do_sample") and all(vars(settings)[name] is None for name in _SAMPLING):
-        return settings.replace(**_IMPLIED)
+        return settings.replace(temperature=1.0, top_k=50)  # Transformers' own, where a config says only do_sample
     return settings

@@ -3,10 +3,10 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import partial
 from numbers import Integral, Real
-from typing import Annotated, Any, TypedDict, get_args
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict, Unpack, get_args
 
 from edgespec import limits
 from edgespec.errors import InputError
@@ -176,6 +176,10 @@ class Settings:
     regex: Annotated[str | None, _text] = None
     image_tiles: Annotated[int | None, _positive] = None
 
+    if TYPE_CHECKING:  # a setting may be given in more forms than it is kept in
+
+        def __init__(self, **settings: Unpack[SettingsArguments]) -> None: ...
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             value, (_, check) = getattr(self, setting.name), get_args(setting.type)
@@ -204,12 +208,13 @@ class Settings:
             if count > most:
                 raise InputError(f"{what.format(count)}, over the limit of {most:,}.")
 
-    def replace(self, **changes: Any) -> "Settings":
+    def replace(self, **changes: Unpack[SettingsArguments]) -> "Settings":
         """A copy with some settings changed."""
         known = [setting.name for setting in fields(self)]
         if unknown := [name for name in changes if name not in known]:
             raise InputError(f"There is no setting called {unknown[0]!r}. The settings are {', '.join(known)}.")
-        return replace(self, **changes)
+        merged: dict[str, Any] = {**vars(self), **changes}
+        return Settings(**merged)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings that differ from the defaults. `Settings(**json.loads(...))` reads them back."""

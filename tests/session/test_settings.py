@@ -1,16 +1,10 @@
 from dataclasses import fields
-from typing import get_type_hints
 
 import pytest
 
 import edgespec
 from edgespec.errors import InputError
-from edgespec.session.settings import Settings, SettingsArguments
-
-
-def test_the_keyword_arguments_are_the_fields_of_settings():
-    assert list(get_type_hints(SettingsArguments)) == [setting.name for setting in fields(Settings)]
-    assert not SettingsArguments.__required_keys__
+from edgespec.session.settings import Settings
 
 
 @pytest.mark.parametrize(

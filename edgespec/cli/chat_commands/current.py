@@ -6,6 +6,7 @@ import re
 import signal
 from collections.abc import Callable, Generator
 from functools import partial
+from typing import Any
 
 from edgespec import Chunk
 from edgespec.chat.attachments import Attachment
@@ -106,7 +107,7 @@ def _set(room: Room, argument: str) -> None:
     if argument:
         name, text = [*re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""][:2]
         name = "temperature" if name == "temp" else name.replace("-", "_")
-        value: object = text or vars(Settings()).get(name)
+        value: Any = text or vars(Settings()).get(name)
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads("0" + text if text.startswith(".") else text)
         room.chat.settings = room.chat.settings.replace(**{name: value})

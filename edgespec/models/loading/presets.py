@@ -28,7 +28,7 @@ class Preset:
     download_bytes: int
     memory_bytes: int
     apple_only: bool
-    sampling: Mapping[str, float] = field(default_factory=dict, hash=False)  # the settings that its model card gives
+    sampling: Mapping[str, Any] = field(default_factory=dict, hash=False)  # the settings that its model card gives
     think: bool | None = None  # None leaves it to the chat template
     abilities: tuple[str, ...] = ()  # as those of `ModelFacts`
 

@@ -10,17 +10,18 @@ from edgespec.session.handles.handle import SequenceHandle, advance
 from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.request import Request
 from edgespec.session.results import Beam
+from edgespec.session.settings import SettingsArguments
 
 _MOST_BEAMS = limits.LIVE_SEQUENCES // 2
-_UNFILTERED = {"temperature": 1.0, "top_k": None, "top_p": None, "min_p": None, "top_p_decay": 1.0}
+_UNFILTERED: SettingsArguments = {"temperature": 1.0, "top_k": None, "top_p": None, "min_p": None, "top_p_decay": 1.0}
 
 
 def beam_search(engine: Engine, request: Request, width: int) -> list[Beam]:
     """The `width` best endings found. Penalties and bans count in the scores; sampling settings play no part."""
     if not isinstance(width, int) or not 1 <= width <= _MOST_BEAMS:
         raise InputError(f"beams must be a whole number from 1 to {_MOST_BEAMS}, not {width!r}.")
-    settings = request.settings.replace(
-        **_UNFILTERED, strategy="target_match", draft_tokens=0, logprobs=2 * width, filtered_logprobs=True
+    settings = request.settings.replace(**_UNFILTERED).replace(
+        strategy="target_match", draft_tokens=0, logprobs=2 * width, filtered_logprobs=True
     )
     check, mismatches = answer_check(settings), []
     # The schema stays as a grammar only, so that an ending that breaks the rest of it costs one beam and not all.

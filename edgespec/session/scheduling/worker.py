@@ -8,11 +8,12 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, ParamSpec, Protocol, TypeVar
 
 from edgespec.closing import Closing
 from edgespec.errors import CancelledError, UsageError
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -115,7 +116,7 @@ class Dispatcher:
         self._is_nested = self.owner.has_worker
         self.owner.has_worker = True
 
-    def call(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+    def call(self, function: Callable[P, T], /, *arguments: P.args, **options: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
             if self._stopping:
@@ -160,7 +161,7 @@ class Worker(Closing):
         self._thread.start()
         self._dispatcher = started.result()
 
-    def call(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+    def call(self, function: Callable[P, T], /, *arguments: P.args, **options: P.kwargs) -> Future[T]:
         """Run a function on the worker's thread, after those that were given before it."""
         return self._dispatcher.call(function, *arguments, **options)
 
