@@ -23,6 +23,7 @@ from .errors import (
     InputError as InputError,
     MemoryLimitError as MemoryLimitError,
     ModelError as ModelError,
+    ParseError as ParseError,
     QueueFullError as QueueFullError,
     StateError as StateError,
     UsageError as UsageError,

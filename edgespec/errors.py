@@ -24,6 +24,10 @@ class UsageError(EdgespecError, RuntimeError):
     """A call was made out of order, or on something that is closed."""
 
 
+class ParseError(EdgespecError, ValueError):
+    """A reply has no `parsed` object: it was cut short, called a tool, or fails a validator of its pydantic model."""
+
+
 class QueueFullError(EdgespecError):
     """Too many requests are waiting for another to be submitted."""
 

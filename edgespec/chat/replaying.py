@@ -52,6 +52,7 @@ def replay(
         finish_reason=message.finish_reason,
         seed=settings.seed or 0,
         stats=message.stats,
+        schema=settings.schema,
     )
     request = replace(request, scope=scope)
     sequence = live.fork() if live else SequenceHandle.start(engine, request)

@@ -3,13 +3,23 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any, Literal
 
+from edgespec.errors import ParseError, UsageError
 from edgespec.session.output.tool_calls import ToolCall
+from edgespec.session.schemas.parsing import parse
 
 FinishReason = Literal["eos", "stop", "length", "cancelled", "tool_calls"]
 TARGET = "target"  # the source of a token that no drafter proposed
+
+_WHY_NO_OBJECT = {
+    "tool_calls": "The reply calls a tool, so it has no answer to parse. Send the result, and parse the next reply.",
+    "length": "The reply was cut short at its limit of tokens. Continue it, or raise max_tokens or the context.",
+    "stop": "The reply was cut short by stop or stop_tokens. Leave those out, since a schema ends a reply itself.",
+    "cancelled": "The reply was cancelled, or is still being written. Continue it to its end.",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,10 +116,25 @@ class Reply:
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_string: str | None = None  # the one that ended it
     id: str | int | None = None  # its request's
+    schema: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)  # that the answer was held to
+    earlier_text: str = field(default="", repr=False, compare=False)  # what `text` carries on, if it was continued
+
+    @cached_property
+    def parsed(self) -> Any:
+        """The whole answer as an instance of the pydantic model that was its `schema`, or else as a JSON value.
+
+        Raises `ParseError` if the reply was cut short, called a tool or fails one of the model's validators.
+        """
+        if self.schema is None:
+            raise UsageError("This reply had no schema, so there is nothing to parse. Ask with schema=.")
+        if self.finish_reason in _WHY_NO_OBJECT:  # even if it is valid JSON, as the start of a number is
+            raise ParseError(_WHY_NO_OBJECT[self.finish_reason])
+        return parse(self.earlier_text + self.text, self.schema)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints. The fields from `thinking` on are there only when they hold something."""
-        whole = asdict(self)
+        whole = asdict(replace(self, schema=None))
+        del whole["schema"], whole["earlier_text"]
         for row in whole["logprobs"]:
             if not math.isfinite(row["logprob"]):  # which JSON cannot spell
                 row["logprob"] = None

@@ -4,12 +4,12 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import partial
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Annotated, Any, TypedDict, Unpack, get_args
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict, Unpack, get_args, get_origin
 
 from edgespec import limits
 from edgespec.errors import InputError
+from edgespec.session.schemas.parsing import TypedSchema
 
 STRATEGIES = ("greedy", "target_match", "topp")
 
@@ -89,6 +89,15 @@ def _json_object(name: str, value: object, most: int = limits.PROMPT_BYTES) -> d
     return parsed
 
 
+def _schema(name: str, value: object) -> Mapping[str, Any]:
+    if isinstance(value, TypedSchema):
+        return value
+    if isinstance(value, type) or get_origin(value):
+        _json_object(name, typed := TypedSchema.of(value), limits.SCHEMA_BYTES)
+        return typed
+    return _json_object(name, value, limits.SCHEMA_BYTES)
+
+
 def _logit_bias(name: str, bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise InputError(f"{name} must map token ids to numbers, not {bias!r}.")
@@ -129,7 +138,7 @@ class SettingsArguments(TypedDict, total=False):
     think: bool | None
     think_budget: int | None
     template_args: Mapping[str, Any] | str
-    schema: Mapping[str, Any] | str | None
+    schema: Mapping[str, Any] | str | type | None
     regex: str | None
     image_tiles: int | None
 
@@ -172,7 +181,7 @@ class Settings:
     think: Annotated[bool | None, _flag] = None
     think_budget: Annotated[int | None, _count] = None
     template_args: Annotated[Mapping[str, Any], _json_object] = field(default_factory=dict)
-    schema: Annotated[Mapping[str, Any] | None, partial(_json_object, most=limits.SCHEMA_BYTES)] = None
+    schema: Annotated[Mapping[str, Any] | None, _schema] = None
     regex: Annotated[str | None, _text] = None
     image_tiles: Annotated[int | None, _positive] = None
 

@@ -53,6 +53,8 @@ class ReplyWriter:
             stop_string=self._stops.found,
             id=self.request.id,
             logprobs=tuple(self._logprobs),
+            schema=self.settings.schema,
+            earlier_text=self.begun.text,
         )
 
     def add(self, token: int, logprobs: Logprobs | None = None) -> Parsed:
