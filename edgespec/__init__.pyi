@@ -13,6 +13,8 @@ from .chat.formats.exporting import export_conversation as export_conversation
 from .chat.formats.importing import import_conversations as import_conversations
 from .chat.library.library import Library as Library
 from .chat.library.listing import SavedChat as SavedChat
+from .chat.mcp.approval import ToolRequest as ToolRequest
+from .chat.mcp.server import MCPServer as MCPServer, mcp_servers as mcp_servers
 from .chat.messages import Conversation as Conversation, Message as Message
 from .chat.model_kinds import CheckedModel as CheckedModel
 from .chat.pool import ModelPool as ModelPool

@@ -4,13 +4,14 @@ import contextlib
 import datetime
 import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 from dataclasses import replace
 from threading import Event
 from typing import Any, Unpack
 
 from edgespec.chat.formats.json_form import conversation_to_dict
 from edgespec.chat.items import user_message
+from edgespec.chat.mcp.approval import Approve
 from edgespec.chat.messages import Conversation, Message, Tool, ToolChoice
 from edgespec.chat.prompt_requests import next_request
 from edgespec.chat.reading_ahead import ReadAhead
@@ -18,6 +19,8 @@ from edgespec.chat.replaying import replay
 from edgespec.chat.streams import cut_short, extended, last_reply, opening_message
 from edgespec.chat.tools.definitions import take_choice
 from edgespec.chat.tools.functions import MAX_TOOL_ROUNDS, Function, Tools, described, result_text, run
+from edgespec.chat.tools.server_calls import Caller
+from edgespec.chat.tools.server_tools import ServerTool
 from edgespec.closing import Closing
 from edgespec.errors import InputError, UsageError
 from edgespec.interrupts import uninterrupted
@@ -44,8 +47,10 @@ class Chat(Closing):
     def __init__(self, engine: Engine, conversation: Conversation) -> None:
         self.on_change: Callable[[Conversation], None] | None = None  # set by the library that tracks it
         self.max_tool_rounds = MAX_TOOL_ROUNDS
+        self.allow_tools: Collection[str] = ()  # the tools of MCP servers that run unasked
+        self.approve: Approve | None = None  # asked about each call of any other
         self._scope = ""
-        self._functions: dict[str, Function] = {}
+        self._functions: dict[str, Function | ServerTool] = {}
         self._engine = engine
         self._conversation = conversation
         self._sequence: SequenceHandle | None = None
@@ -188,6 +193,7 @@ class Chat(Closing):
         first = self._conversation.first_in_view if self._conversation.first_in_view < len(messages) else 0
         branch = Chat(self._engine, replace(self._conversation, messages=messages, first_in_view=first))
         branch._functions, branch.max_tool_rounds, branch.scope = self._functions, self.max_tool_rounds, self.scope
+        branch.allow_tools, branch.approve = self.allow_tools, self.approve
         if sequence := self._live():
             branch._sequence = sequence.fork()
         return branch
@@ -260,14 +266,18 @@ class Chat(Closing):
         choice = take_choice(changes, self.tools, begun.tool_choice if begun else ToolChoice())
         settings = begun.settings if begun and begun.settings else self.settings
         settings = settings.replace(max_tokens=self.settings.max_tokens).replace(**changes)
+        repeats = not begun and messages[: len(self.messages)] != self.messages  # an edit or a regeneration
         stream = self._reply(messages, settings, choice, cancel, begun)
         later = ToolChoice(parallel=choice.parallel)  # a forced call holds for the first reply only
-        return self._run_tools(stream, settings, later, cancel) if self._functions else stream
+        return self._run_tools(stream, settings, later, cancel, repeats) if self._functions else stream
 
-    def _run_tools(self, stream: Stream, settings: Settings, choice: ToolChoice, cancel: Event | None) -> Stream:
-        """Yield a reply's chunks, run the functions that it calls, and reply to their results, until it calls none."""
+    def _run_tools(
+        self, stream: Stream, settings: Settings, choice: ToolChoice, cancel: Event | None, repeats: bool
+    ) -> Stream:
+        """Yield a reply's chunks, run the tools that it calls, and reply to their results, until it calls none."""
         functions = self._functions
         run_by_caller = {tool["function"]["name"] for tool in self.tools} - functions.keys()
+        caller = Caller(self._engine.model, self.allow_tools, self.approve, repeats, cancel or Event())
         for rounds in itertools.count():
             ended = None
             with contextlib.closing(stream):
@@ -280,11 +290,28 @@ class Chat(Closing):
                 notice(f"The model still calls tools after {rounds} rounds of them, so its last calls were not run.")
                 return
             for call in self._conversation.pending_calls:
-                if call["function"]["name"] not in run_by_caller and not (cancel and cancel.is_set()):
+                if isinstance(tool := functions.get(call["function"]["name"]), ServerTool):
+                    if not (yield from self._run_served(caller.run(call, tool))):
+                        return
+                elif call["function"]["name"] not in run_by_caller and not (cancel and cancel.is_set()):
                     self.add_result(call["id"], run(call, functions))
             if self._conversation.pending_calls:
                 return
             stream = self._reply(self.messages, settings, choice, cancel)
+
+    def _run_served(self, steps: Generator[Chunk | Message, None, None]) -> Generator[Chunk, None, bool]:
+        """Yield a call's chunks, and keep the latest of its results. False if the caller changes the chat meanwhile."""
+        before = expected = self.messages
+        with contextlib.closing(steps):
+            for step in steps:
+                if isinstance(step, Message):
+                    self._change(messages=(*before, step))
+                    expected = self.messages
+                else:
+                    yield step
+                if self.messages is not expected:
+                    return False
+        return True
 
     def _reply(
         self,

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, TypedDict, Unpack, overload
 
@@ -12,6 +12,7 @@ import mlx.core as mx
 from edgespec.chat.chat import Chat
 from edgespec.chat.formats.json_form import conversation_from_dict
 from edgespec.chat.items import Item
+from edgespec.chat.mcp.approval import Approve
 from edgespec.chat.messages import Conversation
 from edgespec.chat.prompt_requests import item_request, thinks_unasked
 from edgespec.chat.tools.functions import MAX_TOOL_ROUNDS, Tools
@@ -210,6 +211,8 @@ class Session(Closing):
         system: str | None = None,
         tools: Tools | None = None,
         max_tool_rounds: int = MAX_TOOL_ROUNDS,
+        allow_tools: Collection[str] = (),
+        approve: Approve | None = None,
         **settings: Unpack[SettingsArguments],
     ) -> Chat:
         """A new chat, or one that carries on a conversation."""
@@ -220,7 +223,7 @@ class Session(Closing):
         system = begun.system if system is None else system
         _check_count("max_tool_rounds", max_tool_rounds, least=0)
         chat = Chat(self._engine, replace(begun, system=system, settings=begun.settings.replace(**settings)))
-        chat.max_tool_rounds = max_tool_rounds
+        chat.max_tool_rounds, chat.allow_tools, chat.approve = max_tool_rounds, allow_tools, approve
         if tools is not None:
             chat.tools = tools
         return chat

@@ -6,7 +6,19 @@ from typing import Annotated
 import typer
 
 from edgespec.cli import terminal
-from edgespec.cli.options import Files, Images, ModelOptions, Quiet, SettingOptions, System, ToolsFile, flag, grouped
+from edgespec.cli.options import (
+    AllowedTools,
+    Files,
+    Images,
+    McpFile,
+    ModelOptions,
+    Quiet,
+    SettingOptions,
+    System,
+    ToolsFile,
+    flag,
+    grouped,
+)
 from edgespec.errors import InputError
 
 
@@ -19,6 +31,8 @@ def chat(
     images: Images = None,
     system: System = None,
     tools: ToolsFile = None,
+    mcp: McpFile = None,
+    allow_tool: AllowedTools = None,
     latest: Annotated[
         bool, flag(None, "Carry on the last chat, by default with its model.", "--continue", "-c")
     ] = False,
@@ -35,12 +49,14 @@ def chat(
     from edgespec.cli.chat_loop import converse
     from edgespec.cli.chat_room import Room
     from edgespec.cli.saved import is_chat, origin_of
+    from edgespec.cli.tool_servers import ToolServers
     from edgespec.session.saving.state_file import read_state
 
     command_line.with_resource(terminal.quietened(quiet))
     if latest + (saved is not None) + (resume is not None) > 1:
         raise InputError("Give only one of --continue, --open and --resume.")
     given, definitions = settings.given(), read_definitions(tools) if tools else None
+    servers = command_line.with_resource(ToolServers(mcp, allow_tool))
     attached = Attached().adding(files, images)
     if resume:
         state = read_state(resume)
@@ -56,7 +72,8 @@ def chat(
             else:
                 terminal.remark("There is no saved chat yet, so this is a new one.")
 
-    with Room(model, store=not no_store) as room:
+    servers.start(definitions)
+    with Room(model, servers, store=not no_store) as room:
         terminal.remark(f"{room.caption}. /help lists the commands; Ctrl-D leaves.", dim=True)
         if resume:
             room.resume(resume)
@@ -67,6 +84,7 @@ def chat(
             room.chat.system = system
         if definitions is not None:
             room.chat.tools = definitions
+        servers.equip(room.chat)
         room.attached = attached
         if attached:
             terminal.remark(f"Attached to your first message: {attached}", dim=True)

@@ -4,7 +4,7 @@ import re
 from functools import partial
 
 from edgespec.cli import chat_input
-from edgespec.cli.chat_commands import current, saved
+from edgespec.cli.chat_commands import current, saved, tools
 from edgespec.cli.chat_room import Commands, Room
 from edgespec.cli.terminal import say, table
 from edgespec.errors import EdgespecError, InputError
@@ -57,4 +57,4 @@ def _quit(room: Room, argument: str) -> None:
     raise _Quit
 
 
-COMMANDS: Commands = current.COMMANDS | saved.COMMANDS | {"help": ("", _help), "quit": ("", _quit)}
+COMMANDS: Commands = current.COMMANDS | saved.COMMANDS | tools.COMMANDS | {"help": ("", _help), "quit": ("", _quit)}

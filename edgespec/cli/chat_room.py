@@ -15,6 +15,7 @@ from edgespec.cli.attached import Attached, shown
 from edgespec.cli.destination import Destination
 from edgespec.cli.options import ModelOptions
 from edgespec.cli.saved import save_state
+from edgespec.cli.tool_servers import ToolServers
 from edgespec.closing import Closing
 from edgespec.errors import EdgespecError
 from edgespec.models.loading.presets import set_default_model
@@ -28,7 +29,8 @@ _RECAP_MESSAGES = 4
 class Room(Closing):
     """Holds one model and one chat at a time. With `store` off, only a command that needs it opens the library."""
 
-    def __init__(self, options: ModelOptions, *, store: bool) -> None:
+    def __init__(self, options: ModelOptions, tool_servers: ToolServers, *, store: bool) -> None:
+        self.tool_servers = tool_servers
         self.pool, self.store = ModelPool(on_unload=self._leave), store
         options.load(self.pool, remember=True)
         self.attached = Attached()  # for the next message
@@ -98,6 +100,7 @@ class Room(Closing):
         """Leave the current chat for this one, and show where it stands."""
         self._leave()
         self.chat = chat
+        self.tool_servers.equip(chat)
         self._destinations.clear()
         self._track()
         self.show(max(len(chat.messages) - _RECAP_MESSAGES, 0))
@@ -127,6 +130,7 @@ class Room(Closing):
         else:
             self.chat = self.session.chat(conversation)
             self._track()
+        self.tool_servers.equip(self.chat)
 
     def _track(self) -> None:
         if self.store:

@@ -11,10 +11,12 @@ import typer
 import edgespec
 from edgespec.cli import terminal
 from edgespec.cli.options import (
+    AllowedTools,
     Files,
     Images,
     Json,
     JsonSettingOptions,
+    McpFile,
     ModelOptions,
     Quiet,
     System,
@@ -29,11 +31,21 @@ from edgespec.errors import InputError
 
 if TYPE_CHECKING:
     from edgespec import Chat, Chunk, Picture, Sequence, Session
+    from edgespec.cli.tool_servers import ToolServers
 
 _CONFLICTS = {
-    "--input": ("a prompt", "--file", "--image", "--save", "--resume", "--beams"),
-    "--beams": ("--save", "--resume", "--tools", "--tool-choice"),
-    "--raw": ("--image", "--system", "--tools", "--tool-choice", "--think", "--think-budget", "--template-args"),
+    "--input": ("a prompt", "--file", "--image", "--save", "--resume", "--beams", "--mcp"),
+    "--beams": ("--save", "--resume", "--tools", "--mcp", "--tool-choice"),
+    "--raw": (
+        "--image",
+        "--system",
+        "--tools",
+        "--mcp",
+        "--tool-choice",
+        "--think",
+        "--think-budget",
+        "--template-args",
+    ),
 }
 _NO_PROMPT = "The prompt is empty. Give it as an argument, or on standard input."
 
@@ -51,6 +63,8 @@ def generate(
     images: Images = None,
     system: System = None,
     tools: ToolsFile = None,
+    mcp: McpFile = None,
+    allow_tool: AllowedTools = None,
     tool_choice: Annotated[str | None, flag("CHOICE", "auto (default), none, required or a tool's name.")] = None,
     raw: Annotated[
         bool, flag(None, "Continue the text, with no chat template.", "--raw", "--ignore-chat-template")
@@ -72,6 +86,7 @@ def generate(
     from edgespec.cli.prompts import Prompt
     from edgespec.cli.requests import answer_all, read_requests
     from edgespec.cli.saved import is_chat, origin_of, save_state
+    from edgespec.cli.tool_servers import ToolServers
     from edgespec.session.saving.state_file import check_state_path, read_state
 
     command_line.with_resource(terminal.quietened(quiet))
@@ -80,7 +95,8 @@ def generate(
     given = settings.given()
     definitions = read_definitions(tools) if tools else None
     offered: dict[str, Any] = {"tools": definitions, "tool_choice": tool_choice}
-    if not (resume or input):  # which may bring tools of their own
+    servers = command_line.with_resource(ToolServers(mcp, allow_tool))
+    if not (resume or input or mcp):  # which may bring tools of their own
         take_choice({"tool_choice": tool_choice}, definitions or ())
     if input:
         requests = read_requests(input, given, offered, raw=raw)
@@ -96,8 +112,8 @@ def generate(
     state = read_state(resume) if resume else None
     if state:
         model, was_raw = model.following(**origin_of(state)), not is_chat(state)
-        if (raw and not was_raw) or (was_raw and (system is not None or images)):
-            remedy = "raw text; leave out --system and --image" if was_raw else "a chat; leave out --raw"
+        if (raw and not was_raw) or (was_raw and (system is not None or images or mcp)):
+            remedy = "raw text; leave out --system, --image and --mcp" if was_raw else "a chat; leave out --raw"
             raise InputError(f"{resume} holds {remedy}.")
         raw = was_raw
     source = Prompt(arguments, raw=raw)
@@ -108,6 +124,7 @@ def generate(
     if source.is_empty and not (resume or attached):
         raise InputError(_NO_PROMPT)
 
+    servers.start(definitions)
     with model.load(remember=True) as session:
         text = attached.message("" if source.is_empty else source.text())
         if beams is not None:
@@ -119,8 +136,10 @@ def generate(
             holder, chunks = (
                 _continue_text(session, resume, text, given, cancel)
                 if raw
-                else _continue_chat(session, resume, text, pictures, system, given, cancel, **offered)
+                else _continue_chat(session, resume, text, pictures, system, given, cancel, servers, **offered)
             )
+            if isinstance(holder, edgespec.Chat):
+                chunks = servers.watch(holder, chunks)
             try:
                 reply = show_reply(chunks, streamed=not as_json)
                 if as_json:
@@ -149,6 +168,7 @@ def _continue_chat(
     system: str | None,
     given: dict[str, Any],
     cancel: Cancel,
+    servers: "ToolServers",
     tools: Any,
     tool_choice: Any,
 ) -> tuple["Chat", Generator["Chunk", None, None]]:
@@ -158,6 +178,7 @@ def _continue_chat(
         chat.system = system
     if tools is not None:
         chat.tools = tools
+    servers.equip(chat)
     asked: dict[str, Any] = {"cancel": cancel, "tool_choice": tool_choice}
     last = chat.messages[-1] if chat.messages else None
     if text or pictures:

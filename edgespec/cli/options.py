@@ -261,4 +261,10 @@ Quiet = Annotated[bool, flag(None, "Print only the answer, and errors.", "--quie
 ToolsFile = Annotated[
     Path | None, flag("FILE", "JSON definitions of tools. Calls are shown, and never run.", "--tools")
 ]
+McpFile = Annotated[
+    Path | None, flag("FILE", "Run the tools of these servers, in mcpServers JSON, asking first.", "--mcp")
+]
+AllowedTools = Annotated[
+    list[str] | None, flag("NAME", "Run this tool unasked: TOOL, SERVER/TOOL or SERVER/*. Repeatable.", "--allow-tool")
+]
 Json = Annotated[bool, flag(None, "Print JSON.", "--json")]

@@ -114,10 +114,15 @@ def quietened(quiet: bool) -> Iterator[None]:
         _screen.is_quiet = False
 
 
-def confirm(question: str) -> bool:
+def prompt(question: str) -> None:
+    """The start of a line that the user's answer ends."""
     _screen.end_line()
-    sys.stderr.write(f"{printable(question)} [y/N] ")
+    sys.stderr.write(printable(question))
     sys.stderr.flush()
+
+
+def confirm(question: str) -> bool:
+    prompt(f"{question} [y/N] ")
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 

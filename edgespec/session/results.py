@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -159,6 +160,7 @@ class Chunk:
     stats: Stats = field(default_factory=Stats)  # the reply's figures up to the end of that round
     prompt_read: int = 0  # how many of stats.prompt_tokens are in the cache
     reply: Reply | None = None  # on the last chunk
+    awaits: Future[Any] | None = None  # the stream's next step blocks until this is done, or the reply is cancelled
 
 
 @dataclass(frozen=True, kw_only=True)

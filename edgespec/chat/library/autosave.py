@@ -98,6 +98,8 @@ def _carries_on(before: Message, after: Message) -> bool:
     if before.role == after.role == "assistant":
         texts = after.content.startswith(before.content) and after.thinking.startswith(before.thinking)
         return texts and after.tool_calls[: len(before.tool_calls)] == before.tool_calls
+    if before.role == after.role == "tool" and before.finish_reason:  # it stood for a call that was still running
+        return before.tool_call_id == after.tool_call_id
     return (before.role, before.parts) == (after.role, after.parts)
 
 

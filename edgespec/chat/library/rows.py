@@ -107,7 +107,7 @@ def unfinished(sql: Connection) -> list[Row]:
 
 def is_streaming(message: Message) -> bool:
     """Whether a reply is under way, or was when its process died."""
-    return message.finish_reason == "cancelled" and message.stats is None
+    return message.role == "assistant" and message.finish_reason == "cancelled" and message.stats is None
 
 
 def conversation_of(sql: Connection, chat: Row) -> Conversation:

@@ -1,17 +1,21 @@
-"""Typed Python functions as tools. This is the only place where a tool is run."""
+"""The tools that a chat runs itself: typed Python functions, and those of MCP servers."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_type_hints
 
 from edgespec.chat.content import as_json
+from edgespec.chat.mcp.config import Source
+from edgespec.chat.mcp.server import MCPServer, mcp_servers
 from edgespec.chat.messages import Tool
 from edgespec.chat.tools.definitions import definitions
+from edgespec.chat.tools.server_tools import ServerTool, tools_of
 from edgespec.errors import InputError
 from edgespec.session.output.tool_calls import ToolCall
 
 MAX_TOOL_ROUNDS = 10  # by default, for one message of the user's
-Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]  # definitions and functions
+Tools = Sequence[Mapping[str, Any] | Callable[..., Any] | MCPServer] | Source  # or `mcpServers` JSON alone
 
 
 class Function:
@@ -56,22 +60,28 @@ class Function:
         return fields
 
 
-def described(tools: Tools) -> tuple[tuple[Tool, ...], dict[str, Function]]:
-    """The definitions of them all, and the functions by name."""
+def described(tools: Tools) -> tuple[tuple[Tool, ...], dict[str, Function | ServerTool]]:
+    """The definitions of them all, and those that can be run by name. Servers are started."""
+    if isinstance(tools, str | os.PathLike) or (isinstance(tools, Mapping) and "mcpServers" in tools):
+        tools = mcp_servers(tools)
     if not isinstance(tools, list | tuple):
         raise InputError(f"tools must be a list, not {type(tools).__name__}.")
-    given = [Function(tool) if callable(tool) else tool for tool in tools]
+    given = [Function(tool) if callable(tool) else tool for tool in tools if not isinstance(tool, MCPServer)]
     functions = {tool.name: tool for tool in given if isinstance(tool, Function)}
-    return definitions([tool.definition if isinstance(tool, Function) else tool for tool in given]), functions
+    own = definitions([tool.definition if isinstance(tool, Function) else tool for tool in given])
+    served = tools_of(
+        [tool for tool in tools if isinstance(tool, MCPServer)], [tool["function"]["name"] for tool in own]
+    )
+    return (*own, *(tool.definition for tool in served.values())), {**functions, **served}
 
 
-def run(call: ToolCall, functions: Mapping[str, Function]) -> str:
-    """The result of a call. A failure is a result too, so that the model can try another way."""
+def run(call: ToolCall, functions: Mapping[str, Function | ServerTool]) -> str:
+    """The result of a call to a function. A failure is a result too, so that the model can try another way."""
     name = call["function"]["name"]
-    if name not in functions:
+    if not isinstance(function := functions.get(name), Function):
         return f"Error: there is no tool called {name}. The tools are {', '.join(functions)}."
     try:
-        return functions[name](call["function"]["arguments"])
+        return function(call["function"]["arguments"])
     except Exception as error:
         return f"Error: {type(error).__name__}: {error}"
 

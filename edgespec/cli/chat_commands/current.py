@@ -34,10 +34,10 @@ def send(room: Room, text: str) -> None:
 
 def _reply(room: Room, start: Callable[..., Generator[Chunk, None, None]]) -> None:
     with cancelling() as cancel:
-        reply = show_reply(start(cancel=cancel))
+        reply = show_reply(room.tool_servers.watch(room.chat, start(cancel=cancel)))
     ending = "\nStopped. /continue goes on." if reply.finish_reason in ("cancelled", "length") else ""
     if reply.finish_reason == "tool_calls":
-        ending = "\nNothing was run. /result TEXT gives the model a call's result."
+        ending = "\nThese calls were not run. /result TEXT gives the model a call's result."
     remark(f"{figures(reply.stats)}{ending}\n", dim=True)
     room.show_view()
     if cancel.number != signal.SIGINT:

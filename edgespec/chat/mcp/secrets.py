@@ -1,0 +1,57 @@
+"""Keeping a server's keys out of all that is shown or stored."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+from urllib.parse import unquote
+
+from edgespec.chat.mcp.config import Definition
+
+HIDDEN = "[hidden]"
+
+_SECRET_NAME = re.compile(
+    r"key|token|secret|passw|credential|cookie|authorization|(?<![a-z])(auth|pass|pwd|pat)$", re.I
+)
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\w[\w+/=.-]{15,}")
+_URL = re.compile(r"\w+://(?:[^:/@]*:(?P<password>[^/]*)@)?[^/?]*(?P<path>[^?]*)\??(?P<query>.*)")
+_SHORTEST = 6  # characters. Hiding every "1" or "true" would garble results
+
+
+class Secrets:
+    """Values with a name like a key's or that look random, and passwords in URLs. Paths and plain words are none."""
+
+    def __init__(self, definition: Definition) -> None:
+        words = definition.command[1:]
+        flags = [pair for pair in pairwise(words) if pair[0].startswith("-") and "=" not in pair[0]]
+        assigned = [re.split(r"=|: ?", word, maxsplit=1) for word in words]
+        named = [pair for pair in (*flags, *assigned) if len(pair) == 2 and _SECRET_NAME.search(pair[0])]
+        values = [*definition.env.items(), *definition.headers.items(), *named]
+        found = {secret for name, value in values for secret in _in_value(name, value)}
+        found |= {secret for word in (definition.url, *words) for secret in _in_url(word)}
+        self._secrets = sorted((each for each in found if len(each) >= _SHORTEST), key=len, reverse=True)
+
+    def hide(self, value: Any) -> Any:
+        """Text, or a JSON value, without them."""
+        if isinstance(value, dict):
+            return {key: self.hide(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.hide(each) for each in value]
+        for secret in self._secrets if isinstance(value, str) else ():
+            value = value.replace(secret, HIDDEN)
+        return value
+
+
+def _in_value(name: str, value: str) -> Iterator[str]:
+    yield from _in_url(value)
+    if (_SECRET_NAME.search(name) and not value.startswith(("/", "~/", "./"))) or _RANDOM.fullmatch(value):
+        yield value
+    yield from re.findall(r"\b(?:Bearer|Basic|Token) +([^\s\"']+)", value, re.I)
+
+
+def _in_url(text: str) -> Iterator[str]:
+    if url := _URL.search(text):
+        found = [url["password"] or "", *filter(_RANDOM.fullmatch, url["path"].split("/"))]
+        for name, _, value in (pair.partition("=") for pair in url["query"].split("&")):
+            found += _in_value(name, value)
+        yield from (*found, *map(unquote, found))

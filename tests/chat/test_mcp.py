@@ -1,0 +1,263 @@
+"""A chat runs the tools of MCP servers when it is allowed to, whatever those servers do."""
+
+import http.server
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+
+import psutil
+import pytest
+
+import edgespec
+from edgespec import InputError, Library, MCPServer, mcp_servers
+from tests.chat.dialects import Actor
+from tests.mcp_server import Handler, calls, entry
+
+KEY = "sk-not-for-your-eyes"
+
+
+def calling(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def results(chat):
+    return [message.content for message in chat.messages if message.role == "tool"]
+
+
+def result_of(server, tool, **arguments):
+    server.start().result()
+    return server.call(tool, arguments, threading.Event()).result()
+
+
+@pytest.fixture
+def model(actor) -> Actor:
+    return actor("tagged")
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mcp")
+    with MCPServer("kit", entry(folder, API_KEY=KEY, MODE="production")) as server:
+        yield server, folder
+
+
+@pytest.fixture
+def server(shared):
+    (shared[1] / "calls").unlink(missing_ok=True)
+    return shared[0]
+
+
+@pytest.fixture
+def ran(shared):
+    return lambda: calls(shared[1])
+
+
+def test_each_call_waits_for_its_answer_and_only_an_allowed_one_runs(model, server, ran):
+    asked, tricky = [], "a\x1b[2J\u202eb\u2066\U000e0041é"
+
+    def approve(request):
+        asked.append(request)
+        return "allow" if request.tool == "echo" else "deny"
+
+    chat = model.says(calling("echo", text=tricky) + calling("draw"), "Done.").chat(tools=[server], approve=approve)
+    assert chat.send("Go").text == "Done."
+    assert ran() == ["echo"] and results(chat)[0] == tricky and "denied" in results(chat)[1]
+    assert [request.label for request in asked] == ["kit/echo", "kit/draw"]
+    assert asked[0].shown_arguments == '{\n  "text": "a\\u001b[2J\\u202eb\\u2066\\udb40\\udc41é"\n}'
+
+
+def test_with_nobody_to_ask_only_a_named_tool_runs(model, server, ran, notices):
+    server.start().result()
+    server.set_always_allowed("draw", True)
+    chat = model.says(calling("echo", text="hi") + calling("draw"), "Ok.").chat(
+        tools=[server], allow_tools=["kit/echo"]
+    )
+    chat.send("Go")
+    assert ran() == ["echo"] and any("kit/draw was denied" in each for each in notices())
+    server.set_always_allowed("draw", False)
+
+
+def test_always_holds_for_one_definition_until_withdrawn_but_not_for_a_regeneration(model, server, ran):
+    asked, lines = [], (calling("draw"), "Ok.")
+    chat = model.session.chat(tools=[server], approve=lambda request: asked.append(request.repeats) or "always")
+    for _ in range(2):
+        model.says(*lines)
+        chat.send("Go")
+    assert (asked, len(ran()), server.always_allowed) == ([False], 2, ["draw"])
+    assert results(chat)[0] == "[A picture was left out, since results are text.]\nA cat."
+    with MCPServer("kit", server.entry | {"args": [*server.entry["args"], "other"]}) as changed:
+        changed.start().result()
+        assert changed.tools and changed.always_allowed == []
+    model.says(*lines)
+    list(chat.regenerate())
+    server.set_always_allowed("draw", False)
+    chat.approve = lambda request: asked.append(request.repeats) or "deny"
+    model.says(*lines)
+    chat.send("Go")
+    assert (asked, len(ran())) == ([False, True, False], 3)
+
+
+def test_rounds_are_bounded(model, server, ran):
+    chat = model.says(*[calling("draw")] * 3).chat(tools=[server], allow_tools=["draw"], max_tool_rounds=2)
+    assert chat.send("Go").finish_reason == "tool_calls" and len(ran()) == 2
+
+
+def test_names_are_made_plain_and_distinct_and_reach_their_own_tool(model, server, ran, tmp_path):
+    def draw() -> str:
+        return "mine"
+
+    with MCPServer("my kit", entry(tmp_path)) as other:
+        lines = calling("my_kit_echo", text="x") + calling("kit_2_odd_name__") + calling("draw"), "Ok."
+        chat = model.says(*lines).chat(tools=[server, other, draw], allow_tools=["kit/*", "my kit/*"])
+        chat.send("Go")
+    names = [tool["function"]["name"] for tool in chat.tools]
+    assert len(set(names)) == 19 and all(name.isascii() and name.isidentifier() for name in names)
+    assert (calls(tmp_path), ran(), results(chat)[2]) == (["echo"], ["2_odd.name/é"], "mine")
+
+
+def test_too_many_tools_are_refused_with_each_servers_count(model, tmp_path):
+    with pytest.raises(InputError, match=r"over 512 tools.*a has 300, b has 300"):
+        model.session.chat(tools={"mcpServers": {name: entry(tmp_path, "many") for name in "ab"}})
+
+
+def test_a_long_result_is_cut_to_fit_and_secrets_are_in_no_result_or_export(model, server, tmp_path):
+    lines = calling("flood", megabytes=2) + calling("leak") + calling("die"), "Ok."
+    chat = model.says(*lines).chat(tools=[server], allow_tools=["kit/*"])
+    assert chat.send("Go").text == "Ok."
+    flood, leak, died = results(chat)
+    assert flood.endswith("of its 2,097,150 characters.]") and len(model.session.encode(flood)) < 2200
+    assert json.loads(leak) == {"API_KEY": "[hidden]", "MODE": "production", "OF_THE_HOST": None}
+    assert "ended with status 1" in died and "bad key [hidden]" in died
+    edgespec.export_conversation(chat.conversation, tmp_path / "chat.json")
+    assert KEY not in (tmp_path / "chat.json").read_text() + repr(server) + server.target
+
+
+def test_a_server_that_floods_or_hangs_ends_that_call_and_is_started_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("edgespec.chat.mcp.connection._CHECK_SECONDS", 0.1)
+    monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)
+    with MCPServer("kit", entry(tmp_path) | {"timeout": 3000}) as server:
+        assert "more than 16 MiB" in result_of(server, "flood", megabytes=17)
+        assert "no result in 3 s" in result_of(server, "hang")
+        assert result_of(server, "echo", text="back") == "back"
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"command": "no-such-program --flag"}, "program no-such-program was not found"),
+        ({"command": "sh", "args": ["-c", "echo no $TOKEN >&2; exit 3"], "env": {"TOKEN": KEY}}, r'3.*"no \[hidden\]'),
+        ({"command": "sleep", "args": [600]}, "did not answer"),
+        ({"command": "sh", "env": {"A": "${env:NOT_SET_ANYWHERE}"}}, "NOT_SET_ANYWHERE}, which is not set"),
+        ({"url": "ftp://127.0.0.1"}, "must begin with http"),
+    ],
+)
+def test_a_server_that_does_not_start_is_left_out_with_its_cause(model, notices, monkeypatch, given, cause):
+    if "sleep" in given.values():
+        monkeypatch.setattr("edgespec.chat.mcp.connection._START_SECONDS", 0.2)
+        monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)
+    assert model.session.chat(tools={"mcpServers": {"kit": given}}).tools == ()
+    assert re.search(f"kit did not start: .*{cause}", notices()[-1]), notices()
+
+
+def test_a_stop_ends_a_question_or_a_call_and_the_chat_goes_on_from_what_is_stored(model, tmp_path):
+    with MCPServer("kit", entry(tmp_path)) as server, Library() as library:
+        chat = library.track(model.session.chat(tools=[server], allow_tools=["hang"], approve=lambda _: Future()))
+        for line, stored in ((calling("draw"), "assistant"), (calling("hang") + calling("draw"), "tool")):
+            model.says(line)
+            cancel = threading.Event()
+            for chunk in chat.stream("Go", cancel=cancel):
+                if chunk.awaits:  # what a crash would leave
+                    assert (left := library.load(library.id_of(chat)).messages[-1]).role == stored
+                    cancel.set()
+            assert chunk.reply.finish_reason == "cancelled"
+        assert "may have taken effect" in left.content and "draw" not in calls(tmp_path)
+        assert ["was not run" in text for text in results(chat)] == [True, False, True]
+        assert library.load(library.id_of(chat)).messages == chat.messages
+        assert library.earlier_versions(library.id_of(chat)) == []
+        model.says("Yes.")
+        assert chat.send("Still there?").text == "Yes."
+
+
+def test_a_reopened_chat_runs_nothing(model, server, ran):
+    chat = model.session.chat(tools=[server], allow_tools=["draw"])
+    again = model.says(calling("draw")).chat(chat.conversation, allow_tools=["draw"])
+    assert again.send("Go").finish_reason == "tool_calls" and ran() == []
+
+
+def test_no_descendant_outlives_a_host_that_is_killed(tmp_path):
+    program = (
+        "import edgespec, sys, threading; (server,) = edgespec.mcp_servers(sys.argv[1]); server.start().result()\n"
+        "print(server.call('spawn', {}, threading.Event()).result(), flush=True)\n"
+        "server.call('hang', {}, threading.Event()).result()"
+    )
+    command = [sys.executable, "-c", program, json.dumps({"kit": entry(tmp_path)})]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as host:
+        started = {psutil.Process(int(pid)) for pid in host.stdout.readline().split()}
+        started |= set(psutil.Process(host.pid).children(recursive=True))
+        host.kill()
+    assert len(started) == 3
+    for _ in range(200):
+        if not (started := [each for each in psutil.wait_procs(started, 0.1)[1] if each.status() != "zombie"]):
+            break
+    assert not started
+
+
+def test_http_sends_its_headers_and_names_a_refusal(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "open-sesame")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as web:
+        threading.Thread(target=web.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{web.server_port}/mcp?api_key={KEY}"
+        with MCPServer("web", {"url": url, "headers": {"Authorization": "Bearer ${env:MY_TOKEN}"}}) as server:
+            assert result_of(server, "echo", text="hi open-sesame") == "hi [hidden]"
+            assert "more than 16 MiB" in result_of(server, "flood", megabytes=17)
+            assert result_of(server, "echo", text="back") == "back" and KEY not in server.target
+        with MCPServer("web", {"serverUrl": url}) as server:
+            server.start().result()
+            assert "HTTP status 401" in server.error and KEY not in server.error
+        web.shutdown()
+
+
+def test_with_the_short_path_of_finder_a_program_is_found_as_the_login_shell_finds_it(tmp_path, monkeypatch):
+    given = entry(tmp_path)
+    (tmp_path / "my-node").symlink_to(os.path.realpath(given["command"]))
+    (tmp_path / "shell").write_text(f'#!/bin/sh\necho Welcome\nPATH="{tmp_path}:$PATH" exec /bin/sh -c "$4"')
+    (tmp_path / "shell").chmod(0o755)
+    for name, value in {"PATH": "/usr/bin:/bin", "SHELL": str(tmp_path / "shell"), "OF_THE_HOST": "private"}.items():
+        monkeypatch.setenv(name, value)
+    with MCPServer("kit", given | {"command": "my-node"}) as server:
+        assert json.loads(result_of(server, "leak"))["OF_THE_HOST"] is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '\ufeff{"globalShortcut": "",\r\n"mcpServers": {"kit": {"command": "/p/x"}}}',
+        '{"mcpServers": {\n// mine\n"kit": {"command": "${workspaceFolder}/x", /* "//" */},},}',
+        '{"servers": {"kit": {"command": "/p/x"}}, "inputs": []}',
+        '"kit": {"command": "/p/x"},',
+    ],
+)
+def test_a_file_is_read_as_people_save_it(tmp_path, text):
+    (tmp_path / ".cursor").mkdir()
+    (tmp_path / ".cursor/mcp.json").write_text(text.replace("/p", str(tmp_path)))
+    (server,) = mcp_servers(tmp_path / ".cursor/mcp.json")
+    assert (server.name, server.entry) == ("kit", {"command": f"{tmp_path}/x"})
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f'{{"kit":\n{{"command": "x", "env": {{"K": {KEY}}}}}}}', "not valid JSON at line 2"),
+        ('{"mcpServers": {}}', "has no MCP server"),
+        ('{"kit": {"command": "x", "args": "-y"}}', '"args" of the MCP server kit must be a list'),
+        ('{"kit": {"command": "x"}, "other": {}}', 'other needs a "command"'),
+    ],
+)
+def test_bad_json_is_refused_without_quoting_it(text, cause):
+    with pytest.raises(InputError, match=cause) as raised:
+        mcp_servers(text)
+    assert KEY not in str(raised.value)

@@ -1,0 +1,65 @@
+"""`--mcp` in the terminal."""
+
+import json
+import os
+import pty
+import signal
+
+import pytest
+
+from edgespec.cli import terminal
+from tests.chat.test_mcp import calling
+from tests.cli.conftest import assert_refused
+from tests.cli.test_tools import actor  # noqa: F401
+from tests.mcp_server import calls, entry
+
+
+@pytest.fixture
+def model(actor, tmp_path):  # noqa: F811
+    servers = {"kit": entry(tmp_path), "off": {"command": "no-such-program", "disabled": True}}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    return actor
+
+
+def test_generate_runs_only_what_a_flag_allows_and_prints_only_the_answer(edgespec, model, tmp_path):
+    model.says("Looking." + calling("echo", text="hi") + calling("draw"), "Done.")
+    result = edgespec("generate", "Go", "--mcp", "mcp.json", "--allow-tool", "echo", "--no-think")
+    assert (result.out, calls(tmp_path)) == ("Looking.\nDone.\n", ["echo"])
+    assert '→ echo({"text": "hi"})' in result.err and "← hi\n" in result.err and "kit/draw was denied" in result.err
+
+
+def test_a_terminal_is_asked_and_ctrl_c_there_leaves_a_chat_that_goes_on(edgespec, model, tmp_path, monkeypatch):
+    keyboard, device = pty.openpty()
+    answers, prompt = [b"a\n", b"\n", None, b"y\n"], terminal.prompt
+
+    def answer(question):
+        prompt(question)
+        os.write(keyboard, typed) if (typed := answers.pop(0)) else signal.raise_signal(signal.SIGINT)
+
+    def lines(*_):
+        os.write(keyboard, b"y\n")  # typed ahead, and so no answer
+        model.says(calling("echo", text="\u202e") * 2 + calling("draw") * 2)
+        yield from ("Go", "/tools", "/tools ask echo", "/new")
+        model.says(calling("echo", text="b"), "Done.")
+        yield "Again"
+
+    monkeypatch.setattr(terminal, "prompt", answer)
+    monkeypatch.setattr("edgespec.cli.chat_input.messages", lines)
+    with os.fdopen(device) as stdin, os.fdopen(keyboard):
+        result = edgespec("chat", "--mcp", "mcp.json", "--no-think", stdin=stdin)
+    assert (result.status, answers, calls(tmp_path)) == (0, [], ["echo"] * 3) and result.out.endswith("Done.\n")
+    assert 'kit/echo with {\n  "text": "\\u202e"\n}' in result.err and result.err.count("always allowed") == 1
+    assert "Stopped." in result.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--mcp", "missing.json"), "Cannot read"),
+        (("--allow-tool", "echo"), "Give --mcp too"),
+        (("--mcp", "mcp.json", "--raw"), "--raw cannot be used with --mcp"),
+        (("--mcp", "mcp.json", "--allow-tool", "ecko"), "The tools are: kit/echo"),
+    ],
+)
+def test_a_bad_flag_is_refused(edgespec, model, flags, cause):
+    assert_refused(edgespec("generate", "hi", *flags), cause)
