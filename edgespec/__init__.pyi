@@ -9,6 +9,7 @@ from .chat.embedding import (
     load_embedder as load_embedder,
     load_reranker as load_reranker,
 )
+from .chat.excerpts import SUGGESTED_EMBEDDER as SUGGESTED_EMBEDDER, Excerpts as Excerpts, Passage as Passage
 from .chat.formats.exporting import export_conversation as export_conversation
 from .chat.formats.importing import import_conversations as import_conversations
 from .chat.library.library import Library as Library
@@ -57,6 +58,7 @@ from .session.results import (
     Comparison as Comparison,
     DrafterStats as DrafterStats,
     Logprobs as Logprobs,
+    Reading as Reading,
     Reply as Reply,
     Stats as Stats,
 )

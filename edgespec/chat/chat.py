@@ -4,19 +4,24 @@ import contextlib
 import datetime
 import itertools
 import os
+import weakref
 from collections.abc import Callable, Collection, Generator, Mapping
 from dataclasses import replace
 from threading import Event
 from typing import Any, Unpack
 
+from edgespec.chat.attachments import Attachment, Files, read_attachments
+from edgespec.chat.excerpts import Excerpts
 from edgespec.chat.formats.json_form import conversation_to_dict
 from edgespec.chat.items import user_message
+from edgespec.chat.long_files import Excerpter, Step
 from edgespec.chat.mcp.approval import Approve
 from edgespec.chat.messages import Conversation, Message, Tool, ToolChoice
-from edgespec.chat.prompt_requests import next_request
+from edgespec.chat.prompt_requests import files_to_search, next_request
 from edgespec.chat.reading_ahead import ReadAhead
 from edgespec.chat.replaying import replay
-from edgespec.chat.streams import cut_short, extended, last_reply, opening_message
+from edgespec.chat.search.searcher import Searcher
+from edgespec.chat.streams import cut_short, extended, last_reply, opening_message, stopped_early
 from edgespec.chat.tools.definitions import take_choice
 from edgespec.chat.tools.functions import MAX_TOOL_ROUNDS, Function, Tools, described, result_text, run
 from edgespec.chat.tools.server_calls import Caller
@@ -39,12 +44,13 @@ class ReplyArguments(SettingsArguments, total=False):
 
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    whole: bool | None  # read files that are too long for the context in parts, and not only what matches
 
 
 class Chat(Closing):
     """Made by `Session.chat` and `Session.resume`. docs/python.md describes its members."""
 
-    def __init__(self, engine: Engine, conversation: Conversation) -> None:
+    def __init__(self, engine: Engine, conversation: Conversation, searcher: Searcher) -> None:
         self.on_change: Callable[[Conversation], None] | None = None  # set by the library that tracks it
         self.max_tool_rounds = MAX_TOOL_ROUNDS
         self.allow_tools: Collection[str] = ()  # the tools of MCP servers that run unasked
@@ -54,7 +60,9 @@ class Chat(Closing):
         self._engine = engine
         self._conversation = conversation
         self._sequence: SequenceHandle | None = None
-        self._ahead = ReadAhead(engine)
+        self._excerpter = Excerpter(engine, searcher)
+        self._reading: weakref.ref[Stream] | None = None  # the stream of a reply that first reads long files
+        self._ahead = ReadAhead(engine, self._excerpter)
         self._view_notice = ""  # the last one given, so that it is not repeated at each reply
 
     @property
@@ -99,6 +107,15 @@ class Chat(Closing):
         self._change(tools=definitions)
 
     @property
+    def embedder(self) -> str | None:
+        """The model on disk by which long files are searched for meaning: a name, "auto" or None."""
+        return self._excerpter.embedder
+
+    @embedder.setter
+    def embedder(self, name: str | None) -> None:
+        self._excerpter.embedder = name
+
+    @property
     def scope(self) -> str:
         return self._scope
 
@@ -113,23 +130,38 @@ class Chat(Closing):
         return len(sequence.state.tokens) if (sequence := self._live()) else 0
 
     def stream(
-        self, text: str, *, images: Sources = (), cancel: Event | None = None, **settings: Unpack[ReplyArguments]
+        self,
+        text: str,
+        *,
+        files: Files = (),
+        images: Sources = (),
+        cancel: Event | None = None,
+        **settings: Unpack[ReplyArguments],
     ) -> Stream:
         """Add a user message, and yield the chunks of the reply."""
         self._end_stream()
-        messages = (*self.messages, user_message(text, images))
+        messages = (*self.messages, user_message(_with_files(text, files), images))
         if messages[-1].images and self._engine.model.vision is None:
             self._change(messages=messages)  # `_answer` refuses the message, which is kept for a model that can see
         return self._answer(messages, settings, cancel)
 
     def send(
-        self, text: str, *, images: Sources = (), cancel: Event | None = None, **settings: Unpack[ReplyArguments]
+        self,
+        text: str,
+        *,
+        files: Files = (),
+        images: Sources = (),
+        cancel: Event | None = None,
+        **settings: Unpack[ReplyArguments],
     ) -> Reply:
-        return last_reply(self.stream(text, images=images, cancel=cancel, **settings))
+        return last_reply(self.stream(text, files=files, images=images, cancel=cancel, **settings))
 
-    def read_ahead(self, text: str = "", *, images: Sources = (), **settings: Unpack[SettingsArguments]) -> bool:
+    def read_ahead(
+        self, text: str = "", *, files: Files = (), images: Sources = (), **settings: Unpack[SettingsArguments]
+    ) -> bool:
         """Prefill a little of a message that is still being written. Call it again, in idle time, while it is True."""
         self._engine.check_usable()
+        text = _with_files(text, files)
         return self._ahead.step(self._live(), self._viewed(self.messages), text, images, dict(settings), self.scope)
 
     def add_result(self, call_id: str, result: object) -> None:
@@ -154,7 +186,7 @@ class Chat(Closing):
         questions = [index for index, message in enumerate(self.messages) if message.role == "user"]
         if not questions:
             raise UsageError("There is no message to answer yet.")
-        return self._answer(self.messages[: questions[-1] + 1], settings, cancel)
+        return self._answer(self.messages[: questions[-1] + 1], settings, cancel, earlier=self._conversation.excerpts)
 
     def edit(
         self,
@@ -191,7 +223,10 @@ class Chat(Closing):
             raise InputError(f"A branch keeps from 0 to {len(self.messages)} messages, not {count}.")
         messages = self.messages[:count]
         first = self._conversation.first_in_view if self._conversation.first_in_view < len(messages) else 0
-        branch = Chat(self._engine, replace(self._conversation, messages=messages, first_in_view=first))
+        branch = Chat(
+            self._engine, replace(self._conversation, messages=messages, first_in_view=first), self._excerpter.searcher
+        )
+        branch.embedder = self.embedder
         branch._functions, branch.max_tool_rounds, branch.scope = self._functions, self.max_tool_rounds, self.scope
         branch.allow_tools, branch.approve = self.allow_tools, self.approve
         if sequence := self._live():
@@ -224,6 +259,7 @@ class Chat(Closing):
             sequence.state.move_to(self.scope)
 
     def close(self) -> None:
+        self._end_reading()
         if self._sequence:
             self._sequence.close()
         self._ahead.close()
@@ -248,8 +284,14 @@ class Chat(Closing):
 
     def _end_stream(self) -> None:
         self._engine.check_thread()
+        self._end_reading()
         if self._sequence:
             self._sequence.end_stream()
+
+    def _end_reading(self) -> None:
+        if stream := self._reading and self._reading():
+            self._engine.check_thread()
+            stream.close()
 
     def _viewed(self, messages: tuple[Message, ...]) -> Conversation:
         """The conversation with these messages. Those that another model dropped come back into view."""
@@ -259,15 +301,25 @@ class Chat(Closing):
         return replace(self._conversation, messages=messages, first_in_view=first if holds else 0, date=date)
 
     def _answer(
-        self, messages: tuple[Message, ...], given: ReplyArguments, cancel: Event | None, begun: Message | None = None
+        self,
+        messages: tuple[Message, ...],
+        given: ReplyArguments,
+        cancel: Event | None,
+        begun: Message | None = None,
+        earlier: Excerpts | None = None,
     ) -> Stream:
-        """The `given` arguments go over the chat's settings, or over those of a reply that is `begun`."""
+        """The `given` arguments go over the chat's settings, or over those of a reply that is `begun`.
+
+        `earlier` is what the reply that this one replaces had of long files.
+        """
         changes: dict[str, Any] = dict(given)
+        if not isinstance(whole := changes.pop("whole", None), bool | None):
+            raise InputError(f"whole must be true or false, not {whole!r}.")
         choice = take_choice(changes, self.tools, begun.tool_choice if begun else ToolChoice())
         settings = begun.settings if begun and begun.settings else self.settings
         settings = settings.replace(max_tokens=self.settings.max_tokens).replace(**changes)
         repeats = not begun and messages[: len(self.messages)] != self.messages  # an edit or a regeneration
-        stream = self._reply(messages, settings, choice, cancel, begun)
+        stream = self._reply(messages, settings, choice, cancel, begun, earlier, whole)
         later = ToolChoice(parallel=choice.parallel)  # a forced call holds for the first reply only
         return self._run_tools(stream, settings, later, cancel, repeats) if self._functions else stream
 
@@ -320,19 +372,79 @@ class Chat(Closing):
         choice: ToolChoice,
         cancel: Event | None,
         begun: Message | None = None,
+        earlier: Excerpts | None = None,
+        whole: bool | None = None,
+    ) -> Stream:
+        """A reply that first finds what it needs of any files that are too long for the context."""
+        model, viewed = self._engine.model, self._viewed(messages)
+        if begun and (begun.tokens or begun.content or begun.thinking or begun.tool_calls):
+            return self._generate(messages, settings, choice, cancel, begun, begun.excerpts)
+        if not (long := files_to_search(model, viewed, settings)):
+            return self._generate(messages, settings, choice, cancel, begun, None)
+        earlier = earlier or (begun.excerpts if begun else None) or viewed.excerpts
+        whole = bool(earlier and earlier.whole) if whole is None else whole
+        if self._excerpter.reusable(long, earlier, whole):
+            return self._generate(messages, settings, choice, cancel, None, earlier)
+        blank = replace(long.blank, whole=whole)
+        request, _ = next_request(model, viewed, settings, choice, None, blank)  # any refusal comes before the wait
+        steps = (
+            self._excerpter.read(long, messages, earlier, settings, self.scope)
+            if whole
+            else self._excerpter.search(long, messages)
+        )
+        with uninterrupted():
+            reply = replace(opening_message(model, request, choice, None), excerpts=blank)
+            self._change(messages=(*messages, reply), first_in_view=viewed.first_in_view, **model.origin)
+            stream = self._read_first(steps, request.settings, choice, cancel)
+            self._reading = weakref.ref(stream)
+            next(stream)  # a generator that has not begun would not clean up when it is closed
+            return stream
+
+    def _read_first(
+        self, steps: Generator[Step, None, None], settings: Settings, choice: ToolChoice, cancel: Event | None
+    ) -> Stream:
+        """Keep the last message's excerpts in step with the reading, and then generate it."""
+        end = stopped_early(settings)
+        try:
+            with contextlib.closing(steps):
+                yield Chunk()
+                for reading, excerpts in steps:
+                    if excerpts != self.messages[-1].excerpts:
+                        self._change(messages=(*self.messages[:-1], replace(self.messages[-1], excerpts=excerpts)))
+                    yield Chunk(reading=reading)
+                    if cancel and cancel.is_set():
+                        break
+            if not (cancel and cancel.is_set()):
+                yield from self._generate(
+                    self.messages[:-1], settings, choice, cancel, None, self.messages[-1].excerpts
+                )
+                return
+        finally:
+            if self.messages[-1].stats is None:
+                self._change(messages=(*self.messages[:-1], extended(self.messages[-1], end)))
+        yield end
+
+    def _generate(
+        self,
+        messages: tuple[Message, ...],
+        settings: Settings,
+        choice: ToolChoice,
+        cancel: Event | None,
+        begun: Message | None,
+        excerpts: Excerpts | None,
     ) -> Stream:
         model = self._engine.model
-        request, viewed = next_request(model, self._viewed(messages), settings, choice, begun)
+        request, viewed = next_request(model, self._viewed(messages), settings, choice, begun, excerpts)
         request = replace(request, scope=self.scope)
         if sequence := self._live():
             sequence.begin(request)
         else:
             sequence = self._sequence = SequenceHandle.start(self._engine, request)
         self._ahead.hand_to(sequence.state)
-        if (view_notice := viewed.view_notice) not in ("", self._view_notice):
+        reply = replace(opening_message(model, request, choice, begun), excerpts=excerpts)
+        if (view_notice := replace(viewed, messages=(*messages, reply)).view_notice) not in ("", self._view_notice):
             notice(view_notice)
         self._view_notice = view_notice
-        reply = opening_message(model, request, choice, begun)
         view = {"first_in_view": viewed.first_in_view, "kept_files": viewed.kept_files}
         with uninterrupted():
             self._change(messages=(*messages, reply), date=viewed.date, **view, **model.origin)
@@ -352,3 +464,7 @@ class Chat(Closing):
             if (message := self.messages[-1]).stats is None:
                 ended = cut_short(message, opening, state.reply, earlier)
                 self._change(messages=(*self.messages[:-1], ended))
+
+
+def _with_files(text: str, files: Files) -> str:
+    return Attachment.join(text, attached) if (attached := read_attachments(files)) else text

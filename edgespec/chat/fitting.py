@@ -2,16 +2,87 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from threading import Lock
 
-from edgespec.chat.messages import Conversation, FilePlace
+import mlx.core as mx
+from cachetools import LRUCache, cached
+
+from edgespec.chat.attachments import Attachment
+from edgespec.chat.documents.text_files import whole_characters
+from edgespec.chat.excerpts import Excerpts, FilePlace, Passage, headed
+from edgespec.chat.messages import Conversation
 from edgespec.chat.prompts import prompt_of
 from edgespec.chat.template.config import PromptConfig
+from edgespec.models.model import Model
 from edgespec.models.prompt import Prompt
 from edgespec.models.tokenizer import TooLongError
 
 _AFTER_DROPPING = 0.6  # of what the files leave. Dropping turns means reading the rest again, so it is done seldom
 _LEAST_ROOM = 128  # tokens that a reply keeps even at the cost of a file, or 1/32 of the context if that is less
+_PASSAGE_SHARE = 0.4  # of the context, at most, so that a follow-up still sees the turns before it
+_CPU_PASSAGE_TOKENS, _GPU_PASSAGE_TOKENS = 2048, 4096  # each question prefills its own: 20 s at 100 tokens a second
+_PASSAGE_BYTES = 600
+_FIRST_COUNTED = 4  # characters of a file for each token of the context
+
+
+@dataclass(frozen=True)
+class LongFiles:
+    """The files that cannot be given whole, and the tokens that their passages may have."""
+
+    files: tuple[Attachment, ...]
+    blank: Excerpts  # for these files, with no passages yet
+    room: int
+
+
+def long_files(config: PromptConfig, conversation: Conversation, room: int) -> LongFiles | None:
+    """None if all the files fit beside the last turn, or if no passages would. `room` is wanted for the reply.
+
+    The files that were attached last stay whole if they fit together. Others do if they leave room for the passages.
+    """
+    model, places = config.model, conversation.file_places
+    sizes = {file: _file_tokens(model, file) for file in sorted(places, key=places.__getitem__, reverse=True)}
+
+    def beside_last_turn(files: Sequence[Attachment], excerpts: Excerpts | None = None) -> int:
+        """The tokens that the last turn leaves, with these files and none of the others."""
+        question, *rest = replace(conversation, messages=conversation.messages[start:]).excerpted(None).messages
+        added = [excerpts.attachment] if excerpts else []
+        question = replace(question, content=Attachment.join(question.typed, added), image_places=())
+        prompt = prompt_within(config, Conversation(messages=(question, *rest)), model.context_length)
+        return model.context_length - len(prompt) - sum(sizes[file] for file in files) if prompt else 0
+
+    def blank(files: Sequence[Attachment]) -> Excerpts:
+        return Excerpts(files=tuple(places[file] for file in files), names=tuple(file.name for file in files))
+
+    start = max(index for index, message in enumerate(conversation.messages) if message.role == "user")
+    least_room = _least_room(model, room)
+    if beside_last_turn([*sizes]) >= least_room:
+        return None
+    whole = [file for file in sizes if places[file][0] == max(places.values())[0]]
+    if beside_last_turn(whole) < least_room:
+        whole = []
+    spare = beside_last_turn(whole, blank([*sizes])) - room - tokens_for_passages(model)
+    for file, size in sizes.items():
+        if file not in whole and size <= spare:
+            whole, spare = [*whole, file], spare - size
+    files = sorted((file for file in sizes if file not in whole), key=places.__getitem__)
+    left = beside_last_turn(whole, blank(files))
+    budget = min(tokens_for_passages(model), max(left - room, (left - least_room) // 2))
+    return LongFiles(tuple(files), blank(files), budget) if budget >= tokens_for_passages(model) // 4 > 0 else None
+
+
+def tokens_for_passages(model: Model) -> int:
+    most = _GPU_PASSAGE_TOKENS if mx.default_device() == mx.gpu else _CPU_PASSAGE_TOKENS
+    return min(most, int(_PASSAGE_SHARE * model.context_length))
+
+
+def passage_bytes(model: Model) -> int:
+    """Even at a token for each byte, a passage fits in the room for them."""
+    return max(min(_PASSAGE_BYTES, tokens_for_passages(model) // 2), 8)
+
+
+def passage_tokens(model: Model, passage: Passage) -> int:
+    return len(model.tokenizer.encode(whole_characters(headed(passage)) + "\n\n"))
 
 
 def fit(config: PromptConfig, conversation: Conversation, room: int, begun: int = 0) -> tuple[Prompt, Conversation]:
@@ -34,7 +105,7 @@ def fit(config: PromptConfig, conversation: Conversation, room: int, begun: int 
         return prompt, conversation
 
     starts = [first, *(index for index in range(first + 1, len(messages)) if messages[index].role == "user")]
-    least_room = min(room, _LEAST_ROOM, config.model.context_length // 32)
+    least_room = _least_room(config.model, room)
     files: list[FilePlace] = []
     file_tokens = 0
     if last_turn := within(starts[-1], files, context):
@@ -60,6 +131,25 @@ def prompt_within(config: PromptConfig, conversation: Conversation, most: int) -
     except TooLongError:
         return None
     return prompt if len(prompt) <= most else None
+
+
+def _least_room(model: Model, room: int) -> int:
+    return min(room, _LEAST_ROOM, model.context_length // 32)
+
+
+@cached(LRUCache(4096), key=lambda model, file: (model.identity, model.context_length, hash(file)), lock=Lock())
+def _file_tokens(model: Model, file: Attachment) -> int:
+    """What a file adds to a prompt. Of one that is longer than the context, only enough is counted to show that."""
+    characters = _FIRST_COUNTED * model.context_length
+    while True:
+        start = Attachment.join("", [replace(file, text=file.text[:characters])]) + "\n\n"
+        try:
+            count = len(model.tokenizer.encode(whole_characters(start)))
+        except TooLongError:
+            return model.context_length + 1
+        if count > model.context_length or characters >= len(file.text):
+            return count
+        characters *= 2
 
 
 def _viewing(conversation: Conversation, first: int, files: Sequence[FilePlace]) -> Conversation:

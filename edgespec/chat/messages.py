@@ -1,11 +1,13 @@
 """A conversation as text and pictures: the record that outlives every model and cache."""
 
 import datetime
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from edgespec.chat.attachments import Attachment
+from edgespec.chat.excerpts import Excerpts, FilePlace, named_files
 from edgespec.errors import InputError
 from edgespec.pictures import Picture, read_pictures
 from edgespec.session.output.tool_calls import ToolCall, is_tool_call
@@ -15,9 +17,6 @@ from edgespec.session.settings import Settings
 ROLES = ("system", "user", "assistant", "tool")
 
 Tool = dict[str, Any]  # a definition, in OpenAI's shape
-FilePlace = tuple[int, int]  # the index of a message, and of a file among that message's
-
-_NAMED_FILES = 3  # the most that a sentence lists
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,7 @@ class Message:
     stats: Stats | None = field(default=None, kw_only=True)
     fingerprint: str = field(default="", kw_only=True)  # of the weights, prompt and settings that gave `tokens`
     model: str = field(default="", kw_only=True)  # the Hub id or folder that wrote it
+    excerpts: Excerpts | None = field(default=None, kw_only=True)  # what it had of files too long for the context
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:
@@ -81,7 +81,16 @@ class Message:
     @property
     def files(self) -> tuple[Attachment, ...]:
         """Those that the user attached, which are part of `content`."""
-        return Attachment.split(self.content)[1] if self.role == "user" else ()
+        return self._split[1]
+
+    @property
+    def typed(self) -> str:
+        """Its content without those files."""
+        return self._split[0]
+
+    @cached_property
+    def _split(self) -> tuple[str, tuple[Attachment, ...]]:
+        return Attachment.split(self.content) if self.role == "user" else (self.content, ())
 
     def with_parts(self, parts: Iterable[str | Picture]) -> "Message":
         content, images, places = "", [], []
@@ -135,8 +144,34 @@ class Conversation:
         }
 
     @property
+    def excerpts(self) -> Excerpts | None:
+        """Those of the latest reply to the last question. The model sees no earlier question's."""
+        last = next((each for each in reversed(self.messages) if each.role in ("user", "assistant")), None)
+        return last.excerpts if last else None
+
+    def excerpted(self, excerpts: Excerpts | None) -> "Conversation":
+        """A copy without the files that `excerpts` stand for, and with those attached to the last question."""
+        if not (excerpts or self.excerpts):
+            return self
+        messages = [replace(each, excerpts=None) if each.excerpts else each for each in self.messages]
+        if excerpts:
+            question = max((index for index, each in enumerate(messages) if each.role == "user"), default=-1)
+            long = [file for file, place in self.file_places.items() if place in excerpts.files]
+            for index, message in enumerate(messages):
+                messages[index] = _without(message, long, [excerpts.attachment] if index == question else [])
+        return replace(self, messages=tuple(messages)).with_view_of(self)
+
+    def with_view_of(self, other: "Conversation") -> "Conversation":
+        """A copy with the same messages and files in view as `other`, whose files may have other places."""
+        kept = [file for file, place in other.file_places.items() if place in other.kept_files]
+        places = sorted(place for file, place in self.file_places.items() if file in kept)
+        return replace(self, first_in_view=other.first_in_view, kept_files=tuple(places))
+
+    @property
     def in_view(self) -> tuple[Message, ...]:
         """What the model is given: a message with the kept files, if there are any, then those from `first_in_view`."""
+        if excerpts := self.excerpts:
+            return self.excerpted(excerpts).in_view
         files = self._earlier_files(kept=True)
         opening = [Message("user", Attachment.join("", files))] if files else []
         return (*opening, *self.messages[self.first_in_view :])
@@ -171,6 +206,8 @@ class Conversation:
 
     def _earlier_files(self, *, kept: bool) -> tuple[Attachment, ...]:
         places = self.file_places if self.first_in_view else {}
+        if excerpts := self.excerpts:
+            places = {file: place for file, place in places.items() if place not in excerpts.files}
         earlier = sorted((file for file in places if places[file][0] < self.first_in_view), key=places.__getitem__)
         return tuple(file for file in earlier if (places[file] in self.kept_files) == kept)
 
@@ -196,7 +233,12 @@ def joined(first: Message, second: Message) -> Message:
 
 
 def _named(files: tuple[Attachment, ...]) -> str:
-    names = [file.name for file in files[:_NAMED_FILES]]
-    if len(files) > _NAMED_FILES:
-        names.append(f"{len(files) - _NAMED_FILES:,} more")
-    return f"the file {names[0]}" if len(names) == 1 else f"the files {', '.join(names[:-1])} and {names[-1]}"
+    return named_files([file.name for file in files])
+
+
+def _without(message: Message, long: Collection[Attachment], added: list[Attachment]) -> Message:
+    files = [*(file for file in message.files if file not in long), *added]
+    if tuple(files) == message.files:
+        return message
+    content = Attachment.join(message.typed, files) or f"I have attached {_named(message.files)}."
+    return replace(message, content=content, image_places=())

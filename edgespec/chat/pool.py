@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, Unpack
 
+from edgespec.chat.embedding import Embedder
 from edgespec.chat.model_kinds import LANGUAGE_MODEL, CheckedModel, Kind, Pooled, kind_of
 from edgespec.chat.residents import Resident, Residents
 from edgespec.chat.session import LoadArguments, Options, Session, checked_options, load
@@ -51,6 +52,7 @@ class ModelPool:
         if session:
             self._first = self._main = Resident(session.model, LANGUAGE_MODEL, session, session.options)
             self.residents.add(self._main)
+            session.searcher.borrow = self._embedder
 
     # From any thread
 
@@ -254,11 +256,22 @@ class ModelPool:
             raise
         finally:
             self.residents.is_loading = False
+        if isinstance(model, Session):
+            model.searcher.borrow = self._embedder
         name = lasting_name(name)  # a GGUF has its tag once it is on disk
         self.residents.add(resident := Resident(name, kind.name if kind else LANGUAGE_MODEL, model, options))
         if self.model in ("", name):
             self._first, self._main, self._replaced = self._first or resident, resident, False
         return resident
+
+    def _embedder(self, name: str) -> Embedder:
+        """For a chat's search, which takes no other model's place."""
+        checked = self.check(name)
+        if checked.name not in self.loaded and self.residents.in_the_way(checked.weight_bytes):
+            raise ModelError(f"{name} does not fit in memory beside the other models.")
+        if not (checked.kind and isinstance(embedder := self.add(checked), Embedder)):
+            raise ModelError(f"{name} is not an embedding model.")
+        return embedder
 
     def _as_if_alone(self, name: str) -> contextlib.AbstractContextManager[None]:
         """The other models give way as this one's caches grow, so they do not shorten its context."""

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from edgespec.chat.attachments import Attachment
-from edgespec.chat.fitting import fit, prompt_within
+from edgespec.chat.excerpts import Excerpts
+from edgespec.chat.fitting import LongFiles, fit, long_files, prompt_within
 from edgespec.chat.grammar.calls import compiling_call_grammar
 from edgespec.chat.items import Item, ParsedRequest, read_item
 from edgespec.chat.messages import Conversation, Message, ToolChoice
@@ -35,9 +36,15 @@ _TAIL = 64  # tokens at the end of a prompt that show whether it opens or closes
 
 
 def next_request(
-    model: Model, conversation: Conversation, settings: Settings, choice: ToolChoice, begun: Message | None = None
+    model: Model,
+    record: Conversation,
+    settings: Settings,
+    choice: ToolChoice,
+    begun: Message | None = None,
+    excerpts: Excerpts | None = None,
 ) -> tuple[Request, Conversation]:
     """The request for a chat's next reply, or for more of `begun`; and the conversation as it fits the context."""
+    conversation = record.excerpted(excerpts)
     check_pictures(model, conversation.messages)
     config = prompt_config(model, conversation, settings)
     room = _reply_room(model, settings)
@@ -53,16 +60,32 @@ def next_request(
                 f"This reply fills the model's context of {model.context_length:,} tokens, so it cannot go on. "
                 "Send a new message."
             )
-    return request.checked(model), fitted
+    return request.checked(model), record.with_view_of(fitted)
 
 
-def unsent_request(model: Model, conversation: Conversation, settings: Settings) -> tuple[Request, int]:
-    """For a conversation whose last message is being typed; and how many tokens come before that one's last word."""
+def files_to_search(model: Model, conversation: Conversation, settings: Settings) -> LongFiles | None:
+    """Those that the next reply cannot be given whole."""
+    if not conversation.file_places:
+        return None
+    check_pictures(model, conversation.messages)
+    return long_files(prompt_config(model, conversation, settings), conversation, _reply_room(model, settings))
+
+
+def unsent_request(
+    model: Model, conversation: Conversation, settings: Settings, long: LongFiles | None
+) -> tuple[Request, int]:
+    """For a conversation whose last message is being typed; and how many tokens come before that one's last word.
+
+    With `long` files, it is how many come before their passages, which depend on the whole question.
+    """
+    conversation = conversation.excerpted(long.blank if long else None)
     check_pictures(model, conversation.messages)
     config = prompt_config(model, conversation, settings)
-    prompt, fitted = fit(config, conversation, _reply_room(model, settings))
+    prompt, fitted = fit(config, conversation, _reply_room(model, settings) + (long.room if long else 0))
     *earlier, last = messages = fitted.in_view
     typed, files = Attachment.split(last.content)
+    if long:
+        typed, files = "", files[:-1]
     going_on = replace(last, content=Attachment.join(_before_last_word(typed) + PLACEHOLDER, files))
     other = prompt_of(config, [*earlier, going_on])
     request = Request(

@@ -1,12 +1,14 @@
 """A chat's next prompt, prefilled while its message is typed."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from edgespec.chat.items import user_message
+from edgespec.chat.long_files import Excerpter
 from edgespec.chat.messages import Conversation
-from edgespec.chat.prompt_requests import unsent_request
+from edgespec.chat.prompt_requests import files_to_search, unsent_request
 from edgespec.notices import unasked_work
 from edgespec.pictures import Sources, read_pictures
 from edgespec.session.engine import Engine
@@ -20,8 +22,9 @@ _STAND_IN = "x"  # for a message with no text yet, which a template might leave 
 class ReadAhead:
     """Reading ahead only saves time. After an error it stops, silently, until the message changes."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, excerpter: Excerpter) -> None:
+        self._engine, self._excerpter = engine, excerpter
+        self._indexing: Iterator[object] = iter(())  # of the files that are too long to prefill
         self._prompt: UnsentPrompt | None = None
         self._made_from: tuple[object, ...] = ()
 
@@ -45,9 +48,12 @@ class ReadAhead:
                     self._made_from = wanted
                     message = user_message(text if text.strip() else _STAND_IN, pictures)
                     conversation = replace(before, messages=(*before.messages, message))
-                    request, end = unsent_request(self._engine.model, conversation, before.settings.replace(**changes))
+                    model, settings = self._engine.model, before.settings.replace(**changes)
+                    long = files_to_search(model, conversation, settings)
+                    self._indexing = self._excerpter.index_ahead(long) if long else iter(())
+                    request, end = unsent_request(model, conversation, settings, long)
                     self._prompt = UnsentPrompt(self._engine, origin, replace(request, scope=scope), end, self._prompt)
-                return self._prompt is not None and self._prompt.read()
+                return (self._prompt is not None and self._prompt.read()) or next(self._indexing, None) is not None
             except Exception:
                 if self._prompt:
                     self._prompt.handle.close(keep=False)
@@ -65,5 +71,5 @@ class ReadAhead:
             prompt.handle.close()
 
     def _take(self) -> UnsentPrompt | None:
-        prompt, self._prompt, self._made_from = self._prompt, None, ()
+        prompt, self._prompt, self._made_from, self._indexing = self._prompt, None, (), iter(())
         return prompt

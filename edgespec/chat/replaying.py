@@ -38,7 +38,8 @@ def replay(
     if not (message.tokens and message.settings and message.stats and message.finish_reason):
         raise UsageError("Only a reply that edgespec generated can be compared.")
     settings = message.settings.replace(max_tokens=len(message.tokens), draft_tokens=0)
-    request, _ = next_request(engine.model, before, settings, message.tool_choice, Message("assistant", ""))
+    begun = Message("assistant", "")
+    request, _ = next_request(engine.model, before, settings, message.tool_choice, begun, message.excerpts)
     if fingerprint(engine.model, request) != message.fingerprint:
         raise UsageError(
             "This reply cannot be replayed, since the model, its settings or the text that it sees have changed. "

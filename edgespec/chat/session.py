@@ -15,6 +15,7 @@ from edgespec.chat.items import Item
 from edgespec.chat.mcp.approval import Approve
 from edgespec.chat.messages import Conversation
 from edgespec.chat.prompt_requests import item_request, thinks_unasked
+from edgespec.chat.search.searcher import Searcher
 from edgespec.chat.tools.functions import MAX_TOOL_ROUNDS, Tools
 from edgespec.closing import Closing
 from edgespec.drafters.choosing import DraftChoice, listed
@@ -118,6 +119,7 @@ class Session(Closing):
             disk_cache_bytes=int((disk_cache_gb or 0) * 1e9),
             wire_memory=wire_memory,
         )
+        self.searcher = Searcher()  # of its chats' long files
         self.model = model.name
         self.options: Options = {}  # with which `load` makes the same session again
         self.backend = model.backend.name
@@ -222,7 +224,8 @@ class Session(Closing):
         begun = conversation or Conversation()
         system = begun.system if system is None else system
         _check_count("max_tool_rounds", max_tool_rounds, least=0)
-        chat = Chat(self._engine, replace(begun, system=system, settings=begun.settings.replace(**settings)))
+        begun = replace(begun, system=system, settings=begun.settings.replace(**settings))
+        chat = Chat(self._engine, begun, self.searcher)
         chat.max_tool_rounds, chat.allow_tools, chat.approve = max_tool_rounds, allow_tools, approve
         if tools is not None:
             chat.tools = tools
@@ -300,6 +303,7 @@ class Session(Closing):
 
     def close(self) -> None:
         self._engine.close()
+        self.searcher.close()
 
     @property
     def _model(self) -> Model:

@@ -11,6 +11,7 @@ from edgespec.models.model import Model
 from edgespec.session.output.writer import ReplyWriter
 from edgespec.session.request import Request
 from edgespec.session.results import TARGET, Chunk, Reply, Stats
+from edgespec.session.settings import Settings
 
 
 def last_reply(chunks: Iterable[Chunk]) -> Reply:
@@ -63,6 +64,11 @@ def extended(message: Message, chunk: Chunk, earlier: Stats | None = None) -> Me
         finish_reason=chunk.reply.finish_reason if chunk.reply else "cancelled",
         stats=earlier.followed_by(stats) if earlier and stats else stats,
     )
+
+
+def stopped_early(settings: Settings) -> Chunk:
+    """The last chunk of a reply that is stopped before it has a prompt."""
+    return Chunk(reply=Reply(text="", tokens=[], finish_reason="cancelled", seed=settings.seed or 0, stats=Stats()))
 
 
 def cut_short(message: Message, opening: Message, reply: Reply, earlier: Stats | None) -> Message:

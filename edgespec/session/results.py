@@ -14,6 +14,12 @@ from edgespec.session.schemas.parsing import parse
 
 FinishReason = Literal["eos", "stop", "length", "cancelled", "tool_calls"]
 TARGET = "target"  # the source of a token that no drafter proposed
+_READING_STAGES = {
+    "index": "Searching by words",
+    "embed": "Searching by meaning",
+    "read": "Reading all of it in parts",
+    "condense": "Condensing the notes",
+}
 
 _WHY_NO_OBJECT = {
     "tool_calls": "The reply calls a tool, so it has no answer to parse. Send the result, and parse the next reply.",
@@ -143,6 +149,18 @@ class Reply:
         return {name: it for name, it in whole.items() if name not in optional or it not in (None, "", (), [])}
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How far a chat has got with files that are too long for the context. As text, it is a line for people."""
+
+    stage: Literal["index", "embed", "read", "condense"]
+    done: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{_READING_STAGES[self.stage]}… {100 * self.done // max(self.total, 1)}%"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
     """One step of a stream: a token, or progress through the prompt, or the end.
@@ -159,6 +177,7 @@ class Chunk:
     seconds: float = 0.0  # since the request, taken when the token's round ended
     stats: Stats = field(default_factory=Stats)  # the reply's figures up to the end of that round
     prompt_read: int = 0  # how many of stats.prompt_tokens are in the cache
+    reading: Reading | None = None  # on a chat's chunks before its prompt is ready
     reply: Reply | None = None  # on the last chunk
     awaits: Future[Any] | None = None  # the stream's next step blocks until this is done, or the reply is cancelled
 

@@ -56,14 +56,15 @@ def test_a_file_outlasts_the_turns_after_it_and_is_never_read_again(session, not
     assert list(chat.messages[-1].tokens) == fresh(session, chat)
 
 
-def test_a_file_goes_only_while_it_cannot_fit_and_takes_no_smaller_file_with_it(session, notices):
+def test_a_file_is_searched_only_while_it_cannot_fit_and_a_smaller_file_stays_whole(session, notices):
     chat = outgrown(session, NOTES, PAPER)
+    chat.embedder = None
     chat.send("long " * 60)
-    assert chat.conversation.dropped_files == (PAPER,)
+    assert (chat.conversation.excerpts.names, chat.conversation.dropped_files) == ((PAPER.name,), ())
     assert [file.text in prompt_of(session, chat) for file in (NOTES, PAPER)] == [True, False]
-    assert notices()[-1].endswith("or the file paper.pdf, but still sees the file notes.txt.")
+    assert notices()[-1].endswith("messages, but still sees the file notes.txt.")
     chat.send("short")
-    assert chat.conversation.dropped_files == ()
+    assert (chat.conversation.excerpts, chat.conversation.dropped_files) == (None, ())
     assert [file.text in prompt_of(session, chat) for file in (NOTES, PAPER)] == [True, True]
 
 

@@ -1,0 +1,74 @@
+"""What a reply was given of files that are too long for the context."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from edgespec.chat.attachments import Attachment
+
+FilePlace = tuple[int, int]  # the index of a message, and of a file among that message's
+
+SUGGESTED_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+_NAMED_FILES = 3  # the most that a sentence lists
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A piece of a file, or the model's notes on a part of it."""
+
+    file: str  # in a folder, with its path
+    place: str  # such as "Page 3", "Sheet: Sales" or "Lines 10–24"
+    text: str
+
+    @property
+    def source(self) -> str:
+        """The file and the place, for people."""
+        return f"{self.file}, {self.place}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Excerpts:
+    """What stood in a reply's prompt in place of the long files: the passages that matched, or notes on every part."""
+
+    files: tuple[FilePlace, ...]
+    names: tuple[str, ...]  # of those files
+    passages: tuple[Passage, ...] = ()  # in the files' order
+    total: int = 0  # passages that the files have; 0 until they are indexed
+    embedded: int = 0  # of those, how many were searched by meaning too
+    whole: bool = False  # the files are read in parts, and `passages` are the notes
+    read: int = 0  # of `total`, how many the notes cover
+
+    @property
+    def notice(self) -> str:
+        """A sentence for people on how much of the files the model saw."""
+        files = named_files(self.names)
+        if not self.total:
+            return f"The model has not read {files} yet."
+        if self.whole and self.read < self.total:
+            return f"The model has taken notes on {100 * self.read // self.total}% of {files} so far."
+        if self.whole:
+            return f"The model read all of {files} in parts, and answered from its notes."
+        method = "words and meaning" if self.embedded else "words"
+        if 0 < self.embedded < self.total:
+            method = f"words, and among {self.embedded:,} by meaning"
+        seen = f"{len(self.passages):,} of {self.total:,} passages"
+        return f"The model saw only a part of {files}: {seen}, searched by {method}."
+
+    @property
+    def attachment(self) -> Attachment:
+        """As the model is given them."""
+        kind = "notes on all the parts" if self.whole else "only some passages"
+        return Attachment(f"{kind} of {named_files(self.names)}", "\n\n".join(map(headed, self.passages)))
+
+
+def headed(passage: Passage) -> str:
+    return f"[{passage.source}]\n{passage.text}"
+
+
+def named_files(names: Sequence[str]) -> str:
+    listed = list(names[:_NAMED_FILES])
+    if len(names) > _NAMED_FILES:
+        listed.append(f"{len(names) - _NAMED_FILES:,} more")
+    if len(listed) > 1:
+        return f"the files {', '.join(listed[:-1])} and {listed[-1]}"
+    name = "".join(listed)
+    return f"the {'folder' if name.endswith('/') else 'file'} {name}"

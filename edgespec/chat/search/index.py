@@ -1,0 +1,91 @@
+"""The passages of some files, and their order for a question. An index is built in short steps, and is disposable."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+from edgespec.chat.attachments import Attachment
+from edgespec.chat.embedding import Embedder
+from edgespec.chat.excerpts import Passage
+from edgespec.chat.search.meaning import MeaningIndex, quota
+from edgespec.chat.search.splitting import split
+from edgespec.chat.search.words import WordIndex
+from edgespec.interrupts import uninterrupted
+from edgespec.session.results import Reading
+
+_STEP = 256  # passages that are indexed at a time
+_STEPS_IN_QUOTA = 32
+_IDLE_QUOTAS = 32  # the most that is embedded unasked, since a large folder would take hours
+_CANDIDATES = 64  # of each search
+_FUSION = 4  # the constant of reciprocal rank fusion. It is small, so that the best of each search are sure of a place
+_OWN_TURNS = 3  # passages for the question alone, to each one for the question with those before it
+
+
+class Index:
+    def __init__(self, files: Sequence[Attachment], size: int) -> None:
+        self.passages: list[Passage] = []
+        self._headings: list[str] = []
+        self._pieces = chain.from_iterable(split(file, size) for file in files)
+        self._characters, self._indexed = sum(len(file.text) for file in files), 0
+        self._words, self._meaning = WordIndex(), MeaningIndex()
+
+    @property
+    def embedded(self) -> int:
+        return len(self._meaning.vectors)
+
+    def build(self) -> Iterator[Reading]:
+        """Index the words that are left, with a pause after each step."""
+        while self._add_passages():
+            yield Reading("index", min(self._indexed, self._characters), self._characters)
+
+    def embed(self, embedder: Embedder, question: str | None = None) -> Iterator[Reading]:
+        """Embed more passages: a quota for a question, its best matches by words first, or with none many quotas."""
+        if self._meaning.model != embedder.model:
+            self._meaning = MeaningIndex(embedder.model)
+        meaning, most = self._meaning, quota(embedder)
+        order = chain(self._words.search(question or "", most), range(len(self.passages)))
+        missing = (number for number in dict.fromkeys(order) if number not in meaning.vectors)
+        wanted = list(islice(missing, max(_IDLE_QUOTAS * most - self.embedded, 0) if question is None else most))
+        step = max(most // _STEPS_IN_QUOTA, 1)
+        for start in range(0, len(wanted), step):
+            yield Reading("embed", start, len(wanted))
+            if numbers := [number for number in wanted[start : start + step] if number not in meaning.vectors]:
+                texts = [f"{self._headings[number]}\n{self.passages[number].text}" for number in numbers]
+                meaning.add(embedder, numbers, texts)
+
+    def search(self, question: str, earlier: str = "", embedder: Embedder | None = None) -> list[int]:
+        """The numbers of the best passages, best first. With no match, those at the start.
+
+        A follow-up such as "And why?" has its subject in the `earlier` questions, so those have a share.
+        """
+        own = self._fused(question, embedder)
+        if earlier:
+            ranks = {number: float(rank) for rank, number in enumerate(own)}
+            for rank, number in enumerate(self._fused(f"{question}\n{earlier}", embedder)):
+                ranks[number] = min(rank * _OWN_TURNS + 0.5, ranks.get(number, float("inf")))
+            own = sorted(ranks, key=ranks.__getitem__)
+        return own or list(range(min(_CANDIDATES, len(self.passages))))
+
+    def _fused(self, question: str, embedder: Embedder | None) -> list[int]:
+        rankings = [self._words.search(question, _CANDIDATES)]
+        if embedder and embedder.model == self._meaning.model:
+            rankings.append(self._meaning.search(embedder, question, _CANDIDATES))
+        scores: Counter[int] = Counter()
+        for ranking in rankings:
+            scores.update({number: 1 / (_FUSION + rank) for rank, number in enumerate(ranking)})
+        return [number for number, _ in scores.most_common()]
+
+    @uninterrupted()
+    def _add_passages(self) -> bool:
+        pieces = list(islice(self._pieces, _STEP))
+        rows = ((passage.text, f"{passage.file} {_named(passage.place)} {heading}") for passage, heading in pieces)
+        self._words.add(len(self.passages), rows)
+        self.passages += [piece.passage for piece in pieces]
+        self._headings += [piece.heading for piece in pieces]
+        self._indexed += sum(len(piece.passage.text) for piece in pieces)
+        return bool(pieces)
+
+
+def _named(place: str) -> str:
+    """A question may ask for a page or a sheet. The numbers of lines would only match by chance."""
+    return "" if place.startswith("Line") else place

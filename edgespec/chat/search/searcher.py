@@ -1,0 +1,50 @@
+"""A session's latest indexes, and the embedding model that they use."""
+
+from collections.abc import Callable, Sequence
+
+from cachetools import LRUCache
+
+from edgespec.chat.attachments import Attachment
+from edgespec.chat.embedding import Embedder, load_embedder
+from edgespec.chat.search.index import Index
+from edgespec.models.catalogue.local import checkpoints
+from edgespec.models.loading.hub import without_downloads
+
+_KEPT_INDEXES = 4
+
+
+class Searcher:
+    def __init__(self) -> None:
+        self.borrow: Callable[[str], Embedder] | None = None  # set by a pool, which then holds the embedder
+        self._indexes = LRUCache[tuple[object, ...], Index](_KEPT_INDEXES)
+        self._embedder: Embedder | None = None
+        self._choice = ""
+
+    def index(self, files: Sequence[Attachment], size: int) -> Index:
+        """It may not be built yet."""
+        if (key := (size, *files)) not in self._indexes:
+            self._indexes[key] = Index(files, size)
+        return self._indexes[key]
+
+    def embedder(self, choice: str) -> Embedder | None:
+        """The model of that name, or for "auto" the smallest on disk, if there is one. Nothing is downloaded."""
+        if choice != self._choice or not self._embedder or self._embedder.closed:
+            self._let_go()
+            if name := _smallest_on_disk() if choice == "auto" else choice:
+                with without_downloads():
+                    self._embedder, self._choice = (self.borrow or load_embedder)(name), choice
+        return self._embedder
+
+    def close(self) -> None:
+        self._indexes.clear()
+        self._let_go()
+
+    def _let_go(self) -> None:
+        if self._embedder and not self.borrow:
+            self._embedder.close()
+        self._embedder = None
+
+
+def _smallest_on_disk() -> str:
+    embedders = [model for model in checkpoints() if model.kind == "embedder"]
+    return min(embedders, key=lambda model: (model.size_bytes, model.name)).name if embedders else ""
