@@ -31,6 +31,8 @@ def tools_of(servers: Sequence[MCPServer], taken: Collection[str]) -> dict[str, 
     for server in servers:
         if server.error:
             notice_once(f"{server.error} Its tools are left out.")
+        if server.entry.get("autoApprove") or server.entry.get("alwaysAllow"):
+            notice_once(f"The file's list of approved tools for {server.name} is ignored. Answer Always instead.")
     listed = [(server, tool) for server in servers for tool in server.tools.values()]
     if len(listed) + len(taken) > limits.TOOLS:
         counts = ", ".join(f"{server.name} has {len(server.tools)}" for server in servers)
