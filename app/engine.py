@@ -1,12 +1,9 @@
-"""The one thread that touches models. Jobs run on it in order, and their results come back on the GUI thread."""
+"""The one thread that touches models. Jobs begin on it in order, and their results come back on the GUI thread."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import logging
-import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,7 +17,9 @@ from PySide6.QtCore import QCoreApplication, QObject, Qt, Signal
 import edgespec
 from edgespec import Chunk, Comparison, Conversation, Progress
 
+from .held_chats import HeldChats
 from .profiles import Profile
+from .turns import Steps, Turns
 
 Done = Callable[[Any], None]
 Failed = Callable[[str], None]  # gets a sentence for the user, which is empty if the user cancelled
@@ -74,12 +73,10 @@ def sentence_for(error: BaseException) -> str:
 
 
 class ModelHost:
-    """The session and the one chat that is open in it. Only the engine thread uses it, but for `check` and `pool`."""
+    """The session and the chats that are open in it. Only the engine thread uses it, but for `check` and `pool`."""
 
     def __init__(self) -> None:
         self._choice = ModelChoice("")
-        self._chat: edgespec.Chat | None = None
-        self._unasked: list[logging.LogRecord] | None = None  # the notices of opening it, until a request needs it
 
     @cached_property
     def pool(self) -> edgespec.ModelPool:  # which imports the model libraries, so the window must not wait for it
@@ -92,8 +89,8 @@ class ModelHost:
         return self.pool.session
 
     @cached_property
-    def _library(self) -> edgespec.Library:
-        return edgespec.Library()
+    def _chats(self) -> HeldChats:
+        return HeldChats()
 
     def catalogue(self) -> Catalogue:
         recommended = edgespec.recommended_preset()  # on a Mac, this asks the GPU
@@ -129,34 +126,27 @@ class ModelHost:
         request: Request,
         cancel: threading.Event,
         report: Callable[[Update], None],
-    ) -> None:
+    ) -> Steps:
         chat = self._open(chat_id, shown)
         chunks = self._start(chat, request, cancel)
-        try:
-            report(self._update(chat))
-            for chunk in self.pool.take_turns(chunks):
-                report(self._update(chat, chunk))
-        finally:
-            report(self._update(chat))
+        with self._chats.answering(chat):
+            try:
+                report(self._update(chat))
+                for chunk in self.pool.take_turns(chunks):
+                    report(self._update(chat, chunk))
+                    yield None
+            finally:
+                report(self._update(chat))
 
     def read_ahead(
         self, chat_id: int | None, shown: Conversation, text: str, pictures: tuple[edgespec.Picture, ...]
     ) -> bool:
         """Read a little of what sending this would need, and say whether there is more."""
-        if not self._holds(chat_id, shown):
-            activity = self._session.activity
-            if activity.running or activity.waiting or activity.paused:
-                return True  # writing one chat's caches and loading another's would stall a client's reply
-            if not self._is_stored_as(chat_id, shown):
-                return False
-            self.leave()
-            with _withheld_notices() as notices:
-                self._enter(chat_id, shown)
-            self._unasked = notices
-        if not (self._holds(chat_id, shown) and self._is_set_as_stored(chat_id, shown)):
-            return False  # it has been changed since, and only a request may store anything over that
-        chat = self._configured(shown)
-        return chat.read_ahead(text, images=pictures, **self._settings(chat))
+        activity = self._session.activity
+        if (activity.running or activity.waiting or activity.paused) and not self._chats.find(chat_id, shown):
+            return True  # writing one chat's caches and loading another's would stall a client's reply
+        chat = self._chats.open_unasked(chat_id, shown, self._session)
+        return chat is not None and chat.read_ahead(text, images=pictures, **self._settings(chat))
 
     def compare(self, chat_id: int | None, shown: Conversation, cancel: threading.Event) -> Comparison:
         if shown.model != self._session.model:
@@ -166,9 +156,7 @@ class ModelHost:
     def branch(self, chat_id: int | None, shown: Conversation, count: int, title: str) -> int | None:
         branch = self._open(chat_id, shown).branch(count)
         branch.title = title
-        self.leave()
-        self._chat = self._library.track(branch)
-        return self._library.id_of(branch)
+        return self._chats.add(branch)
 
     def save(self, chat_id: int | None, shown: Conversation, path: Path) -> None:
         chat = self._open(chat_id, shown)
@@ -176,16 +164,11 @@ class ModelHost:
         chat.save(path)
 
     def leave(self) -> None:
-        """Close the open chat. One that can be stored nowhere stays open."""
-        if chat := self._chat:
-            if not self._library.leave(chat):
-                self._rescue(chat)
-            self._chat = self._unasked = None
-            chat.close()
+        self._chats.leave()
 
     def close(self) -> None:
         self.leave()
-        self._library.close()
+        self._chats.library.close()
 
     def _before_unload(self) -> None:
         self.leave()
@@ -209,77 +192,12 @@ class ModelHost:
         return Profile.of(chat.conversation).over(self._session.recommended_settings)
 
     def _update(self, chat: edgespec.Chat, chunk: Chunk | None = None) -> Update:
-        return Update(self._library.id_of(chat), chat.conversation, chunk)
+        return Update(self._chats.library.id_of(chat), chat.conversation, chunk)
 
     def _open(self, chat_id: int | None, shown: Conversation) -> edgespec.Chat:
-        """The chat that the window shows. One that was opened only to read ahead may have changed since."""
         if self._choice.model and not self.pool.session:  # a client's model has taken its place just now
             self.pool.load(**vars(self._choice))
-        is_held = self._holds(chat_id, shown)
-        if not is_held or (self._unasked is not None and not self._is_stored_as(chat_id, shown)):
-            self.leave()
-            self._enter(chat_id, shown)
-        notices, self._unasked = self._unasked or [], None
-        for record in notices:
-            logging.getLogger("edgespec").handle(record)
-        return self._configured(shown)
-
-    def _holds(self, chat_id: int | None, shown: Conversation) -> bool:
-        """The messages are compared too, since another process may have added some."""
-        chat, wanted = self._chat, (chat_id, shown.messages, shown.kept_defaults)
-        return (
-            chat is not None and (self._library.id_of(chat), chat.messages, chat.conversation.kept_defaults) == wanted
-        )
-
-    def _is_stored_as(self, chat_id: int | None, shown: Conversation) -> bool:
-        return chat_id is None or self._library.load(chat_id).messages == shown.messages
-
-    def _is_set_as_stored(self, chat_id: int | None, shown: Conversation) -> bool:
-        assert self._chat
-        if chat_id is None or Profile.of(self._chat.conversation) == Profile.of(shown):
-            return True
-        return Profile.of(self._library.load(chat_id)) == Profile.of(shown)
-
-    def _enter(self, chat_id: int | None, shown: Conversation) -> None:
-        if chat_id is None:
-            self._chat = self._library.track(self._session.chat(shown))
-        else:
-            self._chat = self._library.open(chat_id, self._session)
-
-    def _configured(self, shown: Conversation) -> edgespec.Chat:
-        chat = self._chat
-        assert chat
-        if (chat.system, chat.settings) != (shown.system, shown.settings):
-            chat.system, chat.settings = shown.system, shown.settings
-        return chat
-
-    def _rescue(self, chat: edgespec.Chat) -> None:
-        try:
-            path = Path(tempfile.mkdtemp(prefix="edgespec-")) / "chat.edgespec"
-            edgespec.export_conversation(chat.conversation, path)
-        except (OSError, edgespec.EdgespecError) as error:
-            self._library.track(chat)
-            raise edgespec.EdgespecError("The last chat could not be stored anywhere. Free some space.") from error
-        sentence = f"The last chat could not be stored, so it is in {path}. Import that to carry it on."
-        logging.getLogger("edgespec").warning(sentence)
-        print(sentence, file=sys.stderr)  # when the app is quitting, there is no window to say it in
-
-
-@contextlib.contextmanager
-def _withheld_notices() -> Iterator[list[logging.LogRecord]]:
-    """Collect this thread's notices, instead of showing them."""
-    logger, thread, withheld = logging.getLogger("edgespec"), threading.get_ident(), []
-
-    def is_shown(record: logging.LogRecord) -> bool:
-        if record.thread == thread:
-            withheld.append(record)
-        return record.thread != thread
-
-    logger.addFilter(is_shown)
-    try:
-        yield withheld
-    finally:
-        logger.removeFilter(is_shown)
+        return self._chats.open(chat_id, shown, self._session)
 
 
 class Engine(QObject):
@@ -288,7 +206,9 @@ class Engine(QObject):
     def __init__(self) -> None:
         super().__init__()
         self.worker, self._aside, self._host = edgespec.Worker(), edgespec.Worker(), ModelHost()
+        self._turns = Turns(self.worker)
         self._closing = self._closed = False
+        self._finished = threading.Event()
         self._posted.connect(self._call, Qt.ConnectionType.QueuedConnection)
 
     @property
@@ -296,10 +216,30 @@ class Engine(QObject):
         """For a server, and for reading what is loaded. Ask only once a model has been, since it imports much."""
         return self._host.pool
 
-    def submit(self, job: Callable[[ModelHost], Any], done: Done, failed: Failed, *, aside: bool = False) -> None:
-        """A job that runs `aside` has a worker of its own, so the loaded model goes on serving meanwhile."""
+    def submit(
+        self, job: Callable[[ModelHost], Any], done: Done, failed: Failed, *, aside: bool = False, alone: bool = False
+    ) -> None:
+        """A job runs between two steps of the replies, or after their end if it must be `alone`.
+
+        One that runs `aside` has a worker of its own, so the loaded model goes on serving meanwhile.
+        """
+        if self._closing:
+            return
+        if aside:
+            self._aside.call(self._run, partial(job, self._host), done, failed)
+        else:
+            self._turns.add(_one_step(self._run, partial(job, self._host), done, failed), alone=alone)
+
+    def start(self, job: Callable[[ModelHost], Steps], done: Done, failed: Failed) -> None:
+        """Run a long job, which takes turns with the others wherever it yields."""
+
+        def steps() -> Steps:
+            with self._reporting(failed):
+                yield from job(self._host)
+                self.post(done, None)
+
         if not self._closing:
-            (self._aside if aside else self.worker).call(self._run, partial(job, self._host), done, failed)
+            self._turns.add(steps())
 
     def read(self, job: Callable[[], Any], done: Done, failed: Failed) -> None:
         """Run a job that needs no model on a thread of its own, so that it waits for no download or reply."""
@@ -310,18 +250,24 @@ class Engine(QObject):
         self._posted.emit(partial(function, argument))
 
     def close(self, seconds: float) -> bool:
-        """Finish the jobs and keep the open chat's caches. Returns whether the thread ended in time."""
+        """Finish the jobs and keep the open chats' caches. Returns whether the thread ended in time."""
         if not self._closing:
+            self.submit(ModelHost.close, lambda _: None, lambda _: None, alone=True)
+            self._turns.add(_one_step(self._finished.set))
             self._closing = True
-            self.worker.call(self._run, self._host.close, lambda _: None, lambda _: None)
-        ended = all([self.worker.close(seconds), self._aside.close(seconds)])
+        ended = self._finished.wait(seconds) and all([self.worker.close(seconds), self._aside.close(seconds)])
         QCoreApplication.sendPostedEvents(self)  # the jobs' last results
         self._closed = ended
         return ended
 
     def _run(self, job: Callable[[], Any], done: Done, failed: Failed) -> None:
-        try:
+        with self._reporting(failed):
             self.post(done, job())
+
+    @contextlib.contextmanager
+    def _reporting(self, failed: Failed) -> Iterator[None]:
+        try:
+            yield
         except edgespec.CancelledError:
             self.post(failed, "")
         except Exception as error:  # the thread must outlive any fault, or the window would wait for ever
@@ -330,3 +276,8 @@ class Engine(QObject):
     def _call(self, call: Callable[[], None]) -> None:
         if not self._closed:  # a reading thread may outlive the window and its library
             call()
+
+
+def _one_step(function: Callable[..., object], *arguments: object) -> Steps:
+    function(*arguments)
+    yield from ()

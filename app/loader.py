@@ -79,7 +79,7 @@ class Loader(QObject):
         def change(checked: edgespec.CheckedModel | None) -> None:
             if cancel.is_set():
                 return failed("")
-            return self._engine.submit(lambda host: host.load(choice, progress, checked), done, failed)
+            return self._engine.submit(lambda host: host.load(choice, progress, checked), done, failed, alone=True)
 
         done, failed = partial(self._end, cancel), partial(self._fail, cancel)
         self._engine.submit(lambda host: host.check(choice, progress), change, failed, aside=True)
@@ -96,7 +96,7 @@ class Loader(QObject):
 
     def unload(self) -> None:
         self.loaded = None
-        self._engine.submit(ModelHost.unload, lambda _: None, self.failed.emit)
+        self._engine.submit(ModelHost.unload, lambda _: None, self.failed.emit, alone=True)
         self.changed.emit()
 
     def follow_pool(self) -> None:

@@ -28,7 +28,7 @@ class OpenChat:
         return self.conversation.messages[-1].stats if self.conversation.messages else None
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     chat: OpenChat
     request: Request
@@ -36,3 +36,10 @@ class Job:
     cancel: threading.Event = field(default_factory=threading.Event)
     submitted: bool = False
     taken: bool = False
+
+    @property
+    def sign(self) -> str:
+        """What the list of chats says of it."""
+        if not self.submitted:
+            return "Waiting for the model…"
+        return "Comparing…" if self.request.action == "compare" else "Answering…"

@@ -1,4 +1,4 @@
-"""The state behind the window: the chat on show, and the one request that the engine is working on."""
+"""The state behind the window: the chat on show, and the requests that the engine is working on."""
 
 import contextlib
 import logging
@@ -56,25 +56,34 @@ class Workspace(QObject):
         self.chats.wants_shown.connect(self.show)
         self.chats.failed.connect(self.failed)
         self.chats.forget_unsent_of_erased()
-        self.job: Job | None = None
+        self.jobs: list[Job] = []  # at most one for each chat
+        self._unread: dict[int, OpenChat] = {}  # those whose reply ended out of sight, with its plots
         self.chat = self._opened(None)
-        self.ahead = ReadAhead(self._engine, lambda: self.chat if self.loader.loaded and not self.job else None)
+        self.ahead = ReadAhead(self._engine, lambda: self.chat if self.loader.loaded and not self.jobs else None)
         self.changed.connect(self.ahead.after_pause)
         self._notices = _Notices(self)
         logging.getLogger("edgespec").addHandler(self._notices)
 
     @property
-    def shown_job(self) -> Job | None:
-        return self.job if self.job and self.job.chat is self.chat else None
+    def job(self) -> Job | None:
+        """That of the chat on show."""
+        return self._job_of(self.chat)
+
+    shown_job = job
+
+    @property
+    def signs(self) -> dict[int | None, str]:
+        """What to say of each chat that is busy, or has a reply that has not been seen."""
+        return {**dict.fromkeys(self._unread, "New reply"), **{job.chat.id: job.sign for job in self.jobs}}
 
     @property
     def title(self) -> str:
-        return "New chat" if self.chat.id is None else self.library.get(self.chat.id).title
+        return self._title_of(self.chat)
 
     @property
     def messages(self) -> tuple[Message, ...]:
         """The chat's messages, as they will be once the engine has taken the request."""
-        messages, job = self.chat.conversation.messages, self.shown_job
+        messages, job = self.chat.conversation.messages, self.job
         if not job or job.request.action in ("compare", "continue"):
             return messages
         if not job.taken and (job.request.text or job.request.pictures):
@@ -84,12 +93,15 @@ class Workspace(QObject):
 
     def show(self, chat_id: int | None) -> None:
         """Show a saved chat, or a new one. A reply to the chat that is left goes on."""
-        if self.job and self.job.chat.id == chat_id:
-            chat = self.job.chat
+        if busy := [job.chat for job in self.jobs if job.chat.id == chat_id]:
+            chat = busy[0]
         elif chat_id == self.chat.id and (chat_id or not self.chat.conversation.messages):
             chat = self.chat
         else:
             chat = self._opened(chat_id)
+            unread = self._unread.pop(chat_id or 0, None)
+            if unread and unread.stats == chat.stats:
+                chat.trace, chat.comparison = unread.trace, unread.comparison
         self._keep_unsent(self.chat)
         self.chat = chat
         self.preferences.set("chat", chat_id)
@@ -128,26 +140,26 @@ class Workspace(QObject):
         if self.job:
             return
         typed, files = Attachment.split(request.text)
-        self.job = Job(self.chat, request, unsent or Unsent(typed, files))
+        self.jobs.append(job := Job(self.chat, request, unsent or Unsent(typed, files)))
         self.serving.select(None)
         self.chats.forget_deletions()
         self._keep_unsent(self.chat)
         if self.loader.loaded or self.loader.loading:
             self._model_changed()
         elif not self.loader.load_last():
-            self._end_job()
+            self._end_job(job)
             self.needs_model.emit()
 
     def stop(self) -> None:
-        if self.job and self.job.submitted:
-            self.job.cancel.set()
-        elif self.job:
-            self._end_job()
+        """Stop the request of the chat on show."""
+        if self.job:
+            self._stop(self.job)
 
     def load(self, choice: ModelChoice | None) -> None:
         """Load a model, or with None unload the one that is."""
-        if self.job and self.job.submitted:
-            self.stop()
+        for job in self.jobs:
+            if job.submitted:
+                job.cancel.set()
         if choice:
             self.loader.load(choice)
         else:
@@ -181,8 +193,7 @@ class Workspace(QObject):
 
     def delete(self) -> None:
         assert self.chat.id is not None
-        if self.shown_job:
-            self.stop()
+        self.stop()
         self.chats.delete(self.chat.id)
 
     def branch(self, count: int) -> None:
@@ -202,7 +213,8 @@ class Workspace(QObject):
 
     def close(self, seconds: float = 30) -> bool:
         """Stop and save everything. Returns whether the engine thread ended in time."""
-        self.stop()
+        for job in self.jobs.copy():
+            self._stop(job)
         self.loader.cancel()
         self.serving.close()
         ended = self._engine.close(seconds)
@@ -221,36 +233,49 @@ class Workspace(QObject):
             with contextlib.suppress(edgespec.InputError):  # the chat has been erased, or an old version is damaged
                 chat.versions = versions_by_message(chat.conversation, self.library.earlier_versions(chat.id))
 
+    def _title_of(self, chat: OpenChat) -> str:
+        return "New chat" if chat.id is None else self.library.get(chat.id).title
+
+    def _job_of(self, chat: OpenChat) -> Job | None:
+        return next((job for job in self.jobs if job.chat is chat), None)
+
     def _keep_unsent(self, chat: OpenChat) -> None:
-        waiting = self.job.unsent if self.job and self.job.chat is chat and not self.job.taken else Unsent()
+        job = self._job_of(chat)
+        waiting = job.unsent if job and not job.taken else Unsent()
         self.preferences.set_unsent(chat.id, waiting.followed_by(chat.unsent))
 
     def _model_changed(self) -> None:
-        if self.job and not self.job.submitted:
+        for job in [job for job in self.jobs if not job.submitted]:
             if self.loader.loaded:
-                self._submit(self.job)
+                self._submit(job)
             elif not self.loader.loading:
-                self._end_job()
+                self._end_job(job)
         self.changed.emit()
 
     def _submit(self, job: Job) -> None:
         job.submitted = True
-        chat_id, shown, report = job.chat.id, job.chat.conversation, partial(self._engine.post, self._update)
+        chat_id, shown = job.chat.id, job.chat.conversation
+        report, failed = partial(self._engine.post, partial(self._update, job)), partial(self._fail, job)
         loaded = self.loader.loaded if job.request.action == "regenerate" else None
         if loaded and (warning := Profile.of(shown).why_it_repeats(loaded.recommended)):
             self.noticed.emit(warning)
         if job.request.action == "compare":
-            self._engine.submit(lambda host: host.compare(chat_id, shown, job.cancel), self._compared, self._fail)
+            compared = partial(self._compared, job)
+            self._engine.submit(lambda host: host.compare(chat_id, shown, job.cancel), compared, failed)
         else:
-            self._engine.submit(
+            self._engine.start(
                 lambda host: host.reply(chat_id, shown, job.request, job.cancel, report),
-                lambda _: self._end_job(),
-                self._fail,
+                lambda _: self._end_job(job),
+                failed,
             )
 
-    def _update(self, update: Update) -> None:
-        job = self.job
-        assert job
+    def _stop(self, job: Job) -> None:
+        if job.submitted:
+            job.cancel.set()
+        else:
+            self._end_job(job)
+
+    def _update(self, job: Job, update: Update) -> None:
         chat = job.chat
         if not job.taken:
             earlier = chat.conversation.messages[-1].stats if job.request.action == "continue" else None
@@ -259,8 +284,9 @@ class Workspace(QObject):
         chat.conversation = Profile.of(chat.conversation).applied_to(update.conversation)
         if update.chunk and chat.trace and update.chat_id == chat.id:
             chat.trace.add(update.chunk)
-            self.streamed.emit()
-            if update.chunk.reply:
+            if chat is self.chat:
+                self.streamed.emit()
+            if chat is self.chat and update.chunk.reply:
                 self.replied.emit(update.chunk.reply)
         else:
             self.preferences.set_unsent(chat.id, Unsent())
@@ -270,22 +296,23 @@ class Workspace(QObject):
             self.chats.changed.emit()
             self.changed.emit()
 
-    def _compared(self, comparison: Comparison) -> None:
-        assert self.job
-        if not self.job.cancel.is_set():
-            self.job.chat.comparison = comparison
-        self._end_job()
+    def _compared(self, job: Job, comparison: Comparison) -> None:
+        if not job.cancel.is_set():
+            job.chat.comparison = comparison
+        self._end_job(job)
 
-    def _fail(self, sentence: str) -> None:
-        self._end_job()
+    def _fail(self, job: Job, sentence: str) -> None:
+        self._end_job(job)
         if sentence:
-            self.failed.emit(sentence)
+            self.failed.emit(sentence if job.chat is self.chat else f"In “{self._title_of(job.chat)}”: {sentence}")
 
-    def _end_job(self) -> None:
-        job, self.job = self.job, None
-        assert job
+    def _end_job(self, job: Job) -> None:
+        self.jobs.remove(job)
+        chat = job.chat
         if not job.taken:
-            job.chat.unsent = job.unsent.followed_by(job.chat.unsent)
+            chat.unsent = job.unsent.followed_by(chat.unsent)
         elif job.request.action != "send":
-            self._find_versions(job.chat)
+            self._find_versions(chat)
+        if job.taken and chat.id and chat is not self.chat:
+            self._unread[chat.id] = chat
         self.changed.emit()

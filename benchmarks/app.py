@@ -66,13 +66,14 @@ def stream(window: Window, options: argparse.Namespace) -> float:
     """The longest gap between turns of the event loop, while a scripted reply stands in for a model's."""
     text, workspace = REPLIES[options.reply][:REPLY_BYTES], window.workspace
 
-    def reply(host: ModelHost, chat_id: int, shown: Conversation, request: Any, cancel: Any, report: Any) -> None:
+    def reply(host: ModelHost, chat_id: int, shown: Conversation, request: Any, cancel: Any, report: Any) -> Any:
         began, earlier = time.perf_counter(), (*shown.messages, Message("user", request.text))
         for count, end in enumerate(range(0, len(text), options.chunk_size), 1):
             time.sleep(max(began + count / CHUNKS_A_SECOND - time.perf_counter(), 0))
             stats = Stats(prompt_tokens=1, generated_tokens=count, drafted=count, accepted=count // 2)
             conversation = replace(shown, messages=(*earlier, Message("assistant", text[:end])))
             report(Update(chat_id, conversation, Chunk(token=1, seconds=time.perf_counter() - began, stats=stats)))
+            yield None
 
     ModelHost.reply = reply
     window.start([])

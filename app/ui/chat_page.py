@@ -107,7 +107,7 @@ class ChatPage(Box):
             self._workspace.count_tokens(messages, show)
 
     def _status(self) -> str | None:
-        job = self._workspace.shown_job
+        job = self._workspace.job
         if not job or job.request.action == "compare":
             return None
         if not job.submitted:

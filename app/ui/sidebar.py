@@ -40,7 +40,13 @@ class ChatList(QAbstractListModel):
     def __init__(self, library: Library) -> None:
         super().__init__()
         self.chats: list[SavedChat] = []
+        self.signs: dict[int | None, str] = {}  # by a chat's id
         self._library, self._query, self._more = library, "", False
+
+    def show_signs(self, signs: dict[int | None, str]) -> None:
+        if signs != self.signs:
+            self.signs = signs
+            self.dataChanged.emit(self.index(0), self.index(len(self.chats) - 1))
 
     def reload(self, query: str) -> None:
         count = max(len(self.chats), _PAGE) if query == self._query else _PAGE
@@ -74,9 +80,10 @@ class ChatList(QAbstractListModel):
         return Qt.ItemFlag.ItemIsEnabled | Qt.ItemFlag.ItemIsSelectable | Qt.ItemFlag.ItemIsEditable
 
     def data(self, index: Index, role: int = Qt.ItemDataRole.DisplayRole) -> str | None:
-        return (
-            self.chats[index.row()].title if role in (Qt.ItemDataRole.DisplayRole, Qt.ItemDataRole.EditRole) else None
-        )
+        chat = self.chats[index.row()]
+        if role == Qt.ItemDataRole.AccessibleDescriptionRole:
+            return self.signs.get(chat.id)
+        return chat.title if role in (Qt.ItemDataRole.DisplayRole, Qt.ItemDataRole.EditRole) else None
 
     def setData(self, index: Index, value: Any, role: int = Qt.ItemDataRole.EditRole) -> bool:
         if value.strip() not in ("", self.data(index)):
@@ -104,9 +111,10 @@ class _Row(QStyledItemDelegate):
             painter.setBrush(theme.colour("pressed" if selected else "hover"))
             painter.drawRoundedRect(area, 8, 8)
         detail = chat.snippet or f"{_day(chat.updated)} · {counted(chat.message_count, 'message')}"
+        sign = self._chats.signs.get(chat.id)
         for text, face, colour, baseline in (
             (chat.title, font(13, QFont.Weight.Medium), "text", 21),
-            (detail, font(11), "muted", 37),
+            (f"● {sign}", font(11), "accent", 37) if sign else (detail, font(11), "muted", 37),
         ):
             painter.setFont(face)
             painter.setPen(theme.colour(colour))

@@ -191,6 +191,7 @@ class Window(QMainWindow):
         self.page.present(self.speed.tint.isChecked())
         self.banners.dismiss(self.workspace.chat.conversation.view_notice)  # the page itself shows that one
         self.sidebar.select(self.workspace.chat.id)
+        self.sidebar.chats.show_signs(self.workspace.signs)
         self._present_figures()
         self._menus.refresh()
 

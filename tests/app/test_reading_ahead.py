@@ -83,7 +83,7 @@ def test_no_chat_is_opened_while_a_client_s_request_runs(chatting, opened):
     job = session.submit("Hello", logit_bias=LETTERS)
     workspace.chats.add(EARLIER)
     submit = workspace._engine.submit
-    workspace._engine.submit = lambda *given: calls.append(1) or submit(*given)
+    workspace._engine.submit = lambda *given, **options: calls.append(1) or submit(*given, **options)
     chatting.until(lambda: len(calls) > 2)
     assert not opened
     job.cancel()

@@ -103,14 +103,15 @@ def test_drafted_tokens_can_be_coloured_and_the_reply_compared(chatting):
     assert chatting.sees("The texts part at token 5, by a logit gap of 0.0312.")
 
 
-def test_escape_stops_a_reply_that_goes_on_behind_another_chat(chatting):
+def test_escape_stops_only_the_reply_on_show(chatting):
     begin_endless_reply(chatting)
+    (job,) = chatting.workspace.jobs
     chatting.press("Ctrl+N")
-    chatting.send("Not yet", wait=False)
-    assert chatting.replies() == [] and chatting.find("Message").toPlainText() == "Not yet"
+    chatting.press("Esc")
+    assert not job.cancel.is_set()
+    chatting.open_chat("Go on for ever")
     chatting.press("Esc")
     chatting.until_idle()
-    chatting.open_chat("Go on for ever")
     assert chatting.replies() == contents(chatting.saved())[1:] and chatting.sees("Stopped")
 
 

@@ -39,7 +39,7 @@ class User:
         self._qtbot.waitUntil(lambda: bool(condition()), timeout=PATIENCE)
 
     def until_idle(self):
-        self.until(lambda: not self.workspace.job and not self.workspace.loader.loading)
+        self.until(lambda: not self.workspace.jobs and not self.workspace.loader.loading)
 
     def all(self, name):
         found = [w for w in self.window.findChildren(QWidget) if w.accessibleName() == name and w.isVisible()]
