@@ -15,10 +15,10 @@ from edgespec.chat.session import LoadArguments, Options, Session, checked_optio
 from edgespec.drafters.choosing import check_drafter
 from edgespec.errors import EdgespecError, ModelError, UsageError
 from edgespec.models import memory
-from edgespec.models.catalogue.gguf import summary_of
 from edgespec.models.control import read_directions
 from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading.gguf_stores import stored_gguf
+from edgespec.models.loading.gguf_summary import summary_of
 from edgespec.models.loading.hub import fetch, read_config, without_downloads
 from edgespec.models.loading.presets import lasting_name, target_and_bits
 from edgespec.models.loading.progress import Progress, Report, ignore

@@ -5,11 +5,10 @@ import re
 from pathlib import Path
 
 from edgespec.errors import ModelError
-from edgespec.models.catalogue.gguf import summary_of
 from edgespec.models.catalogue.local import LocalModel, checkpoints, loadable_ggufs, local_config, unread_gguf
 from edgespec.models.loading.gguf_stores import stored_ggufs
+from edgespec.models.loading.gguf_summary import summary_of
 from edgespec.models.loading.hub import read_config, with_text_config
-from edgespec.models.loading.modelfile import TEMPLATE_KEY
 from edgespec.models.loading.pairs import is_copy
 from edgespec.models.loading.stores import cached_folder
 from edgespec.models.model import ModelFiles, loaded_bytes
@@ -58,7 +57,7 @@ def _rank(local: LocalModel, target: ModelFiles, bits: int | None) -> tuple[floa
     share = _MOST_IN_FAMILY if is_alike or is_namesake else _MOST_OTHERWISE
     if not _LEAST_BYTES <= size <= min(_MOST_BYTES, share * target.nbytes):
         return None
-    chats = TEMPLATE_KEY in summary_of(local.file).metadata if local.file else _has_template(local.folder)
+    chats = summary_of(local.file).has_template if local.file else _has_template(local.folder)
     sees = not local.file and tower_bytes(local.folder, stored) > 0
     return not is_alike, not is_namesake, chats != target.tokenizer.has_template, sees, size
 

@@ -16,6 +16,7 @@ from edgespec.models.catalogue.local import LocalModel, checkpoints, loadable_gg
 from edgespec.models.loading.gguf_names import LATEST
 from edgespec.models.loading.gguf_stores import stored_gguf
 from edgespec.models.loading.names import full_name
+from edgespec.models.loading.ollama import held_name
 from edgespec.models.loading.presets import lasting_name
 from edgespec.models.loading.stores import cached_names, lm_studio_folders
 from edgespec.server.failures import invalid
@@ -113,9 +114,11 @@ def _kinds(on_disk: list[LocalModel]) -> dict[str, str]:
 
 def _named_on_disk(name: str, known: dict[str, str]) -> tuple[str, str] | None:
     """A model and its kind. A name that is `known`, or not here, is spared the reading of every model's files."""
-    whole = full_name(name)
+    whole, repositories = full_name(name), (*cached_names(), *lm_studio_folders())
+    if whole not in repositories:
+        whole = held_name(whole) or whole  # since nothing is downloaded, a bare owner/name may be Ollama's too
     is_gguf = _is_listed_gguf(whole)
-    if not (is_gguf or whole in (*cached_names(), *lm_studio_folders())):
+    if not (is_gguf or whole in repositories):
         return None
     if (path := lasting_name(whole)) != whole:  # which loading would take in its place
         if path not in known:

@@ -154,7 +154,8 @@ class Family:
         self._vocabulary = vocabulary_of(self.tokenizer, self.tokenizer.size, marks_as_text=True)
 
     def config(self, system=None, tools=(), **settings):
-        model = SimpleNamespace(name="family", tokenizer=self.tokenizer, vision=None)  # all that the first stages read
+        # All that the first stages read.
+        model = SimpleNamespace(name="family", tokenizer=self.tokenizer, vision=None, default_system="")
         return prompt_config(model, Conversation(system=system, tools=tools), Settings(**settings))
 
     def prompt(self, *messages, reply=True, **options):

@@ -8,7 +8,9 @@ import pytest
 
 import edgespec
 from edgespec import ModelError
+from edgespec.models.loading import gguf_summary
 from edgespec.models.loading.gguf.folder import gguf_file
+from edgespec.models.loading.gguf.header import read_header
 from edgespec.models.loading.hub import fetch
 from edgespec.models.loading.remote import listing
 from tests.gguf_files import llama_tensors, write_gguf, write_llama
@@ -71,6 +73,8 @@ def test_every_spelling_of_a_path_is_one_name_that_holds_elsewhere(hub, files, o
         ("{}/config.json", "is no GGUF file"),
         ("here/gone.gguf", "There is no file"),
         ("owl:3b", "ollama pull owl:3b"),
+        ("owl:latest", "ollama pull owl:latest"),
+        ("me/owl:latest", "ollama pull me/owl:latest"),
     ],
 )
 def test_a_name_that_means_no_one_gguf_is_refused_without_a_request(hub, files, name, advice):
@@ -86,6 +90,7 @@ def test_a_name_that_means_no_one_gguf_is_refused_without_a_request(hub, files, 
         ("a-BF16 a-f16 mmproj-F16", "F16", "a-f16"),
         ("a-UD-Q4_K_XL a-Q4_K_M", "Q4_K_XL", "a-UD-Q4_K_XL"),
         ("a-UD-IQ2_M a-IQ2_M", "IQ2_M", "a-IQ2_M"),
+        ("a-UD-Q4_K_XL a-Q8_0", "", "a-UD-Q4_K_XL"),
         ("a-7b-Q4_0 a-13b-Q4_0", "a-7b-q4_0.gguf", "a-7b-Q4_0"),
         ("a-Q8_0-00001-of-00002 a-Q8_0-00002-of-00002 a-Q8_0", "Q8_0", "a-Q8_0"),
         ("a-Q2_K a-Q8_0 a-Q4_0 a-F16", "", "a-Q4_0"),
@@ -129,6 +134,24 @@ def test_a_repository_with_both_forms_means_its_safetensors_and_each_is_removed_
     assert [blob.stat().st_size for blob in hub.cache.glob("models--*/blobs/*")] == [sizes["owner/both:Q4_K_M"]]
 
 
+def test_a_gguf_that_another_program_cached_does_not_take_the_place_of_its_safetensors(hub, tiny, owl):
+    for name, folders in (("owner/both", [tiny()]), ("owner/only", [])):
+        hub.publish(name, *folders, **{owl.name: owl.read_bytes()})
+        hub.place(name, [owl.name])
+    assert (fetch("owner/both") / "model.safetensors").is_file()
+    assert edgespec.load("owner/only", draft=None).model == "owner/only:Q4_K_M" and owl.name not in hub.fetched()
+    hub.requests.clear()
+    assert gguf_file(fetch("owner/only")) and hub.requests == []
+
+
+def test_a_tag_does_not_mean_its_namesake_on_disk(hub, files, owl):
+    hub.publish(REPO, **{"a-UD-IQ2_M.gguf": (files / "owl.q8_0.gguf").read_bytes(), "a-IQ2_M.gguf": owl.read_bytes()})
+    hub.place(REPO, ["a-UD-IQ2_M.gguf"])
+    with pytest.raises(ModelError, match="not on disk"):
+        edgespec.remove_model(f"{REPO}:IQ2_M")
+    assert gguf_file(fetch(f"{REPO}:IQ2_M")).name == "a-IQ2_M.gguf"
+
+
 def test_removing_a_quantization_frees_only_its_own_files(hub, files, owl, home):
     hub.publish(REPO, **{owl.name: owl.read_bytes()})
     hub.place(REPO)
@@ -167,7 +190,7 @@ def test_lm_studios_quantizations_are_listed_from_their_headers_and_only_read(hu
     hub.publish(REPO, files)
     unfinished = hub.place(REPO, [owl.name, part := "BF16/Owl-BF16-00001-of-00002.gguf"]) / part
     edgespec.remove_model(str(unfinished))  # whose name means LM Studio's copy
-    before = all_under(hub.home), all_under(home)
+    before = all_under(hub.home)
     models = edgespec.local_models(partial=True)
     assert {model.name: (model.source, model.quantization, model.abilities) for model in models} == {
         f"{REPO}:Q4_K_M": ("Hugging Face", "Q4_K_M", ()),
@@ -176,13 +199,13 @@ def test_lm_studios_quantizations_are_listed_from_their_headers_and_only_read(hu
         f"{REPO}:UD-Q4_K_XL": ("LM Studio", "Q4_1", ()),
         f"{REPO}:Q8_0": ("LM Studio", "Q8_0", ("thinks", "calls tools")),
     }
-    assert all_under(home) == before[1]
+    assert not (home / "cache/gguf").exists()
     assert all(gguf_file(fetch(model.name)) == model.file for model in models)
     assert edgespec.pull_model("Owl-GGUF:Q8_0") == f"{REPO}:Q8_0"
     for name in (f"{REPO}:Q8_0", str(folder / owl.name)):
         with pytest.raises(ModelError, match="belongs to LM Studio"):
             edgespec.remove_model(name)
-    assert (all_under(hub.home), hub.requests) == (before[0], [])
+    assert (all_under(hub.home), hub.requests) == (before, [])
 
 
 def test_ollamas_models_go_by_its_names_in_each_of_its_folders(hub, owl, monkeypatch):
@@ -199,6 +222,30 @@ def test_ollamas_models_go_by_its_names_in_each_of_its_folders(hub, owl, monkeyp
             edgespec.remove_model(spelling)
     shutil.rmtree(hub.home.parent / "service")
     assert (edgespec.default_model(), hub.requests) == (edgespec.recommended_preset().model, [])
+
+
+def test_a_hub_id_is_not_taken_for_ollamas_model_of_that_name(hub, tiny, owl):
+    manifest = put_in_ollama(hub.home / ".ollama/models", "registry.ollama.ai/me/owl/latest", model=owl)
+    hub.publish("me/Owl", tiny())
+    assert (fetch("me/Owl") / "model.safetensors").is_file() and fetch("me/Owl:latest") == fetch("me/Owl")
+    assert gguf_file(fetch("me/owl:latest"))
+    edgespec.remove_model("me/Owl")
+    edgespec.set_default_model("me/owl:latest")
+    manifest.unlink()
+    assert edgespec.default_model() == edgespec.recommended_preset().model
+
+
+def test_a_header_is_read_again_only_if_its_file_has_changed(hub, files, owl, home, monkeypatch):
+    (folder := hub.home / ".lmstudio/models" / REPO).mkdir(parents=True)
+    shutil.copy(owl, folder)
+    write_gguf(folder / "Owl-Q3_K.gguf", "odd")
+    first, read = edgespec.local_models(), []
+    monkeypatch.setattr(gguf_summary, "read_header", lambda file, **_: read.append(file.name) or read_header(file))
+    assert (edgespec.local_models(), read) == (first, [])
+    shutil.copy(files / "owl.q8_0.gguf", folder / "Owl-Q3_K.gguf")
+    assert (listed(), read) == ([f"{REPO}:Q3_K", f"{REPO}:Q4_K_M"], ["Owl-Q3_K.gguf"])
+    (home / "cache/gguf-summaries.json").write_text(json.dumps({str(folder / owl.name): [1]}))
+    assert edgespec.local_models()[1:] == first
 
 
 def test_what_ollama_holds_and_edgespec_cannot_run_is_not_listed_and_says_why(hub, files, owl, tmp_path):
@@ -220,10 +267,13 @@ def test_what_ollama_holds_and_edgespec_cannot_run_is_not_listed_and_says_why(hu
     untemplated = write_llama(tmp_path / "a.gguf", metadata={"tokenizer.chat_template": " "})
     untemplated.write_bytes(untemplated.read_bytes().replace(b"chat_template", b"chat_templatx"))
     put("inst", model=untemplated, template="[INST] {{ .Prompt }} [/INST]")
-    assert listed(partial=True) == ["owl:sound"]
+    put("rendered", model=untemplated, template="<|im_start|>assistant\n<|im_end|>", config={"renderer": "odd"})
+    put("gemma", model=untemplated, template="{{ .Prompt }}", config={"renderer": "gemma4"})
+    able = {model.name: model.abilities for model in edgespec.local_models(partial=True)}
+    assert able == {"owl:gemma": ("thinks", "calls tools"), "owl:sound": ()}
     causes = {"unfinished": "weights are missing", "tuned": "adapter", "cloud": "cloud", "tensors": "one GGUF"}
     causes |= {"params": "its params", "cut": "its manifest", "outside": "its manifest", "inst": "no chat template"}
-    for tag, cause in causes.items():
+    for tag, cause in (causes | {"rendered": "no chat template"}).items():
         with pytest.raises(ModelError, match=cause):
             edgespec.load(f"owl:{tag}")
 

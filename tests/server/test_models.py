@@ -57,11 +57,13 @@ def test_ollamas_models_are_served_by_their_names_and_no_gguf_by_its_path(hub, s
     file = write_llama(tmp_path / "a.gguf")
     put_in_ollama(tmp_path / "ollama", "registry.ollama.ai/library/owl/latest", model=file)
     put_in_ollama(tmp_path / "ollama", "registry.ollama.ai/library/owl/3b", model=file)
+    put_in_ollama(tmp_path / "ollama", "registry.ollama.ai/me/owl/latest", model=file)
     put_in_ollama(tmp_path / "ollama", "registry.ollama.ai/library/owl/tuned", model=file, adapter="")
     listed = {it["name"]: it["details"] for it in switching.call("/api/tags").json["models"]}
-    assert list(listed) == ["tiny-agent:latest", "owl:3b", "owl:latest"]
+    assert list(listed) == ["tiny-agent:latest", "owl:3b", "owl:latest", "me/owl:latest"]
     details = switching.answer("/api/show", {"model": "owl"})["details"]
     assert details == listed["owl:latest"] and (details["format"], details["quantization_level"]) == ("gguf", "Q8_0")
+    assert switching.answer("/api/show", {"model": "me/owl"})["model_info"]["general.basename"] == "me/owl:latest"
     for name in (str(file), f"{file}:latest", str(tmp_path), "owl:7b", "owl:tuned", "us/absent:Q8_0", "\x00:a"):
         assert switching.answer(CHAT, asking(CHAT, model=name))["model"] == "tiny-agent"
     assert not (home / "cache/gguf").exists()

@@ -8,14 +8,15 @@ from typing import Any
 
 from edgespec.errors import ModelError
 from edgespec.models.catalogue.facts import ModelFacts, abilities_of, memory_of
-from edgespec.models.catalogue.gguf import summary_of
 from edgespec.models.loading import stores
 from edgespec.models.loading.gguf.header import parts_of
 from edgespec.models.loading.gguf_names import has_gguf_suffix
 from edgespec.models.loading.gguf_stores import StoredGguf, quantizations, stored_gguf, stored_ggufs
+from edgespec.models.loading.gguf_summary import TEMPLATE_KEY, summary_of
 from edgespec.models.loading.hub import config_or_empty, fetch, outside_cache, read_config
 from edgespec.models.loading.kinds import declared_kind
-from edgespec.models.loading.modelfile import TEMPLATE_KEY, read_modelfile
+from edgespec.models.loading.modelfile import read_modelfile
+from edgespec.models.loading.names import has_only_gguf
 from edgespec.models.loading.pairs import published_drafter
 from edgespec.models.loading.presets import lasting_name
 from edgespec.models.loading.progress import Report, ignore
@@ -26,7 +27,6 @@ from edgespec.models.loading.recognising import (
     is_in_tower,
     unsupported_part,
 )
-from edgespec.storage import recall
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,21 +127,20 @@ def _latest(name: str, progress: Report) -> Path:
 def _unfinished(name: str) -> Path | None:
     """The snapshot of a checkpoint that lacks weights. Many repositories of GGUFs have a config.json too."""
     snapshot = next(iter(stores.snapshots(name)), None)
-    return None if snapshot and quantizations(name) and not recall("has-safetensors", name) else snapshot
+    return None if snapshot and quantizations(name) and has_only_gguf(name) else snapshot
 
 
 def _described_gguf(model: StoredGguf) -> LocalModel:
     """Raises for what edgespec cannot load."""
     summary = summary_of(model.file)
-    if model.manifest:
-        read_modelfile(model.manifest, has_template=bool(summary.metadata.get(TEMPLATE_KEY)))
-    templates = [value for key, value in summary.metadata.items() if key.startswith(TEMPLATE_KEY)]
+    overrides = read_modelfile(model.manifest, summary).overrides if model.manifest else {}
+    templates = [*summary.templates.values(), overrides.get(TEMPLATE_KEY, "")]
     return replace(
         unread_gguf(model),
         quantization=summary.quantization,
         memory_bytes=summary.plan.loaded_bytes(None),
-        abilities=abilities_of(summary.plan.config, " ".join(map(str, templates)), has_tower=False),
-        drafter=published_drafter(model.name, title=str(summary.metadata.get("general.name", ""))) or "",
+        abilities=abilities_of(summary.plan.config, " ".join(templates), has_tower=False),
+        drafter=published_drafter(model.name, title=summary.plan.config["gguf_name"]) or "",
     )
 
 

@@ -13,11 +13,12 @@ from typing import IO, Any
 from huggingface_hub import constants
 
 from edgespec.errors import ModelError
+from edgespec.models.loading.names import has_only_gguf
 from edgespec.models.loading.progress import Progress, Report
 from edgespec.models.loading.recognising import listed_kind, refusal, unsupported_part
 from edgespec.models.loading.remote import Sizes, listing
 from edgespec.models.loading.stores import hub_cache, remove_partial_files, repository
-from edgespec.storage import recall, remember, replacing
+from edgespec.storage import remember, replacing
 
 _REPORT_SECONDS = 0.1  # the longest that a cancel waits
 
@@ -29,8 +30,8 @@ def download(name: str, progress: Report, *, weights: bool, pickled: bool, revis
     """
     listed = listing(name, revision, pickled=pickled)
     name = name.partition(":")[0]
-    if listed.has_both != bool(recall("has-safetensors", name)):
-        remember("has-safetensors", name, listed.has_both)  # which the name without a tag goes on meaning
+    if listed.has_checkpoint == has_only_gguf(name):
+        remember("only-gguf", name, not listed.has_checkpoint)  # so that the name without a tag needs no request
     kind = listed_kind(listed.config, listed.small)
     if weights and kind != "model" and (part := unsupported_part(listed.config, kind)):
         raise refusal(name, part)

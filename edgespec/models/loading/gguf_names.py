@@ -75,7 +75,8 @@ def matching_tag(repository: str, models: Mapping[str, Parts], wanted: str) -> s
     for found in (
         [tag for tag in models if tag.upper() == wanted],
         [tag for tag, stem in stems.items() if wanted in (stem, Path(stem).name, quantization_in(stem))],
-        [tag for tag, stem in stems.items() if quantization_in(stem) == f"UD-{wanted}"],
+        # Unsloth makes its XL mixes only with the prefix. With another type, the prefix marks a second file.
+        [tag for tag, stem in stems.items() if quantization_in(stem) == f"UD-{wanted}" and wanted.endswith("_XL")],
     ):
         if found:
             return _only(repository, found)
@@ -83,7 +84,7 @@ def matching_tag(repository: str, models: Mapping[str, Parts], wanted: str) -> s
 
 
 def _usual_tag(repository: str, models: Mapping[str, Parts]) -> str | None:
-    for quantization in _PREFERRED:
+    for quantization in (prefix + each for each in _PREFERRED for prefix in ("", "UD-")):
         if tag := matching_tag(repository, models, quantization):
             return tag
     return _only(repository, models) if models else None

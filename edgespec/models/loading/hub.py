@@ -12,10 +12,10 @@ from typing import Any
 from edgespec.errors import ModelError
 from edgespec.models.host import setting
 from edgespec.models.loading.gguf.folder import model_folder
-from edgespec.models.loading.gguf.header import read_header
-from edgespec.models.loading.gguf_names import has_gguf_suffix
+from edgespec.models.loading.gguf_names import LATEST, has_gguf_suffix
 from edgespec.models.loading.gguf_stores import StoredGguf, models_in, stored_gguf
-from edgespec.models.loading.modelfile import TEMPLATE_KEY, read_modelfile
+from edgespec.models.loading.gguf_summary import summary_of
+from edgespec.models.loading.modelfile import read_modelfile
 from edgespec.models.loading.names import is_hub_id, suggestion
 from edgespec.models.loading.presets import lasting_name
 from edgespec.models.loading.progress import Report, ignore
@@ -81,7 +81,7 @@ def outside_cache(name: str) -> Path | None:
         return path.resolve()
     if path.is_file():
         raise ModelError(f"{name} is no GGUF file. Give one, or the folder that holds config.json and the weights.")
-    if tag and "/" in repository and is_hub_id(repository):
+    if tag and "/" in repository and not name.endswith(LATEST) and is_hub_id(repository):
         return None
     if has_gguf_suffix(name):
         raise ModelError(f"There is no file {name!r}.")
@@ -98,21 +98,13 @@ def _gguf_folder(stored: StoredGguf) -> Path:
     if not stored.manifest:
         return model_folder(stored.file)
     try:
-        modelfile = read_modelfile(stored.manifest, has_template=_has_template(stored.file))
+        modelfile = read_modelfile(stored.manifest, summary_of(stored.file))
         folder = model_folder(stored.file, modelfile.overrides)
     except ModelError as error:  # a blob's path means nothing to a user
         raise ModelError(str(error).replace(str(stored.file), stored.name)) from error
     if modelfile.notice:
         notice_once(modelfile.notice)
     return folder
-
-
-def _has_template(blob: Path) -> bool:
-    """A blob is named by its content, so only a first start reads its header."""
-    if (known := recall("has-template", blob.name)) is None:
-        known = bool(read_header(blob, vocabulary=False).metadata.get(TEMPLATE_KEY))
-        remember("has-template", blob.name, known)
-    return bool(known)
 
 
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:

@@ -19,16 +19,24 @@ def full_name(name: str, known: Iterable[str] = ()) -> str:
 
     The id of a GGUF ends with its tag. The name is never taken for a path.
     """
-    known = list(known)
-    repository, _, tag = _HUB_PREFIX.sub("", name).removesuffix(LATEST).partition(":")
+    known, held = list(known), ollama.held_name(name)
+    if held == name:
+        return name
+    bare = _HUB_PREFIX.sub("", name)
+    repository, _, tag = bare.removesuffix(LATEST).partition(":")
     plain = None if tag else _among(repository, _on_disk()) or _among(repository, known)
-    if plain and repository == name and (plain in known or _is_whole(plain)):
+    if plain and ((plain in known and repository == name) or _is_whole(plain)):
         return plain
-    if held := ollama.held_name(name):
+    if held and (name.count("/") != 1 or ":" in name):  # a bare owner/name is the Hub's, whatever Ollama holds
         return held
-    if plain and _is_whole(plain):
-        return plain
-    return _gguf_name(repository, tag) or plain or (f"{repository}:{tag}" if tag else repository)
+    # A name of Ollama's that has lost its model keeps `:latest`, or it would be taken for a Hub id.
+    return _gguf_name(repository, tag) or plain or (bare.removesuffix(LATEST) if bare != name else name)
+
+
+def has_only_gguf(repository: str) -> bool:
+    """Whether it lacks safetensors, which its id would mean. The Hub has said so, or else its name does."""
+    told = recall("only-gguf", repository)
+    return "gguf" in _short(repository).lower() if told is None else bool(told)
 
 
 def is_hub_id(name: str) -> bool:
@@ -65,11 +73,11 @@ def _may_mean(name: str, whole: str) -> bool:
 
 
 def _gguf_name(name: str, wanted: str) -> str | None:
-    """With the tag of a quantization on disk. Without a tag, a repository that has safetensors too means those."""
+    """With the tag of a quantization on disk. Without a tag, a repository that may have safetensors means those."""
     candidates = [each for each in repositories() if _may_mean(name, each) and quantizations(each)]
     if not (repository := _among(name, candidates)):
         return None
-    if not wanted and recall("has-safetensors", repository):
+    if not (wanted or has_only_gguf(repository)):
         return repository
     stored = quantizations(repository)
     whole = {tag: model for tag, model in stored.items() if model.is_whole}

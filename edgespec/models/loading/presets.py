@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from edgespec.models.loading.gguf_names import LATEST
 from edgespec.models.loading.gguf_stores import is_gguf, lasting_file, models_in
 from edgespec.models.loading.names import full_name
 from edgespec.models.loading.ollama import held_name
@@ -140,7 +141,8 @@ def _is_gone(name: str) -> bool:
     """Whether it is no longer on disk, and cannot be downloaded either."""
     if Path(name).is_absolute():
         return not Path(name).exists()
-    return ":" in name and name.count("/") != 1 and not held_name(name)
+    is_ollamas = name.endswith(LATEST) or (":" in name and name.count("/") != 1)
+    return is_ollamas and not held_name(name)
 
 
 def target_and_bits(model: str | os.PathLike[str] | None, bits: int | None) -> tuple[str, int | None]:

@@ -34,7 +34,7 @@ class Listing:
     config: dict[str, Any]  # the Hub's digest of config.json, with the chat template
     tag: str = ""  # if the weights are the parts of a GGUF
     gguf: dict[str, Any] = field(default_factory=dict)  # the Hub's digest of the header of one GGUF among them
-    has_both: bool = False  # whether the repository has both a checkpoint and a GGUF
+    has_checkpoint: bool = True  # whether the repository has one, even if a GGUF was chosen
 
     @property
     def unknown_architecture(self) -> str:
@@ -59,12 +59,11 @@ def listing(name: str, revision: str | None = None, *, pickled: bool) -> Listing
     top = {path: size for path, size in sizes.items() if "/" not in path}
     weights = _matching(top, "model*.safetensors") or (_matching(top, "pytorch_model*.bin") if pickled else {})
     is_checkpoint = bool(weights) and "config.json" in top
-    has_both = is_checkpoint and bool(tagged_models(sizes))
     if tag or not is_checkpoint:
         tag, parts = _chosen_gguf(name, sizes, tag)
-        return Listing(str(info.sha), {}, parts, {}, tag, info.gguf or {}, has_both)
+        return Listing(str(info.sha), {}, parts, {}, tag, info.gguf or {}, is_checkpoint)
     small = _matching(top, *_SMALL) | (_matching(sizes, *_MODULES) if "modules.json" in top else {})
-    return Listing(str(info.sha), small, _matching(sizes, *_SIDE_HEADS) | weights, info.config or {}, has_both=has_both)
+    return Listing(str(info.sha), small, _matching(sizes, *_SIDE_HEADS) | weights, info.config or {})
 
 
 def explained(name: str, error: Exception) -> ModelError:
