@@ -1,10 +1,12 @@
-"""Ids and text are those of Transformers, which only a first start needs."""
+"""Ids and text are those of Transformers, which only a first start needs, unless it would split text its own way."""
 
 import inspect
 import json
 import shutil
 
 import pytest
+import tokenizers
+from tokenizers import pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import encode_marked_chat
@@ -82,7 +84,26 @@ def test_a_kept_tokenizer_has_all_that_transformers_adds_to_its_files(tmp_path, 
 @pytest.mark.real
 def test_a_real_tokenizer_is_read_back_the_same(monkeypatch):
     Tokenizer(fetch(SMOL))
-    assert_same_as_transformers(read_back(fetch(SMOL), monkeypatch), fetch(SMOL))
+    tokenizer = read_back(fetch(SMOL), monkeypatch)
+    assert_same_as_transformers(tokenizer, fetch(SMOL))
+    text, own = "Steps:\n\n1. Add  2", tokenizers.Tokenizer.from_file(str(fetch(SMOL) / "tokenizer.json"))
+    assert tokenizer.encode(text) == own.encode(text).ids
+
+
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer"])
+@pytest.mark.parametrize("text", ["a\n\n1", "xy", "e\u0301"], ids=["split", "whole word", "not normalized"])
+def test_a_class_does_not_replace_the_steps_that_a_file_spells_out(tmp_path, monkeypatch, kind, text):
+    folder = configure(make_model(tmp_path), tokenizer_class=kind)
+    written = json.loads((folder / "tokenizer.json").read_text())
+    added = {each["content"]: each["id"] for each in written["added_tokens"]}
+    vocabulary = written["model"]["vocab"] | added
+    vocabulary |= {name: token for token, name in enumerate(["ĊĊ", "aĊĊ", "xy"], len(vocabulary))}
+    written["model"] |= {"vocab": vocabulary, "merges": ["Ċ Ċ", "a ĊĊ"], "ignore_merges": True}
+    own = tokenizers.Tokenizer.from_str(json.dumps(written))
+    steps = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    own.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    own.save(str(folder / "tokenizer.json"))
+    assert Tokenizer(folder).encode(text) == read_back(folder, monkeypatch).encode(text) == own.encode(text).ids
 
 
 def test_truncation_and_padding_in_a_file_are_ignored(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from edgespec.models.tokenizing.parts import PipelineCodec, TokenizerConfig, Tok
 from edgespec.storage import cache_folder, replacing
 
 # Raised whenever the same files would be resolved or kept differently.
-VERSION = 2
+VERSION = 3
 MOST = 32  # beyond so many, those used longest ago go
 
 _FILES = ("*token*", "*vocab*", "*merges*", "*.model", "*template*", "*template*/*", "tekken*")

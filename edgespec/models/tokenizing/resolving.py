@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
 
 from edgespec.errors import ModelError
 from edgespec.models.end_tokens import declared_end_tokens
@@ -50,6 +51,7 @@ def resolve(folder: Path) -> TokenizerParts:
     declared = declared_end_tokens(folder)
     try:
         pretrained, wrapper = _load_quietly(folder, declared)
+        _restore_splitting(pretrained, folder / "tokenizer.json")
         codec = TransformersCodec(pretrained)
         table = codec.table()
     except Exception as error:
@@ -78,6 +80,27 @@ def resolve(folder: Path) -> TokenizerParts:
         config,
         wrapper.apply_chat_template if in_python else None,
     )
+
+
+def _restore_splitting(pretrained: Any, file: Path) -> None:
+    """Give a byte-level tokenizer the steps that its file spells out, with which the model was trained.
+
+    A class of Transformers puts its own in their place: GPT-2's drops the split between digits that SmolLM2 has.
+    """
+    from transformers import PreTrainedTokenizerFast
+
+    pipeline = getattr(pretrained, "backend_tokenizer", None)
+    is_as_written = type(pretrained) is PreTrainedTokenizerFast or not file.is_file()
+    if pipeline is None or is_as_written or not _is_byte_level(pipeline):
+        return
+    own = tokenizers.Tokenizer.from_file(str(file))
+    if _is_byte_level(own) and isinstance(own.pre_tokenizer, pre_tokenizers.Sequence):
+        pipeline.normalizer, pipeline.pre_tokenizer = own.normalizer, own.pre_tokenizer
+        pipeline.model.ignore_merges = own.model.ignore_merges
+
+
+def _is_byte_level(pipeline: tokenizers.Tokenizer) -> bool:
+    return isinstance(pipeline.model, models.BPE) and isinstance(pipeline.decoder, decoders.ByteLevel)
 
 
 def _is_only_a_pipeline(pretrained: Any) -> bool:
