@@ -40,7 +40,10 @@ def listed_vectors(choices: object) -> tuple[ControlVector, ...]:
 
 def read_directions(vector: ControlVector) -> dict[int, np.ndarray]:
     """A file's scaled directions for the layers chosen, by layer."""
-    header = read_header(Path(vector.path), vocabulary=False)
+    try:
+        header = read_header(Path(vector.path), vocabulary=False)
+    except ModelError as error:
+        raise ModelError(f"The control vector cannot be used. {error}") from None
     if header.metadata.get("general.architecture") != "controlvector" or not header.tensors:
         raise ModelError(f"{vector.path} is a GGUF file, but holds no control vector.")
     directions = {}
