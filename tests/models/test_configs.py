@@ -65,6 +65,22 @@ def test_two_spellings_give_the_same_logits(tmp_path, name):
     assert np.array_equal(logits(respell(tmp_path, **newer)), expected)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen_3_5_loads_as_transformers_saves_its_text_model(tmp_path, family):
+    experts = {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    keys = experts | {"shared_expert_intermediate_size": 32} if "moe" in family else {}
+    expected, saved = logits(make_model(tmp_path, "qwen3_5", model_type=family, **keys)), {}
+    for path, tensor in mx.load(str(tmp_path / "model.safetensors")).items():
+        layer, _, projection = path.removeprefix("language_model.").partition(".switch_mlp.")
+        each_expert = {f"{layer}.experts.{number}.{projection}": each for number, each in enumerate(tensor)}
+        saved |= each_expert if projection else {layer: tensor}
+    mx.eval(saved)
+    mx.save_safetensors(str(tmp_path / "model.safetensors"), saved)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace(family, f"{family}_text"))
+    assert np.array_equal(logits(tmp_path), expected)
+
+
 def test_a_text_config_is_translated_too(tmp_path):
     expected = logits(make_model(tmp_path, **GEMMA))
     text = json.loads((respell(tmp_path, **SPELLINGS["gemma3"][1]) / "config.json").read_text())
@@ -96,11 +112,18 @@ def test_a_translation_changes_the_identity_only_with_the_numbers(tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    ("keys", "changes"),
-    [({"truncate": False}, True), ({"attention_factor": 1.0}, True), ({"attention_factor": 1.1386294}, False)],
+    ("kind", "keys", "changes"),
+    [
+        ("llama", {"truncate": False}, True),
+        ("llama", {"attention_factor": 1.0}, True),
+        ("llama", {"attention_factor": 1.1386294}, False),
+        ("moe", {}, True),
+        ("moe", LINEAR, True),
+        ("moe", {"rope_type": "default"}, False),
+    ],
 )
-def test_a_mended_yarn_changes_the_identity_only_with_the_numbers(tmp_path, monkeypatch, keys, changes):
-    mended, expected = load(make_model(tmp_path, rope_scaling=YARN | keys)).identity, logits(tmp_path)
+def test_a_mended_rope_changes_the_identity_only_with_the_numbers(tmp_path, monkeypatch, kind, keys, changes):
+    mended, expected = load(make_model(tmp_path, kind, rope_scaling=YARN | keys)).identity, logits(tmp_path)
     for reader in ("patches.yarn", "model"):
         monkeypatch.setattr(f"edgespec.models.{reader}.ignored_yarn_keys", lambda config: {})
     assert (load(tmp_path).identity != mended) == changes

@@ -1,17 +1,27 @@
-"""The two keys of YaRN that mlx-lm ignores. gpt-oss needs one of them."""
+"""What mlx-lm ignores of RoPE's scaling: all of it in some families, and two keys of YaRN in every one."""
 
 import math
 
 import mlx.core as mx
 from mlx import nn
-from mlx_lm.models.rope_utils import YarnRoPE
+from mlx_lm.models.rope_utils import YarnRoPE, initialize_rope
 
 from edgespec.models.patches.configs import Config, older_keys
 
+# By `model_type`. mlx-lm gives these a plain RoPE whatever the config says, where Transformers scales every layer's.
+_UNSCALED = (
+    *("cohere", "cohere2", "gemma", "gemma2", "glm", "glm4", "glm4_moe", "gpt_neox", "helium", "lfm2", "lfm2_moe"),
+    *("minimax_m2", "mixtral", "phi", "qwen2_moe", "qwen3_moe", "stablelm", "starcoder2"),
+)
+
 
 def mend_yarn(module: nn.Module, config: Config) -> None:
-    """Give each YaRN the gain and the frequencies that Transformers would."""
+    """Give each RoPE the gain and the frequencies that Transformers would."""
     yarn, keys = _yarn(config), ignored_yarn_keys(config)
+    for layer in module.modules() if "rope_scaling" in keys else ():
+        if type(plain := layer.get("rope")) is nn.RoPE:
+            context = _text(config).get("max_position_embeddings")
+            layer.rope = initialize_rope(plain.dims, plain.base, plain.traditional, keys["rope_scaling"], context)
     for rope in (layer for layer in module.modules() if isinstance(layer, YarnRoPE)) if keys else ():
         rope.mscale = keys.get("attention_factor", rope.mscale)
         if "truncate" in keys:
@@ -26,6 +36,12 @@ def ignored_yarn_keys(config: Config) -> Config:
         usual, against = (1 + each * math.log(max(yarn["factor"], 1)) / 10 for each in _mscales(yarn))
         if not math.isclose(gain, usual / against, rel_tol=1e-6):
             keys["attention_factor"] = gain
+    text = _text(config)
+    if text.get("model_type") in _UNSCALED and _kind(text) not in (
+        "default",
+        "dynamic",
+    ):  # which begins past the context
+        keys["rope_scaling"] = text["rope_scaling"]
     return keys
 
 
@@ -35,12 +51,18 @@ def _mscales(yarn: Config) -> tuple[float, float]:
 
 def _yarn(config: Config) -> Config:
     """Its keys, with the base. Empty for any other RoPE."""
+    text = _text(config)
+    return {"rope_theta": text.get("rope_theta", 10_000.0)} | text["rope_scaling"] if _kind(text) == "yarn" else {}
+
+
+def _text(config: Config) -> Config:
     text = config.get("text_config") or config
-    text = text | older_keys(text)
+    return text | older_keys(text)
+
+
+def _kind(text: Config) -> str:
     scaling = text.get("rope_scaling")
-    if not isinstance(scaling, dict) or "yarn" not in (scaling.get("type"), scaling.get("rope_type")):
-        return {}
-    return {"rope_theta": text.get("rope_theta", 10_000.0)} | scaling
+    return (isinstance(scaling, dict) and (scaling.get("type") or scaling.get("rope_type"))) or "default"
 
 
 def _untruncated(yarn: Config, width: int) -> mx.array:

@@ -85,7 +85,7 @@ CASES = {
         | rope("linear", factor=2.0),
     ),
     "mistral": ("Mistral", WIDE_HEADS | {"sliding_window": None} | rope("yarn", **YARN, attention_factor=1.3)),
-    "mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2} | rope("linear", factor=2.0)),
     "ministral3": (
         "Ministral3",
         WIDE_HEADS
@@ -95,7 +95,7 @@ CASES = {
     "smollm3": ("SmolLM3", DEEP | {"num_hidden_layers": 4}),
     "qwen2": ("Qwen2", rope("yarn", **YARN, beta_fast=8.0, beta_slow=2.0)),
     "qwen3": ("Qwen3", WIDE_HEADS | {"tie_word_embeddings": False} | rope("yarn", **YARN, attn_factor=0.878)),
-    "qwen3_moe": ("Qwen3Moe", WIDE_HEADS | EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_moe": ("Qwen3Moe", WIDE_HEADS | EXPERTS | {"norm_topk_prob": True} | rope("yarn", **YARN)),
     "qwen3_5": ("Qwen3_5", QWEN3_5 | {"mtp_num_hidden_layers": 1}),
     "qwen3_5_moe": ("Qwen3_5Moe", QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 64, "joined": True}),
     "gemma3": (
@@ -126,7 +126,7 @@ CASES = {
         "Lfm2",
         LFM2 | {"intermediate_size": 80, "block_multiple_of": 32, "block_auto_adjust_ff_dim": True, "block_dim": 64},
     ),
-    "lfm2_moe": ("Lfm2Moe", LFM2 | EXPERTS | {"num_dense_layers": 1, "intermediate_size": 64}),
+    "lfm2_moe": ("Lfm2Moe", LFM2 | EXPERTS | {"num_dense_layers": 1, "intermediate_size": 64} | rope("yarn", **YARN)),
     "phi3": (
         "Phi3",
         {"original_max_position_embeddings": 16} | rope("longrope", partial_rotary_factor=0.75, **LONGROPE),

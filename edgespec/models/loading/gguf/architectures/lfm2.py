@@ -66,4 +66,4 @@ def _mixers(plan: Plan, model: Decoder, model_type: str) -> Config:
         "conv_L_cache": taps,
         "conv_bias": False,
     }
-    return config | model.ends("embedding_norm", tied=True) | rope.unscaled(plan.metadata, model.context) | own
+    return config | model.ends("embedding_norm", tied=True) | rope.scaled(plan.metadata, model.context) | own

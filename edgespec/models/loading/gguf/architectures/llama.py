@@ -61,4 +61,4 @@ def _mixtral(plan: Plan) -> Config:
         "num_local_experts": experts.count,
         "num_experts_per_tok": experts.chosen,
     }
-    return model.config("mixtral", heads) | model.ends() | rope.unscaled(plan.metadata, model.context) | own
+    return model.config("mixtral", heads) | model.ends() | rope.scaled(plan.metadata, model.context) | own

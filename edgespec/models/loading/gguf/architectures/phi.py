@@ -26,8 +26,14 @@ def phi3(plan: Plan) -> Config:
         "partial_rotary_factor": share,
         "sliding_window": metadata.count("attention.sliding_window", 0, least=0) or None,
     }
-    turning = _longrope(plan, model.context, rotated) if _FACTORS[0] in plan else rope.unscaled(metadata, model.context)
+    turning = _longrope(plan, model.context, rotated) if _FACTORS[0] in plan else _unscaled(plan, model.context)
     return model.config("phi3", heads) | model.ends() | own | turning
+
+
+def _unscaled(plan: Plan, context: int) -> Config:
+    if scaling := rope.scaling(plan.metadata, context):
+        raise plan.metadata.unsupported(f"RoPE with {scaling['type']} scaling")
+    return {"rope_theta": rope.base(plan.metadata)}
 
 
 def _longrope(plan: Plan, context: int, rotated: int) -> Config:

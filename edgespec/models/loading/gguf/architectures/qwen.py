@@ -33,7 +33,7 @@ def qwen3(plan: Plan) -> Config:
         block.attention(heads)
         block.head_norms(heads)
     if plan.metadata.architecture == "qwen3moe":
-        own = model.config("qwen3_moe", heads) | rope.unscaled(plan.metadata, model.context) | _sparse(plan, model)
+        own = model.config("qwen3_moe", heads) | rope.scaled(plan.metadata, model.context) | _sparse(plan, model)
     else:
         own = model.config("qwen3", heads) | rope.scaled(plan.metadata, model.context) | _dense(plan, model)
     return own | model.ends()
@@ -108,9 +108,7 @@ class _GatedDelta:
     value_heads: int
     value_width: int
     taps: int
-    tiled: (
-        bool  # the file has the first value head of every key head, then the second; mlx-lm has a key head's together
-    )
+    tiled: bool  # the file has each key head's first value head, then their second. mlx-lm has a key head's together
 
     @classmethod
     def read(cls, metadata: Metadata) -> "_GatedDelta":

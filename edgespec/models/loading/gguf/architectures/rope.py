@@ -24,14 +24,6 @@ def scaled(metadata: Metadata, context: int) -> Config:
     return {"rope_theta": base(metadata), "rope_scaling": scaling(metadata, context)}
 
 
-def unscaled(metadata: Metadata, context: int) -> Config:
-    """The same, for the families in which mlx-lm ignores a scaling."""
-    keys = scaled(metadata, context)
-    if keys["rope_scaling"]:
-        raise metadata.unsupported(f"RoPE with {keys['rope_scaling']['type']} scaling")
-    return keys
-
-
 def scaling(metadata: Metadata, context: int, default: str = "linear") -> Config | None:
     """Linear scaling, YaRN or none."""
     kind = metadata.get("rope.scaling.type") or default
