@@ -136,6 +136,11 @@ def test_codes_are_reordered_and_split_as_floats_are(converted, case, monkeypatc
         np.testing.assert_allclose(values, floats[path].weight, atol=2e-3, err_msg=path)  # the scales have 16 bits
 
 
+def test_a_routers_bias_is_not_rounded(converted):
+    model = in_codes(converted("lfm2_moe")).load()
+    assert model.module.layers[1].feed_forward.expert_bias.dtype == mx.float32
+
+
 def test_llama_3s_factors_become_its_own_kind_of_rope(converted):
     assert converted("llama3").config()["rope_scaling"]["type"] == "llama3"
 
@@ -273,7 +278,7 @@ def test_what_a_gemma_3_file_leaves_out_follows_from_its_size(converted, layers,
         ("ministral3", {"rope.scaling.factor": None}, {}, "lacks the scaling of its RoPE"),
         ("qwen3", {"pooling_type": 3}, {}, "an embedder or a reranker"),
         ("qwen3_moe", {"expert_used_count": 5}, {}, "expert_used_count = 5 is impossible"),
-        ("qwen3_moe", {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}, {}, "RoPE with yarn scaling"),
+        ("phi4", {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}, {}, "RoPE with yarn scaling"),
         ("qwen3_5", {"ssm.group_count": 4}, {}, "4 key heads and 6 value heads"),
         ("qwen3_5", {}, {"blk.0.attn_norm.weight": None}, "only a head for multi-token prediction"),
         ("gemma3", {"final_logit_softcapping": 30.0}, {}, "final_logit_softcapping = 30.0, which"),

@@ -14,12 +14,13 @@ import edgespec
 from edgespec.errors import CancelledError, ModelError
 from edgespec.models.backends import current_backend
 from edgespec.models.loading.gguf import folder as folders
-from edgespec.models.loading.gguf.folder import forget, model_folder
+from edgespec.models.loading.gguf.folder import describe, forget, model_folder
 from edgespec.models.loading.gguf.header import Tensor
 from edgespec.models.loading.progress import ignore
 from edgespec.models.model import load_model, loaded_bytes
 from edgespec.models.protocols import Rows
 from edgespec.models.runners.fused import FusedRunner
+from edgespec.session.recommended import recommended_settings
 from tests.gguf_files import Stored, llama_tensors, quantized, write_llama
 from tests.models.kernels import error
 from tests.models.test_control import write_vector
@@ -140,7 +141,7 @@ def test_drafts_and_a_saved_state_leave_the_tokens_of_a_steered_model_as_they_ar
     assert reply.stats.drafted and reply.stats.cached_tokens
 
 
-def test_a_model_is_known_by_its_content_and_not_by_its_path(file, tmp_path, home, monkeypatch):
+def test_a_model_is_known_by_its_content_and_not_by_its_path(file, tmp_path, monkeypatch):
     first = load(file)
     moved = file.rename(tmp_path / "moved")
     assert run(moved)[1] == {"load"} and load(moved).identity == first.identity
@@ -148,9 +149,28 @@ def test_a_model_is_known_by_its_content_and_not_by_its_path(file, tmp_path, hom
         model_folder(file)
     changed = load(write_llama(moved, llama_tensors(seed=1)))
     assert changed.identity != first.identity and error(logits(changed), logits(first)) > 0.5
-    assert list(home.glob("cache/gguf/*")) == [changed.folder]
     monkeypatch.setattr(folders, "VERSION", folders.VERSION + 1)
     assert "convert" in run(moved)[1] and load(moved).identity != changed.identity
+
+
+def test_a_running_model_keeps_its_settings_when_its_file_goes(tmp_path, floats):
+    file = write_llama(tmp_path / "a.gguf", metadata={"general.sampling.top_k": 7})
+    model = load(file)
+    file.unlink()
+    model_folder(floats)
+    assert recommended_settings(model).top_k == 7
+
+
+@pytest.mark.parametrize(("file_type", "bits"), [(15, 4), (1, 5), (999, 5), ("text", 5)])  # Q4_K_M, F16, and unknown
+def test_a_file_has_the_bits_in_the_name_of_its_quantization(tmp_path, file_type, bits):
+    file = write_llama(tmp_path / "a.gguf", llama_tensors(["Q5_0"]), {"general.file_type": file_type})
+    assert describe(model_folder(file)).plan.config["quantization"]["bits"] == bits
+
+
+def test_a_float_file_may_have_any_width(tmp_path):
+    tensors = llama_tensors(["F32"], width=48)
+    tensors |= {name: np.ones((48, 48), np.float32) for name in tensors if "attn_k" in name or "attn_v" in name}
+    assert mx.isfinite(run(write_llama(tmp_path / "a.gguf", tensors))[0]).all()
 
 
 @pytest.mark.parametrize("bits", [None, 8])

@@ -36,13 +36,9 @@ class Description:
     sizes: dict[str, int]  # of the folder's other files, by name
     plan: Plan
 
-    def is_current(self) -> bool:
-        """Whether the file is still there, and unchanged."""
-        return _stamps(self.file) == self.stamps
-
     def require_unchanged(self) -> None:
         """Or weights would be kept under the fingerprint of others."""
-        if not self.is_current():
+        if _stamps(self.file) != self.stamps:
             raise ModelError(f"{self.file} was changed or moved while it was being loaded. Load it again.")
 
     def notices(self, name: str) -> list[str]:
@@ -64,7 +60,7 @@ def model_folder(file: Path, overrides: Mapping[str, Any] | None = None) -> Path
         return folder
     contents = _contents(file, stamps, overrides or {})
     try:
-        _remove_stale()
+        _make_room()
         return _write(folder, first, contents)
     except OSError as error:
         notice_once(f"{_root()} cannot be written ({error.strerror}), so each start reads a GGUF's vocabulary again.")
@@ -148,15 +144,14 @@ def _is_whole(folder: Path) -> bool:
     return False
 
 
-def _remove_stale() -> None:
-    """Kept weights go by a file's content, so they stay for one that was only moved."""
+def _make_room() -> None:
+    """The folder of a file that was moved or changed stays too, since a running model may still read its settings."""
     last_uses = {}
     for folder in _root().glob("*"):
         with contextlib.suppress(OSError):  # another process has removed it
             last_uses[folder] = folder.stat().st_mtime
-    for rank, folder in enumerate(sorted(last_uses, key=last_uses.__getitem__, reverse=True), 1):
-        if rank >= MOST or ((description := describe(folder)) and not description.is_current()):
-            shutil.rmtree(folder, ignore_errors=True)
+    for folder in sorted(last_uses, key=last_uses.__getitem__, reverse=True)[MOST - 1 :]:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _stamps(file: Path) -> list[list[int]]:

@@ -1,6 +1,7 @@
 """The form that each tensor of a GGUF file takes in memory, worked out from its header alone."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
     from edgespec.models.loading.gguf.architectures import Architecture, Source
 
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-FLOAT32_PARAMETERS = ("A_log", "dt_bias")  # the rates of a recurrence, whose rounding would add up along a sequence
+# The rounding of a recurrence's rates would add up along a sequence, and that of a router's bias choose other experts.
+FLOAT32_PARAMETERS = ("A_log", "dt_bias", "expert_bias")
 BLOCK = 32  # the weights that share a scale, in each type whose codes are kept
 
 
@@ -41,7 +43,6 @@ REQUANTIZED = {
     **dict.fromkeys(("Q3_K", "IQ3_XXS", "IQ3_S"), Scheme(5, 64)),
     **dict.fromkeys(("Q2_K", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ1_S", "IQ1_M"), Scheme(4, 64)),
 }
-_TOWER = ("v.", "mm.", "model.vision_tower.")  # how the names of its tensors start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,7 @@ class Plan:
     schemes: dict[str, Scheme]  # by the path of each quantized layer
     nbytes: int  # in memory
     matrix_weights: int  # how many weights `bits` would quantize
-    has_tower: bool  # for pictures, as Ollama's files have. It is left out
+    has_tower: bool
     notices: list[str]  # for every load
     cost: str  # the notice for a conversion that quantizes some tensors again, or else empty
 
@@ -75,22 +76,22 @@ def plan_of(header: Header) -> Plan:
     matrices = [path for path, source in sources.items() if _is_matrix(path, source, tensors[path])]
     schemes = {path: scheme for path in matrices if (scheme := scheme_of(sources[path], tensors[path]))}
     weights_by_type: Counter[str] = Counter()
-    for path in schemes or matrices:
+    for path in schemes or matrices or sources:
         weights_by_type[tensors[path].type.name] += counts[path]
     ((main_type, _),) = weights_by_type.most_common(1)
     dtype = _dtype(main_type, architecture.config["model_type"])
     sizes = {path: counts[path] * _bits_per_weight(path, schemes.get(path), dtype) / 8 for path in sources}
     config = architecture.config | {"dtype": dtype, "gguf_name": str(header.metadata.get("general.name", ""))}
     if schemes:
-        config["quantization"] = {"bits": int(next(filter(str.isdigit, main_type))), "group_size": BLOCK}
+        config["quantization"] = {"bits": _nominal_bits(header, main_type), "group_size": BLOCK}
     requantized = [path for path in schemes if not keeps_codes(sources[path], tensors[path])]
     return Plan(
         config=config,
         dtype=dtype,
         schemes={path.removesuffix(".weight"): scheme for path, scheme in schemes.items()},
         nbytes=int(sum(sizes.values())),
-        matrix_weights=0 if schemes else weights_by_type.total(),
-        has_tower=any(name.startswith(_TOWER) for name in architecture.unused),
+        matrix_weights=0 if schemes else sum(counts[path] for path in matrices),
+        has_tower=architecture.has_tower,
         notices=list(architecture.notices),
         cost=_cost({path: tensors[path] for path in requantized}, counts, sizes),
     )
@@ -136,6 +137,14 @@ def _dtype(main_type: str, model_type: str) -> str:
     if main_type in ("F32", "BF16"):
         return FLOATS[main_type]
     return "float16" if family_named(model_type).fits_float16 else "bfloat16"
+
+
+def _nominal_bits(header: Header, main_type: str) -> int:
+    """Those in the name of the file's quantization. A narrow model's Q4_K_M, for one, is mostly Q5_0."""
+    from gguf import LlamaFileType
+
+    declared = (kind.name for kind in LlamaFileType if kind == header.metadata.get("general.file_type"))
+    return next(int(found[1]) for name in (*declared, main_type) if (found := re.search(r"(?:Q|FP)(\d)", name)))
 
 
 def _bits_per_weight(path: str, scheme: Scheme | None, dtype: str) -> float:

@@ -40,7 +40,7 @@ class Architecture:
 
     config: Config
     parameters: dict[str, Source]  # by path in the module
-    unused: tuple[str, ...]  # tensors that are left out on purpose
+    has_tower: bool  # for pictures or sound. It is left out
     notices: tuple[str, ...]
 
 
@@ -52,7 +52,7 @@ class Plan:
         self._tensors = tensors
         self._parts: dict[str, tuple[str, np.ndarray]] = {}  # the joined tensor that holds each, and its rows there
         self._parameters: dict[str, Source] = {}
-        self._unused: dict[str, None] = {}
+        self._unused: set[str] = set()
         self._notices: list[str] = []
         self.leave_out(*_TOWERS)
 
@@ -77,7 +77,7 @@ class Plan:
         values = np.frombuffer(tensor.read(), np.float32)
         if not (np.isfinite(values) & (values > 0)).all():
             raise self.metadata.damaged(f"{name} holds a number that is not positive")
-        self._unused[name] = None
+        self._unused.add(name)
         return values
 
     def split(self, name: str, parts: Mapping[str, int], *, interleaved: bool = False) -> None:
@@ -126,7 +126,7 @@ class Plan:
     def leave_out(self, *beginnings: str, notice: str = "") -> None:
         """Pass over the tensors whose names begin so, with the notice if there are any."""
         names = [name for name in self._tensors if name.startswith(beginnings)]
-        self._unused |= dict.fromkeys(names)
+        self._unused.update(names)
         if names and notice:
             self._notices.append(notice)
 
@@ -136,7 +136,8 @@ class Plan:
         for name in self._tensors:
             if name not in placed and name not in self._unused:
                 raise self.metadata.unsupported(f"the tensor {name[:80]!r}")
-        return Architecture(config, self._parameters, tuple(self._unused), tuple(self._notices))
+        has_tower = any(name.startswith(_TOWERS) for name in self._unused)
+        return Architecture(config, self._parameters, has_tower, tuple(self._notices))
 
     def _located(self, name: str, shape: Shape, axis: int, order: np.ndarray | None) -> tuple[str, np.ndarray | None]:
         """The tensor that holds `name`, and what to take along the `axis` of its outputs."""
