@@ -16,7 +16,7 @@ from .chat.library.library import Library as Library
 from .chat.library.listing import SavedChat as SavedChat
 from .chat.mcp.approval import ToolRequest as ToolRequest
 from .chat.mcp.server import MCPServer as MCPServer, mcp_servers as mcp_servers
-from .chat.messages import Conversation as Conversation, Message as Message
+from .chat.messages import Conversation as Conversation, History as History, Message as Message
 from .chat.model_kinds import CheckedModel as CheckedModel
 from .chat.pool import ModelPool as ModelPool
 from .chat.session import LoadArguments as LoadArguments, Session as Session, load as load

@@ -51,7 +51,7 @@ class Message:
     finish_reason: FinishReason | None = field(default=None, kw_only=True)  # "cancelled" while it streams
     stats: Stats | None = field(default=None, kw_only=True)
     fingerprint: str = field(default="", kw_only=True)  # of the weights, prompt and settings that gave `tokens`
-    model: str = field(default="", kw_only=True)  # the Hub id or folder that wrote it
+    model: str = field(default="", kw_only=True)  # the Hub id or folder that wrote it, or an imported name
     excerpts: Excerpts | None = field(default=None, kw_only=True)  # what it had of files too long for the context
 
     def __post_init__(self) -> None:
@@ -112,6 +112,15 @@ class Message:
 
 
 @dataclass(frozen=True, kw_only=True)
+class History:
+    """What another program knew of an imported conversation beyond its messages. `Library.add` keeps it."""
+
+    created: float | None = None  # seconds since the epoch
+    updated: float | None = None
+    versions: tuple[tuple[Message, ...], ...] = ()  # the messages of each of its other branches
+
+
+@dataclass(frozen=True, kw_only=True)
 class Conversation:
     """A whole chat without its caches. `messages` leaves out the system prompt."""
 
@@ -128,6 +137,7 @@ class Conversation:
     kept_files: tuple[FilePlace, ...] = ()  # the files of those messages that the model still sees
     tools: tuple[Tool, ...] = ()
     date: str = ""  # the day of its first reply, which a template is told ever after so that the cache holds
+    history: History | None = field(default=None, compare=False, repr=False)  # until it is stored or carried on
 
     @property
     def pictures(self) -> dict[str, Picture]:

@@ -221,7 +221,7 @@ class Session(Closing):
         self._engine.check_usable()
         if not isinstance(conversation, Conversation | None):
             raise InputError("chat takes a Conversation. To set a system prompt, write chat(system=...).")
-        begun = conversation or Conversation()
+        begun = replace(conversation or Conversation(), history=None)
         system = begun.system if system is None else system
         _check_count("max_tool_rounds", max_tool_rounds, least=0)
         begun = replace(begun, system=system, settings=begun.settings.replace(**settings))

@@ -1,10 +1,12 @@
 """State files as the commands use them."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import edgespec
 from edgespec.chat.formats.importing import conversation_in
+from edgespec.cli import terminal
 from edgespec.errors import EdgespecError
 from edgespec.notices import notice
 from edgespec.session.saving.state_file import StateFile
@@ -28,6 +30,12 @@ def is_chat(state: StateFile) -> bool:
 def sequence_in(state: StateFile) -> dict[str, Any]:
     sequence = state.record.get("sequence")
     return sequence if isinstance(sequence, dict) else {}
+
+
+def say_branches_left(conversations: Iterable["edgespec.Conversation"]) -> None:
+    """For imported chats that are not going into the library, which alone holds other versions."""
+    if count := sum(len(each.history.versions) for each in conversations if each.history):
+        terminal.say(f"Skipped other branches, which only the library of saved chats holds: {count:,}.")
 
 
 def save_state(holder: "edgespec.Chat | edgespec.Sequence", path: Path) -> None:

@@ -31,6 +31,7 @@ def state(
 ) -> None:
     """Describe or convert a saved chat, without loading a model."""
     from edgespec.chat.documents.text_files import starts_with
+    from edgespec.cli.saved import say_branches_left
     from edgespec.session.saving.state_file import MAGIC, read_state
 
     converting = to is not None or output is not None
@@ -48,6 +49,7 @@ def state(
             raise InputError(f"--chat must be from 1 to {len(chats):,} for {file}, not {number}.")
         chats = {number: chats[number]}
     if converting:
+        say_branches_left(chats.values())
         return _convert(list(chats.values()), to, output)
     listing = [{"chat": n, "messages": len(chat.messages), "title": chat.title} for n, chat in chats.items()]
     rows = [("CHAT", "MESSAGES", "TITLE"), *(tuple(entry.values()) for entry in listing)]

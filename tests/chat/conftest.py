@@ -2,6 +2,7 @@ import functools
 
 import pytest
 
+from edgespec import import_conversations
 from tests.chat.dialects import Actor, write_dialect
 
 
@@ -14,3 +15,12 @@ def dialect_folder(tmp_path_factory):
 def actor(dialect_folder, monkeypatch):
     """Returns an `Actor` that speaks one of `DIALECTS`."""
     return lambda *options: Actor(dialect_folder(*options), monkeypatch)
+
+
+@pytest.fixture
+def imported(tmp_path):
+    def run(content):
+        (tmp_path / "file").write_bytes(content.encode() if isinstance(content, str) else content)
+        return import_conversations(tmp_path / "file")
+
+    return run

@@ -104,15 +104,6 @@ FILES = {  # name: (text, conversations)
 }
 
 
-@pytest.fixture
-def imported(tmp_path):
-    def run(content):
-        (tmp_path / "file").write_bytes(content.encode() if isinstance(content, str) else content)
-        return import_conversations(tmp_path / "file")
-
-    return run
-
-
 def zipped(path, members):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, text in members.items():
@@ -135,12 +126,13 @@ def test_titles_are_kept_and_what_is_left_out_is_said(imported):
         lines(CHATGPT, LM_STUDIO, LLAMA, {"messages": [{"role": "user"}]}, 7) + '{"messages": [{"ro'
     )
     assert [conversation.title for conversation in conversations] == ["Tokyo"] * 3
+    abandoned = ((TURNS[0], Message("assistant", "In China.")),)
+    assert [each.history and each.history.versions for each in conversations] == [abandoned, None, abandoned]
     assert sorted(skipped) == [
         "Skipped conversations with no text: 1.",
         "Skipped entries that are not conversations: 1.",
         "Skipped images and other attachments: 2.",
-        "Skipped messages on other branches: 4.",
-        "Skipped messages with no text: 1.",
+        "Skipped messages with no text: 3.",
         "Skipped tool calls and results: 2.",
         "Skipped unreadable parts: 1. Line 6 is not valid JSON.",
     ]

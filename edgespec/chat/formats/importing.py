@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from edgespec.chat.documents.text_files import decode_text, starts_with
 from edgespec.chat.formats.json_form import conversation_from_dict
 from edgespec.chat.formats.packing import files_in
-from edgespec.chat.formats.readers import read_conversation
+from edgespec.chat.formats.readers import FORMATS, gathered, read_conversation
 from edgespec.chat.formats.readers.openai import is_message
 from edgespec.chat.formats.readers.turns import MALFORMED, Skipped
 from edgespec.chat.messages import Conversation, Message
@@ -22,31 +23,28 @@ _OPEN_DOCUMENT = re.compile(r"\s*[\[{]\s*\n")
 
 
 def import_conversations(path: str | os.PathLike[str]) -> tuple[list[Conversation], list[str]]:
-    """The conversations in a file, and sentences that say what was left out."""
+    """The conversations in a file, a zip or a folder, and sentences that say what was left out."""
     path = Path(path)
     if starts_with(path, MAGIC):
         return [conversation_in(read_state(path))], []
     conversations, skipped = [], Skipped()
     faults: list[str] = []
-    for name, data in files_in(path):
+    for value in gathered(_values_in(path, faults)):
         try:
-            values = _json_values(decode_text(data, name), faults)
-        except InputError as error:
-            faults.append(str(error))
+            conversation = read_conversation(value, skipped)
+        except MALFORMED:
+            skipped["entries that are not conversations"] += 1
             continue
-        for value in _candidates(values):
-            try:
-                conversation = read_conversation(value, skipped)
-            except MALFORMED:
-                skipped["entries that are not conversations"] += 1
-                continue
-            if conversation.messages:
-                conversations.append(conversation)
-            else:
-                skipped["conversations with no text"] += 1
+        if conversation.messages:
+            conversations.append(conversation)
+        else:
+            skipped["conversations with no text"] += 1
     if not conversations:
-        formats = "It must be a chat from edgespec, ChatGPT, LM Studio or llama.cpp, or OpenAI-style or ShareGPT JSON."
-        raise InputError(f"{path} holds no conversation. {faults[0] if faults else formats}")
+        formats = f"It must be a chat from edgespec, {', '.join(format.name for format in FORMATS[:-1])}"
+        cause = f"{formats}, or {FORMATS[-1].name}."
+        if empty := skipped["conversations with no text"]:
+            cause = f"It has {empty:,} with no text. Export them again."
+        raise InputError(f"{path} holds no conversation. {faults[0] if faults else cause}")
     report = [f"Skipped {what}: {count:,}." for what, count in skipped.items() if count]
     if faults:
         report.append(f"Skipped unreadable parts: {len(faults):,}. {faults[0]}")
@@ -59,6 +57,14 @@ def conversation_in(state: StateFile) -> Conversation:
         case {"kind": "sequence", "sequence": {"text": str(text)}}:
             return Conversation(messages=(Message("user", text),))
     return conversation_from_dict(state.record.get("conversation"))
+
+
+def _values_in(path: Path, faults: list[str]) -> Iterator[Any]:
+    for name, data in files_in(path):
+        try:
+            yield from _candidates(_json_values(decode_text(data, name), faults))
+        except InputError as error:
+            faults.append(str(error))
 
 
 def _json_values(text: str, faults: list[str]) -> list[Any]:
@@ -90,26 +96,14 @@ def after_gap(text: str, start: int) -> int:
     return gap.end() if (gap := _GAP.match(text, start)) else start
 
 
-def _candidates(values: list[Any]) -> list[Any]:
-    """One value for each conversation, however the file groups them."""
+def _candidates(values: list[Any]) -> Iterator[Any]:
+    """Each conversation of a file, or each part of one, however the file groups them."""
     match values:
         case [{"conversations": [dict() as first, *_] as wrapped}] if not is_message(first):  # unlike ShareGPT's turns
             values = [wrapped]
     if len(values) == 1 and isinstance(values[0], list):
         values = values[0]
-    candidates: list[Any] = []
-    session: dict[str, Any] = {}
     for are_messages, run in groupby(values, is_message):
         for value in [{"messages": list(run)}] if are_messages else run:
-            kind = value.get("type") if isinstance(value, dict) else None
-            # llama.cpp's JSON Lines: a line for the conversation, then one for each of its messages.
-            if kind == "session":
-                session = {"conv": value, "messages": []}
-                candidates.append(session)
-            elif kind == "message" and session:
-                session["messages"].append(value.get("message"))
-            elif isinstance(value, dict) and "custom_id" in value:  # a request for OpenAI's Batch API
-                candidates.append(value.get("body"))
-            else:
-                candidates.append(value)
-    return candidates
+            is_batch_request = isinstance(value, dict) and "custom_id" in value  # for OpenAI's Batch API
+            yield value.get("body") if is_batch_request else value

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -18,13 +18,13 @@ FindPicture = Callable[[str], Picture | None]  # by its digest
 def conversation_to_dict(conversation: Conversation) -> dict[str, Any]:
     """Messages name their pictures by digest, and `pictures` holds each of those once, in base64."""
     pictures = {digest: base64.b64encode(each.data).decode() for digest, each in conversation.pictures.items()}
-    return {"messages": []} | _plain(conversation) | ({"pictures": pictures} if pictures else {})
+    return {"messages": []} | _plain(replace(conversation, history=None)) | ({"pictures": pictures} if pictures else {})
 
 
 def conversation_from_dict(value: object) -> Conversation:
     if isinstance(value, dict) and isinstance(value.get("messages"), list):
         find = _pictures(value.get("pictures", {})).get
-        value = value | {"messages": [_with_pictures(message, find) for message in value["messages"]]}
+        value = value | {"history": None, "messages": [_with_pictures(message, find) for message in value["messages"]]}
     conversation: Conversation = _typed(value, Conversation, "conversation")
     if not 0 <= conversation.first_in_view <= len(conversation.messages):
         raise _damaged("conversation.first_in_view")

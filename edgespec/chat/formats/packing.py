@@ -12,16 +12,19 @@ from edgespec import limits
 from edgespec.chat.documents.text_files import read_at_most, read_bytes, starts_with, too_big
 from edgespec.errors import InputError
 
-_CHATGPT_FILE = re.compile(r"conversations(-\d+)?\.json")
-_CHATGPT_ZIP = re.compile(r"Conversations_.*\.zip")  # inside the export of OpenAI's privacy portal
-_FOLDER_PATTERNS = ("*", "*/*")  # no deeper, since the folder may be a whole home given by mistake
+_CONVERSATIONS = re.compile(r"conversations(-\d+)?\.json")  # ChatGPT's and Claude's
+_INNER_ZIP = re.compile(r"Conversations_.*\.zip")  # inside the export of OpenAI's privacy portal
+_THREAD = re.compile(r"thread\.json")  # Jan's
+_THREAD_FILES = ("messages.jsonl", "thread.json")  # in the order in which they are read
+# No deeper, since the folder may be a whole home given by mistake. The last two are Jan's folder and its data folder.
+_FOLDER_PATTERNS = ("*", "*/*", "threads/*/*", "data/threads/*/*")
 _BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
 def files_in(path: Path) -> Iterator[tuple[str, bytes]]:
     """The name and the bytes of each."""
     total = 0
-    for file in _in_folder(path) if os.path.isdir(path) else [path]:  # noqa: PTH112 (Path's raises on a long name)
+    for file in _in_folder(path) if os.path.isdir(path) else _beside(path):  # noqa: PTH112 (Path's can raise)
         is_zip = starts_with(file, b"PK\3\4")
         for name, data in _in_zip(file) if is_zip else [(str(file), read_bytes(file, limits.IMPORT_BYTES))]:
             total += len(data)
@@ -32,14 +35,20 @@ def files_in(path: Path) -> Iterator[tuple[str, bytes]]:
 
 def _in_folder(folder: Path) -> list[Path]:
     found = sorted(str(file) for pattern in _FOLDER_PATTERNS for file in folder.glob(pattern) if file.is_file())
-    return [Path(name) for name in _matching(found, _CHATGPT_ZIP) or _wanted(found)]
+    return [Path(name) for name in _matching(found, _INNER_ZIP) or _wanted(found)]
+
+
+def _beside(file: Path) -> list[Path]:
+    """Either file of a thread stands for both."""
+    pair = [file.with_name(name) for name in _THREAD_FILES] if file.name in _THREAD_FILES else []
+    return pair if pair and all(each.is_file() for each in pair) else [file]
 
 
 def _in_zip(path: Path) -> Iterator[tuple[str, bytes]]:
     try:
         with ExitStack() as opened:
             outer = opened.enter_context(zipfile.ZipFile(path))
-            inner = [opened.enter_context(outer.open(name)) for name in _matching(outer.namelist(), _CHATGPT_ZIP)]
+            inner = [opened.enter_context(outer.open(name)) for name in _matching(outer.namelist(), _INNER_ZIP)]
             archives = [opened.enter_context(zipfile.ZipFile(file)) for file in inner] or [outer]
             members = [(archive, archive.getinfo(name)) for archive in archives for name in _wanted(archive.namelist())]
             if sum(member.file_size for _, member in members) > limits.IMPORT_BYTES:
@@ -54,8 +63,11 @@ def _in_zip(path: Path) -> Iterator[tuple[str, bytes]]:
 
 
 def _wanted(names: list[str]) -> list[str]:
-    """ChatGPT's conversations lie among other JSON files. Hidden files are those that a Mac adds."""
-    return _matching(names, _CHATGPT_FILE) or _matching(names, re.compile(r"[^.].*\.jsonl?", re.IGNORECASE))
+    """An app's conversations lie among its other JSON files. Hidden files are those that a Mac adds."""
+    threads = (
+        sorted(name for name in names if PurePath(name).name in _THREAD_FILES) if _matching(names, _THREAD) else []
+    )
+    return _matching(names, _CONVERSATIONS) + threads or _matching(names, re.compile(r"[^.].*\.jsonl?", re.IGNORECASE))
 
 
 def _matching(names: Iterable[str], pattern: re.Pattern[str]) -> list[str]:

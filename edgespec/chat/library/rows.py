@@ -4,7 +4,7 @@ import json
 import time
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from sqlite3 import Connection, Row
 from typing import Any
 
@@ -17,7 +17,7 @@ from edgespec.chat.formats.json_form import (
 )
 from edgespec.chat.library import pictures, searching
 from edgespec.chat.library.damage import DamageError, detecting, is_sound, notice_damage, readable_rows
-from edgespec.chat.messages import Conversation, Message
+from edgespec.chat.messages import Conversation, History, Message
 from edgespec.errors import StateError
 
 # The inner query makes SQLite read every column from the table, so that a damaged index cannot vouch for a wrong row.
@@ -26,12 +26,16 @@ _BY_SCAN = "SELECT * FROM messages NOT INDEXED WHERE {}"
 
 
 def insert(sql: Connection, conversation: Conversation) -> int:
-    now = time.time()
-    chat = sql.execute("INSERT INTO chats (created, updated) VALUES (?, ?)", (now, now)).lastrowid
+    now, history = time.time(), conversation.history or History()
+    times = (history.created or now, history.updated or now)
+    chat = sql.execute("INSERT INTO chats (created, updated) VALUES (?, ?)", times).lastrowid
     assert chat is not None
     set_title(sql, chat, conversation.title)
     change_details(sql, chat, details_of(conversation))
-    replace_from(sql, chat, 0, conversation.messages)
+    versions = [*history.versions, conversation.messages]
+    replace_from(sql, chat, 0, versions[0])
+    for before, after in pairwise(versions):
+        revert(sql, chat, before, after)
     return chat
 
 

@@ -7,7 +7,7 @@ from edgespec.chat.formats.importing import import_conversations
 from edgespec.chat.library.listing import SavedChat
 from edgespec.cli.chat_commands import arguments
 from edgespec.cli.chat_room import Commands, Room
-from edgespec.cli.saved import is_chat
+from edgespec.cli.saved import is_chat, say_branches_left
 from edgespec.cli.terminal import say, table
 from edgespec.errors import InputError
 from edgespec.session.saving.state_file import MAGIC, read_state
@@ -91,7 +91,10 @@ def _import(room: Room, argument: str) -> None:
         say(sentence)
     if starts_with(path, MAGIC) and is_chat(read_state(path)):
         room.resume(path)
+    elif len(conversations) == 1 and conversations[0].history and room.store:
+        room.open(room.library.add(conversations[0]).id)
     elif len(conversations) == 1:
+        say_branches_left(conversations)
         room.enter(room.session.chat(conversations[0]))
     elif room.store:
         say(f"Added {len(room.library.add_all(conversations)):,} chats. /list shows them.", dim=True)

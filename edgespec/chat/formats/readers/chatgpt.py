@@ -1,11 +1,15 @@
 """The conversations of ChatGPT's export."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import zip_longest
 
 from edgespec.chat.content import text_in
-from edgespec.chat.formats.readers.turns import ATTACHMENTS, TOOLS, Json, Skipped, branch, text_of, turn_of
+from edgespec.chat.formats.readers.chatgpt_canvas import TOOL_NAMES, Canvases
+from edgespec.chat.formats.readers.threads import Branch, Thread, branches
+from edgespec.chat.formats.readers.turns import ATTACHMENTS, MALFORMED, TOOLS, Json, Skipped, parsed, text_of, turn_of
 from edgespec.chat.messages import Message
 
 # A citation or a widget is wrapped in private-use characters, and the text that it supports is marked with others.
@@ -17,37 +21,65 @@ _OLDER_MARKS = re.compile(
     ")|[\ue200-\ue206]"
 )
 _DOCUMENT = re.compile(r"^:::writing\{.*\}\n((?s:.*?))(?:\n:::[ \t]*$|\Z)", re.MULTILINE)
+_STATE_OPENING = "The latest state of the widget is:"
 
 
-def read(value: Json, skipped: Skipped) -> Iterator[Message]:
+def recognises(value: Json) -> bool:
+    return "mapping" in value
+
+
+def read(value: Json, skipped: Skipped) -> Thread:
+    nodes = value["mapping"]
+    parents = {key: node.get("parent") for key, node in nodes.items()}
+    return Thread(
+        branches(nodes, parents, value.get("current_node"), skipped),
+        _joined_turns,
+        title=text_in(value, "title", "name"),
+        times=[value.get("create_time"), *((node.get("message") or {}).get("create_time") for node in nodes.values())],
+    )
+
+
+def _joined_turns(branch: Branch, skipped: Skipped) -> list[Message]:
     """A reply that was continued, or that paused for a tool, is several nodes and becomes one message."""
     turns: list[Message] = []
     was_cut = False
-    for turn, is_cut in _turns(value, skipped):
+    for turn, is_cut in _turns([node["message"] for node in branch if node.get("message")], skipped):
         if turns and turns[-1].role == turn.role == "assistant":
             last = turns.pop()
             content = ("" if was_cut else "\n\n").join(filter(None, [last.content, turn.content]))
-            turn = replace(last, content=content, thinking="\n\n".join(filter(None, [last.thinking, turn.thinking])))
+            thinking = "\n\n".join(filter(None, [last.thinking, turn.thinking]))
+            turn = replace(last, content=content, thinking=thinking, model=turn.model or last.model)
         turns.append(turn)
         was_cut = is_cut
-    return iter(turns)
+    return turns
 
 
-def _turns(value: Json, skipped: Skipped) -> Iterator[tuple[Message, bool]]:
+def _turns(messages: list[Json], skipped: Skipped) -> Iterator[tuple[Message, bool]]:
     """Each with whether it ended at the limit of tokens."""
-    for node in branch(value["mapping"], value.get("current_node"), skipped):
-        if not (message := node.get("message")):
-            continue
-        metadata, content = message.get("metadata") or {}, message.get("content") or {}
-        if content.get("content_type") == "user_editable_context":
+    canvases, reports, researches = Canvases(), set(), 0
+    for message, following in zip_longest(messages, messages[1:]):
+        metadata, content = _metadata(message), message.get("content") or {}
+        model, is_cut = (
+            text_in(metadata, "model_slug"),
+            (metadata.get("finish_details") or {}).get("type") == "max_tokens",
+        )
+        researches += _begins_research(metadata)
+        if message.get("recipient") in TOOL_NAMES:
+            if shown := canvases.after(content, _metadata(following or {}).get("canvas") or {}, skipped):
+                yield from ((turn, False) for turn in turn_of("assistant", shown, "", skipped, model=model))
+        elif report := _report_in(message):
+            if report not in reports:  # several nodes may hold it
+                yield from ((turn, False) for turn in turn_of("assistant", report, "", skipped, model=model))
+            reports.add(report)
+        elif content.get("content_type") == "user_editable_context":
             skipped["custom instructions"] += 1
-        elif not metadata.get("is_visually_hidden_from_conversation"):
-            is_cut = (metadata.get("finish_details") or {}).get("type") == "max_tokens"
-            yield from ((turn, is_cut) for turn in _turn(message, metadata, content, skipped))
+        elif not (metadata.get("is_visually_hidden_from_conversation") or message["author"].get("name") in TOOL_NAMES):
+            yield from ((turn, is_cut) for turn in _turn(message, model, skipped))
+    skipped["research reports that the export does not hold"] += max(researches - len(reports), 0)
 
 
-def _turn(message: Json, metadata: Json, content: Json, skipped: Skipped) -> Iterator[Message]:
-    role = message["author"]["role"]
+def _turn(message: Json, model: str, skipped: Skipped) -> Iterator[Message]:
+    role, metadata, content = message["author"]["role"], _metadata(message), message.get("content") or {}
     files = metadata.get("attachments") or ()  # pictures are among the parts too, and are counted there
     skipped[ATTACHMENTS] += sum("image/" not in text_in(file, "mime_type", "mimeType") for file in files)
     # Its own tools take code and private formats, which no other model could be shown as calls.
@@ -55,13 +87,37 @@ def _turn(message: Json, metadata: Json, content: Json, skipped: Skipped) -> Ite
         skipped[TOOLS] += 1
     elif content.get("content_type") == "thoughts":
         thoughts = (text_in(thought, "content", "summary") for thought in content["thoughts"])
-        yield from turn_of(role, "", "\n\n".join(filter(None, thoughts)), skipped)
+        yield from turn_of(role, "", "\n\n".join(filter(None, thoughts)), skipped, model=model)
     elif text := text_of(content.get("parts", content.get("text")), skipped):
         text = _without_marks(text, metadata) if role == "assistant" else text
         if metadata.get("is_thinking_preamble_message") or message.get("channel") in ("commentary", "analysis"):
-            yield from turn_of(role, "", text, skipped)
+            yield from turn_of(role, "", text, skipped, model=model)
         else:
-            yield from turn_of(role, text, "", skipped)
+            yield from turn_of(role, text, "", skipped, model=model)
+
+
+def _metadata(message: Json) -> Json:
+    return message.get("metadata") or {}
+
+
+def _begins_research(metadata: Json) -> bool:
+    return "deep_research" in text_in(metadata.get("chatgpt_sdk") or {}, "resolved_pineapple_uri")
+
+
+def _report_in(message: Json) -> str:
+    """Deep research leaves its report in the state of the widget that shows it, which has been in several places."""
+    sdk = _metadata(message).get("chatgpt_sdk") or {}
+    states = [sdk.get("widget_state"), _metadata(message).get("venus_widget_state")]
+    states.append((sdk.get("tool_response_metadata") or {}).get("venus_widget_state"))
+    match message:
+        case {"author": {"role": "tool"}, "content": {"parts": [str(text)]}} if text.startswith(_STATE_OPENING):
+            states.append(text.removeprefix(_STATE_OPENING))
+    for state in filter(None, states):
+        with contextlib.suppress(*MALFORMED):
+            match parsed(state):
+                case {"report_message": {"content": {"parts": [str(text), *_]}} as report} if text:
+                    return _without_marks(text, _metadata(report))
+    return ""
 
 
 def _without_marks(text: str, metadata: Json) -> str:

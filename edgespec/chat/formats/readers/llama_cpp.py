@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from edgespec.chat.attachments import Attachment
 from edgespec.chat.content import text_in
-from edgespec.chat.formats.readers.turns import ATTACHMENTS, Json, Skipped, branch, calls_of, text_of, turn_of
+from edgespec.chat.formats.readers.replies import Call, Result, Step, Thought, reply_of
+from edgespec.chat.formats.readers.threads import Branch, Thread, branches
+from edgespec.chat.formats.readers.turns import Json, Skipped, attached_to, calls_of, text_of, turn_of
 from edgespec.chat.messages import Message
-from edgespec.errors import InputError
-from edgespec.pictures import Picture
-from edgespec.session.output.tool_calls import tool_call
 
 # Before tools had messages of their own, each call and its result stood in the reply's text.
 _INLINE_CALL = re.compile(
@@ -19,43 +18,59 @@ _INLINE_CALL = re.compile(
 )
 
 
-def read(value: Json, skipped: Skipped) -> Iterator[Message]:
-    nodes = {message["id"]: message for message in value["messages"]}
-    linked = any("parent" in message for message in nodes.values())
-    for message in branch(nodes, value["conv"].get("currNode"), skipped) if linked else nodes.values():
-        role, content = message["role"], text_of(message.get("content"), skipped)
-        thinking = text_in(message, "reasoningContent", "thinking")
-        if role == "assistant" and _INLINE_CALL.search(content):
-            yield from _with_inline_calls(content, thinking, message["id"], skipped)
+def gather(values: Iterable[Any]) -> Iterator[Any]:
+    """Its JSON Lines have a line for the conversation, then one for each of its messages."""
+    session: Json = {}
+    for value in values:
+        kind = value.get("type") if isinstance(value, dict) else None
+        if kind == "message" and session:
+            session["messages"].append(value.get("message"))
             continue
-        files, pictures = _attached(message.get("extra") or (), role in ("user", "tool"), skipped)
-        content, call_id = Attachment.join(content, files), text_in(message, "toolCallId")
-        if pictures:
-            yield Message(role, content, images=pictures, tool_call_id=call_id)
-        else:
-            yield from turn_of(role, content, thinking, skipped, calls_of(message.get("toolCalls"), skipped), call_id)
+        if session:
+            yield session
+        session = {"conv": value, "messages": []} if kind == "session" else {}
+        if not session:
+            yield value
+    if session:
+        yield session
 
 
-def _attached(extras: Iterable[Json], can_show: bool, skipped: Skipped) -> tuple[list[Attachment], tuple[Picture, ...]]:
-    """Text files and PDFs keep their text, and pictures their data."""
-    files, pictures = [], []
-    for extra in extras:
-        try:
-            if text := text_in(extra, "content"):
-                files.append(Attachment(" ".join(text_in(extra, "name").split()) or "text", text))
-            else:
-                pictures.append(Picture.from_data_url(extra.get("base64Url") if can_show else None))
-        except InputError:
-            skipped[ATTACHMENTS] += 1
-    return files, tuple(pictures)
+def recognises(value: Json) -> bool:
+    return "conv" in value
 
 
-def _with_inline_calls(content: str, thinking: str, id: object, skipped: Skipped) -> Iterator[Message]:
+def read(value: Json, skipped: Skipped) -> Thread:
+    nodes = {message["id"]: message for message in value["messages"]}
+    parents = {key: message.get("parent") for key, message in nodes.items()}
+    linked = any("parent" in message for message in nodes.values())
+    return Thread(
+        branches(nodes, parents, value["conv"].get("currNode"), skipped) if linked else [list(nodes.values())],
+        _turns,
+        title=text_in(value["conv"], "title", "name"),
+        times=[message.get("timestamp") for message in nodes.values()],
+    )
+
+
+def _turns(branch: Branch, skipped: Skipped) -> Iterator[Message]:
+    for message in branch:
+        role, content, model = message["role"], text_of(message.get("content"), skipped), text_in(message, "model")
+        thinking, extras = text_in(message, "reasoningContent", "thinking"), message.get("extra") or ()
+        if role == "assistant" and _INLINE_CALL.search(content):
+            yield from reply_of([Thought(thinking), *_steps(content, message["id"])], model, skipped)
+            continue
+        texts = [(text_in(extra, "name"), extra["content"]) for extra in extras if text_in(extra, "content")]
+        can_show = role in ("user", "tool")
+        urls = [extra.get("base64Url") if can_show else None for extra in extras if not text_in(extra, "content")]
+        content, pictures = attached_to(content, texts, urls, skipped)
+        calls, call_id = calls_of(message.get("toolCalls"), skipped), text_in(message, "toolCallId")
+        yield from turn_of(role, content, thinking, skipped, calls, call_id, pictures=pictures, model=model)
+
+
+def _steps(content: str, id: object) -> Iterator[Step]:
     end = 0
     for number, found in enumerate(_INLINE_CALL.finditer(content)):
-        call = tool_call(f"{id}-{number}", found[1], found[2].strip() or "{}")
-        yield from turn_of("assistant", content[end : found.start()].strip(), thinking, skipped, (call,))
-        yield Message("tool", found[3].strip(), tool_call_id=call["id"])
-        end, thinking = found.end(), ""
-    if rest := content[end:].strip():
-        yield from turn_of("assistant", rest, "", skipped)
+        call = Call(f"{id}-{number}", found[1], found[2].strip())
+        yield from (content[end : found.start()], call, Result(call.id, found[3].strip()))
+        end = found.end()
+    if content[end:].strip():
+        yield content[end:]

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from edgespec.chat.content import text_in
-from edgespec.chat.formats.readers.turns import Json, Skipped, calls_of, text_of, turn_of
+from edgespec.chat.formats.readers.replies import Call, Result, Step, Thought, reply_of
+from edgespec.chat.formats.readers.threads import MOST_BRANCHES, OTHER_BRANCHES, Branch, Thread
+from edgespec.chat.formats.readers.turns import Json, Skipped, text_of, turn_of
 from edgespec.chat.messages import Message
 
 
@@ -12,48 +14,45 @@ def recognises(value: Json) -> bool:
     return any(isinstance(turn, dict) and "versions" in turn for turn in value.get("messages") or ())
 
 
-def read(value: Json, skipped: Skipped) -> Iterator[Message]:
+def read(value: Json, skipped: Skipped) -> Thread:
+    """A version that is not selected ends a branch, since nothing says which later messages followed it."""
     own = {each["key"]: each.get("value") for each in (value.get("perChatPredictionConfig") or {}).get("fields", [])}
-    yield from turn_of(
-        "system", text_in(own, "llm.prediction.systemPrompt") or text_in(value, "systemPrompt"), "", skipped
-    )
+    current: Branch = []
+    others = []
     for message in value["messages"]:
         versions, selected = message["versions"], str(message.get("currentlySelected")).removesuffix(".0")
         version = next((each for index, each in enumerate(versions) if str(index) == selected), versions[-1])
-        skipped["messages on other branches"] += len(versions) - 1
+        others += [(len(current), each) for each in versions if each is not version]
+        current.append(version)
+    skipped[OTHER_BRANCHES] += len(others[:-MOST_BRANCHES])
+    return Thread(
+        [*([*current[:place], version] for place, version in others[-MOST_BRANCHES:]), current],
+        _turns,
+        title=text_in(value, "name", "title"),
+        system=text_in(own, "llm.prediction.systemPrompt") or text_in(value, "systemPrompt"),
+        times=map(value.get, ("createdAt", "userLastMessagedAt", "assistantLastMessagedAt")),
+    )
+
+
+def _turns(branch: Branch, skipped: Skipped) -> Iterator[Message]:
+    for version in branch:
         if version.get("steps"):
-            yield from _steps(version, skipped)
+            blocks = [step for step in version["steps"] if step["type"] == "contentBlock"]
+            steps = [step for block in blocks for step in _steps(block, skipped)]
+            yield from reply_of(steps, text_in(version.get("senderInfo") or {}, "senderName"), skipped)
         else:
             yield from turn_of(version["role"], text_of(version.get("content"), skipped), "", skipped)
 
 
-def _steps(version: Json, skipped: Skipped) -> Iterator[Message]:
-    """One version holds a whole exchange with tools: each run of results ends a message."""
-    parts = [
-        (part, (step.get("style") or {}).get("type") == "thinking")
-        for step in version["steps"]
-        if step["type"] == "contentBlock"
-        for part in step["content"]
-    ]
-    for are_results, run in groupby(parts, lambda pair: _is(pair[0], "toolCallResult")):
-        if are_results:
-            for part, _ in run:
-                yield Message("tool", text_of(part.get("content"), skipped), tool_call_id=_call_id(part))
-            continue
-        answer: list[str] = []
-        thoughts: list[str] = []
-        calls = []
-        for part, is_thought in run:
-            if _is(part, "toolCallRequest"):
-                calls.append({"id": _call_id(part), "name": part.get("name"), "arguments": part.get("parameters")})
-            else:
-                (thoughts if is_thought else answer).append(text_of([part], skipped))
-        content, thinking = ("\n\n".join(filter(None, texts)) for texts in (answer, thoughts))
-        yield from turn_of(version["role"], content, thinking, skipped, calls_of(calls, skipped))
-
-
-def _is(part: object, kind: str) -> bool:
-    return isinstance(part, dict) and part.get("type") == kind
+def _steps(block: Json, skipped: Skipped) -> Iterator[Step]:
+    """A block's text may be in many parts, which mark the tokens that came from a draft model."""
+    for kind, parts in groupby(block["content"], lambda part: isinstance(part, dict) and part.get("type")):
+        if kind == "toolCallRequest":
+            yield from (Call(_call_id(part), part.get("name"), part.get("parameters")) for part in parts)
+        elif kind == "toolCallResult":
+            yield from (Result(_call_id(part), part.get("content")) for part in parts)
+        elif (text := "".join(text_of([part], skipped) for part in parts)).strip():
+            yield Thought(text) if (block.get("style") or {}).get("type") == "thinking" else text
 
 
 def _call_id(part: Json) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from edgespec.chat.content import CALL, UnreadableError, text_in
+from edgespec.chat.formats.readers.threads import Branch, Thread
 from edgespec.chat.formats.readers.turns import ATTACHMENTS, TOOLS, Json, Skipped, turn_of
 from edgespec.chat.messages import Message
 from edgespec.chat.openai_form import ROLES, messages_in, speaker_of
@@ -18,13 +19,22 @@ def lists_turns(value: Json) -> bool:
     return any(isinstance(value.get(key), list) for key in _LISTS)
 
 
-def read(value: Json, skipped: Skipped) -> Iterator[Message]:
+def read(value: Json, skipped: Skipped) -> Thread:
+    return Thread(
+        [next(value[key] for key in _LISTS if isinstance(value.get(key), list))],
+        _turns,
+        title=text_in(value, "title", "name"),
+        system=text_in(value, "system", "systemPrompt"),
+        tools=value.get("tools"),
+    )
+
+
+def _turns(branch: Branch, skipped: Skipped) -> Iterator[Message]:
     def count(error: UnreadableError) -> str:
         skipped[TOOLS if error.what == CALL else ATTACHMENTS] += 1
         return ""
 
-    yield from turn_of("system", text_in(value, "system", "systemPrompt"), "", skipped)
-    for turn in next(value[key] for key in _LISTS if isinstance(value.get(key), list)):
+    for turn in branch:
         if not is_message(turn):
             skipped["unreadable messages"] += 1
         elif speaker_of(turn) not in ROLES:

@@ -1,13 +1,17 @@
-"""What the readers have in common: roles, text, calls, thinking and trees of messages."""
+"""What the readers have in common: roles, text, calls, thinking and attachments."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from edgespec.chat.attachments import Attachment
+from edgespec.chat.documents.marks import one_line
 from edgespec.chat.messages import Message
 from edgespec.chat.openai_form import ROLES, call_from, calls_in
+from edgespec.errors import InputError
+from edgespec.pictures import Picture
 from edgespec.session.output.tool_calls import ToolCall
 
 Json = dict[str, Any]
@@ -25,29 +29,39 @@ _THINKING = [
     )
 ]
 _FINAL_CHANNEL = re.compile(r"\A\s*(?:<\|start\|>assistant)?<\|channel\|>final[^<]*<\|message\|>")
-_MOST_LEAVES = 100  # keeps the search for the longest branch linear
 TOOLS = "tool calls and results"
 ATTACHMENTS = "images and other attachments"
+EDITS = "changes to canvases and artifacts that could not be followed"
 
 
 def turn_of(
-    speaker: object, content: str, thinking: str, skipped: Skipped, calls: tuple[ToolCall, ...] = (), call_id: str = ""
+    speaker: object,
+    content: str,
+    thinking: str,
+    skipped: Skipped,
+    calls: tuple[ToolCall, ...] = (),
+    call_id: str = "",
+    *,
+    pictures: tuple[Picture, ...] = (),
+    model: str = "",
 ) -> Iterator[Message]:
+    """The message, unless it is empty or its role is unknown. Only a user or a tool may have `pictures`."""
     name = str(speaker).strip().lower()
     if name not in ROLES:
         is_tool = name.startswith(("tool", "function", "observation"))
         skipped[TOOLS if is_tool else "messages with an unknown role"] += 1
     elif ROLES[name] == "tool":
-        yield Message("tool", content, tool_call_id=call_id)
-    elif not (content or thinking or calls):
+        yield Message("tool", content, images=pictures, tool_call_id=call_id)
+    elif not (content or thinking or calls or pictures):
         skipped["messages with no text"] += ROLES[name] != "system"  # programs write an empty one for none
     elif ROLES[name] != "assistant":
-        yield Message(ROLES[name], content)
+        yield Message(ROLES[name], content, images=pictures)
     else:
         found = None if thinking else next(filter(None, (marks.match(content) for marks in _THINKING)), None)
         if found:
             thinking, content = found[1].strip(), found[2].strip()
-        yield Message("assistant", _FINAL_CHANNEL.sub("", content), thinking=thinking, tool_calls=calls)
+        content = _FINAL_CHANNEL.sub("", content)
+        yield Message("assistant", content, thinking=thinking, tool_calls=calls, model=one_line(model))
 
 
 def text_of(content: Any, skipped: Skipped) -> str:
@@ -69,24 +83,24 @@ def calls_of(listed: object, skipped: Skipped) -> tuple[ToolCall, ...]:
     return tuple(filter(None, calls))
 
 
-def parsed(value: object) -> object:
+def parsed(value: object) -> Any:
     """Some programs keep JSON inside a string."""
     return json.loads(value) if isinstance(value, str) and value else value
 
 
-def branch(nodes: dict[Any, Json], leaf: object, skipped: Skipped) -> list[Json]:
-    """The branch of a tree that ends at `leaf`; if the file does not say which, its longest."""
-    parents = {node.get("parent") for node in nodes.values()}
-    leaves = [leaf] if leaf in nodes else [key for key in reversed(nodes) if key not in parents] or list(nodes)[-1:]
-    path = max((_ancestry(nodes, key) for key in leaves[:_MOST_LEAVES]), key=len, default=[])
-    skipped["messages on other branches"] += len(nodes) - len(path)
-    return path[::-1]
-
-
-def _ancestry(nodes: dict[Any, Json], key: object) -> list[Json]:
-    """A node and its ancestors. A cycle or a lost parent ends them."""
-    path = {}
-    while key in nodes and key not in path:
-        path[key] = nodes[key]
-        key = nodes[key].get("parent")
-    return list(path.values())
+def attached_to(
+    typed: str, texts: Iterable[tuple[str, object]], urls: Iterable[object], skipped: Skipped
+) -> tuple[str, tuple[Picture, ...]]:
+    """A message's content and pictures, given each file's name and text and each picture's URL. Nothing is fetched."""
+    files, pictures = [], []
+    for name, text in texts:
+        if isinstance(text, str) and text:
+            files.append(Attachment(one_line(name) or "text", text))
+        else:
+            skipped[ATTACHMENTS] += 1
+    for url in urls:
+        try:
+            pictures.append(Picture.from_data_url(url))
+        except InputError:
+            skipped[ATTACHMENTS] += 1
+    return Attachment.join(typed, files), tuple(pictures)
