@@ -3,48 +3,54 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from edgespec import limits
-from edgespec.chat.documents.text_files import NOT_TEXT, decode_text, read_bytes, too_big
-from edgespec.errors import InputError
+from edgespec.chat.documents.document import Document
+from edgespec.chat.documents.kinds import most_bytes, text_of
+from edgespec.chat.documents.listing import FolderEntry, summary
+from edgespec.chat.documents.text_files import one_line, read_bytes
+from edgespec.notices import notice
 
-_PDF_BYTES = 2**30  # most of a large PDF is pictures, so a caller's limit is for its text
-_PDF_HEADER_BYTES = 1024  # readers let a header begin anywhere within these
 _OPENING = re.compile(r"(?:\A|\n\n)Attached file: (.+)\n(`{3,})\n")
 
 
 @dataclass(frozen=True)
 class Attachment:
-    """A file's name and text."""
+    """A file's name and text. A folder is one attachment, whose name ends in a slash.
+
+    A folder that was just read has `entries`, which say what was taken and what was left. A message does not keep them.
+    """
 
     name: str
     text: str
+    entries: tuple[FolderEntry, ...] = field(default=(), compare=False, repr=False)
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str], *, limit: int = limits.PROMPT_BYTES) -> "Attachment":
-        """A text file or a PDF. One with more than `limit` bytes of text is refused."""
-        path = Path(path)
-        data = read_bytes(path, _PDF_BYTES if _is_named_pdf(path.name) else limit)
-        return cls.from_bytes(str(path), data, limit=limit)
+    def read(cls, path: str | os.PathLike[str], *, limit: int | None = None) -> "Attachment":
+        """Read a document or a folder, with one notice of what was left out.
+
+        One with more than `limit` bytes of text is refused: by default 64 MiB for a file and 256 MiB for a folder.
+        """
+        if not os.path.isdir(path):  # noqa: PTH112 (Path's raises on a long name)
+            path, limit = Path(path), limits.PROMPT_BYTES if limit is None else limit
+            return cls.from_bytes(str(path), read_bytes(path, most_bytes(path.name, limit)), limit=limit)
+        from edgespec.chat.documents.folders import read_folder
+
+        text, entries = read_folder(Path(path), limits.FOLDER_BYTES if limit is None else limit)
+        name = one_line(Path(path).resolve().name) + "/"
+        notice(f"{name}: {summary(entries)}")
+        return cls(name, text, entries)
 
     @classmethod
     def from_bytes(cls, name: str, data: bytes, *, limit: int = limits.PROMPT_BYTES) -> "Attachment":
         """Like `read`, for a file that is in memory. Errors give the whole `name`; the attachment has no folders."""
-        named_pdf = _is_named_pdf(name)
-        if data.startswith(b"%PDF-") or (named_pdf and b"%PDF-" in data[:_PDF_HEADER_BYTES]):
-            from edgespec.chat.documents.pdfs import pdf_text
-
-            text = pdf_text(data, name, limit)
-        elif named_pdf:  # often the web page that a download was answered with
-            raise InputError(f"{name} is not a PDF. Download it again, or rename it if it is text.")
-        elif len(data) > limit:
-            raise too_big(name, limit)
-        else:
-            text = decode_text(data, name)
-        one_line = " ".join(NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", Path(name).name).split())
-        return cls(one_line or "file", text)
+        document = Document(name, data, limit)
+        text = text_of(document)
+        if document.notice:
+            notice(document.notice)
+        return cls(one_line(Path(name).name) or "file", text)
 
     @staticmethod
     def join(text: str, attachments: Iterable["Attachment"]) -> str:
@@ -86,7 +92,3 @@ def fenced(text: str) -> str:
 
 def _closing(fence: str) -> re.Pattern[str]:
     return re.compile(rf"\n{fence}(?=\n\n|\Z)")
-
-
-def _is_named_pdf(name: str) -> bool:
-    return Path(name).suffix.lower() == ".pdf"

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from edgespec.chat.attachments import Attachment
+from edgespec.chat.documents.kinds import suffix_for
 from edgespec.chat.read_files import read_once
 from edgespec.errors import InputError
 from edgespec.notices import notice_once
@@ -128,7 +129,6 @@ def _file(source: Mapping[str, Any], title: str) -> Part:
     media_type = text_in(source, "media_type", "mime_type") or head.removeprefix("data:")
     if media_type.startswith("image/") and not media_type.startswith("image/svg"):
         return _checked_picture(data)
-    is_pdf = media_type.startswith("application/pdf") or name.lower().endswith(".pdf")
-    kind = "The attached .pdf" if is_pdf else "The attached file"  # a client's own name for it stays out of the log
+    kind = f"The attached {suffix_for(name, media_type) or 'file'}"  # a client's own name for it stays out of the log
     text = read_once(kind, data, lambda: Attachment.from_bytes(kind, data).text)
     return Attachment.join("", [Attachment(name, text)])

@@ -1,1 +1,1 @@
-"""The text of the files that people give: plain text in any encoding, and PDFs."""
+"""The text of the files and folders that people give. `kinds` has the table of readers."""

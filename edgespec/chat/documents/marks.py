@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from edgespec.chat.documents.text_files import NOT_TEXT
+from edgespec.chat.documents.text_files import one_line
 
 _PLACE = r"Page \d+|Sheet: .+|Slide \d+(?:: .+)?"
 _PLACE_MARK = re.compile(rf"^\[(?P<place>{_PLACE})\]$", re.MULTILINE)
@@ -37,10 +37,6 @@ def sections(name: str, text: str) -> Iterator[Section]:
     for path, first, last in files:
         for place, start, end in _between(_PLACE_MARK, text, first, last):
             yield Section(name + path, place, start, end)
-
-
-def one_line(name: str) -> str:
-    return " ".join(NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", name).split())
 
 
 def _marked(mark: str, text: str, marks: re.Pattern[str]) -> str:

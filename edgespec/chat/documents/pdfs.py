@@ -9,9 +9,10 @@ import pypdf
 from pypdf.constants import AnnotationFlag, FieldDictionaryAttributes
 from pypdf.generic import BooleanObject, DictionaryObject, NullObject, StreamObject, create_string_object
 
-from edgespec.chat.documents.text_files import NOT_TEXT, too_big
+from edgespec.chat.documents.document import Document
+from edgespec.chat.documents.marks import with_places
+from edgespec.chat.documents.text_files import NOT_TEXT
 from edgespec.errors import InputError
-from edgespec.notices import notice
 
 _FORM_HEADING = "Filled in on this page:"
 _PLAIN_CHECKS = ("yes", "on", "1")  # names of a box's checked state that say nothing more
@@ -21,28 +22,23 @@ _Flags = FieldDictionaryAttributes.FfBits
 logging.getLogger("pypdf").addHandler(logging.NullHandler())
 
 
-def pdf_text(data: bytes, name: str, limit: int) -> str:
-    """A PDF with more than `limit` bytes of text, or with none, is refused."""
-    pages, size = [], 0
+def read(document: Document) -> str:
+    """Each page is under its mark, unless there is only one. A PDF with no text is refused."""
+    name, pages = document.name, []
     try:
-        reader = pypdf.PdfReader(io.BytesIO(data))
+        reader = pypdf.PdfReader(io.BytesIO(document.data))
         for page in reader.pages:
             pages.append(NOT_TEXT.sub("", _page_text(page)).strip())
-            size += len(pages[-1].encode())
-            if size > limit:
-                break
-        is_xfa_form = _entry(reader.root_object, "/NeedsRendering") == BooleanObject(True)
+            document.spend(len(pages[-1]))
     except pypdf.errors.FileNotDecryptedError:
         raise InputError(f"{name} is locked with a password. Save a copy without one, and attach that.") from None
-    except Exception as error:  # a damaged file raises errors of many kinds
-        raise InputError(f"{name} is a damaged PDF. Open it and save it again.") from error
-    if size > limit:
-        raise too_big(f"The text of {name}", limit)
-    if not size:
+    if not any(pages):
         raise InputError(f"{name} has no text, and may be a scan. Run OCR on it, or attach its pages as pictures.")
-    if is_xfa_form:
-        notice(f"{name} is an XFA form, whose values are not on its pages; print it to a PDF to attach those.")
-    return "\n\n".join(filter(None, pages))
+    if _entry(reader.root_object, "/NeedsRendering") == BooleanObject(True):
+        document.say(f"{name} is an XFA form, whose values are not on its pages; print it to a PDF to attach those.")
+    if len(pages) == 1:
+        return pages[0]
+    return with_places((f"Page {number}", text) for number, text in enumerate(pages, 1) if text)
 
 
 def _page_text(page: pypdf.PageObject) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -66,7 +67,7 @@ def too_big(name: str, limit: int) -> InputError:
     return InputError(f"{name} is over the limit of {size}. Split it into smaller parts.")
 
 
-def decode_text(data: bytes, name: str) -> str:
+def decode_text(data: bytes, name: str, say: Callable[[str], None] = notice) -> str:
     import chardet
 
     found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=[*_CERTAIN, *_GUESSED], compat_names=False)
@@ -78,8 +79,12 @@ def decode_text(data: bytes, name: str) -> str:
     if "\0" in text:
         raise InputError(f"{name} is not text. Save it as UTF-8 text first.")
     if encoding in _GUESSED:
-        notice(f"{name} is not UTF-8, and was read as {_GUESSED[encoding]}. If that is wrong, save it as UTF-8.")
+        say(f"{name} is not UTF-8, and was read as {_GUESSED[encoding]}. If that is wrong, save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def one_line(name: str) -> str:
+    return " ".join(NOT_TEXT.sub("\N{REPLACEMENT CHARACTER}", name).split())
 
 
 def whole_characters(text: str) -> str:

@@ -1,0 +1,126 @@
+"""The zip of an Office file, opened within the limits."""
+
+import io
+import posixpath
+import re
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from lxml import etree
+
+from edgespec import limits
+from edgespec.chat.documents.document import Document
+from edgespec.chat.documents.text_files import too_big
+
+Element = Any  # lxml has no type hints
+
+_PIECE_BYTES = 2**16
+_ROW_BYTES = 16 * 2**20  # of XML between two elements that are streamed
+_XML_BYTES = 256 * 2**20  # of all the parts that are parsed whole
+# A file saved as "Strict Open XML" differs in its namespaces, and the libraries know only the usual ones.
+_STRICT = re.compile(rb'"http://purl\.oclc\.org/ooxml/(\w+)/')
+_USUAL = rb'"http://schemas.openxmlformats.org/\1/2006/'
+# The libraries refuse templates, slide shows and files with macros by their content type alone.
+_MAIN_TYPES = {
+    rb'"[^"]*(?:wordprocessingml|ms-word)[^"]*\.main\+xml"': b"wordprocessingml.document",
+    rb'"[^"]*(?:presentationml|ms-powerpoint)[^"]*\.main\+xml"': b"presentationml.presentation",
+}
+
+
+class Package:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self._zip = zipfile.ZipFile(io.BytesIO(document.data))
+        self._names = set(self._zip.namelist())
+        if sum(member.file_size for member in self._zip.infolist()) > limits.DOCUMENT_BYTES:
+            raise too_big(f"{document.name}, unpacked,", limits.DOCUMENT_BYTES)
+        self._tags = self._bytes = 0
+
+    def for_library(self, unwanted: str) -> io.BytesIO:
+        """A copy in which the media and the parts that match are blank, since a library holds all of it in memory."""
+        copy = io.BytesIO()
+        with zipfile.ZipFile(copy, "w") as written:
+            for name in self._names:
+                is_wanted = name.endswith(".rels") or (name.endswith(".xml") and not re.search(unwanted, name))
+                data = self._read(name) if is_wanted else b"<blank/>"
+                if name == "[Content_Types].xml":
+                    for pattern, usual in _MAIN_TYPES.items():
+                        data = re.sub(
+                            pattern, b'"application/vnd.openxmlformats-officedocument.%s.main+xml"' % usual, data
+                        )
+                written.writestr(name, data)
+        return copy
+
+    def xml(self, part: str) -> Element:
+        return etree.fromstring(self._read(part), etree.XMLParser(resolve_entities=False))
+
+    def stream(self, part: str, *tags: str) -> Iterator[Element]:
+        """The elements with these tags, each of which is dropped when the next is asked for."""
+        parser, held = etree.XMLPullParser(tag=tags, resolve_entities=False), 0
+        for index, piece in enumerate(self._pieces(part)):
+            parser.feed(piece if index else _STRICT.sub(_USUAL, piece))
+            if (held := held + len(piece)) > _ROW_BYTES:
+                raise too_big(f"A row of {self.document.name}", _ROW_BYTES)
+            element = None
+            for _, element in parser.read_events():
+                yield element
+            if element is not None:
+                parent, held = element.getparent(), 0
+                element.clear()
+                del parent[: parent.index(element)]
+        parser.close()
+
+    def related(self, part: str, kind: str = "") -> dict[str, str]:
+        """The parts and addresses that a part refers to, by their ids. `kind` is the last word of their type."""
+        folder, name = posixpath.split(part.lstrip("/"))
+        if (listing := posixpath.join(folder, "_rels", f"{name}.rels")) not in self._names:
+            return {}
+        return {
+            each.get("Id"): each.get("Target")
+            if each.get("TargetMode") == "External"
+            else posixpath.normpath(posixpath.join("/", folder, unquote(each.get("Target"))))
+            for each in self.xml(listing).iter("{*}Relationship")
+            if kind in ("", each.get("Type").rpartition("/")[2])
+        }
+
+    def _read(self, part: str) -> bytes:
+        pieces = []
+        for piece in self._pieces(part):
+            pieces.append(piece)
+            self._tags, self._bytes = self._tags + piece.count(b"<"), self._bytes + len(piece)
+            if self._tags > limits.OFFICE_TAGS:
+                raise self.document.over_limit(limits.OFFICE_TAGS, "XML tags")
+            if self._bytes > _XML_BYTES:
+                raise too_big(f"The XML of {self.document.name}", _XML_BYTES)
+        return _STRICT.sub(_USUAL, b"".join(pieces))
+
+    def _pieces(self, part: str) -> Iterator[bytes]:
+        """Read in pieces, a member that understates its size fails its checksum before it fills the memory."""
+        with self._zip.open(part.lstrip("/")) as file:
+            while piece := file.read(_PIECE_BYTES):
+                yield piece
+
+
+def tag_of(element: Element) -> str:
+    """Without its namespace. An XML comment has none."""
+    return element.tag.rpartition("}")[2] if isinstance(element.tag, str) else ""
+
+
+def attribute(element: Element, name: str, default: str = "") -> str:
+    """In whichever namespace. The element may be None."""
+    found = () if element is None else element.items()
+    return next((value for key, value in found if key.rpartition("}")[2] == name), default)
+
+
+def setting(element: Element, path: str, default: str = "") -> str:
+    """The `val` of the element at a path such as "pPr/pStyle"."""
+    return attribute(child(element, path), "val", default)
+
+
+def child(element: Element, path: str) -> Element:
+    """The first at a path of tags in whichever namespace, or None."""
+    for tag in path.split("/"):
+        element = None if element is None else next(element.iterchildren(f"{{*}}{tag}"), None)
+    return element
