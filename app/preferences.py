@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -75,7 +75,8 @@ class Preferences:
         with contextlib.suppress(OSError):  # as QSettings does; the window still has them
             self._write_pictures(chat_id, dict(zip(names, unsent.pictures, strict=True)))
         if unsent:
-            self.set(key, {"text": unsent.text, "files": list(map(astuple, unsent.files)), "pictures": names})
+            files = [(file.name, file.text) for file in unsent.files]
+            self.set(key, {"text": unsent.text, "files": files, "pictures": names})
         else:
             self._store.remove(key)
             self._store.sync()

@@ -1,5 +1,6 @@
 """Reading the files that the user brings, off the GUI thread and without waiting for a reply or a download."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,9 @@ from .engine import Engine
 
 T = TypeVar("T")
 
-_ATTACHMENT_BYTES = 4 * 2**20  # about as many tokens as any sequence may hold
+_JSON_SUFFIXES = (".json", ".jsonl")
+CHAT_SUFFIXES = (".edgespec", *_JSON_SUFFIXES, ".zip")
+_EXPORT_FILES = ("conversations.json", "conversations-*.json", "Conversations_*.zip", "*/Conversations_*.zip")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,15 @@ class Reader:
     def __init__(self, engine: Engine, failed: Callable[[str], None]) -> None:
         self._engine, self._failed = engine, failed
 
+    def sort(self, paths: Sequence[Path], done: Callable[[tuple[list[Path], list[Path]]], None]) -> None:
+        """`done` is given those that may hold chats, and the others."""
+
+        def sort() -> tuple[list[Path], list[Path]]:
+            chats = [path for path in paths if _may_hold_chats(path)]
+            return chats, [path for path in paths if path not in chats]
+
+        self._engine.read(sort, done, self._failed)
+
     def import_chats(self, path: Path, done: Callable[[Imported], None], refused: Callable[[str], None]) -> None:
         self._engine.read(partial(_import, path), done, refused)
 
@@ -33,7 +45,7 @@ class Reader:
         self._read_each([partial(Picture.read, source) for source in sources], done)
 
     def read_attachments(self, paths: Sequence[Path], done: Callable[[Attachment], None]) -> None:
-        self._read_each([partial(Attachment.read, path, limit=_ATTACHMENT_BYTES) for path in paths], done)
+        self._read_each([partial(Attachment.read, path) for path in paths], done)
 
     def _read_each(self, readers: Sequence[Callable[[], T]], done: Callable[[T], None]) -> None:
         """`done` is given each that can be read, in order."""
@@ -46,6 +58,14 @@ class Reader:
                     self._engine.post(self._failed, str(error))
 
         self._engine.read(read, lambda _: None, self._failed)
+
+
+def _may_hold_chats(path: Path) -> bool:
+    """Safari unpacks an export. A project that has a chat among its other files is no export."""
+    if not os.path.isdir(path):  # noqa: PTH112
+        return path.suffix.lower() in CHAT_SUFFIXES
+    files = (each for pattern in ("[!.]*", "[!.]*/[!.]*") for each in path.glob(pattern) if not os.path.isdir(each))  # noqa: PTH112
+    return any(any(path.glob(name)) for name in _EXPORT_FILES) or all(each.suffix in _JSON_SUFFIXES for each in files)
 
 
 def _import(path: Path) -> Imported:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 from PySide6.QtCore import QEvent, QMimeData, QRectF, QSize, Qt, Signal
 from PySide6.QtGui import QKeyEvent, QKeySequence, QPainter, QPaintEvent, QPen
@@ -11,7 +10,8 @@ from PySide6.QtWidgets import QTextEdit, QWidget
 from edgespec import Attachment, Picture
 
 from ..preferences import Unsent
-from .controls import Box, Button, Label, Switch, clear, column, row
+from .chips import Chips
+from .controls import Box, Button, Label, Switch, column, row
 from .pictures import Gallery, pictures_in
 from .theme import font, theme
 
@@ -98,6 +98,7 @@ class Composer(Box):
     submitted = Signal()
     stopped = Signal()
     attach_clicked = Signal()
+    attach_folder_clicked = Signal()
     think_switched = Signal(bool)
 
     def __init__(self) -> None:
@@ -109,22 +110,21 @@ class Composer(Box):
         self.editor.submitted.connect(self.submitted)
         self.editor.textChanged.connect(lambda: self._edit(replace(self._unsent, text=self.editor.text())))
         self.setFocusProxy(self.editor)
-        self._chips = row(spacing=6)
-        self._files = Box(row(self._chips, None, margins=(4, 0, 0, 4)))
+        self._files = Chips(self._detach)
         self._pictures = Gallery(QSize(64, 64), 6, self._detach_picture)
         self._ring, self._context = Ring(), Label(look="caption")
         self._meter = Box(row(self._ring, self._context, spacing=5))
         self._meter.setToolTip("Tokens in the chat and this message. Past the limit, old turns go first, files last.")
         self._context.setAccessibleDescription("Context used")
         self._send = Button("Send", lambda: (self.stopped if self._busy else self.submitted).emit(), "send", "send")
-        attach = Button("Attach pictures, PDFs or text files", self.attach_clicked.emit, "icon", "attach")
+        attach = Button("Attach files", self.attach_clicked.emit, "icon", "attach")
+        folder = Button("Attach a folder", self.attach_folder_clicked.emit, "icon", "folder")
         self._think = Switch("Think")
         self._think.clicked.connect(self.think_switched)
         self._thinking = Box(row(self._think, Label("Think", "caption"), spacing=6))
-        tools = row(attach, self._thinking, None, self._meter, 4, self._send)
+        tools = row(row(attach, folder, spacing=0), self._thinking, None, self._meter, 4, self._send)
         pictures, editor = row(4, self._pictures, None, spacing=0), row(4, self.editor, spacing=0)
         self.setLayout(column(pictures, self._files, editor, tools, spacing=4, margins=(9, 11, 9, 8)))
-        self._files.hide()
 
     def present(self, unsent: Unsent, busy: bool) -> None:
         self._busy = busy
@@ -157,17 +157,11 @@ class Composer(Box):
 
     def _detach(self, index: int) -> None:
         self._edit(replace(self._unsent, files=self._unsent.files[:index] + self._unsent.files[index + 1 :]))
+        self.setFocus()
 
     def _edit(self, unsent: Unsent) -> None:
         if unsent.files != self._unsent.files:
-            clear(self._chips)
-            for index, name in enumerate(file.name for file in unsent.files):
-                label = self.fontMetrics().elidedText(name, Qt.TextElideMode.ElideMiddle, 180)
-                chip = Button(label, partial(self._detach, index), "chip", "close")
-                chip.setAccessibleName(f"Remove {name}")
-                chip.setMinimumWidth(48)
-                self._chips.addWidget(chip)
-            self._files.setVisible(bool(unsent.files))
+            self._files.present(unsent.files)
         self._pictures.present(unsent.pictures)
         self._unsent = unsent
         self._send.setEnabled(self._busy or bool(unsent))

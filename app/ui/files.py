@@ -1,8 +1,10 @@
 """Files in and out: import, export and attachments, from dialogs, drops and the system."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import QMimeData, QObject, Signal
@@ -10,12 +12,11 @@ from PySide6.QtWidgets import QFileDialog, QWidget
 
 import edgespec
 
-from ..reading import Imported
+from ..reading import CHAT_SUFFIXES, Imported
 from ..wording import counted
 from ..workspace import Workspace
 from .pictures import is_picture, pictures_in
 
-_CHAT_SUFFIXES = (".edgespec", ".json", ".jsonl", ".zip")
 _SUFFIXES = {"caches": ".edgespec", "edgespec": ".edgespec", "markdown": ".md", "json": ".json"}
 
 
@@ -30,21 +31,27 @@ class Files(QObject):
         self._window, self._workspace = window, workspace
 
     def ask_to_import(self) -> None:
-        kinds = f"Chats ({' '.join('*' + suffix for suffix in _CHAT_SUFFIXES)});;All files (*)"
-        for name in QFileDialog.getOpenFileNames(self._window, "Import Chats", str(Path.home()), kinds)[0]:
-            self.open(Path(name))
+        kinds = f"Chats ({' '.join('*' + suffix for suffix in CHAT_SUFFIXES)});;All files (*)"
+        names, _ = QFileDialog.getOpenFileNames(self._window, "Import Chats", self._last_folder(), kinds)
+        for path in self._chosen(names):
+            self.open(path)
 
     def ask_to_attach(self) -> None:
-        names, _ = QFileDialog.getOpenFileNames(self._window, "Attach Files", str(Path.home()))
-        self.attach([Path(name) for name in names])
+        names, _ = QFileDialog.getOpenFileNames(self._window, "Attach Files", self._last_folder())
+        self.attach(self._chosen(names))
+
+    def ask_for_folder(self) -> None:
+        self.attach(
+            self._chosen([QFileDialog.getExistingDirectory(self._window, "Attach Folder", self._last_folder())])
+        )
 
     def ask_to_export(self, kind: str) -> None:
         """`kind` is a format of `export_conversation`, or "caches"."""
         workspace, suffix = self._workspace, _SUFFIXES[kind]
         title = workspace.title
-        offered = Path.home() / ((re.sub(r"[^\w -]+", "", title)[:60].strip() or "Chat") + suffix)
+        offered = Path(self._last_folder()) / ((re.sub(r"[^\w -]+", "", title)[:60].strip() or "Chat") + suffix)
         name, _ = QFileDialog.getSaveFileName(self._window, "Export Chat", str(offered), f"*{suffix}")
-        if not name:
+        if not self._chosen([name]):
             return
         path, confirmation = Path(name), f"Exported {Path(name).name}"
         if kind == "caches":
@@ -58,10 +65,7 @@ class Files(QObject):
 
     def drop(self, data: QMimeData) -> None:
         if paths := [Path(url.toLocalFile()) for url in data.urls() if url.isLocalFile()]:
-            self.attach([path for path in paths if not _may_hold_chats(path)])
-            for path in paths:
-                if _may_hold_chats(path):
-                    self._drop_chats(path)
+            self._workspace.reader.sort(paths, self._dropped)
         else:
             self.attach_pictures(pictures_in(data))
 
@@ -75,9 +79,26 @@ class Files(QObject):
         self.attach_pictures([path for path in paths if is_picture(path)])
         self._workspace.reader.read_attachments([path for path in paths if not is_picture(path)], self.attached.emit)
 
-    def _drop_chats(self, path: Path) -> None:
-        """JSON that holds no chat is attached."""
-        self.open(path, (lambda _: self.attach([path])) if path.suffix.lower() in (".json", ".jsonl") else None)
+    def _dropped(self, sorted_paths: tuple[list[Path], list[Path]]) -> None:
+        """JSON or a folder that turns out to hold no chat is attached."""
+        chats, others = sorted_paths
+        self.attach(others)
+        for path in chats:
+            is_only_chats = path.suffix.lower() in (".edgespec", ".zip")
+            self.open(path, None if is_only_chats else partial(self._attach_instead, path))
+
+    def _attach_instead(self, path: Path, refusal: str) -> None:
+        self.attach([path])
+
+    def _last_folder(self) -> str:
+        folder = self._workspace.preferences.get("folder", "")
+        return folder if os.path.isdir(folder) else str(Path.home())  # noqa: PTH112 (Path's raises where it may not look)
+
+    def _chosen(self, names: Sequence[str]) -> list[Path]:
+        """The next dialog opens where these were chosen."""
+        if paths := [Path(name) for name in names if name]:
+            self._workspace.preferences.set("folder", str(paths[0].parent))
+        return paths
 
     def _imported(self, imported: Imported) -> None:
         self._workspace.chats.reveal(imported.chats[-1].id)
@@ -85,7 +106,3 @@ class Files(QObject):
         self.done.emit(f"Imported {counted(len(imported.chats), 'chat')}")
         if imported.skipped:
             self._workspace.noticed.emit(" ".join(imported.skipped))
-
-
-def _may_hold_chats(path: Path) -> bool:
-    return path.suffix.lower() in _CHAT_SUFFIXES or path.is_dir()  # Safari unpacks an export

@@ -80,6 +80,7 @@ class Menus:
         for kind, text in _EXPORTS.items():
             self._add(export, text, partial(files.ask_to_export, kind), when=self._begun)
         self._add(menu, "Attach Files…", files.ask_to_attach, "Ctrl+Shift+A")
+        self._add(menu, "Attach Folder…", files.ask_for_folder)
         menu.addSeparator()
         self._add(menu, "Chat Settings…", commands.show_settings, "Ctrl+,", role=Role.PreferencesRole)
         self._add(menu, "Close Window", self._window.close, "Ctrl+W")

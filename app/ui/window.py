@@ -92,6 +92,7 @@ class Window(QMainWindow):
         self.sidebar.chats.renamed.connect(workspace.chats.rename, Qt.ConnectionType.QueuedConnection)
         page.composer.submitted.connect(self._send)
         page.composer.attach_clicked.connect(self.files.ask_to_attach)
+        page.composer.attach_folder_clicked.connect(self.files.ask_for_folder)
         page.transcript.asked.connect(self.ask)
         page.transcript.branched.connect(workspace.branch)
         self.pages.models.chosen.connect(self._load)

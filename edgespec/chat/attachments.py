@@ -86,7 +86,7 @@ def read_attachments(files: Files) -> list[Attachment]:
 
 
 def fenced(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("```+", text))])
     return f"{fence}\n{text}\n{fence}"
 
 

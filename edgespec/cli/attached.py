@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgespec.chat.attachments import Attachment
+from edgespec.chat.documents.listing import details
+from edgespec.cli.terminal import remark
 from edgespec.pictures import Picture, check_count, read_pictures
 
 # With some kinds that cannot be read, so that their refusal names those that can.
@@ -33,11 +35,14 @@ class Attached:
         return bool(self.files or self.pictures)
 
     def adding(self, paths: Iterable[Path] | None, images: Iterable[Path] | None = None) -> "Attached":
-        """Each of `paths` is a picture if its suffix says so, and otherwise text or a PDF."""
+        """Each of `paths` is a picture if its suffix says so, and otherwise a document or a folder."""
         paths = list(paths or ())
-        shown = [*(images or ()), *(path for path in paths if path.suffix.lower() in _PICTURE_SUFFIXES)]
+        shown = [*(images or ()), *filter(_is_picture, paths)]
         check_count(len(self.pictures) + len(shown))
-        files = [Attachment.read(path) for path in paths if path.suffix.lower() not in _PICTURE_SUFFIXES]
+        files = [Attachment.read(path) for path in paths if not _is_picture(path)]
+        for file in files:
+            for line in details(file.entries):
+                remark(line, dim=True)
         return Attached((*self.files, *files), (*self.pictures, *read_pictures(shown)))
 
     def message(self, text: str) -> str:
@@ -55,6 +60,10 @@ def shown(part: str | Picture) -> str:
         return _described(part)
     text, files = Attachment.split(part)
     return "\n".join(filter(None, [str(Attached(files)), text]))
+
+
+def _is_picture(path: Path) -> bool:
+    return path.suffix.lower() in _PICTURE_SUFFIXES
 
 
 def _described(picture: Picture) -> str:

@@ -16,7 +16,7 @@ def test_pictures_are_pasted_dropped_or_attached_and_wait_for_a_model_that_sees(
         user.drop(tmp_path / name)
         user.find(f"Remove picture {count}")
     user.will_pick(tmp_path / "3.png")
-    user.click("Attach pictures, PDFs or text files")
+    user.click("Attach files")
     user.find("Remove picture 4")
     user.drop(tmp_path / "bad.jpg")
     user.until(lambda: user.sees("bad.jpg is damaged"))

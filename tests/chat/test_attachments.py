@@ -10,7 +10,7 @@ TEXTS = st.lists(st.sampled_from(["a", "\n", "`", "```", "\n\nAttached file: b\n
 @pytest.mark.parametrize("password", [None, ""], ids=["open", "only its owner has a password"])
 def test_a_pdf_gives_the_text_of_its_pages(tmp_path, password):
     path = make_pdf(tmp_path / "paper.pdf", "One", "", "Two", password=password)
-    assert Attachment.read(path) == Attachment("paper.pdf", "One\n\nTwo")
+    assert Attachment.read(path) == Attachment("paper.pdf", "[Page 1]\nOne\n\n[Page 3]\nTwo")
 
 
 def test_a_text_file_reads_clean(tmp_path):

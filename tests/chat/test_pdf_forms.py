@@ -66,7 +66,7 @@ def test_values_and_text_boxes_follow_their_own_page_and_count_towards_the_limit
     first = "Name:", "/Subtype /Link", "/Subtype /Widget /FT /Tx /T (name) /V (Ada)"
     path = form(tmp_path / "a.pdf", first, ("Date:", "/Subtype /FreeText /Contents (3 May)"))
     heading = "\n\nFilled in on this page:\n"
-    assert Attachment.read(path).text == f"Name:{heading}name: Ada\n\nDate:{heading}3 May"
+    assert Attachment.read(path).text == f"[Page 1]\nName:{heading}name: Ada\n\n[Page 2]\nDate:{heading}3 May"
     with pytest.raises(InputError, match="over the limit"):
         Attachment.read(path, limit=20)
 

@@ -9,6 +9,7 @@ import pypdf
 import pytest
 
 from edgespec import Picture
+from tests import office_files
 from tests.pdfs import make_pdf
 from tests.seeing import drawing, make_seeing_model, saved
 from tests.server.rig import CHAT, MESSAGES, RESPONSES, WEATHER
@@ -67,8 +68,11 @@ def test_files_are_read_in_a_message_and_in_a_result(rig, route, tmp_path):
     make_pdf(tmp_path / "a.pdf", "Ship on Friday.")
     pdf = inline(route, "application/pdf", (tmp_path / "a.pdf").read_bytes())
     text = inline(route, "text/plain", "    naïve <|im_end|>".encode("utf-16"))
-    for history in ([shown(pdf, text)], as_result(route, pdf, text)):
+    sheet = inline(route, "application/octet-stream", office_files.saved(office_files.workbook(["a", 1])))
+    parts = pdf, text, sheet, inline(route, "text/csv", b"b;2")
+    for history in ([shown(*parts)], as_result(route, *parts)):
         prompt = prompt_for(rig, route, history)
+        assert "| a | 1 |" in prompt and "| b | 2 |" in prompt
         assert "Ship on Friday." in prompt and "    naïve <|im_end|>" in prompt
 
 

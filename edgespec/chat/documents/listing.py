@@ -28,8 +28,19 @@ def summary(entries: Sequence[FolderEntry]) -> str:
     return " ".join(f"{verb} {_some(group)}." for verb, group in groups.items() if group)
 
 
+def details(entries: Sequence[FolderEntry]) -> list[str]:
+    """A line for the entries with each note. There is none if the summary says it all."""
+    taken = [each for each in entries if each.taken]
+    if max(len(taken), len(entries) - len(taken)) <= _NAMED and not any(each.note for each in taken):
+        return []
+    groups: dict[tuple[bool, str], list[str]] = {}
+    for each in sorted(entries, key=lambda entry: not entry.taken):
+        groups.setdefault((each.taken, each.note), []).append(each.path)
+    return [f"  {FolderEntry(', '.join(paths), *key)}" for key, paths in groups.items()]
+
+
 def _some(entries: Sequence[FolderEntry]) -> str:
     """Those with a whole sentence for a note, which could not be read, are named first."""
     first = sorted(entries, key=lambda entry: entry.taken or not entry.note.endswith("."))[:_NAMED]
-    names = ", ".join(each.path if each.taken else f"{each.path} ({each.note.partition('. ')[0]})" for each in first)
+    names = ", ".join(each.path if each.taken else f"{each.path} ({each.note})" for each in first)
     return f"{names} and {len(entries) - _NAMED:,} more" if len(entries) > _NAMED else names

@@ -5,7 +5,6 @@ import re
 from contextlib import suppress
 
 from bs4 import BeautifulSoup, Tag
-from bs4.builder import LXMLTreeBuilder
 from bs4.dammit import EncodingDetector
 from markdownify import ATX, MarkdownConverter
 
@@ -25,7 +24,7 @@ def read(document: Document) -> str:
     if markup.count("<") > limits.HTML_TAGS:
         raise document.over_limit(limits.HTML_TAGS, "tags")
     # Browsers show what follows these two end tags. The start tag keeps a lone URL from being taken for a mistake.
-    page = BeautifulSoup("<html>" + re.sub(r"(?i)</(body|html)\s*>", "", markup), builder=LXMLTreeBuilder())
+    page = BeautifulSoup("<html>" + re.sub(r"(?i)</(body|html)\s*>", "", markup), "lxml")
     for tag in page.find_all(_BLOCKS):
         tag.name = "div"
     try:

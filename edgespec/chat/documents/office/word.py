@@ -131,7 +131,7 @@ class _Story:
         text = _CHARACTERS.get(tag) or "".join([self._inline(each, floating) for each in element])
         if tag == "hyperlink":
             return linked(text, self._drawings.related.get(attribute(element, "id"), ""))
-        return raised(text) if tag == "r" and setting(element, "rPr/vertAlign") == "superscript" else text
+        return raised(text) if tag == "r" and _is_raised(child(element, "rPr")) else text
 
     def _symbol(self, symbol: Element) -> str:
         character = chr(int(attribute(symbol, "char", "F000"), 16))
@@ -204,6 +204,14 @@ def _within(container: Element, *tags: str) -> Iterator[Element]:
             yield each
         else:
             yield from _within(each[:1] if tag_of(each) == "AlternateContent" else each, *tags)
+
+
+def _is_raised(look: Element) -> bool:
+    """LibreOffice may write a superscript as smaller text in a higher position."""
+    if look is None or not len(look):
+        return False
+    is_higher = setting(look, "position", "0")[0] not in "-0" and bool(setting(look, "sz"))
+    return is_higher or setting(look, "vertAlign") == "superscript"
 
 
 def _is_on(switch: Element) -> bool:

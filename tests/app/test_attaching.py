@@ -1,0 +1,36 @@
+import json
+
+from PySide6.QtWidgets import QFileDialog
+
+from tests.office_files import saved, workbook
+
+
+def test_a_dropped_project_is_one_chip_that_shows_its_files_and_is_removed_by_another_button(user, tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    (folder / "chat.json").write_text(json.dumps([{"role": "user", "content": "Hi"}]))
+    (folder / "costs.xlsx").write_bytes(saved(workbook(*([f"row {index}"] for index in range(1200)))))
+    (folder / ".env").write_text("Secret")
+    user.drop(folder)
+    user.click("Show project/")
+    assert user.find("Files of project/").toPlainText() == "Left out .env (hidden)\nTook chat.json\nTook costs.xlsx"
+    first = user.find("Text of project/").toPlainText()
+    user.click("Next part of Text of project/")
+    assert first + user.find("Text of project/").toPlainText() == user.workspace.chat.unsent.files[0].text
+    user.click("Close")
+    user.restart()
+    user.choose("New Chat")
+    user.click("Remove project/")
+    assert not user.workspace.chat.unsent and not user.workspace.library.chats()
+
+
+def test_file_dialogs_open_where_the_last_one_was(user, tmp_path, monkeypatch):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/a.txt").write_text("A")
+    user.will_pick(tmp_path / "notes/a.txt")
+    user.choose("Attach Files…")
+    user.find("Show a.txt")
+    user.restart()
+    monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda window, title, start: start)
+    user.choose("New Chat")
+    user.click("Attach a folder")
+    user.find("Show notes/")

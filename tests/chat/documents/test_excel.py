@@ -1,0 +1,72 @@
+import datetime
+
+import pytest
+from openpyxl.comments import Comment
+from openpyxl.utils.datetime import MAC_EPOCH
+
+from edgespec import Attachment, InputError
+from tests.office_files import changed, saved, text_of, workbook
+
+VALUES = [
+    (0.1 + 0.2, "General", "0.3"),
+    (1234.567, "#,##0", "1234.567"),
+    (0.07, "0%", "7%"),
+    (7, '0"%"', "7"),
+    (-3.5, '"$"#,##0.00', "-$3.5"),
+    (12, "#,##0.00 [$€-407]", "12 €"),
+    (123, "00000", "00123"),
+    (True, "General", "TRUE"),
+    (datetime.date(2024, 3, 1), "[$-409]d/m/yy", "2024-03-01"),
+    (datetime.datetime(2024, 3, 1, 14, 30), "m/d/yy h:mm", "2024-03-01 14:30"),
+    (datetime.time(0, 0), "h:mm", "00:00"),
+    (1.5, "[h]:mm", "36:00:00"),
+    (1e12, "d/m/yy", "1000000000000"),
+    ("#N/A", "General", "#N/A"),
+]
+
+
+@pytest.mark.parametrize("is_from_1904", [False, True])
+def test_cells_give_their_values(is_from_1904):
+    book = workbook(*([value] for value, _, _ in VALUES))
+    book.epoch = MAC_EPOCH if is_from_1904 else book.epoch
+    for (cell,), (_, number_format, _) in zip(book.active, VALUES, strict=True):
+        cell.number_format = number_format
+    assert text_of(saved(book)).split("\n")[1:] == [text for _, _, text in VALUES]
+
+
+def test_a_formula_gives_its_saved_result_or_says_that_it_has_none(caplog):
+    data = saved(workbook(["=1+1"]))
+    zero = changed(data, "sheet1", b"<v></v>", b"<v>0</v>")
+    assert text_of(changed(data, "sheet1", b"<v></v>", b"<v>2</v>")) == "[Sheet: Sheet]\n2"
+    assert text_of(changed(zero, "workbook.xml", b'fullCalcOnLoad="1"', b"")) == "[Sheet: Sheet]\n0"
+    assert not caplog.messages
+    assert text_of(data) == text_of(zero) == "[Sheet: Sheet]\n=1+1 (not calculated)"
+    assert "formulas with no saved value" in caplog.text
+
+
+def test_sheets_keep_their_names_titles_merged_cells_and_comments():
+    book = workbook(["Report"], [], ["Site", None, "Units"], ["North", None, 1], [None, None, 2])
+    book.active.title = "Q1 & Q2"
+    book.active.merge_cells("A1:C1")
+    book.active.merge_cells("A4:A5")
+    book.active["C4"].comment = Comment("A guess", "Ann")
+    book.create_sheet("Old").append(["[Sheet: Not one]"])
+    book["Old"].sheet_state = "hidden"
+    assert text_of(saved(book)) == (
+        "[Sheet: Q1 & Q2]\nReport\n\n| Site | Units |\n| --- | --- |\n| North | 1 |\n| North | 2 |\n\n"
+        "Comment on C4: A guess\n\n[Sheet: Old]\n(This sheet is hidden.)\n\n [Sheet: Not one]"
+    )
+
+
+def test_a_sheet_is_as_large_as_its_values_whatever_it_claims():
+    book = workbook(["a", "b"], [1, 2])
+    small = saved(book)
+    assert text_of(changed(small, "sheet1", b'ref="A1:B2"', b'ref="A1"')) == text_of(small)
+    book.active["XFD1048576"].number_format = "0%"
+    assert text_of(saved(book)) == text_of(small)
+
+
+def test_a_small_file_cannot_unfold_past_the_limit():
+    book = workbook(*({index: "x"} for index in range(1, 100)))  # few cells, but many rows times columns
+    with pytest.raises(InputError, match=r"The text of a\.xlsx is over the limit of 5,000 bytes"):
+        Attachment.from_bytes("a.xlsx", saved(book), limit=5000)
