@@ -18,6 +18,7 @@ from .engine import sentence_for
 from .finder import explain_refusal
 from .ui.formulas import stop_typesetting
 from .ui.icons import logo
+from .ui.keyboard import show_focus
 from .ui.window import Window
 from .workspace import Workspace
 
@@ -32,6 +33,8 @@ class Application(QApplication):
         super().__init__(["edgespec", *sys.orig_argv[1:]])
         self.setStyle("Fusion")  # the style sheet then gives the same look everywhere
         self.setWindowIcon(QIcon(QPixmap.fromImage(logo(256))))
+        self.styleHints().setTabFocusBehavior(Qt.TabFocusBehavior.TabFocusAllControls)  # a Mac would skip buttons
+        self.focusChanged.connect(show_focus)
 
     def open_files_with(self, open_file: Callable[[Path], None]) -> None:
         self._open = open_file

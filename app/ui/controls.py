@@ -4,11 +4,12 @@ import html
 from collections.abc import Callable
 
 from PySide6.QtCore import QRectF, QSize, Qt, QTimer
-from PySide6.QtGui import QGuiApplication, QPainter, QPaintEvent, QPixmap
+from PySide6.QtGui import QGuiApplication, QKeyEvent, QPainter, QPaintEvent, QPixmap, QWheelEvent
 from PySide6.QtWidgets import (
     QAbstractButton,
     QBoxLayout,
     QComboBox,
+    QDialog,
     QFrame,
     QHBoxLayout,
     QLabel,
@@ -134,6 +135,13 @@ class Button(QPushButton):
             self.setText(" " * bool(symbol) + text.replace("&", "&&"))
         self._tint()
 
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        """Return presses it as Space does, except in a dialog, where Return is the default button's."""
+        if event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter) and not isinstance(self.window(), QDialog):
+            self.click()
+        else:
+            super().keyPressEvent(event)
+
     def _tint(self) -> None:
         if self._symbol:
             self.setIcon(icon(self._symbol, "white" if self.property("look") == "send" else "muted"))
@@ -171,10 +179,9 @@ class Switch(QAbstractButton):
     def paintEvent(self, event: QPaintEvent) -> None:
         with QPainter(self) as painter:
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
-            painter.setPen(theme.colour("text", float(self.hasFocus())))
+            painter.setPen(Qt.PenStyle.NoPen)
             painter.setBrush(theme.colour("solid" if self.isChecked() else "outline"))
             painter.drawRoundedRect(QRectF(0.5, 0.5, 31, 18), 9, 9)
-            painter.setPen(Qt.PenStyle.NoPen)
             painter.setBrush(theme.colour("white"))
             painter.drawEllipse(QRectF(15.5 if self.isChecked() else 2.5, 2.5, 14, 14))
 
@@ -185,6 +192,8 @@ class Choice(QComboBox):
     def __init__(self, name: str, options: dict[str, object]) -> None:
         super().__init__()
         self.setAccessibleName(name)
+        self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)  # and not by the wheel
+        self.view().setAccessibleName(name)
         self.setItemDelegate(QStyledItemDelegate(self))  # the default one ignores style sheets
         self.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         for label, value in options.items():
@@ -194,6 +203,9 @@ class Choice(QComboBox):
         if self.findData(value) < 0:
             self.addItem(str(value), value)
         self.setCurrentIndex(self.findData(value))
+
+    def wheelEvent(self, event: QWheelEvent) -> None:
+        event.ignore()  # so that the page scrolls, and the choice stays
 
     def paintEvent(self, event: QPaintEvent) -> None:
         super().paintEvent(event)

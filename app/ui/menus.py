@@ -45,6 +45,8 @@ class Commands(Protocol):
     def compare(self) -> None: ...
     def delete_chat(self) -> None: ...
     def toggle_serving(self) -> None: ...
+    def focus_pane(self, forward: bool) -> None: ...
+    def focus_message(self, step: int) -> None: ...
     def restyle(self, **preferences: object) -> None: ...
 
 
@@ -61,6 +63,9 @@ class Menus:
         menu = bar.addMenu("Window")
         self._add(menu, "Minimize", window.showMinimized, "Ctrl+M")
         self._add(menu, "Zoom", lambda: window.showNormal() if window.isMaximized() else window.showMaximized())
+        menu.addSeparator()
+        self._add(menu, "Next Pane", partial(commands.focus_pane, True), "F6")
+        self._add(menu, "Previous Pane", partial(commands.focus_pane, False), "Shift+F6")
         menu.addSeparator()
         self._add(menu, "Start or Stop Serving", commands.toggle_serving)
         self._add(menu, "Models", commands.pages.show_models, "Ctrl+L")
@@ -112,6 +117,9 @@ class Menus:
         tint = self._add(menu, "Colour Tokens by Source", commands.speed.tint.toggle, "Ctrl+T")
         tint.setCheckable(True)
         commands.speed.tint.toggled.connect(tint.setChecked)
+        menu.addSeparator()
+        self._add(menu, "Previous Message", partial(commands.focus_message, -1), "Ctrl+[")
+        self._add(menu, "Next Message", partial(commands.focus_message, 1), "Ctrl+]")
         menu.addSeparator()
         bigger = self._add(menu, "Bigger Text", lambda: commands.restyle(text_size=theme.text_size + 1))
         bigger.setShortcuts([QKeySequence("Ctrl++"), QKeySequence("Ctrl+=")])

@@ -9,6 +9,7 @@ from edgespec import Attachment
 from ..searching import matches
 from ..versions import Versions
 from .controls import Box, Button, CopyButton, Label, ShortLabel, column, discard, row
+from .keyboard import keep_focus
 from .plain_text import PlainView
 
 _CLIP_LINES, _CLIP_CHARACTERS = 12, 1200
@@ -30,6 +31,7 @@ class Pager(Box):
     def present(self, versions: Versions) -> None:
         self._versions = versions
         self._place.setText(f"{versions.shown + 1}/{len(versions.chats)}")
+        keep_focus(self)
         self._back.setEnabled(versions.shown > 0)
         self._on.setEnabled(versions.shown + 1 < len(versions.chats))
 

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from PySide6.QtCore import Qt, Signal
-from PySide6.QtWidgets import QFileDialog, QLineEdit, QMessageBox, QWidget
+from PySide6.QtWidgets import QFileDialog, QLineEdit, QMessageBox, QToolButton, QWidget
 
 import edgespec
 from edgespec import LocalModel, ModelFacts, Preset
@@ -13,6 +13,7 @@ from ..engine import LoadedModel
 from ..loader import Loader
 from ..wording import size, source_name
 from .controls import Box, Button, Label, Logo, Scroller, centred, clear, column, row
+from .keyboard import keep_focus
 from .model_options import ModelOptions
 from .model_rows import MARGINS, DownloadRow, button, caption, entry, section, traits
 
@@ -42,6 +43,8 @@ class ModelsPage(Scroller):
             placeholderText="Search for models, as in “qwen 4bit” or “minilm”", clearButtonEnabled=True
         )
         self._words.setAccessibleName("Search the Hub")
+        for cross in self._words.findChildren(QToolButton):
+            cross.setAccessibleName("Clear search")
         self._words.returnPressed.connect(self._search)
         self._words.textChanged.connect(lambda text: None if text else self._search())
         search = column(row(self._words, Button("Search", self._search), margins=MARGINS), self._found, spacing=0)
@@ -63,6 +66,7 @@ class ModelsPage(Scroller):
         body.addLayout(column(self._welcome, self._rest))
 
     def present(self) -> None:
+        keep_focus(self)
         loader, loaded = self._loader, self._loader.loaded
         self._welcome.setVisible(loader.last_choice is None)
         self._rest.setVisible(loader.catalogue is not None)

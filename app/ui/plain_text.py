@@ -5,13 +5,17 @@ from collections.abc import Iterator
 
 from PySide6.QtCore import QMimeData, QSize, Qt
 from PySide6.QtGui import (
+    QFocusEvent,
+    QKeyEvent,
+    QKeySequence,
     QTextBlockFormat,
     QTextCursor,
     QTextFormat,
 )
-from PySide6.QtWidgets import QSizePolicy, QTextBrowser, QTextEdit
+from PySide6.QtWidgets import QSizePolicy, QTextBrowser, QTextEdit, QWidget
 
 from ..searching import matches
+from .keyboard import scroll_to
 from .text_formats import ADDED_HEIGHT
 from .theme import font, theme
 
@@ -22,7 +26,7 @@ class TextView(QTextBrowser):
     def __init__(self, name: str) -> None:
         super().__init__(openLinks=False)
         self.setAccessibleName(name)
-        self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
+        self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
         self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
@@ -34,6 +38,40 @@ class TextView(QTextBrowser):
 
     def minimumSizeHint(self) -> QSize:
         return QSize(0, 0)
+
+    def focusInEvent(self, event: QFocusEvent) -> None:
+        """Reached by keyboard, the text has a caret to read and select with."""
+        tabbed = event.reason() in (Qt.FocusReason.TabFocusReason, Qt.FocusReason.BacktabFocusReason)
+        if tabbed or event.reason() == Qt.FocusReason.MouseFocusReason:
+            flags, caret = (
+                Qt.TextInteractionFlag.TextBrowserInteraction,
+                Qt.TextInteractionFlag.TextSelectableByKeyboard,
+            )
+            self.setTextInteractionFlags(flags | caret if tabbed else flags)
+        if tabbed:
+            self.moveCursor(QTextCursor.MoveOperation.Start)
+        super().focusInEvent(event)
+
+    def focusNextPrevChild(self, forward: bool) -> bool:
+        """Tab stops at each link. Qt also asks this for a button within the text, which has no links to go to."""
+        if not (self.hasFocus() and self.isVisible()):
+            return QWidget.focusNextPrevChild(self, forward)
+        moved = super().focusNextPrevChild(forward)
+        if self.hasFocus():
+            self._show_caret()
+        return moved
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        if event.key() in (Qt.Key.Key_PageUp, Qt.Key.Key_PageDown):
+            event.ignore()  # so that the conversation scrolls
+            return
+        before = self.textCursor().position()
+        super().keyPressEvent(event)
+        if self.textCursor().position() != before and not event.matches(QKeySequence.StandardKey.SelectAll):
+            self._show_caret()
+
+    def _show_caret(self) -> None:
+        scroll_to(self, self.cursorRect())
 
     def createMimeDataFromSelection(self) -> QMimeData:
         """Copy text alone, or the dark theme's white letters would be pasted onto white pages."""

@@ -139,6 +139,7 @@ class Sidebar(Box):
         self.search.setAccessibleName("Search chats")
         self.search.setProperty("look", "search")
         self._glass = self.search.addAction(icon("search"), QLineEdit.ActionPosition.LeadingPosition)
+        self._glass.setText("Search")
         self._clear = self.search.addAction(icon("close"), QLineEdit.ActionPosition.TrailingPosition)
         self._clear.setText("Clear search")
         self._clear.triggered.connect(self.search.clear)

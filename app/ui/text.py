@@ -130,6 +130,7 @@ class MarkdownView(TextView):
             self._write_spans(line, line.cells[0], cursor)
         if line.kind == "code_start":
             button = CopyButton(partial(self._code, index), "quiet")
+            button.setAccessibleDescription("The code")
             button.setParent(self.viewport())
             self._boxes.append(_CodeBox(index, index, button))
         elif line.kind == "code_end":

@@ -9,6 +9,7 @@ from ..engine import Request
 from ..searching import first_match
 from ..versions import Versions
 from .controls import Box, Button, Scroller, centred, column, discard
+from .keyboard import controls, focus_first
 from .message import MessageView, PromptView, ReplyView, ResultView
 
 TEXT_WIDTH = 740
@@ -76,6 +77,19 @@ class Transcript(Scroller):
                 self._from_end = None
                 bar = self.verticalScrollBar()
                 bar.setValue(bar.value() + view.mapTo(self.viewport(), QPoint(0, top)).y() - _ABOVE_MATCH)
+
+    def focus_message(self, step: int) -> bool:
+        """Focus the message before or after the focused one, or before the end, and say whether there is one."""
+        focused = self.window().focusWidget()
+        holding = (view.index for view in self._views if focused and view.isAncestorOf(focused))
+        index = max(next(holding, len(self._messages)) + step, 0)
+        if index >= len(self._messages):
+            return False
+        if not self._views[0].index <= index <= self._views[-1].index:
+            self._clear()
+            self._fill(max(index - _BATCH // 2, 0), index + _BATCH // 2)
+            _settle_layouts()
+        return focus_first(controls(self._views[index - self._views[0].index]))
 
     def present(
         self,

@@ -14,6 +14,7 @@ from ..workspace import Workspace
 from .banners import announce
 from .chat_settings import ChatSettings
 from .files import Files
+from .keyboard import focus_next_pane, tab
 from .menus import Menus
 from .pages import Pages
 from .panels import Panels
@@ -144,6 +145,15 @@ class Window(QMainWindow):
         self.panels.want("sidebar")
         self.workspace.serving.want(not self.workspace.serving.wanted)
 
+    def focus_pane(self, forward: bool) -> None:
+        focus_next_pane([self.sidebar, self.pages, self.page.composer, self.speed], forward)
+
+    def focus_message(self, step: int) -> None:
+        """After the last message comes the composer."""
+        self.pages.show_chat()
+        if not self.page.transcript.focus_message(step):
+            self.page.setFocus()
+
     def restyle(self, **preferences: object) -> None:
         for name, value in preferences.items():
             self._preferences.set(name, value)
@@ -217,6 +227,9 @@ class Window(QMainWindow):
             event.accept()
             return True
         return super().event(event)
+
+    def focusNextPrevChild(self, forward: bool) -> bool:
+        return tab(self, forward)
 
     def paintEvent(self, event: QPaintEvent) -> None:
         if not self._drawn:

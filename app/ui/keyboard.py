@@ -1,0 +1,158 @@
+"""Moving the focus by keyboard, and showing where it is."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+from PySide6.QtCore import QEvent, QObject, QPoint, QRect, Qt, QTimer
+from PySide6.QtGui import QGuiApplication, QPainter, QPaintEvent, QPen
+from PySide6.QtWidgets import QLayout, QScrollArea, QWidget
+
+from .theme import theme
+
+_RING_GAP = 3  # pixels around the control
+_DIRECT = Qt.FindChildOption.FindDirectChildrenOnly
+
+
+def controls(widget: QWidget, forward: bool = True) -> Iterator[QWidget]:
+    """Where Tab stops in a widget, in the order of its layouts. Qt's own order is that in which they were made."""
+    if widget.isVisible() and widget.isEnabled():
+        if forward and _takes_tab(widget):
+            yield widget
+        for child in _children(widget, forward):
+            yield from controls(child, forward)
+        if not forward and _takes_tab(widget):
+            yield widget
+
+
+def tab(window: QWidget, forward: bool) -> bool:
+    """Focus the next or previous control, and say whether there is one."""
+    focused = window.focusWidget()
+    beyond = _beyond(focused, forward) if focused else ()
+    return focus_first(chain(beyond, controls(window, forward)), forward)
+
+
+def focus_first(candidates: Iterator[QWidget], forward: bool = True) -> bool:
+    """Focus the first of these and scroll to it, and say whether there is one."""
+    if control := next(candidates, None):
+        control.setFocus(Qt.FocusReason.TabFocusReason if forward else Qt.FocusReason.BacktabFocusReason)
+        scroll_to(control, control.rect())
+    return control is not None
+
+
+def focus_next_pane(panes: Sequence[QWidget], forward: bool) -> None:
+    """A pane that lies within another comes after it in `panes`."""
+    focused = panes[0].window().focusWidget()
+    holding = [place for place, pane in enumerate(panes) if focused and pane.isAncestorOf(focused)]
+    start, step = max(holding, default=0), 1 if forward else -1
+    others = (panes[(start + count * step) % len(panes)] for count in range(1, len(panes) + 1))
+    focus_first(control for pane in others for control in controls(pane.focusProxy() or pane))
+
+
+def scroll_to(widget: QWidget, part: QRect) -> None:
+    """Bring a part of a widget into view, or the top of the part if it is too tall."""
+    if (area := _scroll_area(widget)) and (contents := area.widget()):
+        for y in (part.bottom(), part.top()):
+            area.ensureVisible(0, widget.mapTo(contents, QPoint(0, y)).y(), 0, 24)
+
+
+def keep_focus(page: QWidget) -> None:
+    """Call this before changing a page's controls: the focus returns to the same name, or else the same place."""
+    before, focused = list(controls(page)), page.window().focusWidget()
+    if not focused or focused not in before:
+        return
+    name, place = focused.accessibleName(), before.index(focused)
+
+    def restore() -> None:
+        after = list(controls(page)) if page.window().focusWidget() is page else []
+        for control in ([each for each in after if each.accessibleName() == name] or after[: place + 1])[-1:]:
+            control.setFocus()
+
+    page.setFocus()  # or the focus would pass from each control that goes to the next, and scroll the page
+    QTimer.singleShot(1, page, restore)  # with 0, it would come before the layouts show their new widgets
+
+
+def show_focus(old: QWidget | None, new: QWidget | None) -> None:
+    """Ring a control that was reached without the mouse. A field to type in has its caret and border instead."""
+    if new and _takes_tab(new) and not QGuiApplication.mouseButtons():
+        is_typed_in = new.testAttribute(Qt.WidgetAttribute.WA_InputMethodEnabled) and new.property("readOnly") is False
+        if not (is_typed_in or new.window().windowType() == Qt.WindowType.Popup):
+            FocusRing(new)
+
+
+class FocusRing(QWidget):
+    """Lasts until its control loses the focus. QFocusFrame, with Fusion, is cut off by the control's parent."""
+
+    def __init__(self, control: QWidget) -> None:
+        area = _scroll_area(control)
+        host = area.viewport() if area else control.window()
+        super().__init__(host)
+        self.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
+        self._control, self._host = control, host
+        for widget in (control, *_ancestors(control)):
+            widget.installEventFilter(self)
+        control.destroyed.connect(self.deleteLater)
+        self._follow()
+        self.show()
+
+    def eventFilter(self, watched: QObject, event: QEvent) -> bool:
+        if event.type() == QEvent.Type.FocusOut and watched is self._control:
+            self.hide()
+            self.deleteLater()
+        elif event.type() in (QEvent.Type.Move, QEvent.Type.Resize) and not self.isHidden():
+            self._follow()
+        return False
+
+    def _follow(self) -> None:
+        area = QRect(self._control.mapTo(self._host, QPoint()), self._control.size())
+        area.adjust(-_RING_GAP, -_RING_GAP, _RING_GAP, _RING_GAP)
+        self.setGeometry(area & self._host.rect() if self._host.isWindow() else area)
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        with QPainter(self) as painter:
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            painter.setPen(QPen(theme.colour("accent"), 2))
+            painter.drawRoundedRect(self.rect().toRectF().adjusted(1, 1, -1, -1), 8, 8)
+
+
+def _takes_tab(widget: QWidget) -> bool:
+    return bool(widget.focusPolicy() & Qt.FocusPolicy.TabFocus) and not widget.focusProxy()
+
+
+def _beyond(widget: QWidget, forward: bool) -> Iterator[QWidget]:
+    """The controls from this widget to an end of its window. It may be hidden, as when it has to give up the focus."""
+    if forward:
+        yield from (control for control in controls(widget) if control is not widget)
+    for parent in _ancestors(widget):
+        siblings = _children(parent, forward)
+        for sibling in siblings[siblings.index(widget) + 1 :]:
+            yield from controls(sibling, forward)
+        if not forward and _takes_tab(parent):
+            yield parent
+        widget = parent
+
+
+def _children(widget: QWidget, forward: bool) -> list[QWidget]:
+    """Those in its layout, and then those that float over it, from the top down."""
+    layout = widget.layout()
+    floating = (child for child in widget.findChildren(QWidget, options=_DIRECT) if not child.isWindow())
+    children = list(dict.fromkeys(chain(_laid_out(layout) if layout else (), sorted(floating, key=QWidget.y))))
+    return children if forward else children[::-1]
+
+
+def _laid_out(layout: QLayout) -> Iterator[QWidget]:
+    for item in filter(None, map(layout.itemAt, range(layout.count()))):
+        if widget := item.widget():
+            yield widget
+        elif inner := item.layout():
+            yield from _laid_out(inner)
+
+
+def _ancestors(widget: QWidget) -> Iterator[QWidget]:
+    while not widget.isWindow() and (parent := widget.parentWidget()):
+        yield (widget := parent)
+
+
+def _scroll_area(widget: QWidget) -> QScrollArea | None:
+    """The one whose contents hold the widget."""
+    areas = (parent for parent in _ancestors(widget) if isinstance(parent, QScrollArea))
+    return next((area for area in areas if area.viewport().isAncestorOf(widget)), None)
