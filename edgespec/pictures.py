@@ -64,6 +64,7 @@ class Picture:
 
     @property
     def data_url(self) -> str:
+        """The picture's bytes in base64, as OpenAI's API and Markdown embed them."""
         return f"data:{self.media_type};base64,{base64.b64encode(self.data).decode()}"
 
     @cached_property
@@ -73,6 +74,7 @@ class Picture:
 
     @cached_property
     def media_type(self) -> str:
+        """Such as "image/png", told from the bytes and not from any name."""
         with _opened(self.data) as image:
             return _MEDIA_TYPES.get(image.format or "", "image/jpeg")  # Pillow calls a JPEG with a depth map MPO
 

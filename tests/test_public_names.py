@@ -2,12 +2,15 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 import edgespec
 import edgespec.mlx_kernels
+
+FILLER = {"a", "an", "the", "of", "it", "its", "this", "is", "s", "get", "return", "returns"}
 
 
 def public_members():
@@ -55,3 +58,16 @@ def test_the_typed_options_are_those_of_load():
     del options["model"], options["progress"], options["return"]
     assert get_type_hints(edgespec.LoadArguments) == options
     assert not edgespec.LoadArguments.__required_keys__
+
+
+def says_something(name, member):
+    """A dataclass is given its signature as a docstring, and a class inherits none."""
+    text = member.__doc__ or ""
+    own = set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    return not text.startswith(f"{name}(") and len(set(re.findall("[a-z]+", text.lower())) - own - FILLER) >= 2
+
+
+def test_every_public_member_has_a_docstring_that_says_more_than_its_name():
+    members = {name: each for name, each in public_members() if callable(each) and not name.endswith(".__init__")}
+    assert {"load", "Chat", "Chat.send", "Chat.title", "Reply.parsed", "Attachment.join"} <= members.keys()
+    assert [name for name, member in members.items() if not says_something(name, member)] == []

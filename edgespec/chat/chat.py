@@ -48,7 +48,7 @@ class ReplyArguments(SettingsArguments, total=False):
 
 
 class Chat(Closing):
-    """Made by `Session.chat` and `Session.resume`. docs/python.md describes its members."""
+    """A conversation with one model, whose KV cache follows it through edits. `Session.chat` makes one."""
 
     def __init__(self, engine: Engine, conversation: Conversation, searcher: Searcher) -> None:
         self.on_change: Callable[[Conversation], None] | None = None  # set by the library that tracks it
@@ -67,14 +67,17 @@ class Chat(Closing):
 
     @property
     def conversation(self) -> Conversation:
+        """The whole record, with no caches. It is frozen, so each change gives a new one."""
         return self._conversation
 
     @property
     def messages(self) -> tuple[Message, ...]:
+        """Every turn but the system prompt, with the reply that is streaming as the last."""
         return self._conversation.messages
 
     @property
     def system(self) -> str | None:
+        """The system prompt, or None for the model's own. It can be assigned at any point."""
         return self._conversation.system
 
     @system.setter
@@ -83,6 +86,7 @@ class Chat(Closing):
 
     @property
     def title(self) -> str:
+        """The name under which a library lists the chat, or "" if it has none yet. It can be assigned."""
         return self._conversation.title
 
     @title.setter
@@ -91,6 +95,7 @@ class Chat(Closing):
 
     @property
     def settings(self) -> Settings:
+        """The defaults of each reply, which a call's own settings go over. They can be assigned."""
         return self._conversation.settings
 
     @settings.setter
@@ -99,6 +104,7 @@ class Chat(Closing):
 
     @property
     def tools(self) -> tuple[Tool, ...]:
+        """What the model may call, as definitions in OpenAI's shape. Assign what `Session.chat` takes as `tools`."""
         return self._conversation.tools
 
     @tools.setter
@@ -117,6 +123,7 @@ class Chat(Closing):
 
     @property
     def scope(self) -> str:
+        """Chats and requests share cached prompts and n-grams only if this name is the same. It can be assigned."""
         return self._scope
 
     @scope.setter
@@ -127,6 +134,7 @@ class Chat(Closing):
 
     @property
     def context_tokens(self) -> int:
+        """How many tokens the model now sees, or 0 while the chat has no cache."""
         return len(sequence.state.tokens) if (sequence := self._live()) else 0
 
     def stream(
@@ -154,6 +162,7 @@ class Chat(Closing):
         cancel: Event | None = None,
         **settings: Unpack[ReplyArguments],
     ) -> Reply:
+        """Add a user message, and wait for the reply. If the model calls tools that are run, this is the last reply."""
         return last_reply(self.stream(text, files=files, images=images, cancel=cancel, **settings))
 
     def read_ahead(
@@ -241,6 +250,7 @@ class Chat(Closing):
         return replay(self._engine, before, self.messages[index], self._live(), self.scope, cancel)
 
     def save(self, path: str | os.PathLike[str], *, caches: bool = True) -> None:
+        """Write a state file for `Session.resume`. Without `caches` it is small, and is prefilled when resumed."""
         sequence = self._live()
         named = self._conversation
         if not named.model:
@@ -259,6 +269,7 @@ class Chat(Closing):
             sequence.state.move_to(self.scope)
 
     def close(self) -> None:
+        """Hand the KV cache to the prefix cache. The chat stays usable, and reads again what is gone from there."""
         self._end_reading()
         if self._sequence:
             self._sequence.close()

@@ -47,14 +47,17 @@ class _Encoder(Closing):
 
     @property
     def closed(self) -> bool:
+        """Whether the weights have been freed."""
         return self._engine.closed
 
     @property
     def busy(self) -> bool:
+        """Whether any input waits to be encoded."""
         return self._engine.busy
 
     @property
     def weight_bytes(self) -> int:
+        """The memory that the model's weights hold."""
         return self._engine.weight_bytes
 
     def close(self) -> None:

@@ -80,12 +80,12 @@ class Message:
 
     @property
     def files(self) -> tuple[Attachment, ...]:
-        """Those that the user attached, which are part of `content`."""
+        """The files that the user attached, which are part of `content`."""
         return self._split[1]
 
     @property
     def typed(self) -> str:
-        """Its content without those files."""
+        """Its content without the attached files."""
         return self._split[0]
 
     @cached_property
@@ -93,6 +93,7 @@ class Message:
         return Attachment.split(self.content) if self.role == "user" else (self.content, ())
 
     def with_parts(self, parts: Iterable[str | Picture]) -> "Message":
+        """A copy that holds these texts and pictures, in this order, in place of its own."""
         content, images, places = "", [], []
         for part in parts:
             if isinstance(part, Picture):
@@ -141,7 +142,7 @@ class Conversation:
 
     @property
     def pictures(self) -> dict[str, Picture]:
-        """Those of all its messages, by digest."""
+        """Every picture that a message shows, by digest."""
         return {picture.digest: picture for message in self.messages for picture in message.images}
 
     @property
@@ -206,7 +207,7 @@ class Conversation:
 
     @property
     def pending_calls(self) -> list[ToolCall]:
-        """Those of the last reply that have no result yet."""
+        """The last reply's tool calls that have no result yet."""
         answered = set()
         for message in reversed(self.messages):
             if message.role != "tool":

@@ -35,7 +35,7 @@ _FOR_ANY_MODEL = ("auto", "ngram")  # drafters
 
 
 class ModelPool:
-    """Holds a main model, and any others that fit beside it. docs/python.md describes its members."""
+    """Holds a main model, and any others that fit beside it. It checks a model before it closes another."""
 
     def __init__(
         self,
@@ -58,19 +58,23 @@ class ModelPool:
 
     @property
     def model(self) -> str:
+        """The main model's name, even while it is closed. Empty before the first load."""
         return self._main.name if self._main else ""
 
     @property
     def kind(self) -> str:
+        """What the main model is: "model", "embedder" or "reranker". Empty before the first load."""
         return self._main.kind if self._main else ""
 
     @property
     def session(self) -> Session | None:
+        """The main model, or None while it is closed or if it is no language model."""
         resident = self.residents.get(self.model)
         return resident.model if resident and isinstance(resident.model, Session) else None
 
     @property
     def loaded(self) -> dict[str, Pooled]:
+        """Every model that is in memory now, by name."""
         return {resident.name: resident.model for resident in self.residents}
 
     def options_for(self, model: Name) -> Options:
@@ -122,6 +126,7 @@ class ModelPool:
         return resident.model
 
     def switch(self, model: Name, *, progress: Report | None = None) -> Session:
+        """`load` another main model, with the options that `options_for` gives it."""
         return self.load(model, progress=progress, **self.options_for(model))
 
     def add(

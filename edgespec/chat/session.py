@@ -101,7 +101,7 @@ def load(
 
 
 class Session(Closing):
-    """Made by `load`. docs/python.md describes its members."""
+    """A loaded target and its drafters. `load` makes one, which belongs to the thread that called it."""
 
     def __init__(
         self,
@@ -131,28 +131,34 @@ class Session(Closing):
 
     @property
     def closed(self) -> bool:
+        """Whether the model has been freed."""
         return self._engine.closed
 
     @property
     def busy(self) -> bool:
+        """Whether any submitted request waits or runs."""
         with contextlib.suppress(UsageError):  # another thread has just closed it
             return self._engine.busy
         return False
 
     @property
     def weight_bytes(self) -> int:
+        """The memory that the target's and the drafters' weights hold."""
         return self._engine.weight_bytes
 
     @property
     def drafters(self) -> tuple[str, ...]:
+        """The names of those in use, as `Stats.drafters` and `Chunk.source` give them."""
         return () if self.closed else tuple(self._engine.scheduler.drafters)
 
     @property
     def memory_bytes(self) -> int:
+        """What MLX holds for the whole process: every model's weights and caches."""
         return mx.get_active_memory()
 
     @property
     def activity(self) -> Activity:
+        """How many submitted requests run, wait or are paused now, and the memory in use."""
         return self._engine.scheduler.activity
 
     @property
@@ -166,10 +172,11 @@ class Session(Closing):
         return thinks_unasked(self._model)
 
     def encode(self, text: str, *, start: bool = False) -> list[int]:
-        """With `start`, the ids begin as the model expects a document to, such as with its start token."""
+        """The token ids of a text. With `start` they begin as the model expects a document to, as with a BOS token."""
         return self._model.tokenizer.encode(text, start=start)
 
     def decode(self, tokens: Iterable[int]) -> str:
+        """The text of token ids. One that is not this model's raises `InputError`."""
         ids = tuple(tokens)
         check_ids(ids, self._model)
         return self._model.tokenizer.decode(ids)
@@ -275,6 +282,7 @@ class Session(Closing):
         system: str | None = None,
         **settings: Unpack[SettingsArguments],
     ) -> list[Beam]:
+        """The `beams` likeliest replies that were found, best first. Sampling settings play no part."""
         request = item_request(self._model, prompt, Settings().replace(**settings), raw=raw, system=system)
         return beam_search(self._engine, request, beams)
 
@@ -284,6 +292,7 @@ class Session(Closing):
         return Sequence(SequenceHandle.start(self._engine, request))
 
     def resume_sequence(self, path: str | os.PathLike[str]) -> Sequence:
+        """The sequence in a state file that `Sequence.save` wrote, ready to go on."""
         file = read_state(path)
         if file.record.get("kind") != "sequence":
             raise StateError(f"{path} holds a chat, not a bare sequence. Open it with Session.resume.")
@@ -292,7 +301,7 @@ class Session(Closing):
         raise StateError(f"{path} holds no token ids.")
 
     def advance(self, sequences: Iterable[Sequence]) -> list[list[Chunk]]:
-        """One round. A paused or finished sequence gives no chunk, and one reading its prompt gives no token."""
+        """Run one round for all, and give each one's chunks: none if paused or finished, and no token in prefill."""
         return advance_sequences(self._engine, sequences)
 
     def set_draft(self, draft: DraftChoice, *, draft_bits: int | None = None, progress: Report | None = None) -> None:
@@ -302,6 +311,7 @@ class Session(Closing):
         self.options = self.options | {"draft": listed(draft), "draft_bits": draft_bits}
 
     def close(self) -> None:
+        """Free the weights and caches. Calling it again does nothing."""
         self._engine.close()
         self.searcher.close()
 

@@ -55,6 +55,7 @@ class RowSettings:
 
     @property
     def greedy(self) -> bool:
+        """Whether the filters leave only the best token, so that nothing need be drawn."""
         return self.temperature == 0 or self.top_k == 1 or self.top_p == 0 or self.min_p == 1
 
 
@@ -198,18 +199,22 @@ class Verdicts:
 
     @property
     def counts(self) -> mx.array:
+        """How many of its row of `tokens` each sequence emits. int32 [sequences]."""
         return self.table[:, 0]
 
     @property
     def accepted(self) -> mx.array:
+        """How many draft tokens each sequence keeps. int32 [sequences]."""
         return self.table[:, 1]
 
     @property
     def ended(self) -> mx.array:
+        """1 where a sequence has come to an end token or used up its budget, else 0. int32 [sequences]."""
         return self.table[:, 2]
 
     @property
     def tokens(self) -> mx.array:
+        """What each sequence emits, padded with 0. int32 [sequences, longest draft + 1]."""
         return self.table[:, 3:]
 
     def read(self) -> list[Verdict]:

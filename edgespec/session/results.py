@@ -193,10 +193,12 @@ class Comparison:
 
     @property
     def identical(self) -> bool:
+        """Whether both runs gave the same tokens."""
         return self.first_difference is None
 
     @property
     def speedup(self) -> float:
+        """The drafted rate of decoding over the plain one, or 0 if the plain one was not measured."""
         plain = self.plain.stats.decode_tps
         return self.drafted.stats.decode_tps / plain if plain else 0.0
 

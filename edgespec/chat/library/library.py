@@ -44,22 +44,27 @@ class Library(Closing):
                 tidy()
 
     def chats(self, *, limit: int = 100, offset: int = 0, deleted: bool = False) -> list[SavedChat]:
+        """One page of the list, last changed first. With `deleted`, of the trash."""
         with self._database.reading() as sql:
             return self._listing.page(sql, [], limit, offset, deleted)
 
     def search(self, text: str, *, limit: int = 100, offset: int = 0) -> list[SavedChat]:
+        """One page of the chats that hold every word of `text`, even inside longer words. Each has a `snippet`."""
         words = searching.words_of(text)
         with self._database.reading() as sql:
             return self._listing.page(sql, words, limit, offset, False)
 
     def get(self, id: int) -> SavedChat:
+        """One chat's entry in the list, without its messages. An unknown id raises `InputError`."""
         with self._reading(id) as (_, row):
             return saved_chat(row)
 
     def latest(self) -> SavedChat | None:
+        """The chat that was changed last, or None if there is none outside the trash."""
         return next(iter(self.chats(limit=1)), None)
 
     def load(self, id: int) -> Conversation:
+        """A saved chat's whole conversation, which needs no model. A damaged one raises `StateError`."""
         with self._reading(id) as (sql, row):
             return rows.conversation_of(sql, row)
 
@@ -69,20 +74,24 @@ class Library(Closing):
             return rows.earlier_versions(sql, row)
 
     def add(self, conversation: Conversation, *, caches: str | os.PathLike[str] | None = None) -> SavedChat:
+        """Store a new chat, with an import's dates and branches. `caches` is a state file whose caches to keep."""
         (saved,) = self.add_all([conversation])
         if caches is not None:
             self._caches.copy_in(saved.id, Path(caches))
         return saved
 
     def add_all(self, conversations: Iterable[Conversation]) -> list[SavedChat]:
+        """Store many new chats in one transaction, so either all or none."""
         with self._database.writing() as sql:
             return [saved_chat(chat_row(sql, rows.insert(sql, conversation))) for conversation in conversations]
 
     def rename(self, id: int, title: str) -> None:
+        """Set a chat's title. Its place in the list stays."""
         with self._writing(id) as (sql, _):
             rows.set_title(sql, id, title)
 
     def configure(self, id: int, *, system: str | None, settings: Settings, kept_defaults: Iterable[str] = ()) -> None:
+        """Set the system prompt and the settings of a saved chat's later replies."""
         details = {"system": system, "settings": settings, "kept_defaults": tuple(kept_defaults)}
         with self._writing(id) as (sql, _):
             rows.change_details(sql, id, details)
@@ -95,6 +104,7 @@ class Library(Closing):
             rows.revert(sql, id, current.messages, version.messages)
 
     def duplicate(self, id: int) -> SavedChat:
+        """Store a copy of a chat and its caches, without its earlier versions, and return the copy's entry."""
         copy = self.add(replace(self.load(id), title=f"{self.get(id).title} (copy)"))
         self._caches.duplicate(id, copy.id)
         return copy
@@ -105,6 +115,7 @@ class Library(Closing):
             sql.execute("UPDATE chats SET deleted = ? WHERE id = ?", (time.time(), id))
 
     def restore(self, id: int) -> None:
+        """Bring a chat back from the trash."""
         with self._writing(id) as (sql, _):
             sql.execute("UPDATE chats SET deleted = NULL WHERE id = ?", (id,))
 
@@ -131,6 +142,7 @@ class Library(Closing):
         return chat
 
     def id_of(self, chat: "Chat") -> int | None:
+        """Where a tracked chat is stored. None if it is not tracked, or has no message yet."""
         stored = self._autosaves[chat].stored if chat in self._autosaves else None
         return stored.id if stored else None
 

@@ -14,7 +14,10 @@ _READS_TOOLS = re.compile(r"\{[{%][^}]*?\b(xml_)?tools\b")
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFacts:
-    """`size_bytes` is on disk or to download. `memory_bytes` is an estimate for the weights, as they would load."""
+    """What is known of a model without loading it.
+
+    `size_bytes` is on disk or to download. `memory_bytes` is an estimate for the weights, as they would load.
+    """
 
     name: str
     size_bytes: int
@@ -26,6 +29,7 @@ class ModelFacts:
 
     @property
     def fit(self) -> Fit:
+        """Whether the weights suit this machine's memory: "fits", "tight" or "too big"."""
         return fit_of(self.memory_bytes)
 
 

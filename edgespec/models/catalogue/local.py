@@ -31,7 +31,7 @@ from edgespec.models.loading.recognising import (
 
 @dataclass(frozen=True, kw_only=True)
 class LocalModel(ModelFacts):
-    """Its `kind` may also be "drafter", or "partial" for an unfinished download."""
+    """A model on disk. Its `kind` may also be "drafter", or "partial" for an unfinished download."""
 
     folder: Path
     source: str = stores.HUB  # whose folder it lies in: "Hugging Face", "LM Studio" or "Ollama"

@@ -20,7 +20,10 @@ _ALLOWANCE = 1.2  # for a wrong estimate and a long chat; it decides only where 
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
-    """`bits` is what the target is quantized to while loading; None leaves it as stored. Sizes are estimates."""
+    """A recommended target, with its drafter and settings.
+
+    `bits` is what the target is quantized to while loading; None leaves it as stored. Sizes are estimates.
+    """
 
     model: str
     drafter: str  # empty if none is known
@@ -35,6 +38,7 @@ class Preset:
 
     @property
     def fit(self) -> Fit:
+        """Whether the weights suit this machine's memory: "fits", "tight" or "too big"."""
         return fit_of(self.memory_bytes)
 
 
@@ -152,6 +156,7 @@ def target_and_bits(model: str | os.PathLike[str] | None, bits: int | None) -> t
 
 
 def set_default_model(model: str) -> None:
+    """Remember a model, for this and later processes to load when none is named."""
     remember("defaults", "model", lasting_name(model))
 
 

@@ -29,7 +29,7 @@ class Checkpoint:
 
 
 class Sequence(Closing):
-    """Made by `Session.sequence`. docs/python.md describes its members."""
+    """Token ids that the target continues, with no chat template. `Session.sequence` makes one."""
 
     def __init__(self, handle: SequenceHandle) -> None:
         self.paused = False
@@ -38,18 +38,22 @@ class Sequence(Closing):
 
     @property
     def tokens(self) -> list[int]:
+        """A copy of all the ids so far: the prompt's, then the reply's."""
         return list(self._handle.state.tokens)
 
     @property
     def settings(self) -> Settings:
+        """The present reply's settings, with the seed that was drawn if none was given."""
         return self._handle.state.settings
 
     @property
     def finished(self) -> bool:
+        """Whether the reply has ended, for any reason."""
         return self._handle.state.finished
 
     @property
     def reply(self) -> Reply:
+        """The reply so far. Until it ends, its `finish_reason` is "cancelled"."""
         return self._handle.state.reply
 
     def stream(self, *, cancel: Event | None = None) -> Stream:
@@ -58,6 +62,7 @@ class Sequence(Closing):
         return self._handle.stream(cancel)
 
     def run(self, *, cancel: Event | None = None) -> Reply:
+        """Decode to the end, and return the whole reply."""
         deque(self.stream(cancel=cancel), maxlen=0)
         return self.reply
 
@@ -74,6 +79,7 @@ class Sequence(Closing):
         return self.stream(cancel=cancel)
 
     def checkpoint(self) -> Checkpoint:
+        """Mark the present end of the reply, for `restore` to go back to."""
         self._forget_lost_checkpoints()
         state = self._handle.require_idle("take a checkpoint")
         checkpoint = Checkpoint(len(state.tokens))
@@ -125,9 +131,11 @@ class Sequence(Closing):
         return proposal.accept(verdict)
 
     def save(self, path: str | os.PathLike[str], *, caches: bool = True) -> None:
+        """Write a state file for `Session.resume_sequence`. Without `caches` it is prefilled when resumed."""
         save_state(path, {"kind": "sequence"}, self._handle.require_idle("save"), caches=caches)
 
     def close(self) -> None:
+        """Hand the KV cache to the prefix cache, and forget the checkpoints."""
         self._handle.close()
         self._checkpoints.clear()
 

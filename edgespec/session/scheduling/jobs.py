@@ -50,16 +50,18 @@ class OutputQueue:
 
 
 class Job:
-    """Made by `Session.submit`. docs/python.md describes its members."""
+    """A request from `Session.submit`. `for` and `async for` yield its chunks, and `result` waits for its reply."""
 
     def __init__(self, output: OutputQueue, step_if_owner: Callable[[], bool]) -> None:
         self._output, self._step_if_owner = output, step_if_owner
 
     @property
     def prompt_tokens(self) -> int:
+        """The length of the prompt, template included, which is known before any of it is read."""
         return len(self._output.request.prompt)
 
     def cancel(self) -> None:
+        """End the reply as "cancelled" within a round. Any thread may call this."""
         self._output.cancelled = True
 
     def result(self) -> Reply:

@@ -153,7 +153,7 @@ class Dispatcher:
 
 
 class Worker(Closing):
-    """A thread that owns sessions. docs/python.md describes its members."""
+    """A thread that owns sessions. Between the calls that it is given, it runs the requests submitted to them."""
 
     def __init__(self) -> None:
         started: Future[Dispatcher] = Future()
