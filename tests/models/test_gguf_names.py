@@ -136,10 +136,10 @@ def test_a_repository_with_both_forms_means_its_safetensors_and_each_is_removed_
 
 def test_a_gguf_that_another_program_cached_does_not_take_the_place_of_its_safetensors(hub, tiny, owl):
     for name, folders in (("owner/both", [tiny()]), ("owner/only", [])):
-        hub.publish(name, *folders, **{owl.name: owl.read_bytes()})
-        hub.place(name, [owl.name])
+        hub.publish(name, *folders, **{owl.name: b"GGUF", "Owl-Q4_0.gguf": owl.read_bytes()})
+        hub.place(name, ["Owl-Q4_0.gguf"])
     assert (fetch("owner/both") / "model.safetensors").is_file()
-    assert edgespec.load("owner/only", draft=None).model == "owner/only:Q4_K_M" and owl.name not in hub.fetched()
+    assert edgespec.load("owner/only", draft=None).model == "owner/only:Q4_0" and owl.name not in hub.fetched()
     hub.requests.clear()
     assert gguf_file(fetch("owner/only")) and hub.requests == []
 

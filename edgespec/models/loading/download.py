@@ -13,7 +13,8 @@ from typing import IO, Any
 from huggingface_hub import constants
 
 from edgespec.errors import ModelError
-from edgespec.models.loading.names import has_only_gguf
+from edgespec.models.loading.gguf_stores import stored_gguf
+from edgespec.models.loading.names import full_name, has_only_gguf
 from edgespec.models.loading.progress import Progress, Report
 from edgespec.models.loading.recognising import listed_kind, refusal, unsupported_part
 from edgespec.models.loading.remote import Sizes, listing
@@ -29,9 +30,11 @@ def download(name: str, progress: Report, *, weights: bool, pickled: bool, revis
     Files that are there already are kept. Without a `revision`, it is the latest of `main`.
     """
     listed = listing(name, revision, pickled=pickled)
-    name = name.partition(":")[0]
+    name, _, tag = name.partition(":")
     if listed.has_checkpoint == has_only_gguf(name):
         remember("only-gguf", name, not listed.has_checkpoint)  # so that the name without a tag needs no request
+        if not tag and (stored := stored_gguf(full_name(name))):
+            return stored.file  # a quantization on disk goes before the usual one
     kind = listed_kind(listed.config, listed.small)
     if weights and kind != "model" and (part := unsupported_part(listed.config, kind)):
         raise refusal(name, part)
