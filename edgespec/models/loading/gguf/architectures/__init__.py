@@ -8,7 +8,7 @@ from importlib import import_module
 from edgespec.errors import ModelError
 from edgespec.models.families import FAMILIES
 from edgespec.models.loading.gguf.architectures.metadata import Metadata
-from edgespec.models.loading.gguf.architectures.plan import Architecture, Plan, Source
+from edgespec.models.loading.gguf.architectures.sources import Architecture, Source, Sources
 from edgespec.models.loading.gguf.header import Header
 
 __all__ = ["Architecture", "Source", "architecture_of"]
@@ -33,10 +33,10 @@ def architecture_of(header: Header) -> Architecture:
             f"{', '.join(sorted(readers))}. Get the model's MLX or safetensors version."
         )
     file, function = readers[metadata.architecture].split(":")
-    plan = Plan(header.tensors, metadata)
-    config = getattr(import_module(f"{__name__}.{file}"), function)(plan)
+    sources = Sources(header.tensors, metadata)
+    config = getattr(import_module(f"{__name__}.{file}"), function)(sources)
     metadata.require_all_read()
-    return plan.finish(config)
+    return sources.finish(config)
 
 
 def _require_chat_model(header: Header, metadata: Metadata) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from edgespec.errors import ModelError
 from edgespec.models.loading.gguf.architectures.metadata import Metadata
-from edgespec.models.loading.gguf.architectures.plan import Config, Plan, Undo
+from edgespec.models.loading.gguf.architectures.sources import Config, Sources, Undo
 
 # Far beyond any model's. They bound the work done before a size is compared with a tensor's.
 _MOST_LAYERS = 512
@@ -41,7 +41,7 @@ class Experts:
 class Block:
     """One layer. Its methods take a path within it, and a name without its `blk.N.`."""
 
-    plan: Plan
+    sources: Sources
     hidden: int
     number: int
     path: str
@@ -53,16 +53,16 @@ class Block:
 
     def has(self, name: str) -> bool:
         """Whether the file has this tensor."""
-        return f"{self.name}.{name}" in self.plan
+        return f"{self.name}.{name}" in self.sources
 
     def either(self, *names: str) -> str:
         """Of the names that converters have given one tensor or layer, the first that the file uses."""
-        return self.plan.either(*(f"{self.name}.{name}" for name in names)).removeprefix(f"{self.name}.")
+        return self.sources.either(*(f"{self.name}.{name}" for name in names)).removeprefix(f"{self.name}.")
 
     def split(self, name: str, parts: Mapping[str, int], *, interleaved: bool = False) -> None:
-        """As `Plan.split`."""
+        """As `Sources.split`."""
         named = {f"{self.name}.{part}": rows for part, rows in parts.items()}
-        self.plan.split(f"{self.name}.{name}", named, interleaved=interleaved)
+        self.sources.split(f"{self.name}.{name}", named, interleaved=interleaved)
 
     def linear(
         self,
@@ -73,12 +73,12 @@ class Block:
         rows: np.ndarray | None = None,
         columns: np.ndarray | None = None,
     ) -> None:
-        """As `Plan.linear`."""
-        self.plan.linear(f"{self.path}.{path}", f"{self.name}.{name}", shape, bias=bias, rows=rows, columns=columns)
+        """As `Sources.linear`."""
+        self.sources.linear(f"{self.path}.{path}", f"{self.name}.{name}", shape, bias=bias, rows=rows, columns=columns)
 
     def small(self, path: str, name: str, *shape: int, undo: Undo | None = None) -> None:
-        """As `Plan.small`."""
-        self.plan.small(f"{self.path}.{path}", f"{self.name}.{name}", shape, undo)
+        """As `Sources.small`."""
+        self.sources.small(f"{self.path}.{path}", f"{self.name}.{name}", shape, undo)
 
     def norms(self, names: Mapping[str, str], width: int = 0, undo: Undo | None = None) -> None:
         """RMS norms by path, as wide as the residual stream unless a `width` is given."""
@@ -135,18 +135,18 @@ class Block:
 class Decoder:
     """The whole model. `root` is where the text model lies in mlx-lm's module."""
 
-    def __init__(self, plan: Plan, root: str = "") -> None:
-        self._plan, self._metadata, self._root = plan, plan.metadata, root
-        self.layers = _layers(plan)
-        self.hidden = plan.metadata.count("embedding_length")
-        self.context = plan.metadata.count("context_length", most=1 << 32)
-        self.vocabulary = plan.size("token_embd.weight", -2)
-        plan.metadata.ignore("vocab_size")  # which may count tokens that have no embedding
+    def __init__(self, sources: Sources, root: str = "") -> None:
+        self._sources, self._metadata, self._root = sources, sources.metadata, root
+        self.layers = _layers(sources)
+        self.hidden = sources.metadata.count("embedding_length")
+        self.context = sources.metadata.count("context_length", most=1 << 32)
+        self.vocabulary = sources.size("token_embd.weight", -2)
+        sources.metadata.ignore("vocab_size")  # which may count tokens that have no embedding
 
     def blocks(self) -> Iterator[Block]:
         """The layers, in order."""
         for number in range(self.layers):
-            yield Block(self._plan, self.hidden, number, f"{self._root}model.layers.{number}")
+            yield Block(self._sources, self.hidden, number, f"{self._root}model.layers.{number}")
 
     def key_heads(self, least: int = 1) -> list[int]:
         """For each layer. It is 0 in one that has no attention."""
@@ -179,7 +179,7 @@ class Decoder:
         """The sizes of its mixtures. Not every converter states their width, so the last layer's is the default."""
         metadata = self._metadata
         count = metadata.count("expert_count")
-        last = self._plan.size(f"blk.{self.layers - 1}.ffn_down_exps.weight", -1)
+        last = self._sources.size(f"blk.{self.layers - 1}.ffn_down_exps.weight", -1)
         for key in ("expert_weights_scale", "expert_group_count", "expert_group_used_count"):
             if metadata.get(key):
                 metadata.require(key, 1)
@@ -189,12 +189,12 @@ class Decoder:
 
     def ends(self, norm: str = "norm", undo: Undo | None = None, *, tied: bool | None = None) -> Config:
         """The embedding, the last norm and the head, which is `tied` if the file has none."""
-        plan, shape = self._plan, (self.vocabulary, self.hidden)
-        plan.linear(f"{self._root}model.embed_tokens", "token_embd", shape)
-        plan.norm(f"{self._root}model.{norm}", plan.either("output_norm", "token_embd_norm"), self.hidden, undo)
-        tied = "output.weight" not in plan if tied is None else tied
+        sources, shape = self._sources, (self.vocabulary, self.hidden)
+        sources.linear(f"{self._root}model.embed_tokens", "token_embd", shape)
+        sources.norm(f"{self._root}model.{norm}", sources.either("output_norm", "token_embd_norm"), self.hidden, undo)
+        tied = "output.weight" not in sources if tied is None else tied
         if not tied:
-            plan.linear(f"{self._root}lm_head", "output", shape)
+            sources.linear(f"{self._root}lm_head", "output", shape)
         return {"tie_word_embeddings": tied}
 
     def config(self, model_type: str, heads: Heads, epsilon: float | None = None) -> Config:
@@ -219,12 +219,14 @@ def layer_types(metadata: Metadata, sliding: Sequence[bool]) -> list[str]:
     return ["sliding_attention" if each else "full_attention" for each in sliding]
 
 
-def _layers(plan: Plan) -> int:
+def _layers(sources: Sources) -> int:
     """Those of the model itself. The file may count a head for multi-token prediction among them."""
-    total = plan.metadata.count("block_count", most=_MOST_LAYERS)
-    layers = total - plan.metadata.count("nextn_predict_layers", 0, least=0, most=total - 1)
-    if layers < total and "blk.0.attn_norm.weight" not in plan:
-        raise ModelError(f"{plan.metadata.file} holds only a head for multi-token prediction. Name the model's file.")
+    total = sources.metadata.count("block_count", most=_MOST_LAYERS)
+    layers = total - sources.metadata.count("nextn_predict_layers", 0, least=0, most=total - 1)
+    if layers < total and "blk.0.attn_norm.weight" not in sources:
+        raise ModelError(
+            f"{sources.metadata.file} holds only a head for multi-token prediction. Name the model's file."
+        )
     notice = "The head for multi-token prediction in this GGUF file is not used. Other drafters work as usual."
-    plan.leave_out("mtp.", *(f"blk.{number}." for number in range(layers, total)), notice=notice)
+    sources.leave_out("mtp.", *(f"blk.{number}." for number in range(layers, total)), notice=notice)
     return layers

@@ -5,7 +5,7 @@ import numpy as np
 from edgespec.models.loading.gguf.architectures import rope
 from edgespec.models.loading.gguf.architectures.decoder import Decoder, Heads, layer_types
 from edgespec.models.loading.gguf.architectures.metadata import Metadata
-from edgespec.models.loading.gguf.architectures.plan import Config, Plan
+from edgespec.models.loading.gguf.architectures.sources import Config, Sources
 
 _NORMS = {
     "input_layernorm": "attn_norm",
@@ -23,9 +23,9 @@ _STRAY_CAP = 30.0  # which Ollama's converter wrote for a model that has none
 _STILL = 1e20  # a RoPE factor above this stands for a frequency of 0
 
 
-def gemma3(plan: Plan) -> Config:
+def gemma3(sources: Sources) -> Config:
     """Its norms are stored with their 1 added, and mlx-lm adds that itself."""
-    metadata, model = plan.metadata, Decoder(plan)
+    metadata, model = sources.metadata, Decoder(sources)
     heads, width = model.heads(), metadata.count("feed_forward_length")
     for block in model.blocks():
         block.norms(_NORMS, undo=_less_one)
@@ -65,9 +65,9 @@ def _ollamas_mends(metadata: Metadata, layers: int) -> Config:
     return {"rope_scaling": {"type": "linear", "factor": 8.0}} if is_missing else {}
 
 
-def gemma4(plan: Plan) -> Config:
+def gemma4(sources: Sources) -> Config:
     """Its sliding layers and its full ones have heads of their own sizes."""
-    metadata, model = plan.metadata, Decoder(plan)
+    metadata, model = sources.metadata, Decoder(sources)
     sliding = metadata.pattern("attention.sliding_window_pattern", model.layers, period=6)
     types, keys = layer_types(metadata, sliding), model.key_heads()
     local = model.heads([count for count, slides in zip(keys, sliding, strict=True) if slides], suffix="_swa")
@@ -76,7 +76,7 @@ def gemma4(plan: Plan) -> Config:
     if len(set(sliding[: model.layers - shared])) < 2:
         raise metadata.damaged("a layer shares the keys of an earlier one of its kind, and there is none")
     first_full = f"blk.{sliding.index(False)}"
-    keys_are_values = f"{first_full}.attn_v.weight" not in plan and f"{first_full}.attn_qkv.weight" not in plan
+    keys_are_values = f"{first_full}.attn_v.weight" not in sources and f"{first_full}.attn_qkv.weight" not in sources
     if full.keys != local.keys and not keys_are_values:
         raise metadata.unsupported("layers that differ in their number of heads")
     for block in model.blocks():
@@ -89,7 +89,7 @@ def gemma4(plan: Plan) -> Config:
         else:
             block.attention(heads, inputs="q")
             block.norms({"self_attn.q_norm": "attn_q_norm"}, heads.width)
-            plan.leave_out(*(f"{block.name}.{name}." for name in ("attn_k", "attn_v", "attn_k_norm")))
+            sources.leave_out(*(f"{block.name}.{name}." for name in ("attn_k", "attn_v", "attn_k_norm")))
     own = {
         "layer_types": types,
         "sliding_window": metadata.count("attention.sliding_window"),
@@ -98,38 +98,38 @@ def gemma4(plan: Plan) -> Config:
         "attention_k_eq_v": keys_are_values,
         "num_kv_shared_layers": shared,
         "final_logit_softcapping": metadata.number("final_logit_softcapping", 0.0) or None,
-        "rope_parameters": _gemma4_ropes(plan, full),
+        "rope_parameters": _gemma4_ropes(sources, full),
     }
-    parts = _mlps(plan, model, shared) | _experts(plan, model) | _layer_inputs(plan, model)
+    parts = _mlps(sources, model, shared) | _experts(sources, model) | _layer_inputs(sources, model)
     return model.config("gemma4_text", local) | model.ends() | own | parts
 
 
-def _gemma4_ropes(plan: Plan, full: Heads) -> Config:
+def _gemma4_ropes(sources: Sources, full: Heads) -> Config:
     """The full layers turn only their first pairs, which the file says with huge factors for the others."""
-    factors = plan.factors(rope.FACTORS, full.width // 2)
+    factors = sources.factors(rope.FACTORS, full.width // 2)
     turning = int((factors == 1).sum())
     if not turning or (factors[turning:] < _STILL).any():
-        raise plan.metadata.unsupported("RoPE factors other than Gemma 4's")
+        raise sources.metadata.unsupported("RoPE factors other than Gemma 4's")
     proportional = {"rope_type": "proportional", "partial_rotary_factor": rope.share(2 * turning, full.width)}
     return {
-        "full_attention": proportional | {"rope_theta": rope.base(plan.metadata)},
-        "sliding_attention": {"rope_type": "default", "rope_theta": rope.base(plan.metadata, "rope.freq_base_swa")},
+        "full_attention": proportional | {"rope_theta": rope.base(sources.metadata)},
+        "sliding_attention": {"rope_type": "default", "rope_theta": rope.base(sources.metadata, "rope.freq_base_swa")},
     }
 
 
-def _mlps(plan: Plan, model: Decoder, shared: int) -> Config:
-    widths = plan.metadata.counts("feed_forward_length", model.layers)
+def _mlps(sources: Sources, model: Decoder, shared: int) -> Config:
+    widths = sources.metadata.counts("feed_forward_length", model.layers)
     doubled = [widths[0]] * (model.layers - shared) + [2 * widths[0]] * shared
     if len(set(widths)) > 1 and widths != doubled:
-        raise plan.metadata.unsupported("MLPs of several widths")
+        raise sources.metadata.unsupported("MLPs of several widths")
     for block in model.blocks():
         block.mlp("mlp", widths[block.number])
     return {"intermediate_size": widths[0], "use_double_wide_mlp": widths[-1] != widths[0]}
 
 
-def _experts(plan: Plan, model: Decoder) -> Config:
-    if "blk.0.ffn_gate_inp.weight" not in plan:
-        plan.metadata.ignore("expert_feed_forward_length", "expert_used_count")
+def _experts(sources: Sources, model: Decoder) -> Config:
+    if "blk.0.ffn_gate_inp.weight" not in sources:
+        sources.metadata.ignore("expert_feed_forward_length", "expert_used_count")
         return {"enable_moe_block": False}
     experts = model.experts()
     for block in model.blocks():
@@ -142,13 +142,13 @@ def _experts(plan: Plan, model: Decoder) -> Config:
     return {"enable_moe_block": True, **sizes}
 
 
-def _layer_inputs(plan: Plan, model: Decoder) -> Config:
+def _layer_inputs(sources: Sources, model: Decoder) -> Config:
     """The per-layer embeddings."""
-    width = plan.metadata.count("embedding_length_per_layer_input", 0, least=0)
+    width = sources.metadata.count("embedding_length_per_layer_input", 0, least=0)
     if width:
-        plan.linear("model.embed_tokens_per_layer", "per_layer_token_embd", (model.vocabulary, model.layers * width))
-        plan.linear("model.per_layer_model_projection", "per_layer_model_proj", (model.layers * width, model.hidden))
-        plan.norm("model.per_layer_projection_norm", "per_layer_proj_norm", width)
+        sources.linear("model.embed_tokens_per_layer", "per_layer_token_embd", (model.vocabulary, model.layers * width))
+        sources.linear("model.per_layer_model_projection", "per_layer_model_proj", (model.layers * width, model.hidden))
+        sources.norm("model.per_layer_projection_norm", "per_layer_proj_norm", width)
         for block in model.blocks():
             block.linear("per_layer_input_gate", "inp_gate", width, model.hidden)
             block.linear("per_layer_projection", "proj", model.hidden, width)

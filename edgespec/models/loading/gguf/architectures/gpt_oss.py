@@ -2,12 +2,12 @@
 
 from edgespec.models.loading.gguf.architectures import rope
 from edgespec.models.loading.gguf.architectures.decoder import Decoder, layer_types
-from edgespec.models.loading.gguf.architectures.plan import Config, Plan
+from edgespec.models.loading.gguf.architectures.sources import Config, Sources
 
 
-def gpt_oss(plan: Plan) -> Config:
+def gpt_oss(sources: Sources) -> Config:
     """Every projection has a bias, and every head a sink."""
-    metadata, model = plan.metadata, Decoder(plan)
+    metadata, model = sources.metadata, Decoder(sources)
     heads, experts = model.heads(), model.experts()
     metadata.require("feed_forward_length", experts.width)
     for block in model.blocks():

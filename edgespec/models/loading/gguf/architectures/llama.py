@@ -2,24 +2,24 @@
 
 from edgespec.models.loading.gguf.architectures import rope
 from edgespec.models.loading.gguf.architectures.decoder import NORMS, Decoder
-from edgespec.models.loading.gguf.architectures.plan import Config, Plan
+from edgespec.models.loading.gguf.architectures.sources import Config, Sources
 
 
-def llama(plan: Plan) -> Config:
+def llama(sources: Sources) -> Config:
     """Mistral's files and Mixtral's have this architecture too."""
-    return _mixtral(plan) if plan.metadata.count("expert_count", 0, least=0) else _dense(plan, "llama")
+    return _mixtral(sources) if sources.metadata.count("expert_count", 0, least=0) else _dense(sources, "llama")
 
 
-def smollm3(plan: Plan) -> Config:
+def smollm3(sources: Sources) -> Config:
     """Llama, with no RoPE in some layers."""
-    config = _dense(plan, "smollm3")
-    turning = plan.metadata.pattern("attention.rope_pattern", config["num_hidden_layers"], period=4)
+    config = _dense(sources, "smollm3")
+    turning = sources.metadata.pattern("attention.rope_pattern", config["num_hidden_layers"], period=4)
     return config | {"no_rope_layers": [int(each) for each in turning]}
 
 
-def mistral3(plan: Plan) -> Config:
+def mistral3(sources: Sources) -> Config:
     """Ministral 3 scales its queries by their position. Mistral Small 3 does not, and is a plain Llama."""
-    metadata, config = plan.metadata, _dense(plan, "llama")
+    metadata, config = sources.metadata, _dense(sources, "llama")
     beta = metadata.number(metadata.either("attention.temperature_scale", "rope.scaling_beta"), 0.0)
     if not beta:
         return config
@@ -35,23 +35,23 @@ def mistral3(plan: Plan) -> Config:
     return config | {"model_type": "ministral3", "rope_parameters": parameters}
 
 
-def _dense(plan: Plan, model_type: str) -> Config:
-    model = Decoder(plan)
-    heads, width = model.heads(), plan.metadata.count("feed_forward_length")
-    attention_bias, mlp_bias = "blk.0.attn_output.bias" in plan, "blk.0.ffn_down.bias" in plan
+def _dense(sources: Sources, model_type: str) -> Config:
+    model = Decoder(sources)
+    heads, width = model.heads(), sources.metadata.count("feed_forward_length")
+    attention_bias, mlp_bias = "blk.0.attn_output.bias" in sources, "blk.0.ffn_down.bias" in sources
     for block in model.blocks():
         block.norms(NORMS)
         block.attention(heads, biased="qkvo" if attention_bias else "", permuted=True)
         block.mlp("mlp", width, bias=mlp_bias)
     own = {"intermediate_size": width, "attention_bias": attention_bias, "mlp_bias": mlp_bias}
-    return model.config(model_type, heads) | model.ends() | rope.with_factors(plan, model.context, heads.width) | own
+    return model.config(model_type, heads) | model.ends() | rope.with_factors(sources, model.context, heads.width) | own
 
 
-def _mixtral(plan: Plan) -> Config:
-    model = Decoder(plan)
+def _mixtral(sources: Sources) -> Config:
+    model = Decoder(sources)
     heads, experts = model.heads(), model.experts()
     model.require_even_split(heads)
-    plan.metadata.require("feed_forward_length", experts.width)
+    sources.metadata.require("feed_forward_length", experts.width)
     for block in model.blocks():
         block.norms(NORMS)
         block.attention(heads, permuted=True)
@@ -61,4 +61,4 @@ def _mixtral(plan: Plan) -> Config:
         "num_local_experts": experts.count,
         "num_experts_per_tok": experts.chosen,
     }
-    return model.config("mixtral", heads) | model.ends() | rope.scaled(plan.metadata, model.context) | own
+    return model.config("mixtral", heads) | model.ends() | rope.scaled(sources.metadata, model.context) | own

@@ -4,14 +4,14 @@ import math
 
 from edgespec.models.loading.gguf.architectures import rope
 from edgespec.models.loading.gguf.architectures.decoder import NORMS, Decoder
-from edgespec.models.loading.gguf.architectures.plan import Config, Plan
+from edgespec.models.loading.gguf.architectures.sources import Config, Sources
 
 _FACTORS = ("rope_factors_short.weight", "rope_factors_long.weight")
 
 
-def phi3(plan: Plan) -> Config:
+def phi3(sources: Sources) -> Config:
     """Its projections are joined, in the file as in mlx-lm's module."""
-    metadata, model = plan.metadata, Decoder(plan)
+    metadata, model = sources.metadata, Decoder(sources)
     heads, width = model.heads(partial_rope=True), metadata.count("feed_forward_length")
     model.require_even_split(heads)
     for block in model.blocks():
@@ -26,23 +26,25 @@ def phi3(plan: Plan) -> Config:
         "partial_rotary_factor": share,
         "sliding_window": metadata.count("attention.sliding_window", 0, least=0) or None,
     }
-    turning = _longrope(plan, model.context, rotated) if _FACTORS[0] in plan else _unscaled(plan, model.context)
+    turning = (
+        _longrope(sources, model.context, rotated) if _FACTORS[0] in sources else _unscaled(sources, model.context)
+    )
     return model.config("phi3", heads) | model.ends() | own | turning
 
 
-def _unscaled(plan: Plan, context: int) -> Config:
-    if scaling := rope.scaling(plan.metadata, context):
-        raise plan.metadata.unsupported(f"RoPE with {scaling['type']} scaling")
-    return {"rope_theta": rope.base(plan.metadata)}
+def _unscaled(sources: Sources, context: int) -> Config:
+    if scaling := rope.scaling(sources.metadata, context):
+        raise sources.metadata.unsupported(f"RoPE with {scaling['type']} scaling")
+    return {"rope_theta": rope.base(sources.metadata)}
 
 
-def _longrope(plan: Plan, context: int, rotated: int) -> Config:
-    metadata = plan.metadata
+def _longrope(sources: Sources, context: int, rotated: int) -> Config:
+    metadata = sources.metadata
     original = max(rope.original_context(metadata, context), 2)
     metadata.require("rope.scaling.attn_factor", math.sqrt(1 + math.log(max(context / original, 1), original)))
     if metadata.get("rope.scaling.type", "longrope") != "longrope":
         raise metadata.unsupported("RoPE that is scaled twice")
-    short, long = (plan.factors(name, rotated // 2) for name in _FACTORS)
+    short, long = (sources.factors(name, rotated // 2) for name in _FACTORS)
     return {
         "rope_theta": rope.base(metadata),
         "rope_scaling": rope.longrope(short, long if context > original else short, original),

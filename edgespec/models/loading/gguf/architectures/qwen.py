@@ -7,41 +7,46 @@ import numpy as np
 from edgespec.models.loading.gguf.architectures import rope
 from edgespec.models.loading.gguf.architectures.decoder import MOST_HEAD_WIDTH, MOST_HEADS, NORMS, Block, Decoder
 from edgespec.models.loading.gguf.architectures.metadata import Metadata
-from edgespec.models.loading.gguf.architectures.plan import Config, Plan
+from edgespec.models.loading.gguf.architectures.sources import Config, Sources
 
 # How the frequencies are shared among a picture's axes. All the axes of a text's token have the same position.
 _SECTIONS = ("rope.dimension_sections", "rope.mrope_section", "mrope_sections", "rope.mrope_interleaved")
 
 
-def qwen2(plan: Plan) -> Config:
+def qwen2(sources: Sources) -> Config:
     """Qwen 2 and 2.5."""
-    model = Decoder(plan)
+    model = Decoder(sources)
     heads = model.heads()
     model.require_even_split(heads)
     for block in model.blocks():
         block.norms(NORMS)
         block.attention(heads, biased="qkv")
-    return model.config("qwen2", heads) | model.ends() | rope.scaled(plan.metadata, model.context) | _dense(plan, model)
+    return (
+        model.config("qwen2", heads)
+        | model.ends()
+        | rope.scaled(sources.metadata, model.context)
+        | _dense(sources, model)
+    )
 
 
-def qwen3(plan: Plan) -> Config:
+def qwen3(sources: Sources) -> Config:
     """Qwen 3, with or without experts."""
-    model = Decoder(plan)
+    model = Decoder(sources)
     heads = model.heads()
     for block in model.blocks():
         block.norms(NORMS)
         block.attention(heads)
         block.head_norms(heads)
-    if plan.metadata.architecture == "qwen3moe":
-        own = model.config("qwen3_moe", heads) | rope.scaled(plan.metadata, model.context) | _sparse(plan, model)
+    if sources.metadata.architecture == "qwen3moe":
+        own = model.config("qwen3_moe", heads) | rope.scaled(sources.metadata, model.context) | _sparse(sources, model)
     else:
-        own = model.config("qwen3", heads) | rope.scaled(plan.metadata, model.context) | _dense(plan, model)
+        own = model.config("qwen3", heads) | rope.scaled(sources.metadata, model.context) | _dense(sources, model)
     return own | model.ends()
 
 
-def qwen3_5(plan: Plan) -> Config:
+def qwen3_5(sources: Sources) -> Config:
     """Qwen 3.5, with or without experts. Its norms have their 1 added, in the file as in mlx-lm's module."""
-    metadata, model = plan.metadata, Decoder(plan, "language_model.")
+    metadata, model = sources.metadata, Decoder(sources, "language_model.")
     keys = model.key_heads(least=0)
     heads, delta = model.heads(keys, partial_rope=True), _GatedDelta.read(metadata)
     period = metadata.count("full_attention_interval", 4)
@@ -61,23 +66,23 @@ def qwen3_5(plan: Plan) -> Config:
         "partial_rotary_factor": rope.rotated_width(metadata, heads.width)[1],
     }
     if metadata.architecture == "qwen35moe":
-        own = model.config("qwen3_5_moe", heads) | _sparse(plan, model) | _shared_expert(plan, model)
+        own = model.config("qwen3_5_moe", heads) | _sparse(sources, model) | _shared_expert(sources, model)
     else:
-        own = model.config("qwen3_5", heads) | _dense(plan, model)
+        own = model.config("qwen3_5", heads) | _dense(sources, model)
     own |= {"full_attention_interval": metadata.period(recurrent), "rope_parameters": parameters}
     return own | delta.config() | model.ends()
 
 
-def _dense(plan: Plan, model: Decoder) -> Config:
-    width = plan.metadata.count("feed_forward_length")
+def _dense(sources: Sources, model: Decoder) -> Config:
+    width = sources.metadata.count("feed_forward_length")
     for block in model.blocks():
         block.mlp("mlp", width)
     return {"intermediate_size": width}
 
 
-def _sparse(plan: Plan, model: Decoder) -> Config:
+def _sparse(sources: Sources, model: Decoder) -> Config:
     experts = model.experts()
-    plan.metadata.ignore("feed_forward_length")  # of dense layers, and it has none
+    sources.metadata.ignore("feed_forward_length")  # of dense layers, and it has none
     for block in model.blocks():
         block.experts("mlp.gate", "mlp.switch_mlp", experts)
     return {
@@ -85,14 +90,14 @@ def _sparse(plan: Plan, model: Decoder) -> Config:
         "num_experts_per_tok": experts.chosen,
         "moe_intermediate_size": experts.width,
         "intermediate_size": experts.width,
-        "norm_topk_prob": plan.metadata.flag("norm_top_k_prob", True),
+        "norm_topk_prob": sources.metadata.flag("norm_top_k_prob", True),
         "decoder_sparse_step": 1,
         "mlp_only_layers": [],
     }
 
 
-def _shared_expert(plan: Plan, model: Decoder) -> Config:
-    width = plan.metadata.count("expert_shared_feed_forward_length", plan.size("blk.0.ffn_down_shexp.weight", -1))
+def _shared_expert(sources: Sources, model: Decoder) -> Config:
+    width = sources.metadata.count("expert_shared_feed_forward_length", sources.size("blk.0.ffn_down_shexp.weight", -1))
     for block in model.blocks():
         block.mlp("mlp.shared_expert", width, suffix="_shexp")
         block.small("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight", 1, model.hidden)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from edgespec.models.loading.gguf.architectures.metadata import Metadata
-from edgespec.models.loading.gguf.architectures.plan import Config, Plan
+from edgespec.models.loading.gguf.architectures.sources import Config, Sources
 
 FACTORS = "rope_freqs.weight"  # each frequency is divided by one of these
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -55,14 +55,14 @@ def share(part: int, whole: int) -> float:
     return fraction if int(whole * fraction) == part else math.nextafter(fraction, 1)
 
 
-def with_factors(plan: Plan, context: int, head_width: int) -> Config:
+def with_factors(sources: Sources, context: int, head_width: int) -> Config:
     """As `scaled`, for the families whose converter turns Llama 3's scaling into a tensor."""
-    keys = scaled(plan.metadata, context)
-    if FACTORS not in plan:
+    keys = scaled(sources.metadata, context)
+    if FACTORS not in sources:
         return keys
     if keys["rope_scaling"]:
-        raise plan.metadata.unsupported("RoPE that is scaled twice")
-    factors = plan.factors(FACTORS, head_width // 2)
+        raise sources.metadata.unsupported("RoPE that is scaled twice")
+    factors = sources.factors(FACTORS, head_width // 2)
     most = float(factors.max())
     if np.allclose(factors, _llama3_factors(most, keys["rope_theta"], head_width), rtol=1e-5):
         return keys | {"rope_scaling": {"type": "llama3", "factor": most, **_LLAMA3}}

@@ -44,7 +44,7 @@ class Architecture:
     notices: tuple[str, ...]
 
 
-class Plan:
+class Sources:
     """Collects the sources. A `name` is a tensor's in the file, and a `path` is a parameter's in the module."""
 
     def __init__(self, tensors: Mapping[str, Tensor], metadata: Metadata) -> None:
