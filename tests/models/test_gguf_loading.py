@@ -185,6 +185,15 @@ def test_a_load_that_is_cancelled_or_whose_file_changes_keeps_nothing(floats, ho
     assert not kept(home)
 
 
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_download_that_has_its_full_size_but_not_its_content_is_refused(floats, bits):
+    tensors = llama_tensors(["F16"])
+    content = write_llama(floats, dict(sorted(tensors.items()))).read_bytes()
+    floats.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    with pytest.raises(ModelError, match="unfinished"):
+        load(floats, bits=bits)
+
+
 def test_whatever_is_lost_from_the_cache_is_made_again(file, home, notices):
     expected, folder = run(file)[0], model_folder(file)
     for name in ("part-00001", "tokenizer.json", "gguf.json"):

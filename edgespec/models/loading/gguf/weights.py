@@ -42,6 +42,10 @@ class GgufWeights:
         factors = {f"{path}.{name}" for path in description.plan.schemes for name in _QUANTIZED[1:]}
         if unmatched := sorted((self._placeholders.keys() - factors) ^ self._tensors.keys()):
             raise ModelError(f"{description.file} does not fit mlx-lm's definition of its family, at {unmatched[0]}.")
+        for source, tensor in self._tensors.values():
+            # Some programs give a file its full size before they download it. Every layer has norms, and none is zero.
+            if source.tensor.endswith("norm.weight") and not any(tensor.read()):
+                raise ModelError(f"{tensor.file} is unfinished: {source.tensor} is still empty. Finish its download.")
 
     def read(self, path: str, expected: Arrays) -> dict[str, mx.array]:
         """A layer's arrays."""
