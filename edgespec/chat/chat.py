@@ -258,6 +258,12 @@ class Chat(Closing):
         record = {"kind": "chat", "conversation": conversation_to_dict(named)}
         save_state(path, record, sequence.require_idle("save") if sequence else None, caches=caches)
 
+    def save_caches(self, path: str | os.PathLike[str]) -> None:
+        """Write only what `use_caches` takes: a state file without the messages, whose files may be very long."""
+        sequence = self._live()
+        record = {"kind": "chat", "conversation": conversation_to_dict(Conversation(**self._engine.model.origin))}
+        save_state(path, record, sequence.require_idle("save") if sequence else None, caches=True)
+
     def use_caches(self, path: str | os.PathLike[str]) -> None:
         """Take a state file's caches. The next reply uses as much of them as agrees with the messages."""
         self.close()

@@ -83,8 +83,9 @@ def test_whatever_an_edit_or_a_regeneration_drops_can_be_had_back(library, chat)
         list(chat.regenerate() if action == "regenerate" else chat.edit(index, f"message {step}."))
     assert [version.messages for version in library.earlier_versions(library.id_of(chat))] == dropped[::-1]
     assert library.load(library.id_of(chat)) == chat.conversation
+    said = [message.content for messages in (*dropped, chat.messages) for message in messages]
     for step in range(25):
-        assert bool(library.search(f"{step}.")) == any(f"{step}." in text for text in texts(chat.conversation))
+        assert bool(library.search(f"{step}.")) == any(f"{step}." in text for text in said)
 
 
 def test_a_rename_or_new_settings_from_elsewhere_outlast_a_streaming_reply(library, other, chat):
@@ -184,7 +185,7 @@ def test_ctrl_c_while_the_caches_are_written_leaves_the_chat_tracked(library, ch
         raise KeyboardInterrupt
 
     chat.send("Hi")
-    monkeypatch.setattr(chat, "save", interrupt)
+    monkeypatch.setattr(chat, "save_caches", interrupt)
     with pytest.raises(KeyboardInterrupt):
         library.leave(chat)
     chat.send("More")

@@ -56,7 +56,7 @@ def test_a_streamed_reply_and_its_cache_are_erased(tiny, tmp_path, still_open):
         if not still_open:
             library.leave(chat)
             (tmp_path / "cache" / "chats" / ".edgespec-killed.partial").write_text(SECRET)
-            assert "1.edgespec" in holding(tmp_path, SECRET)
+            assert (tmp_path / "cache" / "chats" / "1.edgespec").exists()  # with its text as token ids
         library.empty_trash()
     assert reply.text == "q" * 40 and not holding(tmp_path, SECRET, "q" * 8)
 

@@ -76,6 +76,13 @@ def test_edits_keep_what_they_replace(chat):
     assert len(stored()[1].messages[-1].tokens) == 12
 
 
+def test_chats_are_pinned_and_grouped_by_commands(chat):
+    said = chat("/pin", "apples", "/group Fruit", "/new", "cars", "/pin 1", "/groups", "/list").err
+    assert "not stored" in said and said.rindex("apples [pinned, Fruit]") < said.rindex("cars")
+    said = chat("/unpin 1", "/groups Fruit").err
+    assert said.count("apples [Fruit]") == 2 and "cars" not in said
+
+
 def test_saved_chats_are_managed_by_commands(chat):
     chat("apples", "/title Fruit", "/set temp=.5", "/set stop a b", "/set max-tokens 3", "/system S", "/new", "cars")
     assert "Fruit" in chat("/search APPLE").err and "cars" in chat("/list").err

@@ -57,11 +57,13 @@ class Autosave:
         if not self.stored:
             return Stored(rows.insert(sql, new), 0, new)
         chat, revision, old = self.stored
-        row = sql.execute("SELECT revision, title FROM chats WHERE id = ?", (chat,)).fetchone()
+        row = sql.execute("SELECT revision, title, group_name FROM chats WHERE id = ?", (chat,)).fetchone()
         if new.messages != old.messages:
             if not row or row["revision"] != revision:
                 title = rows.decode(row["title"]) if row and new.title == old.title else new.title
-                return Stored(rows.insert(sql, replace(new, title=title)), 0, new)
+                fork = rows.insert(sql, replace(new, title=title))
+                rows.set_group(sql, fork, rows.decode(row["group_name"]) if row else "")
+                return Stored(fork, 0, new)
             _write_messages(sql, chat, old.messages, new)
             revision += 1
             sql.execute("UPDATE chats SET revision = ?, updated = ? WHERE id = ?", (revision, time.time(), chat))
@@ -81,7 +83,8 @@ def _write_messages(sql: Connection, chat: int, old: tuple[Message, ...], conver
             if not _carries_on(before, after):
                 break
             streams = rows.is_streaming(before) and rows.is_streaming(after)
-            if kept == last == len(new) - 1 and streams and before.tool_calls == after.tool_calls:
+            is_only_text = (before.tool_calls, before.excerpts) == (after.tool_calls, after.excerpts)
+            if kept == last == len(new) - 1 and streams and is_only_text:
                 added = after.content[len(before.content) :], after.thinking[len(before.thinking) :]
                 rows.extend(sql, chat, kept, *added)
             else:

@@ -7,11 +7,12 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from edgespec.chat.library import rows
 from edgespec.chat.library.damage import is_sound
 from edgespec.errors import EdgespecError, StateError, UsageError
 from edgespec.storage import disk_trouble
 
-VERSION = 2
+VERSION = 3
 LOCK_SECONDS = 5.0
 _DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 
@@ -58,8 +59,31 @@ CREATE TABLE shown (  -- in any version of the chat
     PRIMARY KEY (digest, chat)
 ) WITHOUT ROWID
 """
-_TABLES = ("chats", "messages", "fragments", "pictures")  # those that hold the record
-_UPGRADES = (_SCHEMA, _PICTURES)  # item n takes a file from version n to the next
+_GROUPS_AND_FILES = """
+ALTER TABLE chats ADD COLUMN pinned INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE chats ADD COLUMN group_name BLOB NOT NULL DEFAULT x'';
+ALTER TABLE chats ADD COLUMN details_revision INTEGER NOT NULL DEFAULT 0;
+CREATE TABLE earlier (  -- for search: the messages that only earlier versions have
+    message INTEGER PRIMARY KEY REFERENCES messages ON DELETE CASCADE,
+    chat INTEGER NOT NULL,
+    text TEXT NOT NULL
+);
+CREATE INDEX earlier_by_chat ON earlier (chat);
+CREATE TABLE file_parts (
+    digest TEXT NOT NULL,  -- the SHA-256 of the whole text, by which a message names it
+    number INTEGER NOT NULL,
+    text TEXT NOT NULL,  -- for search
+    data BLOB NOT NULL,
+    PRIMARY KEY (digest, number)
+);
+CREATE TABLE attached (  -- in any version of the chat
+    chat INTEGER NOT NULL REFERENCES chats ON DELETE CASCADE,
+    digest TEXT NOT NULL,
+    PRIMARY KEY (chat, digest)
+) WITHOUT ROWID
+"""
+_TABLES = ("chats", "messages", "fragments", "pictures", "file_parts")  # those that hold the record
+_UPGRADES = (_SCHEMA, _PICTURES, _GROUPS_AND_FILES)  # item n takes a file from version n to the next
 
 
 class Database:
@@ -196,8 +220,11 @@ def _upgrade(connection: sqlite3.Connection, path: Path) -> None:
             time.sleep(0.01)
     with connection:
         connection.execute("BEGIN IMMEDIATE")
-        for statement in ";".join(_UPGRADES[_version(connection, path) :]).split(";"):
+        version = _version(connection, path)  # another process may have upgraded it while this one waited
+        for statement in ";".join(_UPGRADES[version:]).split(";"):
             connection.execute(statement)
+        if version < 3:
+            rows.index_earlier_versions(connection)
         connection.execute(f"PRAGMA user_version = {VERSION}")
 
 

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 from sqlite3 import Connection
 
-from edgespec.chat.library import pictures, searching
+from edgespec.chat.library import long_files, pictures, searching
 from edgespec.chat.library.cache_folder import CacheFolder
 from edgespec.chat.library.damage import is_sound
 from edgespec.chat.library.database import Database
@@ -35,6 +35,7 @@ def erase(database: Database, caches: CacheFolder, before: float) -> None:
             searching.forget(sql, chat)
             sql.execute("DELETE FROM chats WHERE id = ?", (chat,))
         pictures.erase_unshown(sql)
+        long_files.erase_unattached(sql)
         searching.erase_forgotten(sql)
         kept = {row["id"] for row in sql.execute("SELECT id FROM chats")}
     caches.keep_only(kept)

@@ -16,10 +16,10 @@ from edgespec.chat.library.autosave import Autosave, Stored
 from edgespec.chat.library.cache_folder import CacheFolder
 from edgespec.chat.library.damage import is_sound, refusing
 from edgespec.chat.library.database import Database
-from edgespec.chat.library.listing import Listing, SavedChat, chat_row, saved_chat
+from edgespec.chat.library.listing import Listing, SavedChat, Selection, chat_row, group_name, groups, saved_chat
 from edgespec.chat.messages import Conversation
 from edgespec.closing import Closing
-from edgespec.errors import EdgespecError, UsageError
+from edgespec.errors import EdgespecError, InputError, UsageError
 from edgespec.session.settings import Settings
 
 if TYPE_CHECKING:
@@ -43,16 +43,30 @@ class Library(Closing):
             with contextlib.suppress(EdgespecError):  # a full disk or damage must not keep anyone from reading
                 tidy()
 
-    def chats(self, *, limit: int = 100, offset: int = 0, deleted: bool = False) -> list[SavedChat]:
-        """One page of the list, last changed first. With `deleted`, of the trash."""
+    def chats(
+        self,
+        *,
+        limit: int = 100,
+        offset: int = 0,
+        deleted: bool = False,
+        group: str | None = None,
+        pinned_first: bool = False,
+    ) -> list[SavedChat]:
+        """One page of the list or the trash, last changed first. The `group` "" has the chats that are in none."""
+        group = None if group is None else group_name(group)
+        wanted = Selection(limit=limit, offset=offset, deleted=deleted, group=group, pinned_first=pinned_first)
         with self._database.reading() as sql:
-            return self._listing.page(sql, [], limit, offset, deleted)
+            return self._listing.page(sql, wanted)
 
     def search(self, text: str, *, limit: int = 100, offset: int = 0) -> list[SavedChat]:
-        """One page of the chats that hold every word of `text`, even inside longer words. Each has a `snippet`."""
-        words = searching.words_of(text)
+        """One page of the chats that hold every word of `text`, in any version. Each has a `snippet`."""
         with self._database.reading() as sql:
-            return self._listing.page(sql, words, limit, offset, False)
+            return self._listing.page(sql, Selection(words=searching.words_of(text), limit=limit, offset=offset))
+
+    def groups(self) -> list[str]:
+        """The names of the groups that have a chat outside the trash, in alphabetical order."""
+        with self._database.reading() as sql:
+            return groups(sql)
 
     def get(self, id: int) -> SavedChat:
         """One chat's entry in the list, without its messages. An unknown id raises `InputError`."""
@@ -85,10 +99,28 @@ class Library(Closing):
         with self._database.writing() as sql:
             return [saved_chat(chat_row(sql, rows.insert(sql, conversation))) for conversation in conversations]
 
-    def rename(self, id: int, title: str) -> None:
-        """Set a chat's title. Its place in the list stays."""
+    def rename(self, id: int, title: str, *, if_untitled: bool = False) -> None:
+        """Set a chat's title. With `if_untitled`, one that it has been given stays."""
+        with self._writing(id) as (sql, row):
+            if not (if_untitled and row["title"]):
+                rows.set_title(sql, id, title)
+
+    def pin(self, id: int, pinned: bool = True) -> None:
+        """Keep a chat at the top of the app's and the terminal's lists, or let it go."""
         with self._writing(id) as (sql, _):
-            rows.set_title(sql, id, title)
+            sql.execute("UPDATE chats SET pinned = ? WHERE id = ?", (bool(pinned), id))
+
+    def set_group(self, id: int, group: str) -> None:
+        """Put a chat in the group of that name, or with "" in none."""
+        with self._writing(id) as (sql, _):
+            rows.set_group(sql, id, group_name(group))
+
+    def rename_group(self, group: str, name: str) -> None:
+        """Move all of a group's chats to the group of that name, or with "" to none."""
+        names = rows.encode(group_name(name)), rows.encode(group_name(group))
+        with self._database.writing() as sql:
+            if not sql.execute("UPDATE chats SET group_name = ? WHERE group_name = ?", names).rowcount:
+                raise InputError(f"There is no group named {group!r}.")
 
     def configure(self, id: int, *, system: str | None, settings: Settings, kept_defaults: Iterable[str] = ()) -> None:
         """Set the system prompt and the settings of a saved chat's later replies."""
@@ -105,9 +137,11 @@ class Library(Closing):
 
     def duplicate(self, id: int) -> SavedChat:
         """Store a copy of a chat and its caches, without its earlier versions, and return the copy's entry."""
-        copy = self.add(replace(self.load(id), title=f"{self.get(id).title} (copy)"))
+        original = self.get(id)
+        copy = self.add(replace(self.load(id), title=f"{original.title} (copy)"))
+        self.set_group(copy.id, original.group)
         self._caches.duplicate(id, copy.id)
-        return copy
+        return self.get(copy.id)
 
     def delete(self, id: int) -> None:
         """Move a chat to the trash."""
@@ -145,6 +179,15 @@ class Library(Closing):
         """Where a tracked chat is stored. None if it is not tracked, or has no message yet."""
         stored = self._autosaves[chat].stored if chat in self._autosaves else None
         return stored.id if stored else None
+
+    def is_behind(self, chat: "Chat") -> bool:
+        """Whether a tracked chat's messages have been changed elsewhere, so that its next one would fork it."""
+        autosave = self._autosaves.get(chat)
+        if not (autosave and autosave.stored) or autosave.failing:  # then it has text that the library lacks
+            return False
+        with self._database.reading() as sql:
+            row = sql.execute("SELECT revision FROM chats WHERE id = ?", (autosave.stored.id,)).fetchone()
+        return row is not None and row["revision"] != autosave.stored.revision
 
     def leave(self, chat: "Chat") -> bool:
         """Stop tracking a chat and write its caches. Returns whether all of its text is stored."""
@@ -188,7 +231,7 @@ class Library(Closing):
 
     def _write_caches(self, id: int, chat: "Chat") -> None:
         """A cache holds its chat's text, so none may be left for a chat that was erased while it was open."""
-        self._caches.write(id, chat.save)
+        self._caches.write(id, chat.save_caches)
         try:
             self.get(id)
         except EdgespecError:

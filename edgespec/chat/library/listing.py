@@ -1,5 +1,6 @@
 """The list of saved chats, and search in it. A chat whose own row is damaged stays listed, so that none vanishes."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from sqlite3 import Connection, Row
@@ -8,9 +9,10 @@ from edgespec.chat.library import rows, searching
 from edgespec.chat.library.damage import DamageError, detecting, is_sound, notice_damage, readable_rows
 from edgespec.errors import InputError, StateError
 
+_LONGEST_GROUP = 100
 _COLUMN_TYPES: dict[str, type] = {
-    **dict.fromkeys(("title", "opening", "model", "details"), bytes),
-    **dict.fromkeys(("message_count", "revision"), int),
+    **dict.fromkeys(("title", "opening", "model", "details", "group_name"), bytes),
+    **dict.fromkeys(("message_count", "revision", "details_revision", "pinned"), int),
     **dict.fromkeys(("created", "updated"), float),
 }
 
@@ -25,7 +27,27 @@ class SavedChat:
     created: float
     updated: float
     message_count: int
+    pinned: bool = False
+    group: str = ""
+    revision: int = 0  # grows whenever its messages or its settings change
     snippet: str = ""  # in search results, the text around a match
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Which chats to list."""
+
+    limit: int
+    offset: int
+    words: Sequence[str] = ()
+    deleted: bool = False
+    group: str | None = None
+    pinned_first: bool = False
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(count, int) and 0 <= count < 2**63 for count in (self.limit, self.offset)):
+            given = f"{self.limit!r} and {self.offset!r}"
+            raise InputError(f"limit and offset must be whole numbers of at least 0, not {given}.")
 
 
 class Listing:
@@ -35,22 +57,37 @@ class Listing:
         self._is_sound: bool | None = None  # the table of chats; checked once, when it is first needed
         self._can_search: bool | None = None  # likewise, the search index
 
-    def page(self, sql: Connection, words: list[str], limit: int, offset: int, deleted: bool) -> list[SavedChat]:
+    def page(self, sql: Connection, wanted: Selection) -> list[SavedChat]:
         """Those that have every word, last changed first."""
-        if not all(isinstance(count, int) and 0 <= count < 2**63 for count in (limit, offset)):
-            raise InputError(f"limit and offset must be whole numbers of at least 0, not {limit!r} and {offset!r}.")
+        words = wanted.words
         if self._is_sound is None:
             self._is_sound = is_sound(sql, "chats")
         if words and self._can_search is None:
             self._can_search = searching.is_index_sound(sql)
         if self._is_sound and (self._can_search or not words):
             with suppress(DamageError), detecting("the list"):
-                return _indexed_page(sql, words, limit, offset, deleted)
+                return _indexed_page(sql, wanted)
         notice_damage()
-        chats = [chat for chat, in_trash in _survey(sql).values() if in_trash == deleted]
+        chats = [chat for chat, in_trash in _survey(sql).values() if in_trash == wanted.deleted]
+        chats = [chat for chat in chats if wanted.group in (None, chat.group)]
         if words:
             chats = [found for chat in chats if (found := _read_for(sql, chat, words))]
-        return sorted(chats, key=lambda chat: (chat.updated, chat.id), reverse=True)[offset : offset + limit]
+        chats.sort(key=lambda chat: (wanted.pinned_first and chat.pinned, chat.updated, chat.id), reverse=True)
+        return chats[wanted.offset : wanted.offset + wanted.limit]
+
+
+def groups(sql: Connection) -> list[str]:
+    """Those of the chats outside the trash, in alphabetical order."""
+    query = "SELECT DISTINCT group_name FROM chats NOT INDEXED WHERE group_name != x'' AND deleted IS NULL"
+    names = [rows.decode(name) for (name,) in readable_rows(sql, query) if isinstance(name, bytes)]
+    return sorted(names, key=lambda name: (searching.fold(name), name))
+
+
+def group_name(name: object) -> str:
+    """One line, with no space around it."""
+    if not isinstance(name, str) or len(line := " ".join(name.split())) > _LONGEST_GROUP:
+        raise InputError(f"A group's name must be text of at most {_LONGEST_GROUP} characters.")
+    return line
 
 
 def chat_row(sql: Connection, id: int) -> Row:
@@ -72,23 +109,30 @@ def saved_chat(row: Row, snippet: str = "") -> SavedChat:
         created=row["created"],
         updated=row["updated"],
         message_count=row["message_count"],
+        pinned=bool(row["pinned"]),
+        group=rows.decode(row["group_name"]),
+        revision=row["revision"] + row["details_revision"],
         snippet=snippet,
     )
 
 
-def _indexed_page(sql: Connection, words: list[str], limit: int, offset: int, deleted: bool) -> list[SavedChat]:
-    condition, parameters = searching.condition(words)
-    query = f"SELECT * FROM chats WHERE (deleted IS NULL) = ? AND {condition} ORDER BY updated DESC, id DESC"
-    found = sql.execute(f"{query} LIMIT ? OFFSET ?", (not deleted, *parameters, limit, offset)).fetchall()
+def _indexed_page(sql: Connection, wanted: Selection) -> list[SavedChat]:
+    condition, words = searching.condition(wanted.words)
+    group = None if wanted.group is None else rows.encode(wanted.group)
+    query = (
+        f"SELECT * FROM chats WHERE (deleted IS NULL) = ? AND group_name IS coalesce(?, group_name) AND {condition} "
+        f"ORDER BY {'pinned DESC,' if wanted.pinned_first else ''} updated DESC, id DESC LIMIT ? OFFSET ?"
+    )
+    found = sql.execute(query, (not wanted.deleted, group, *words, wanted.limit, wanted.offset)).fetchall()
     if not all(map(_is_whole, found)):
         raise DamageError("the list is not valid")
-    return [saved_chat(row, _snippet(sql, row["id"], words)) for row in found]
+    return [saved_chat(row, _snippet(sql, row["id"], wanted.words)) for row in found]
 
 
-def _snippet(sql: Connection, chat: int, words: list[str]) -> str:
+def _snippet(sql: Connection, chat: int, words: Sequence[str]) -> str:
     for word in words:
-        if (position := searching.first_match(sql, chat, word)) is not None:
-            return searching.snippet(searching.text_of(rows.message_at(sql, chat, position)), word)
+        if text := rows.text_with(sql, chat, word):
+            return searching.snippet(text, word)
     return ""
 
 
@@ -125,12 +169,13 @@ def _survey(sql: Connection) -> dict[int, tuple[SavedChat, bool]]:
     return chats
 
 
-def _read_for(sql: Connection, chat: SavedChat, words: list[str]) -> SavedChat | None:
+def _read_for(sql: Connection, chat: SavedChat, words: Sequence[str]) -> SavedChat | None:
     """Search one chat without the index. Of a damaged chat, only the title can match."""
     texts = []
     with suppress(StateError), detecting("the chat"):
         if row := _whole_row(sql, chat.id):
             texts = [searching.text_of(message) for message in rows.conversation_of(sql, row).messages]
+            texts += [searching.text_of(each) for old in rows.earlier_versions(sql, row) for each in old.messages]
     folded, title = [searching.fold(text) for text in texts], searching.fold(chat.title)
     if not all(any(word in each for each in (title, *folded)) for word in words):
         return None

@@ -2,20 +2,20 @@
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise, takewhile
 from sqlite3 import Connection, Row
 from typing import Any
 
-from edgespec.chat.attachments import Attachment
 from edgespec.chat.formats.json_form import (
     conversation_from_dict,
     conversation_to_dict,
     message_from_dict,
     message_to_dict,
 )
-from edgespec.chat.library import pictures, searching
+from edgespec.chat.library import long_files, pictures, searching
 from edgespec.chat.library.damage import DamageError, detecting, is_sound, notice_damage, readable_rows
 from edgespec.chat.messages import Conversation, History, Message
 from edgespec.errors import StateError
@@ -51,31 +51,34 @@ def set_title(sql: Connection, chat: int, title: str) -> None:
     sql.execute(query, (encode(title), searching.fold(title), chat))
 
 
+def set_group(sql: Connection, chat: int, group: str) -> None:
+    sql.execute("UPDATE chats SET group_name = ? WHERE id = ?", (encode(group), chat))
+
+
 def details_of(conversation: Conversation) -> dict[str, Any]:
     return {name: value for name, value in vars(conversation).items() if name not in ("title", "messages")}
 
 
 def change_details(sql: Connection, chat: int, changes: dict[str, Any]) -> None:
     details = replace(_details(row_to_change(sql, chat)), **changes)
-    query = "UPDATE chats SET model = ?, details = ? WHERE id = ?"
+    query = "UPDATE chats SET model = ?, details = ?, details_revision = details_revision + 1 WHERE id = ?"
     sql.execute(query, (encode(details.model), _dumps(conversation_to_dict(details)), chat))
 
 
 def replace_from(sql: Connection, chat: int, start: int, messages: tuple[Message, ...]) -> None:
     """Make `messages[start:]` the end of the chat. Those that stood there stay behind as an earlier version."""
     row = row_to_change(sql, chat)
-    dropping = [(row["revision"], _row_at(sql, chat, at)["id"]) for at in range(start, row["message_count"])]
-    sql.executemany("UPDATE messages SET dropped = ? WHERE id = ?", dropping)
-    if dropping:
-        searching.forget(sql, chat, start)
+    for position in range(start, row["message_count"]):
+        dropped = _row_at(sql, chat, position)["id"]
+        sql.execute("UPDATE messages SET dropped = ? WHERE id = ?", (row["revision"], dropped))
+        searching.move_to_earlier(sql, chat, position, dropped)
     for position, message in enumerate(messages[start:], start):
-        query = "INSERT INTO messages (chat, position, record) VALUES (?, ?, ?)"
-        sql.execute(query, (chat, position, _dumps(message_to_dict(message))))
+        record, text = _stored(sql, chat, message)
+        sql.execute("INSERT INTO messages (chat, position, record) VALUES (?, ?, ?)", (chat, position, record))
         pictures.keep(sql, chat, message.images)
-        searching.index(sql, chat, position, searching.text_of(message))
-    first = next((message.content for message in messages if message.role == "user"), "")
-    typed, attachments = Attachment.split(first)
-    opening = " ".join((typed or ", ".join(each.name for each in attachments))[:1000].split())
+        searching.index(sql, chat, position, text)
+    first = next((message for message in messages if message.role == "user"), Message("user", ""))
+    opening = " ".join((first.typed or ", ".join(each.name for each in first.files))[:1000].split())
     opening = opening if len(opening) <= 60 else opening[:59].rstrip() + "…"
     sql.execute("UPDATE chats SET message_count = ?, opening = ? WHERE id = ?", (len(messages), encode(opening), chat))
 
@@ -91,9 +94,10 @@ def revert(sql: Connection, chat: int, current: tuple[Message, ...], messages: t
 def rewrite(sql: Connection, chat: int, position: int, message: Message) -> None:
     id = _row_at(sql, chat, position)["id"]
     sql.execute("DELETE FROM fragments WHERE message = ?", (id,))
-    sql.execute("UPDATE messages SET record = ? WHERE id = ?", (_dumps(message_to_dict(message)), id))
+    record, text = _stored(sql, chat, message)
+    sql.execute("UPDATE messages SET record = ? WHERE id = ?", (record, id))
     searching.forget(sql, chat, position, position + 1)
-    searching.index(sql, chat, position, searching.text_of(message))
+    searching.index(sql, chat, position, text)
 
 
 def extend(sql: Connection, chat: int, position: int, content: str, thinking: str) -> None:
@@ -134,7 +138,7 @@ def earlier_versions(sql: Connection, chat: Row) -> list[Conversation]:
     last_dropped = {row["dropped"]: row["id"] for row in rows if row["dropped"] is not None}
     messages: list[Message] = []
     versions = []
-    for row in rows:
+    for row in rows if last_dropped else ():
         if not 0 <= row["position"] <= len(messages):
             raise DamageError("a message of an earlier version is missing")
         messages[row["position"] :] = [message_of(sql, row)]
@@ -143,13 +147,34 @@ def earlier_versions(sql: Connection, chat: Row) -> list[Conversation]:
     return versions[::-1]
 
 
-def message_at(sql: Connection, chat: int, position: int) -> Message:
-    return message_of(sql, _row_at(sql, chat, position))
+def index_earlier_versions(sql: Connection) -> None:
+    """Make searchable those of a library from before version 3. A damaged message is left out."""
+    for row in list(readable_rows(sql, "SELECT * FROM messages NOT INDEXED WHERE dropped IS NOT NULL")):
+        with suppress(StateError, TypeError), detecting("a message"):
+            searching.index_earlier(sql, row["chat"], row["id"], indexed_text(sql, row))
 
 
-def message_of(sql: Connection, row: Row) -> Message:
+def text_with(sql: Connection, chat: int, word: str) -> str | None:
+    """That of the first message that has a word, or else of an earlier version or a long file."""
+    if (position := searching.first_match(sql, chat, word)) is not None:
+        return indexed_text(sql, _row_at(sql, chat, position))
+    query = "SELECT * FROM messages WHERE id = (SELECT max(message) FROM earlier WHERE chat = ? AND instr(text, ?))"
+    if row := sql.execute(query, (chat, word)).fetchone():
+        return indexed_text(sql, row)
+    return long_files.part_with(sql, chat, word)
+
+
+def indexed_text(sql: Connection, row: Row) -> str:
+    return searching.text_of(message_of(sql, row, whole=False))
+
+
+def message_of(sql: Connection, row: Row, *, whole: bool = True) -> Message:
+    """Unless it is `whole`, its long files have no text."""
     with detecting(f"message {row['position'] + 1:,}"):
-        message = message_from_dict(loads(row["record"]), partial(pictures.find, sql))
+        record = loads(row["record"])
+        if (cuts := record.pop("long_files", None)) and whole:
+            record["content"] = long_files.put_back(sql, record.get("content", ""), cuts)
+        message = message_from_dict(record, partial(pictures.find, sql))
     if is_streaming(message) and not is_sound(sql, "fragments"):
         raise DamageError("the end of an unfinished reply cannot be read")
     fragments = list(readable_rows(sql, "SELECT * FROM fragments WHERE message = ? ORDER BY id", row["id"]))
@@ -165,6 +190,7 @@ def message_of(sql: Connection, row: Row) -> Message:
         tool_choice=message.tool_choice,
         finish_reason="cancelled",
         model=message.model,
+        excerpts=message.excerpts,
     )
 
 
@@ -193,6 +219,13 @@ def _exactly(blob: bytes) -> str:
 
 def _dumps(value: dict[str, Any]) -> bytes:
     return encode(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+
+
+def _stored(sql: Connection, chat: int, message: Message) -> tuple[bytes, str]:
+    """A message's record and its text for the search index, both without its long files, which this stores."""
+    content, cuts = long_files.take_out(sql, chat, message)
+    short = replace(message, content=content) if cuts else message
+    return _dumps(message_to_dict(short) | ({"long_files": cuts} if cuts else {})), searching.text_of(short)
 
 
 def _details(chat: Row) -> Conversation:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from bisect import bisect_left
+from collections.abc import Sequence
 from sqlite3 import Connection
 
 from edgespec.chat.library.damage import DamageError, detecting, is_sound
@@ -14,6 +15,10 @@ _ACCENTS = re.compile("[\u0300-\u036f]")
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _MOST_WORDS = 64  # SQLite limits the size of an expression
 _IN_CHAT = f"search.rowid BETWEEN chats.id << {_POSITION_BITS} AND ((chats.id + 1) << {_POSITION_BITS}) - 1"
+_ELSEWHERE = (
+    "EXISTS (SELECT 1 FROM earlier WHERE chat = chats.id AND instr(text, ?))",
+    "EXISTS (SELECT 1 FROM attached JOIN file_parts USING (digest) WHERE chat = chats.id AND instr(text, ?))",
+)
 
 
 def fold(text: str) -> str:
@@ -33,6 +38,17 @@ def index(sql: Connection, chat: int, position: int, text: str) -> None:
     sql.execute("INSERT INTO search (rowid, text) VALUES (?, ?)", (_row(chat, position), fold(text)))
 
 
+def index_earlier(sql: Connection, chat: int, message: int, text: str) -> None:
+    """Earlier versions are few, so they are searched without trigrams."""
+    sql.execute("INSERT OR REPLACE INTO earlier VALUES (?, ?, ?)", (message, chat, fold(text)))
+
+
+def move_to_earlier(sql: Connection, chat: int, position: int, message: int) -> None:
+    for (text,) in sql.execute("SELECT text FROM search WHERE rowid = ?", (_row(chat, position),)).fetchall():
+        index_earlier(sql, chat, message, str(text))
+    forget(sql, chat, position, position + 1)
+
+
 def forget(sql: Connection, chat: int, start: int = 0, end: int = 2**_POSITION_BITS) -> None:
     sql.execute("DELETE FROM search WHERE rowid >= ? AND rowid < ?", (_row(chat, start), _row(chat, end)))
 
@@ -44,7 +60,7 @@ def erase_forgotten(sql: Connection) -> None:
 
 def is_index_sound(sql: Connection) -> bool:
     """A damaged index misses words with no error. FTS5's own check would take as long as indexing all over again."""
-    if not all(is_sound(sql, f"search_{table}") for table in ("content", "data", "idx")):
+    if not all(is_sound(sql, table) for table in ("search_content", "search_data", "search_idx", "earlier")):
         return False
     try:
         with detecting("the search index"):
@@ -57,7 +73,7 @@ def is_index_sound(sql: Connection) -> bool:
         return False
 
 
-def condition(words: list[str]) -> tuple[str, list[str]]:
+def condition(words: Sequence[str]) -> tuple[str, list[str]]:
     """SQL that holds for the rows of `chats` that have every word, and its parameters."""
     tests, parameters = ["TRUE"], []
     for word in words:
@@ -67,7 +83,8 @@ def condition(words: list[str]) -> tuple[str, list[str]]:
         if trigrams:
             found = f"+id IN (SELECT rowid >> {_POSITION_BITS} FROM search WHERE search MATCH ?) AND {found}"
         parameters += [word, " ".join(f'"{trigram}"' for trigram in trigrams), word] if trigrams else [word, word]
-        tests.append(f"(instr(searchable_title, ?) OR {found})")
+        parameters += [word] * len(_ELSEWHERE)
+        tests.append(f"(instr(searchable_title, ?) OR {found} OR {' OR '.join(_ELSEWHERE)})")
     return " AND ".join(tests), parameters
 
 

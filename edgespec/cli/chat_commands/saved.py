@@ -12,7 +12,7 @@ from edgespec.cli.terminal import say, table
 from edgespec.errors import InputError
 from edgespec.session.saving.state_file import MAGIC, read_state
 
-_LISTED = 20
+_LISTED, _MOST_IN_GROUP = 20, 10_000
 
 
 def _versions(room: Room, argument: str) -> None:
@@ -43,10 +43,35 @@ def _title(room: Room, argument: str) -> None:
     room.chat.title = arguments.needed(argument, "/title TEXT")
 
 
+def _pin(room: Room, argument: str, pinned: bool = True) -> None:
+    """Keep this chat, or another, at the top of the list."""
+    room.library.pin(id := _stored_id(room, argument), pinned)
+    _show([room.library.get(id)])
+
+
+def _unpin(room: Room, argument: str) -> None:
+    """Undo /pin."""
+    _pin(room, argument, pinned=False)
+
+
+def _group(room: Room, argument: str) -> None:
+    """Put this chat in a group, or with no name in none."""
+    room.library.set_group(id := _stored_id(room, ""), argument)
+    _show([room.library.get(id)])
+
+
+def _groups(room: Room, argument: str) -> None:
+    """List the groups, or the chats in one."""
+    if argument:
+        _show(room.library.chats(limit=_MOST_IN_GROUP, group=argument, pinned_first=True))
+    else:
+        say(table([(name,) for name in room.library.groups()]) or "There is no group yet. /group NAME makes one.")
+
+
 def _list(room: Room, argument: str) -> None:
-    """List saved chats, newest first."""
+    """List saved chats: the pinned ones, then the newest."""
     page = max(arguments.number(argument or "1"), 1)
-    _show(room.library.chats(limit=_LISTED, offset=(page - 1) * _LISTED))
+    _show(room.library.chats(limit=_LISTED, offset=(page - 1) * _LISTED, pinned_first=True))
 
 
 def _search(room: Room, argument: str) -> None:
@@ -102,9 +127,20 @@ def _import(room: Room, argument: str) -> None:
         raise InputError(f"{path} holds {len(conversations):,} chats, and storing is off.")
 
 
+def _stored_id(room: Room, argument: str) -> int:
+    if (id := arguments.number(argument) if argument else room.saved_id) is None:
+        raise InputError("This chat is not stored. It is from its first message on, unless --no-store was given.")
+    return id
+
+
 def _show(chats: list[SavedChat]) -> None:
-    rows = [(c.id, time.strftime("%Y-%m-%d %H:%M", time.localtime(c.updated)), c.title[:60], c.snippet) for c in chats]
+    rows = [(c.id, time.strftime("%Y-%m-%d %H:%M", time.localtime(c.updated)), _label(c), c.snippet) for c in chats]
     say(table(rows) or "No chat was found.")
+
+
+def _label(chat: SavedChat) -> str:
+    marks = ", ".join(filter(None, ["pinned" * chat.pinned, chat.group]))
+    return f"{chat.title[:60]} [{marks}]" if marks else chat.title[:60]
 
 
 COMMANDS: Commands = {
@@ -112,6 +148,10 @@ COMMANDS: Commands = {
     "branch": ("[N]", _branch),
     "new": ("", _new),
     "title": ("TEXT", _title),
+    "pin": ("[ID]", _pin),
+    "unpin": ("[ID]", _unpin),
+    "group": ("[NAME]", _group),
+    "groups": ("[NAME]", _groups),
     "list": ("[PAGE]", _list),
     "search": ("WORDS", _search),
     "open": ("ID", _open),
