@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from edgespec.chat.attachments import Attachment
 
@@ -23,6 +24,11 @@ class Passage:
     def source(self) -> str:
         """The file and the place, for people."""
         return f"{self.file}, {self.place}"
+
+    @property
+    def named_place(self) -> str:
+        """Its page, sheet or slide. The numbers of lines tell a search or a model nothing, and cost many tokens."""
+        return "" if self.place.startswith("Line") else self.place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +63,13 @@ class Excerpts:
     def attachment(self) -> Attachment:
         """As the model is given them."""
         kind = "notes on all the parts" if self.whole else "only some passages"
-        return Attachment(f"{kind} of {named_files(self.names)}", "\n\n".join(map(headed, self.passages)))
+        return Attachment(f"{kind} of {named_files(self.names)}", "\n\n".join(headed([each]) for each in self.passages))
 
 
-def headed(passage: Passage) -> str:
-    return f"[{passage.source}]\n{passage.text}"
+def headed(passages: Sequence[Passage]) -> str:
+    """The text of passages that follow each other, under a heading wherever the file or the page changes."""
+    runs = groupby(passages, lambda passage: passage.source if passage.named_place else passage.file)
+    return "\n\n".join(f"[{heading}]\n" + "\n\n".join(each.text for each in run) for heading, run in runs)
 
 
 def named_files(names: Sequence[str]) -> str:

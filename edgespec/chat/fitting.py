@@ -22,7 +22,7 @@ _AFTER_DROPPING = 0.6  # of what the files leave. Dropping turns means reading t
 _LEAST_ROOM = 128  # tokens that a reply keeps even at the cost of a file, or 1/32 of the context if that is less
 _PASSAGE_SHARE = 0.4  # of the context, at most, so that a follow-up still sees the turns before it
 _CPU_PASSAGE_TOKENS, _GPU_PASSAGE_TOKENS = 2048, 4096  # each question prefills its own: 20 s at 100 tokens a second
-_PASSAGE_BYTES = 600
+_PASSAGE_BYTES = 450
 _FIRST_COUNTED = 4  # characters of a file for each token of the context
 
 
@@ -82,7 +82,7 @@ def passage_bytes(model: Model) -> int:
 
 
 def passage_tokens(model: Model, passage: Passage) -> int:
-    return len(model.tokenizer.encode(whole_characters(headed(passage)) + "\n\n"))
+    return len(model.tokenizer.encode(whole_characters(headed([passage])) + "\n\n"))
 
 
 def fit(config: PromptConfig, conversation: Conversation, room: int, begun: int = 0) -> tuple[Prompt, Conversation]:

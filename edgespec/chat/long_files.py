@@ -80,9 +80,7 @@ class Excerpter:
 
     def _embedder(self, choice: str) -> Embedder | None:
         if not (embedder := self.searcher.embedder(choice)):
-            self._say(
-                f"Passages are searched by words alone. To add meaning, download a model such as {SUGGESTED_EMBEDDER}."
-            )
+            self._say(f"To search by meaning as well as by words, run `edgespec models pull {SUGGESTED_EMBEDDER}`.")
         return embedder
 
     def _say(self, sentence: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
 from edgespec.chat.attachments import fenced
-from edgespec.chat.excerpts import Excerpts, Passage
+from edgespec.chat.excerpts import Excerpts, Passage, headed
 from edgespec.chat.fitting import passage_tokens, tokens_for_passages
 from edgespec.chat.messages import Conversation, Message, ToolChoice
 from edgespec.chat.prompt_requests import next_request
@@ -43,7 +43,7 @@ class PartReader:
             part = self._part(passages, notes.read)
             note = yield from self._note(part, (Reading("read", notes.read, notes.total), notes))
             notes = replace(notes, passages=(*notes.passages, note), read=notes.read + len(part))
-        while sum(passage_tokens(self._engine.model, note) for note in notes.passages) > self._room:
+        while self._tokens(notes.passages) > self._room:
             shorter: list[Passage] = []
             done = 0
             while done < len(notes.passages):
@@ -73,7 +73,7 @@ class PartReader:
         self, part: Sequence[Passage], step: tuple[Reading, Excerpts]
     ) -> Generator[tuple[Reading, Excerpts], None, Passage]:
         """Yields `step` after each round, so that the caller can stop."""
-        request, _ = next_request(self._engine.model, self._asking(_text_of(part)), self._settings, ToolChoice())
+        request, _ = next_request(self._engine.model, self._asking(headed(part)), self._settings, ToolChoice())
         sequence = SequenceHandle.start(self._engine, replace(request, scope=self._scope))
         try:
             with contextlib.closing(sequence.stream()) as chunks:
@@ -84,15 +84,6 @@ class PartReader:
             if self._engine.on_own_thread:  # the garbage collector may close a stream on any other
                 sequence.close(keep=False)
         return Passage(part[0].file, _span(part[0], part[-1]), (reply.text or reply.thinking).strip())
-
-
-def _text_of(part: Sequence[Passage]) -> str:
-    blocks, heading = [], ""
-    for passage in part:
-        own = passage.file if passage.place.startswith("Line") else passage.source
-        blocks.append(passage.text if own == heading else f"[{own}]\n{passage.text}")
-        heading = own
-    return "\n\n".join(blocks)
 
 
 def _span(first: Passage, last: Passage) -> str:

@@ -112,6 +112,8 @@ class Room(Closing):
             terminal.say(
                 "\n".join(filter(None, [*map(shown, message.parts), *map(call_text, message.tool_calls)])) + "\n"
             )
+            if message.excerpts:
+                terminal.say(f"{message.excerpts.notice} See /passages #{number}.\n", dim=True)
         self.show_view()
 
     def show_view(self) -> None:

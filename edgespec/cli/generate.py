@@ -24,7 +24,7 @@ from edgespec.cli.options import (
     flag,
     grouped,
 )
-from edgespec.cli.replies import show_reply
+from edgespec.cli.replies import show_passages, show_reply, show_sources
 from edgespec.cli.signals import Cancel, cancelling
 from edgespec.cli.thinking import default_budget, settings_of
 from edgespec.errors import InputError
@@ -34,8 +34,8 @@ if TYPE_CHECKING:
     from edgespec.cli.tool_servers import ToolServers
 
 _CONFLICTS = {
-    "--input": ("a prompt", "--file", "--image", "--save", "--resume", "--beams", "--mcp"),
-    "--beams": ("--save", "--resume", "--tools", "--mcp", "--tool-choice"),
+    "--input": ("a prompt", "--file", "--image", "--save", "--resume", "--beams", "--mcp", "--whole", "--passages"),
+    "--beams": ("--save", "--resume", "--tools", "--mcp", "--tool-choice", "--whole", "--passages"),
     "--raw": (
         "--image",
         "--system",
@@ -45,6 +45,8 @@ _CONFLICTS = {
         "--think",
         "--think-budget",
         "--template-args",
+        "--whole",
+        "--passages",
     ),
 }
 _NO_PROMPT = "The prompt is empty. Give it as an argument, or on standard input."
@@ -60,6 +62,8 @@ def generate(
     prompt: Annotated[str | None, flag("TEXT", "The prompt, as a flag.", "--prompt", "-p")] = None,
     model: ModelOptions,
     files: Files = None,
+    whole: Annotated[bool, flag(None, "Read files that are too long for the context in parts.", "--whole")] = False,
+    passages: Annotated[bool, flag(None, "Print the passages that it had of such files.", "--passages")] = False,
     images: Images = None,
     system: System = None,
     tools: ToolsFile = None,
@@ -136,14 +140,18 @@ def generate(
             holder, chunks = (
                 _continue_text(session, resume, text, given, cancel)
                 if raw
-                else _continue_chat(session, resume, text, pictures, system, given, cancel, servers, **offered)
+                else _continue_chat(session, resume, text, pictures, system, given, cancel, servers, whole, **offered)
             )
             if isinstance(holder, edgespec.Chat):
                 chunks = servers.watch(holder, chunks)
             try:
                 reply = show_reply(chunks, streamed=not as_json)
+                excerpts = holder.conversation.excerpts if isinstance(holder, edgespec.Chat) else None
                 if as_json:
-                    terminal.write_json(reply.to_dict())
+                    terminal.write_json(reply.to_dict() | ({"excerpts": asdict(excerpts)} if excerpts else {}))
+                if excerpts and passages:
+                    show_passages(excerpts)
+                show_sources(excerpts, passages="--passages", whole="--whole")
                 terminal.remark(terminal.figures(reply.stats), dim=True)
             finally:
                 if destination:
@@ -169,6 +177,7 @@ def _continue_chat(
     given: dict[str, Any],
     cancel: Cancel,
     servers: "ToolServers",
+    whole: bool,
     tools: Any,
     tool_choice: Any,
 ) -> tuple["Chat", Generator["Chunk", None, None]]:
@@ -179,11 +188,11 @@ def _continue_chat(
     if tools is not None:
         chat.tools = tools
     servers.equip(chat)
-    asked: dict[str, Any] = {"cancel": cancel, "tool_choice": tool_choice}
+    asked: dict[str, Any] = {"cancel": cancel, "tool_choice": tool_choice, "whole": whole or None}
     last = chat.messages[-1] if chat.messages else None
     if text or pictures:
         return chat, chat.stream(text, images=pictures, **asked | default_budget(session, chat.settings))
-    if last and last.role == "user":
+    if last and (last.role == "user" or (whole and last.excerpts and not last.excerpts.whole)):
         return chat, chat.regenerate(**asked | default_budget(session, chat.settings))
     if last and (last.role == "tool" or last.finish_reason in ("length", "cancelled")):
         # A reply goes on with its own settings, but its budget may be the default one, which the flag must change.

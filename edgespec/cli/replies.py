@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import closing
+from itertools import groupby
 
 import edgespec
 from edgespec.cli import terminal
@@ -13,6 +14,8 @@ def show_reply(chunks: Generator["edgespec.Chunk", None, None], *, streamed: boo
     has_text = False
     with closing(chunks):
         for chunk in chunks:
+            if chunk.reading:
+                terminal.status(str(chunk.reading))
             if chunk.prompt_read < chunk.stats.prompt_tokens and chunk.token is None:
                 terminal.status(f"Reading the prompt: {chunk.prompt_read:,} of {chunk.stats.prompt_tokens:,} tokens")
             if streamed:
@@ -27,3 +30,21 @@ def show_reply(chunks: Generator["edgespec.Chunk", None, None], *, streamed: boo
         terminal.write("\n")
     assert chunk.reply is not None
     return chunk.reply
+
+
+def show_sources(excerpts: "edgespec.Excerpts | None", *, passages: str, whole: str) -> None:
+    """Say what a reply had of long files. `passages` prints that, and `whole` has them read in parts."""
+    if not excerpts:
+        return
+    lines = [excerpts.notice]
+    for file, own in groupby(excerpts.passages, lambda passage: passage.file):
+        lines.append(f"  {file}: {'; '.join(dict.fromkeys(passage.place for passage in own))}")
+    if excerpts.passages:
+        lines.append(f"{passages} prints them." + ("" if excerpts.whole else f" {whole} reads all of it, in parts."))
+    terminal.remark("\n".join(lines), dim=True)
+
+
+def show_passages(excerpts: "edgespec.Excerpts") -> None:
+    for passage in excerpts.passages:
+        terminal.say(passage.source, dim=True)
+        terminal.say(passage.text + "\n")

@@ -8,7 +8,7 @@ from pathlib import Path
 from edgespec import limits
 from edgespec.chat.attachments import fenced
 from edgespec.chat.documents.text_files import read_bytes
-from edgespec.chat.formats.json_form import conversation_to_dict
+from edgespec.chat.formats.json_form import conversation_to_dict, excerpts_to_dict
 from edgespec.chat.messages import Conversation
 from edgespec.chat.openai_form import message_to_openai
 from edgespec.errors import InputError
@@ -55,7 +55,9 @@ def write_text(path: Path, text: str) -> None:
 
 def to_json(conversation: Conversation, *, indent: int | None = 2) -> str:
     messages = [] if conversation.system is None else [{"role": "system", "content": conversation.system}]
-    messages += map(message_to_openai, conversation.messages)
+    for message in conversation.messages:
+        own = {"excerpts": excerpts_to_dict(message.excerpts)} if message.excerpts else {}
+        messages.append(message_to_openai(message) | own)
     beside = {"title": conversation.title, "model": conversation.model, "tools": conversation.tools}
     whole = {name: value for name, value in beside.items() if value} | {"messages": messages}
     return json.dumps(whole, ensure_ascii=False, indent=indent) + "\n"
@@ -72,6 +74,9 @@ def to_markdown(conversation: Conversation) -> str:
         as_text = fenced if message.role == "tool" else _closed
         blocks += [as_text(part) if isinstance(part, str) else f"![Picture][{_label(part)}]" for part in message.parts]
         blocks += [fenced(call_text(call)) for call in message.tool_calls]
+        if excerpts := message.excerpts:
+            passages = (f"[{passage.source}]\n{passage.text}" for passage in excerpts.passages)
+            blocks.append(fenced("\n\n".join([excerpts.notice, *passages])))
     blocks += [f"[{_label(picture)}]: {picture.data_url}" for picture in conversation.pictures.values()]
     return "\n\n".join(filter(None, blocks)) + "\n"
 

@@ -6,6 +6,7 @@ from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from typing import Any
 
+from edgespec.chat.excerpts import Excerpts
 from edgespec.chat.messages import Conversation, Message
 from edgespec.chat.tools.definitions import definitions
 from edgespec.errors import InputError, StateError
@@ -41,6 +42,14 @@ def conversation_from_dict(value: object) -> Conversation:
 
 def message_to_dict(message: Message) -> dict[str, Any]:
     return _plain(message)
+
+
+def excerpts_to_dict(excerpts: Excerpts) -> dict[str, Any]:
+    return _plain(excerpts)
+
+
+def excerpts_from_dict(value: object) -> Excerpts:
+    return _typed(value, Excerpts, "excerpts")
 
 
 def message_from_dict(value: object, find: FindPicture = lambda digest: None) -> Message:

@@ -78,14 +78,9 @@ class Index:
     @uninterrupted()
     def _add_passages(self) -> bool:
         pieces = list(islice(self._pieces, _STEP))
-        rows = ((passage.text, f"{passage.file} {_named(passage.place)} {heading}") for passage, heading in pieces)
-        self._words.add(len(self.passages), rows)
+        rows = ((passage.text, f"{passage.file} {passage.named_place} {heading}") for passage, heading in pieces)
+        self._words.add(rows)
         self.passages += [piece.passage for piece in pieces]
         self._headings += [piece.heading for piece in pieces]
         self._indexed += sum(len(piece.passage.text) for piece in pieces)
         return bool(pieces)
-
-
-def _named(place: str) -> str:
-    """A question may ask for a page or a sheet. The numbers of lines would only match by chance."""
-    return "" if place.startswith("Line") else place

@@ -4,6 +4,7 @@ import re
 import sqlite3
 import unicodedata
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby, pairwise
 
@@ -16,6 +17,8 @@ _TABLE = """CREATE VIRTUAL TABLE passages USING fts5 (
     text, context, content = '', tokenize = "porter unicode61 remove_diacritics 2 categories 'L* N* M*'"
 )"""
 _CONTEXT_WEIGHT = 0.5
+_NEIGHBOUR_WEIGHT = 0.3  # an answer often follows the paragraph that names its subject
+_CONSIDERED = 4  # matches for each that is returned
 _MOST_TERMS, _MOST_CHARACTERS = 256, 2000  # of a question; and at each of its ends
 # BM25 takes a word that a document seldom has for a telling one, and manuals seldom ask questions.
 _ASKING_WORDS = """a about an and any are as at be been but by can could did do does for from get had has have how i if
@@ -31,20 +34,24 @@ class WordIndex:
         self._sql = sqlite3.connect(":memory:", check_same_thread=False)  # a session may pass to another thread
         weakref.finalize(self, self._sql.close)
         self._sql.execute(_TABLE)
+        self._count = 0
 
-    def add(self, first: int, passages: Iterable[tuple[str, str]]) -> None:
+    def add(self, passages: Iterable[tuple[str, str]]) -> None:
         """Each is its text, and words that say where it stands."""
-        rows = ((number, _spaced(text), _spaced(context)) for number, (text, context) in enumerate(passages, first))
+        rows = [(at, _spaced(text), _spaced(context)) for at, (text, context) in enumerate(passages, self._count)]
+        self._count += len(rows)
         with self._sql:
             self._sql.executemany("INSERT INTO passages (rowid, text, context) VALUES (?, ?, ?)", rows)
 
     def search(self, question: str, limit: int) -> list[int]:
-        """The passages with any of its words, best first."""
+        """The passages with any of its words and those beside them, best first."""
         if not (terms := _terms(question)):
             return []
-        query = "SELECT rowid FROM passages WHERE passages MATCH ? ORDER BY bm25(passages, 1, ?), rowid LIMIT ?"
+        query = "SELECT rowid, -bm25(passages, 1, ?) FROM passages WHERE passages MATCH ? ORDER BY 2 DESC, 1 LIMIT ?"
         match = " OR ".join(f'"{term}"' for term in terms)
-        return [number for (number,) in self._sql.execute(query, (match, _CONTEXT_WEIGHT, limit))]
+        own = defaultdict(float, self._sql.execute(query, (_CONTEXT_WEIGHT, match, _CONSIDERED * limit)))
+        near = sorted({number + step for number in own for step in (-1, 0, 1) if 0 <= number + step < self._count})
+        return sorted(near, key=lambda at: -own[at] - _NEIGHBOUR_WEIGHT * max(own[at - 1], own[at + 1]))[:limit]
 
 
 def _spaced(text: str) -> str:
@@ -55,10 +62,12 @@ def _spaced(text: str) -> str:
 
 
 def _terms(question: str) -> list[str]:
-    """Words and pairs of them. They hold only letters, digits and marks, so none is FTS5's syntax."""
+    """Words, and pairs of unspaced characters. They hold only letters, digits and marks, so none is FTS5's syntax."""
     if len(question) > 2 * _MOST_CHARACTERS:
         question = f"{question[-_MOST_CHARACTERS:]} {question[:_MOST_CHARACTERS]}"
     runs = groupby(_spaced(question).lower(), lambda character: unicodedata.category(character)[0] in "LNM")
     words = ["".join(run) for is_word, run in runs if is_word]
-    pairs = [f"{first} {second}" for first, second in pairwise(words) if not {first, second} & _ASKING]
+    pairs = [
+        f"{first} {second}" for first, second in pairwise(words) if _UNSPACED.match(first) and _UNSPACED.match(second)
+    ]
     return list(dict.fromkeys([*pairs, *(word for word in words if word not in _ASKING)]))[-_MOST_TERMS:]

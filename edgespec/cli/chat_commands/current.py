@@ -14,7 +14,7 @@ from edgespec.cli.attached import Attached
 from edgespec.cli.chat_commands import arguments
 from edgespec.cli.chat_room import Commands, Room
 from edgespec.cli.models import on_disk_table
-from edgespec.cli.replies import show_reply
+from edgespec.cli.replies import show_passages, show_reply, show_sources
 from edgespec.cli.signals import cancelling
 from edgespec.cli.terminal import figures, remark, say
 from edgespec.errors import InputError
@@ -23,10 +23,10 @@ from edgespec.session.output.tool_calls import call_text
 from edgespec.session.settings import Settings
 
 
-def send(room: Room, text: str) -> None:
+def send(room: Room, text: str, *, whole: bool = False) -> None:
     count = len(room.chat.messages)
     try:
-        _reply(room, partial(room.chat.stream, room.attached.message(text), images=room.attached.pictures))
+        _reply(room, partial(room.chat.stream, room.attached.message(text), images=room.attached.pictures, whole=whole))
     finally:
         if len(room.chat.messages) > count:
             room.attached = Attached()
@@ -38,6 +38,7 @@ def _reply(room: Room, start: Callable[..., Generator[Chunk, None, None]]) -> No
     ending = "\nStopped. /continue goes on." if reply.finish_reason in ("cancelled", "length") else ""
     if reply.finish_reason == "tool_calls":
         ending = "\nThese calls were not run. /result TEXT gives the model a call's result."
+    show_sources(room.chat.conversation.excerpts, passages="/passages", whole="/whole")
     remark(f"{figures(reply.stats)}{ending}\n", dim=True)
     room.show_view()
     if cancel.number != signal.SIGINT:
@@ -67,6 +68,23 @@ def _retry(room: Room, argument: str) -> None:
 def _continue(room: Room, argument: str) -> None:
     """Carry on a reply that was stopped."""
     _reply(room, room.chat.continue_reply)
+
+
+def _whole(room: Room, argument: str) -> None:
+    """Answer from all of a long file, read in parts, as for a summary. No text answers the last message again."""
+    if argument or room.attached:
+        send(room, argument, whole=True)
+    else:
+        _reply(room, partial(room.chat.regenerate, whole=True))
+
+
+def _passages(room: Room, argument: str) -> None:
+    """Print what the last reply, or number N of /history, was given of long files."""
+    given = {str(number): each.excerpts for number, each in enumerate(room.chat.messages, 1)}
+    if not (excerpts := given.get(argument.removeprefix("#")) if argument else room.chat.conversation.excerpts):
+        raise InputError("That reply had no passages. Only files that are too long for the context give them.")
+    show_passages(excerpts)
+    say(excerpts.notice, dim=True)
 
 
 def _result(room: Room, argument: str) -> None:
@@ -129,6 +147,8 @@ COMMANDS: Commands = {
     "model": ("[NAME]", _model),
     "retry": ("", _retry),
     "continue": ("", _continue),
+    "whole": ("[TEXT]", _whole),
+    "passages": ("[#N]", _passages),
     "result": ("TEXT", _result),
     "edit": ("[#N] TEXT", _edit),
     "history": ("", _history),

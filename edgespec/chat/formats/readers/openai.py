@@ -1,12 +1,15 @@
 """OpenAI-style messages, and ShareGPT, which differs only in its names."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from edgespec.chat.content import CALL, UnreadableError, text_in
+from edgespec.chat.formats.json_form import excerpts_from_dict
 from edgespec.chat.formats.readers.threads import Branch, Thread
 from edgespec.chat.formats.readers.turns import ATTACHMENTS, TOOLS, Json, Skipped, turn_of
 from edgespec.chat.messages import Message
 from edgespec.chat.openai_form import ROLES, messages_in, speaker_of
+from edgespec.errors import StateError
 
 _LISTS = ("messages", "conversations", "conversation", "items")  # the last two are LMSYS's and sharegpt.com's
 
@@ -44,6 +47,15 @@ def _turns(branch: Branch, skipped: Skipped) -> Iterator[Message]:
                 if each.images:
                     yield each
                 else:
-                    yield from turn_of(
-                        each.role, each.content, each.thinking, skipped, each.tool_calls, each.tool_call_id
-                    )
+                    said = each.role, each.content, each.thinking, skipped, each.tool_calls, each.tool_call_id
+                    yield from (_with_excerpts(message, turn, skipped) for message in turn_of(*said))
+
+
+def _with_excerpts(message: Message, turn: Json, skipped: Skipped) -> Message:
+    """edgespec's own export has them."""
+    try:
+        if message.role == "assistant" and "excerpts" in turn:
+            return replace(message, excerpts=excerpts_from_dict(turn["excerpts"]))
+    except StateError:
+        skipped["unreadable lists of passages"] += 1
+    return message
