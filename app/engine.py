@@ -53,6 +53,7 @@ class Request:
     text: str = ""
     index: int = -1
     pictures: tuple[edgespec.Picture, ...] = ()
+    whole: bool | None = None  # read long files in parts
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,7 @@ class ModelHost:
         gc.unfreeze()  # or closing the session could not collect its model
 
     def _start(self, chat: edgespec.Chat, request: Request, cancel: threading.Event) -> Iterator[Chunk]:
-        settings = self._settings(chat)
+        settings: dict[str, Any] = self._settings(chat) | {"whole": request.whole}
         match request.action:
             case "send":
                 if request.pictures and not self._session.sees:

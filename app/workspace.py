@@ -13,6 +13,7 @@ import edgespec
 from edgespec import Attachment, Comparison, Conversation, Message, Settings
 
 from .chat_list import ChatList
+from .counting import TokenCounter
 from .engine import Engine, ModelChoice, ModelHost, Request, Update
 from .loader import Loader
 from .open_chat import Job, OpenChat
@@ -46,7 +47,7 @@ class Workspace(QObject):
         super().__init__()
         self.library = edgespec.Library()
         self.preferences = Preferences(self.library.folder)
-        self._engine = Engine()
+        self._engine, self._counter = Engine(), TokenCounter()
         self.loader = Loader(self._engine, self.preferences)
         self.loader.changed.connect(self._model_changed)
         self.profiles = Profiles(self.preferences)
@@ -130,17 +131,16 @@ class Workspace(QObject):
         self.chat.unsent = unsent
         self.ahead.after_pause()
 
-    def send(self) -> None:
+    def send(self, *, whole: bool = False) -> None:
         if self.chat.unsent and not self.job:
             unsent, self.chat.unsent = self.chat.unsent, Unsent()
-            self.ask(Request("send", unsent.message, pictures=unsent.pictures), unsent)
+            self.ask(Request("send", unsent.message, pictures=unsent.pictures, whole=whole), unsent)
 
     def ask(self, request: Request, unsent: Unsent | None = None) -> None:
         """Run a request as soon as a model is loaded."""
         if self.job:
             return
-        typed, files = Attachment.split(request.text)
-        self.jobs.append(job := Job(self.chat, request, unsent or Unsent(typed, files)))
+        self.jobs.append(job := Job(self.chat, request, unsent or Unsent(*Attachment.split(request.text))))
         self.serving.select(None)
         self.chats.forget_deletions()
         self._keep_unsent(self.chat)
@@ -175,17 +175,10 @@ class Workspace(QObject):
         chat = self.chat.conversation
         self.configure(chat.system, chat.settings.replace(think=think), chat.kept_defaults)
 
-    def count_tokens(self, messages: Sequence[Message], done: Callable[[int], None]) -> None:
+    def count_tokens(self, messages: Sequence[Message], unsent: Unsent, done: Callable[[int], None]) -> None:
         """Count their text and pictures off the GUI thread. Nothing comes of it if the model goes meanwhile."""
-
-        def count(session: edgespec.Session) -> int:
-            tokens = sum(len(session.encode(message.content)) for message in messages if message.content)
-            if session.sees and (pictures := tuple(each for message in messages for each in message.images)):
-                tokens += session.count_tokens({"messages": [Message("user", "", images=pictures)]})
-            return tokens
-
         if loaded := self.loader.loaded:
-            self._engine.read(partial(count, loaded.session), done, lambda _: None)
+            self._engine.read(partial(self._counter.count, loaded.session, messages, unsent), done, lambda _: None)
 
     def duplicate(self) -> None:
         assert self.chat.id is not None

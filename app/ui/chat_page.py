@@ -13,6 +13,7 @@ from ..wording import model_name
 from ..workspace import Workspace
 from .composer import Composer
 from .controls import Box, Button, Label, Logo, Symbol, centred, column, row
+from .passages import LongFilesBar
 from .transcript import TEXT_WIDTH, Transcript
 
 _STARTERS = {
@@ -48,7 +49,10 @@ class ChatPage(Box):
         self._view_notice.setMinimumWidth(1)  # or a long name would widen the window
         line = row(Symbol("info", "accent"), self._view_notice, margins=(12, 7, 12, 7), grow=self._view_notice)
         self._outgrown = Box(line, "notice")
-        composer = centred(Box(column(self._outgrown, self.composer, spacing=6)), TEXT_WIDTH + 16, (20, 0, 20, 18))
+        self.long_files = LongFilesBar(workspace)
+        composer = centred(
+            Box(column(self._outgrown, self.long_files, self.composer, spacing=6)), TEXT_WIDTH + 16, (20, 0, 20, 18)
+        )
         self.setLayout(column(self._stack, composer, spacing=0, grow=self._stack))
         self.setFocusProxy(self.composer)
 
@@ -82,6 +86,10 @@ class ChatPage(Box):
         stats, loaded = self._workspace.chat.stats, self._workspace.loader.loaded
         used = stats.prompt_tokens + stats.generated_tokens if stats else 0
         self.composer.present_context(used + self._extra_tokens, loaded.session.context_length if loaded else 0)
+        chat = self._workspace.chat
+        overflows = loaded and chat.unsent.files and self._extra_tokens >= loaded.session.context_length
+        can_send = bool(chat.unsent) and not self._workspace.job
+        self.long_files.present(bool(overflows or chat.conversation.excerpts), can_send=can_send)
 
     def _thinks(self) -> bool | None:
         loaded, settings = self._workspace.loader.loaded, self._workspace.chat.conversation.settings
@@ -95,16 +103,15 @@ class ChatPage(Box):
         messages = (
             [] if chat.stats else [Message("system", chat.conversation.system or ""), *chat.conversation.messages]
         )
-        messages.append(Message("user", chat.unsent.message, images=chat.unsent.pictures))
 
         def show(tokens: int) -> None:
             if self._counted is wanted:
                 self._extra_tokens = tokens
                 self.present_context()
 
-        if loaded and (wanted := (loaded.choice, *messages)) != self._counted:
+        if loaded and (wanted := (loaded.choice, chat.unsent, *messages)) != self._counted:
             self._counted = wanted
-            self._workspace.count_tokens(messages, show)
+            self._workspace.count_tokens(messages, chat.unsent, show)
 
     def _status(self) -> str | None:
         job = self._workspace.job
@@ -112,6 +119,8 @@ class ChatPage(Box):
             return None
         if not job.submitted:
             return "Waiting for the model…"
+        if job.taken and job.chat.trace and (reading := job.chat.trace.latest.reading):
+            return str(reading)
         if not job.taken or not job.chat.trace or not job.chat.trace.latest.stats.prompt_tokens:
             return "Reading the prompt…"
         chunk = job.chat.trace.latest

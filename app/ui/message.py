@@ -15,6 +15,7 @@ from ..wording import counted, model_name
 from .composer import Editor
 from .controls import Box, Button, CopyButton, ShortLabel, clear, column, discard, row
 from .message_parts import AttachmentChip, Pager, TextBox, ViewEdge, clipped
+from .passages import ExcerptsView
 from .pictures import Gallery
 from .plain_text import PlainView, TextView
 from .text import MarkdownView
@@ -179,9 +180,18 @@ class ReplyView(MessageView):
         self._caption = ShortLabel(look="caption")
         self._caption.setFixedHeight(28)
         footer = row(self._buttons, self._caption, None, spacing=0)
-        self._calls = column(spacing=4)
+        self._calls, self._excerpts_slot = column(spacing=4), column()
+        self._excerpts: ExcerptsView | None = None
         self.setLayout(
-            column(row(self._disclose, None), self._thinking_box, self._text, self._calls, footer, spacing=4)
+            column(
+                row(self._disclose, None),
+                self._thinking_box,
+                self._text,
+                self._calls,
+                self._excerpts_slot,
+                footer,
+                spacing=4,
+            )
         )
         self._thinking_box.hide()
 
@@ -193,11 +203,23 @@ class ReplyView(MessageView):
         self._text.setVisible(bool(message.content))
         for call in message.tool_calls[self._calls.count() :]:
             self._calls.addWidget(TextBox(f"Call to {call['function']['name']}", call["function"]["arguments"]))
+        self._present_excerpts(can_ask=last and not busy)
         self._buttons.setVisible(status is None)
         self._regenerate.setVisible(last and not busy)
         self._continue.setVisible(last and not busy and message.finish_reason in _ENDINGS)
         self._caption.setText(_summary(message) if status is None else status)
         self._caption.setToolTip(f"<nobr>{html.escape(self._caption.text())}</nobr>")  # a narrow window cuts it short
+
+    def _present_excerpts(self, *, can_ask: bool) -> None:
+        excerpts = self.message.excerpts
+        if excerpts and not self._excerpts:
+            self._excerpts = ExcerptsView()
+            self._excerpts.whole_asked.connect(lambda: self.asked.emit(Request("regenerate", whole=True)))
+            self._excerpts_slot.addWidget(self._excerpts)
+        if self._excerpts:
+            self._excerpts.setVisible(excerpts is not None)
+            if excerpts:
+                self._excerpts.present(excerpts, can_ask=can_ask)
 
     def _toggle_thinking(self) -> None:
         self._show_thinking(self._thinking_box.isHidden())

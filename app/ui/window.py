@@ -94,6 +94,7 @@ class Window(QMainWindow):
         page.composer.submitted.connect(self._send)
         page.composer.attach_clicked.connect(self.files.ask_to_attach)
         page.composer.attach_folder_clicked.connect(self.files.ask_for_folder)
+        page.long_files.whole_asked.connect(lambda: self._send(whole=True))
         page.transcript.asked.connect(self.ask)
         page.transcript.branched.connect(workspace.branch)
         self.pages.models.chosen.connect(self._load)
@@ -179,12 +180,12 @@ class Window(QMainWindow):
         if focused and self.sidebar.isAncestorOf(focused):
             focused.setFocus()
 
-    def _send(self) -> None:
+    def _send(self, *, whole: bool = False) -> None:
         if self.workspace.job:
             self.pages.toast.say("Wait for the reply, or press Esc to stop it")
         elif self.workspace.chat.unsent:
             self._begin_request()
-            self.workspace.send()
+            self.workspace.send(whole=whole)
 
     def _begin_request(self) -> None:
         self.banners.dismiss_all()

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from edgespec import limits
 from edgespec.chat.attachments import fenced
@@ -54,7 +55,9 @@ def write_text(path: Path, text: str) -> None:
 
 
 def to_json(conversation: Conversation, *, indent: int | None = 2) -> str:
-    messages = [] if conversation.system is None else [{"role": "system", "content": conversation.system}]
+    messages: list[dict[str, Any]] = (
+        [] if conversation.system is None else [{"role": "system", "content": conversation.system}]
+    )
     for message in conversation.messages:
         own = {"excerpts": excerpts_to_dict(message.excerpts)} if message.excerpts else {}
         messages.append(message_to_openai(message) | own)

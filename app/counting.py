@@ -1,0 +1,41 @@
+"""How many tokens messages have, for the ring beside Send. It runs off the GUI thread, at each pause in typing."""
+
+from collections.abc import Sequence
+
+from edgespec import Attachment, Message, Session
+
+from .preferences import Unsent
+
+_SAMPLE = 2**15  # characters
+_MOST_PER_TOKEN = 16  # characters. A text with more than these for each token of the context surely does not fit
+
+
+class TokenCounter:
+    """Remembers the last count of each file, since only what is typed changes."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, int], int] = {}
+
+    def count(self, session: Session, messages: Sequence[Message], unsent: Unsent) -> int:
+        known, files = {}, [*(file for message in messages for file in message.files), *unsent.files]
+        tokens = sum(_tokens(session, text) for text in (*(message.typed for message in messages), unsent.text))
+        for file in files:
+            key = session.model, hash(file)
+            known[key] = self._known.get(key) or _file_tokens(session, file)
+            tokens += known[key]
+        self._known = known
+        pictures = (*(picture for message in messages for picture in message.images), *unsent.pictures)
+        if session.sees and pictures:
+            tokens += session.count_tokens({"messages": [Message("user", "", images=pictures)]})
+        return tokens
+
+
+def _file_tokens(session: Session, file: Attachment) -> int:
+    return _tokens(session, Attachment.join("", [file]) + "\n\n")
+
+
+def _tokens(session: Session, text: str) -> int:
+    """Those of a text that is far too long for the context are estimated from its start."""
+    if len(text) <= max(_SAMPLE, _MOST_PER_TOKEN * session.context_length):
+        return len(session.encode(text)) if text else 0
+    return len(session.encode(text[:_SAMPLE])) * len(text) // _SAMPLE

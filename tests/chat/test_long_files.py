@@ -1,0 +1,159 @@
+"""A file that is longer than the context is searched for each question, or read in parts."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+
+import edgespec
+from edgespec import Attachment, InputError, Library, ModelPool
+from edgespec.chat.documents.marks import with_files, with_places
+from tests.chat.test_chat import SETTINGS, last
+from tests.encoders import make_embedder
+
+CONTEXT = 1024  # a token is a byte
+FILLER = "Nothing of note happened on this day, and the weather stayed mild. " * 2
+FACTS = {7: "The lighthouse keeper is called Ingrid.", 31: "The ferry leaves at dawn."}
+LOG = Attachment("log.pdf", with_places((f"Page {n}", FACTS.get(n, f"{n}. {FILLER}")) for n in range(1, 41)))
+SHORT_LOG = replace(LOG, text=LOG.text[:1500])
+
+
+@pytest.fixture(scope="module")
+def session(tiny):
+    with edgespec.load(tiny(max_position_embeddings=CONTEXT), draft="ngram") as session:
+        yield session
+
+
+@pytest.fixture
+def chat(session):
+    with session.chat(**SETTINGS | {"max_tokens": 2}) as chat:
+        chat.embedder = None
+        yield chat
+
+
+def prompt_of(session, chat):
+    return session.decode(chat._sequence.state.tokens)
+
+
+def given(chat, question, *files):
+    """The passages of a reply that is stopped before its prompt is read."""
+    chunks = chat.stream(question, files=files)
+    next(chunk for chunk in chunks if chat.conversation.excerpts.total)
+    chunks.close()
+    return {passage.source: passage.text for passage in chat.conversation.excerpts.passages}
+
+
+def test_each_question_gets_its_own_passages_and_a_short_file_stays_whole(session, chat, notices):
+    note = Attachment("note.txt", "Bring a coat.")
+    chat.send("Who keeps the lighthouse?", files=[LOG, note])
+    assert f"[log.pdf, Page 7]\n{FACTS[7]}" in prompt_of(session, chat)
+    assert FACTS[31] not in prompt_of(session, chat)
+    chat.send("When do ferries leave?")
+    assert all(text in prompt_of(session, chat) for text in (FACTS[31], note.text, "Who keeps"))
+    assert chat.messages[0].files == (LOG, note)
+    assert chat.messages[-1].excerpts.notice.startswith("The model saw only a part of the file log.pdf: ")
+    assert notices() == ["The context cannot hold the file log.pdf, so a question gets only what matches it."]
+    assert all(passage.text in chat.conversation.in_view[-2].content for passage in chat.messages[-1].excerpts.passages)
+
+
+def test_a_follow_up_finds_its_subject_in_the_question_before_it(chat):
+    given(chat, "When does the ferry leave?", LOG)
+    assert "log.pdf, Page 31" in given(chat, "And why?")
+
+
+@pytest.mark.parametrize(
+    ("fact", "question"),
+    [
+        ("会议将在北京举行，由王芳主持。", "北京"),
+        ("来週の会議は京都で開かれます。", "京都では何がありますか？"),
+        ("회의는 부산에서 열립니다.", "부산은?"),
+        ("Le café ferme à minuit.", "ＣＡＦＥ?"),
+        ("Use the flag NEAR to stop.", 'text: "near* AND (NOT ^x) - {a b} \0 \' "'),
+    ],
+)
+def test_words_are_found_in_any_script_and_a_question_is_never_syntax(chat, fact, question):
+    pages = [(f"Page {n}", fact if n == 20 else f"{n} 南京的北方。东京。{FILLER}") for n in range(1, 31)]
+    assert fact in given(chat, question, Attachment("a.pdf", with_places(pages))).values()
+
+
+def test_a_passage_has_its_path_its_lines_and_the_header_of_its_table(chat):
+    table = "| Item | Price |\n| --- | --- |\n" + "".join(f"| item{n} | {n} |\n" for n in range(200))
+    passages = given(chat, "item150", Attachment("shop/", with_files([("a.txt", FILLER), ("b/c.csv", table)])))
+    ((source, text),) = ((source, text) for source, text in passages.items() if "item150" in text)
+    first, end = map(int, source.removeprefix("shop/b/c.csv, Lines ").split("–"))
+    assert text.split("\n") == table.split("\n")[:2] + table.split("\n")[first - 1 : end]
+
+
+def test_the_passages_are_kept_and_give_the_same_prompt_again(session, chat, tmp_path):
+    with Library(tmp_path) as library:
+        library.track(chat).send("lighthouse?", files=LOG)
+        prompt, reply = prompt_of(session, chat), chat.messages[-1]
+        stored = [library.load(1)]
+        assert library.search("ferry leaves")
+    for name in ("a.edgespec", "a.json", "a.md"):
+        edgespec.export_conversation(chat.conversation, tmp_path / name)
+    stored += [edgespec.import_conversations(tmp_path / name)[0][0] for name in ("a.edgespec", "a.json")]
+    assert f"[log.pdf, Page 7]\n{FACTS[7]}" in (tmp_path / "a.md").read_text()
+    assert chat.compare().identical
+    for conversation in stored:
+        with session.chat(conversation, **chat.settings.to_dict()) as copy:
+            assert not any(chunk.reading for chunk in copy.regenerate())
+            assert (prompt_of(session, copy), copy.messages[-1].excerpts) == (prompt, reply.excerpts)
+    last(chat.continue_reply())
+    assert prompt_of(session, chat).startswith(prompt)
+    last(chat.edit(0, Attachment.join("ferry?", [LOG])))
+    assert FACTS[31] in prompt_of(session, chat)
+
+
+def test_reading_in_parts_can_be_stopped_and_goes_on_from_its_notes(session, chat):
+    cancel = threading.Event()
+    for chunk in chat.stream("Summarize it.", files=SHORT_LOG, whole=True, cancel=cancel):
+        if chunk.reading and chunk.reading.stage == "read" and chunk.reading.done:
+            cancel.set()
+    begun = chat.messages[-1].excerpts
+    assert (chunk.reply.finish_reason, len(begun.passages)) == ("cancelled", 1)
+    assert 0 < begun.read < begun.total
+    assert begun.passages[0].place == f"Page 1 to Page {begun.read}"
+    steps = [chunk.reading for chunk in chat.continue_reply() if chunk.reading]
+    notes = chat.messages[-1].excerpts
+    assert min(step.done for step in steps if step.stage == "read") == begun.read
+    assert notes.passages[0].place.startswith("Page 1 to") and notes.passages[-1].place.endswith(f"Page {notes.total}")
+    assert notes.notice == "The model read all of the file log.pdf in parts, and answered from its notes."
+    assert "notes on all the parts" in prompt_of(session, chat)
+    assert not any(chunk.reading for chunk in chat.regenerate())
+
+
+def test_a_new_message_ends_a_reading_and_a_refusal_comes_before_one(chat):
+    with pytest.raises(InputError, match="token 99999"):
+        chat.stream("Why?", files=LOG, logit_bias={99999: 1})
+    assert chat.messages == ()
+    chunks = chat.stream("Summarize it.", files=LOG, whole=True)
+    next(chunks)
+    given(chat, "ferry?")
+    assert list(chunks) == []
+    assert [message.finish_reason for message in chat.messages[1::2]] == ["cancelled"] * 2
+
+
+def test_a_single_request_is_still_refused(session):
+    with pytest.raises(InputError, match="the context holds 1,024"):
+        session.submit(Attachment.join("Who?", [LOG]))
+
+
+def test_meaning_is_offered_and_is_added_by_the_pool_once_an_embedder_is_on_disk(tiny, hub, tmp_path, notices):
+    pool = ModelPool()
+    chat = pool.load(tiny(max_position_embeddings=CONTEXT), draft="ngram").chat()
+    given(chat, "ferry", LOG)
+    assert chat.conversation.excerpts.embedded == 0
+    assert f"edgespec models pull {edgespec.SUGGESTED_EMBEDDER}" in notices()[-1]
+    hub.publish("some/embedder", make_embedder(tmp_path))
+    edgespec.pull_model("some/embedder")
+    while chat.read_ahead("ferry"):
+        pass
+    assert "some/embedder" in pool.loaded
+    by_words = len(chat.conversation.excerpts.passages)
+    assert "log.pdf, Page 31" in given(chat, "ferry")
+    assert chat.conversation.excerpts.notice.endswith("of 40 passages, searched by words and meaning.")
+    chat.embedder = "some/absent"
+    assert len(given(chat, "ferry")) == by_words
+    assert "searched by words alone, since the embedding model failed" in notices()[-1]
+    pool.close()
