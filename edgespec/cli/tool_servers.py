@@ -7,9 +7,10 @@ import termios
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from edgespec import Chat, Chunk, Message
+from edgespec import Chat, Chunk
 from edgespec.chat.mcp.approval import Answer, ToolRequest, is_named, spelled_out
 from edgespec.chat.mcp.server import mcp_servers
 from edgespec.chat.messages import Tool
@@ -34,6 +35,7 @@ class ToolServers(Closing):
             raise InputError(f"Every server in {path} is disabled. Enable one, or leave out --mcp.")
         self._allowed = tuple(allowed or ())
         self._definitions: Sequence[Tool] = ()
+        self._shown = 0  # messages of the chat that is answering
 
     def start(self, definitions: Sequence[Tool] | None) -> None:
         """Wait for the servers. `definitions` are the tools that a chat has beside theirs."""
@@ -53,15 +55,16 @@ class ToolServers(Closing):
     def equip(self, chat: Chat) -> None:
         if self.servers:
             chat.tools = [*self._definitions, *self.servers]
-            chat.allow_tools, chat.approve = self._allowed, _ask if sys.stdin.isatty() else None
+            chat.allow_tools = self._allowed
+            chat.approve = partial(self._approve, chat) if sys.stdin.isatty() else None
 
     def watch(self, chat: Chat, chunks: Generator[Chunk, None, None]) -> Generator[Chunk, None, None]:
         """Pass a stream on. The servers' calls and results are no part of the answer, so they go to standard error."""
-        own, shown = {tool["function"]["name"] for tool in self._definitions}, len(chat.messages)
+        own, self._shown = {tool["function"]["name"] for tool in self._definitions}, len(chat.messages)
         with closing(chunks):
             for chunk in chunks:
                 if self.servers:
-                    shown = _show_results(chat.messages, shown)
+                    self._show_results(chat)
                     for call in chunk.tool_calls:
                         if call["function"]["name"] not in own:
                             terminal.remark(f"→ {spelled_out(call_text(call))}", dim=True)
@@ -76,17 +79,20 @@ class ToolServers(Closing):
         for server in self.servers:
             server.close()
 
+    def _approve(self, chat: Chat, request: ToolRequest) -> Answer:
+        self._show_results(chat)
+        return _ask(request)
 
-def _show_results(messages: Sequence[Message], start: int) -> int:
-    """Show those from `start` on that are final, and return where to start next."""
-    for index, message in enumerate(messages[start:], start):
-        if message.role == "tool":
-            if message.finish_reason:
-                return index
-            text = " ".join(message.content.split())
-            cut = "…" if len(text) > _RESULT_CHARACTERS else ""
-            terminal.remark(f"← {spelled_out(text[:_RESULT_CHARACTERS])}{cut}", dim=True)
-    return len(messages)
+    def _show_results(self, chat: Chat) -> None:
+        """Those that are new, and final."""
+        for message in chat.messages[self._shown :]:
+            if message.role == "tool":
+                if message.finish_reason:
+                    return
+                text = " ".join(message.content.split())
+                cut = "…" if len(text) > _RESULT_CHARACTERS else ""
+                terminal.remark(f"← {spelled_out(text[:_RESULT_CHARACTERS])}{cut}", dim=True)
+            self._shown += 1
 
 
 def _ask(request: ToolRequest) -> Answer:

@@ -49,7 +49,7 @@ def test_a_terminal_is_asked_and_ctrl_c_there_leaves_a_chat_that_goes_on(edgespe
         result = edgespec("chat", "--mcp", "mcp.json", "--no-think", stdin=stdin)
     assert (result.status, answers, calls(tmp_path)) == (0, [], ["echo"] * 3) and result.out.endswith("Done.\n")
     assert 'kit/echo with {\n  "text": "\\u202e"\n}' in result.err and result.err.count("always allowed") == 1
-    assert "Stopped." in result.err
+    assert "Stopped." in result.err and result.err.index("← \\u202e") < result.err.index("call kit/draw")
 
 
 @pytest.mark.parametrize(

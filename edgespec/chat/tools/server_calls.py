@@ -17,9 +17,9 @@ from edgespec.session.output.tool_calls import ToolCall
 from edgespec.session.results import Chunk
 
 _BEGUN = "The call has begun and has given no result. It may have taken effect."
-_DENIED = "The user denied this call, so it was not run. Do not try it again; tell the user that it was not done."
-_NOT_RUN = "The user stopped the reply, so this call was not run."
-_STOPPED = "The user stopped this call before it gave a result. It may have taken effect."
+_DENIED = "Error: the user denied this call, so it was not run. Do not try it again. Say that it was not done."
+_NOT_RUN = "Error: the user stopped the reply, so this call was not run. Say that it was not done."
+_STOPPED = "Error: the user stopped this call before it gave a result. It may have taken effect."
 _CLOSED = "Error: the tool's server was turned off before it gave a result."
 _POLL_SECONDS = 0.05
 _RESULT_TOKENS = 8192  # or a quarter of the context
