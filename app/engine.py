@@ -19,7 +19,8 @@ from edgespec import Chunk, Comparison, Conversation, Progress
 
 from .held_chats import HeldChats
 from .profiles import Profile
-from .turns import Steps, Turns
+from .tool_servers import Toolkit
+from .turns import REST, Steps, Turns
 
 Done = Callable[[Any], None]
 Failed = Callable[[str], None]  # gets a sentence for the user, which is empty if the user cancelled
@@ -127,26 +128,41 @@ class ModelHost:
         request: Request,
         cancel: threading.Event,
         report: Callable[[Update], None],
+        tools: Toolkit,
     ) -> Steps:
+        while tools.is_starting:
+            if cancel.is_set():
+                return
+            yield REST
         chat = self._open(chat_id, shown)
+        tools.equip(chat)
         chunks = self._start(chat, request, cancel)
         with self._chats.answering(chat):
             try:
                 report(self._update(chat))
                 for chunk in self.pool.take_turns(chunks):
-                    report(self._update(chat, chunk))
+                    report(self._update(chat, None if chunk.awaits else chunk))
                     yield None
+                    while chunk.awaits and not (chunk.awaits.done() or cancel.is_set()):
+                        yield REST
             finally:
                 report(self._update(chat))
 
     def read_ahead(
-        self, chat_id: int | None, shown: Conversation, text: str, pictures: tuple[edgespec.Picture, ...]
+        self,
+        chat_id: int | None,
+        shown: Conversation,
+        text: str,
+        pictures: tuple[edgespec.Picture, ...],
+        tools: Toolkit,
     ) -> bool:
         """Read a little of what sending this would need, and say whether there is more."""
         activity = self._session.activity
         if (activity.running or activity.waiting or activity.paused) and not self._chats.find(chat_id, shown):
             return True  # writing one chat's caches and loading another's would stall a client's reply
         chat = self._chats.open_unasked(chat_id, shown, self._session)
+        if chat and chat_id is None and not tools.is_starting:  # only a request may change a saved chat
+            tools.equip(chat)
         return chat is not None and chat.read_ahead(text, images=pictures, **self._settings(chat))
 
     def compare(self, chat_id: int | None, shown: Conversation, cancel: threading.Event) -> Comparison:

@@ -7,6 +7,7 @@ from edgespec import Comparison, Conversation, Stats
 
 from .engine import Request
 from .preferences import Unsent
+from .tool_servers import Question
 from .trace import Trace
 from .versions import Versions
 
@@ -36,10 +37,13 @@ class Job:
     cancel: threading.Event = field(default_factory=threading.Event)
     submitted: bool = False
     taken: bool = False
+    question: Question | None = None  # of a tool call that waits for the user
 
     @property
     def sign(self) -> str:
         """What the list of chats says of it."""
         if not self.submitted:
             return "Waiting for the model…"
+        if self.question:
+            return "Needs your approval"
         return "Comparing…" if self.request.action == "compare" else "Answering…"

@@ -7,6 +7,7 @@ from PySide6.QtCore import QObject, QTimer
 from .engine import Engine
 from .open_chat import OpenChat
 from .preferences import Unsent
+from .tool_servers import ToolServers
 
 _PAUSE = 400  # milliseconds without a change, after which the message is read as it then is
 
@@ -14,10 +15,10 @@ _PAUSE = 400  # milliseconds without a change, after which the message is read a
 class ReadAhead(QObject):
     """The engine is given one short step at a time, so any other job waits for one at most."""
 
-    def __init__(self, engine: Engine, idle_chat: Callable[[], OpenChat | None]) -> None:
+    def __init__(self, engine: Engine, tools: ToolServers, idle_chat: Callable[[], OpenChat | None]) -> None:
         """`idle_chat` gives the chat on show, or None while the model is absent or wanted for a request."""
         super().__init__()
-        self._engine, self._idle_chat = engine, idle_chat
+        self._engine, self._tools, self._idle_chat = engine, tools, idle_chat
         self._chat: OpenChat | None = None  # these two as they were at the last pause
         self._unsent = Unsent()
         self._in_flight = self._has_news = False
@@ -45,5 +46,5 @@ class ReadAhead(QObject):
         self._in_flight = self._has_news = False
         if chat and is_wanted and chat is self._idle_chat():
             self._in_flight = True
-            message = chat.id, chat.conversation, self._unsent.message, self._unsent.pictures
+            message = chat.id, chat.conversation, self._unsent.message, self._unsent.pictures, self._tools.toolkit()
             self._engine.submit(lambda host: host.read_ahead(*message), self._step, lambda _: self._step(False))

@@ -22,6 +22,7 @@ from .profiles import Profile, Profiles
 from .reading import Reader
 from .reading_ahead import ReadAhead
 from .serving import Serving
+from .tool_servers import Answer, Question, ToolServers
 from .trace import Trace
 from .versions import branch_title, versions_by_message
 
@@ -57,11 +58,16 @@ class Workspace(QObject):
         self.chats.wants_shown.connect(self.show)
         self.chats.failed.connect(self.failed)
         self.chats.forget_unsent_of_erased()
+        self.tools = ToolServers(self.library.folder)
+        self.tools.failed.connect(self.failed)
         self.jobs: list[Job] = []  # at most one for each chat
         self._unread: dict[int, OpenChat] = {}  # those whose reply ended out of sight, with its plots
         self.chat = self._opened(None)
-        self.ahead = ReadAhead(self._engine, lambda: self.chat if self.loader.loaded and not self.jobs else None)
+        self.ahead = ReadAhead(
+            self._engine, self.tools, lambda: self.chat if self.loader.loaded and not self.jobs else None
+        )
         self.changed.connect(self.ahead.after_pause)
+        self.tools.changed.connect(self.ahead.after_pause)
         self._notices = _Notices(self)
         logging.getLogger("edgespec").addHandler(self._notices)
 
@@ -85,6 +91,8 @@ class Workspace(QObject):
     def messages(self) -> tuple[Message, ...]:
         """The chat's messages, as they will be once the engine has taken the request."""
         messages, job = self.chat.conversation.messages, self.job
+        if job and job.taken and messages and messages[-1].role == "tool":  # a call that is running has no result yet
+            return (*messages[: -1 if messages[-1].finish_reason else None], Message("assistant", ""))
         if not job or job.request.action in ("compare", "continue"):
             return messages
         if not job.taken and (job.request.text or job.request.pictures):
@@ -155,6 +163,13 @@ class Workspace(QObject):
         if self.job:
             self._stop(self.job)
 
+    def answer(self, answer: Answer) -> None:
+        """Answer the question about a tool call in the chat on show."""
+        if self.job and (question := self.job.question):
+            self.job.question = None
+            question.answer.set_result(answer)
+            self.changed.emit()
+
     def load(self, choice: ModelChoice | None) -> None:
         """Load a model, or with None unload the one that is."""
         for job in self.jobs:
@@ -210,6 +225,7 @@ class Workspace(QObject):
             self._stop(job)
         self.loader.cancel()
         self.serving.close()
+        self.tools.close()
         ended = self._engine.close(seconds)
         self._keep_unsent(self.chat)
         logging.getLogger("edgespec").removeHandler(self._notices)
@@ -256,11 +272,17 @@ class Workspace(QObject):
             compared = partial(self._compared, job)
             self._engine.submit(lambda host: host.compare(chat_id, shown, job.cancel), compared, failed)
         else:
+            self.tools.start()
+            tools = self.tools.toolkit(partial(self._engine.post, partial(self._ask_about_call, job)))
             self._engine.start(
-                lambda host: host.reply(chat_id, shown, job.request, job.cancel, report),
+                lambda host: host.reply(chat_id, shown, job.request, job.cancel, report, tools),
                 lambda _: self._end_job(job),
                 failed,
             )
+
+    def _ask_about_call(self, job: Job, question: Question) -> None:
+        job.question = question
+        self.changed.emit()
 
     def _stop(self, job: Job) -> None:
         if job.submitted:
@@ -276,6 +298,8 @@ class Workspace(QObject):
         # The settings may have been changed here since the engine was given them.
         chat.conversation = Profile.of(chat.conversation).applied_to(update.conversation)
         if update.chunk and chat.trace and update.chat_id == chat.id:
+            if chat.trace.latest.reply:  # this is the reply to its tools' results
+                chat.trace = Trace()
             chat.trace.add(update.chunk)
             if chat is self.chat:
                 self.streamed.emit()

@@ -9,8 +9,10 @@ from edgespec import Message
 
 from ..open_chat import OpenChat
 from ..preferences import Unsent
+from ..tool_servers import Answer
 from ..wording import model_name
 from ..workspace import Workspace
+from .approval import Approval
 from .composer import Composer
 from .controls import Box, Button, Label, Logo, Symbol, centred, column, row
 from .passages import LongFilesBar
@@ -29,6 +31,8 @@ class ChatPage(Box):
         self._workspace = workspace
         self._shown: OpenChat | None = None
         self.transcript, self.composer = Transcript(), Composer()
+        self._approval = Approval()
+        self._approval.answered.connect(self._answer)
         self.composer.edited.connect(self._keep)
         self.composer.stopped.connect(workspace.stop)
         self.composer.think_switched.connect(workspace.think)
@@ -50,9 +54,8 @@ class ChatPage(Box):
         line = row(Symbol("info", "accent"), self._view_notice, margins=(12, 7, 12, 7), grow=self._view_notice)
         self._outgrown = Box(line, "notice")
         self.long_files = LongFilesBar(workspace)
-        composer = centred(
-            Box(column(self._outgrown, self.long_files, self.composer, spacing=6)), TEXT_WIDTH + 16, (20, 0, 20, 18)
-        )
+        below = Box(column(self._outgrown, self.long_files, self._approval, self.composer, spacing=6))
+        composer = centred(below, TEXT_WIDTH + 16, (20, 0, 20, 18))
         self.setLayout(column(self._stack, composer, spacing=0, grow=self._stack))
         self.setFocusProxy(self.composer)
 
@@ -64,6 +67,7 @@ class ChatPage(Box):
             self.composer.editor.document().clearUndoRedoStacks()
             self._counted, self._extra_tokens = (), 0
         self.composer.present(workspace.chat.unsent, workspace.job is not None)
+        self._approval.present(workspace.job.question if workspace.job else None)
         loaded = workspace.loader.loaded
         self.composer.present_thinking(self._thinks())
         ready = f"{model_name(loaded.choice.model)} is ready. " if loaded else ""
@@ -124,10 +128,16 @@ class ChatPage(Box):
         if not job.taken or not job.chat.trace or not job.chat.trace.latest.stats.prompt_tokens:
             return "Reading the prompt…"
         chunk = job.chat.trace.latest
+        if chunk.reply and chunk.reply.tool_calls:
+            return "Waiting for your approval…" if job.question else "Running the tool…"
         if not chunk.stats.generated_tokens:
             return f"Reading the prompt… {chunk.prompt_read:,} of {chunk.stats.prompt_tokens:,} tokens"
         last = self._workspace.messages[-1]
         return "Thinking…" if last.thinking and not last.content else "Writing…"
+
+    def _answer(self, answer: Answer) -> None:
+        self.composer.setFocus()
+        self._workspace.answer(answer)
 
     def _keep(self, unsent: Unsent) -> None:
         self._workspace.write(unsent)

@@ -40,6 +40,7 @@ _SHAPES = {
     "sidebar": _FRAME + '<path d="M7.7 3.5v13"/>',
     "speed": '<path d="M4.3 15.8a7.5 7.5 0 1 1 11.4 0M10 11.5l3.3-4"/><circle cx="10" cy="11.5" r=".8"/>',
     "stop": '<rect x="5.5" y="5.5" width="9" height="9" rx="1.5" fill="currentColor"/>',
+    "tool": '<path d="M7.5 2.5v4M12.5 2.5v4M5 6.5h10V9a5 5 0 0 1-10 0zM10 14v3.5"/>',
 }
 
 

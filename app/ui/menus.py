@@ -69,6 +69,7 @@ class Menus:
         menu.addSeparator()
         self._add(menu, "Start or Stop Serving", commands.toggle_serving)
         self._add(menu, "Models", commands.pages.show_models, "Ctrl+L")
+        self._add(menu, "Tools", commands.pages.show_tools, "Ctrl+Shift+L")
         self._add(bar.addMenu("Help"), "About edgespec", partial(show_about, window), role=Role.AboutRole)
 
     def refresh(self) -> None:

@@ -1,4 +1,4 @@
-"""The middle of the window: a header and the banners, above the chat or the Models page."""
+"""The middle of the window: a header and the banners, above the chat or another page."""
 
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QStackedWidget, QWidget
@@ -9,6 +9,7 @@ from .banners import Banners, Toast
 from .chat_page import ChatPage
 from .controls import Box, Button, ShortLabel, centred, column, row
 from .models import ModelsPage
+from .tools import ToolsPage
 from .transcript import TEXT_WIDTH
 
 
@@ -21,18 +22,21 @@ class Pages(Box):
         super().__init__()
         self._workspace, self._loader = workspace, workspace.loader
         self.chat, self.banners, self.models = ChatPage(workspace), Banners(self._loader), ModelsPage(self._loader)
+        self.tools = ToolsPage(workspace.tools)
         self._title = ShortLabel(look="strong")
         self._model = Button("", self._toggle, "chip", "model")
         sidebar = Button("Show or hide chats", lambda: self.panel_clicked.emit("sidebar"), "icon", "sidebar")
         settings = Button("Chat settings", self.settings_clicked.emit, "icon", "settings")
         speed = Button("Show or hide speed", lambda: self.panel_clicked.emit("speed"), "icon", "speed")
-        self._chat_tools = Box(row(4, settings, speed, spacing=2))
+        tools = Button("Tools", self.show_tools, "icon", "tool")
+        self._chat_tools = Box(row(4, tools, settings, speed, spacing=2))
         header = row(
             sidebar, 4, self._title, None, 8, self._model, self._chat_tools, spacing=2, margins=(12, 11, 12, 11)
         )
         self._stack = QStackedWidget()
         self._stack.addWidget(self.chat)
         self._stack.addWidget(self.models)
+        self._stack.addWidget(self.tools)
         banners = centred(self.banners, TEXT_WIDTH + 16, (20, 0, 20, 0))
         self.setLayout(column(header, Box(look="rule"), banners, self._stack, spacing=0, grow=self._stack))
         self.toast = Toast(self)
@@ -52,6 +56,10 @@ class Pages(Box):
     def on_models(self) -> bool:
         return self._stack.currentWidget() is self.models
 
+    @property
+    def on_chat(self) -> bool:
+        return self._stack.currentWidget() is self.chat
+
     def show_chat(self, *, keep_banners: bool = False) -> None:
         self._show(self.chat, keep_banners)
 
@@ -59,6 +67,9 @@ class Pages(Box):
         if survey:
             self._loader.survey()
         self._show(self.models)
+
+    def show_tools(self) -> None:
+        self._show(self.tools)
 
     def _show(self, page: QWidget, keep_banners: bool = False) -> None:
         if page is not self._stack.currentWidget():
@@ -71,10 +82,10 @@ class Pages(Box):
         self._present_header()
 
     def _toggle(self) -> None:
-        if self.on_models:
-            self.show_chat()
-        else:
+        if self.on_chat:
             self.show_models()
+        else:
+            self.show_chat()
 
     def _explain_load(self, sentence: str) -> None:
         """The remedy is on the Models page. A user who is reading a chat, or has begun to write, is left there."""
@@ -91,9 +102,10 @@ class Pages(Box):
             self.models.present()
 
     def _present_header(self) -> None:
-        self._chat_tools.setVisible(not self.on_models)
-        self._title.setText("Models" if self.on_models else " ".join(self._workspace.title.split()))
+        self._chat_tools.setVisible(self.on_chat)
+        page = "Models" if self.on_models else "Tools"
+        self._title.setText(" ".join(self._workspace.title.split()) if self.on_chat else page)
         choice = self._loader.loaded.choice if self._loader.loaded else self._loader.loading
         name = model_name(choice.model) if choice else "Choose a Model"
         name = self.fontMetrics().elidedText(name, Qt.TextElideMode.ElideMiddle, 220)
-        self._model.present(*(("Back to the Chat", "close") if self.on_models else (name, "model")))
+        self._model.present(*((name, "model") if self.on_chat else ("Back to the Chat", "close")))

@@ -68,6 +68,7 @@ class Window(QMainWindow):
         loader.survey()
         if not (loader.loaded or loader.loading):
             loader.load_last()
+        self.workspace.tools.start()
 
     def _connect(self) -> None:
         workspace, page = self.workspace, self.page
@@ -82,7 +83,7 @@ class Window(QMainWindow):
         workspace.serving.changed.connect(self._present_figures)
         self.serving.chosen.connect(self._show_speed)
 
-        self.pages.turned.connect(lambda: self.panels.withhold("speed" if self.pages.on_models else ""))
+        self.pages.turned.connect(lambda: self.panels.withhold("" if self.pages.on_chat else "speed"))
         self.pages.settings_clicked.connect(self.show_settings)
         self.pages.panel_clicked.connect(self.panels.toggle)
         self.panels.changed.connect(self._present_figures)
@@ -221,8 +222,8 @@ class Window(QMainWindow):
         self.panels.want("speed")
 
     def event(self, event: QEvent) -> bool:
-        """On the Models page, Esc goes back to the chat, and does not stop its reply."""
-        if isinstance(event, QKeyEvent) and event.key() == Qt.Key.Key_Escape and self.pages.on_models:
+        """On another page, Esc goes back to the chat, and does not stop its reply."""
+        if isinstance(event, QKeyEvent) and event.key() == Qt.Key.Key_Escape and not self.pages.on_chat:
             if event.type() == QEvent.Type.KeyPress:
                 self.pages.show_chat()
             event.accept()

@@ -1,0 +1,73 @@
+"""The Tools page, and the question before each call."""
+
+import json
+
+import pytest
+
+from edgespec import Settings
+from tests.app.test_keyboard import check
+from tests.chat.dialects import Actor, write_dialect
+from tests.chat.test_mcp import KEY, calling, results
+from tests.mcp_server import calls, entry
+
+
+@pytest.fixture
+def actor(user, tmp_path, monkeypatch):
+    """Its session is made on the engine's thread, by the window's own load."""
+    folder, made = write_dialect(tmp_path / "model", "tagged"), []
+    monkeypatch.setattr(
+        "edgespec.chat.pool.load", lambda *_, **__: made.append(Actor(folder, monkeypatch)) or made[0].session
+    )
+    monkeypatch.setattr("app.engine.ModelHost.read_ahead", lambda *_: False)  # which would use up its lines
+    user.load(str(folder))
+    user.workspace.configure(None, Settings(think=False))
+    return made[0]
+
+
+def add(user, text):
+    user.find("Servers as JSON").setPlainText(text)
+    user.click("Add and Start")
+
+
+def test_servers_are_added_and_each_call_is_allowed_denied_or_stopped(user, actor, tmp_path):
+    user.click("Tools")
+    add(user, "notes")
+    assert user.sees("not valid JSON")
+    add(user, json.dumps({"mcpServers": {"kit": entry(tmp_path, API_KEY=KEY), "gone": {"command": "no-such-one"}}}))
+    user.until(lambda: user.sees("9 tools") and user.sees("no-such-one was not found"))
+    stored = user.workspace.library.folder / "mcp.json"
+    assert stored.stat().st_mode & 0o777 == 0o600 and not user.find("Servers as JSON").toPlainText()
+    check(user)
+    user.click("Remove gone")
+    user.press("Esc")
+
+    actor.says(calling("echo", text="<b>\u202e") + calling("draw") + calling("echo", text="again"), "Done.")
+    user.send("Go", wait=False)
+    assert user.find("Arguments of the call").toPlainText() == '{\n  "text": "<b>\\u202e"\n}'
+    assert list(user.workspace.signs.values()) == ["Needs your approval"] and calls(tmp_path) == []
+    check(user)
+    user.click("Always for this tool")
+    user.until(lambda: user.sees("Run kit/draw?"))
+    user.click("Deny")
+    user.until_idle()
+    assert calls(tmp_path) == ["echo", "echo"] and "denied" in results(user.saved())[1] and user.replies() == ["Done."]
+
+    actor.says(calling("echo", text="third"))
+    user.click("Regenerate")
+    user.until(lambda: user.sees("may have made the call already"))
+    user.press("Esc")
+    user.until_idle()
+    assert len(calls(tmp_path)) == 2 and not user.all("Allow") and user.all("Continue")
+
+    user.click("Tools")
+    user.click("Ask again for echo of kit")
+    assert not user.sees("Always allowed")
+    user.click("Use kit")
+    user.press("Esc")
+    actor.says("None.")
+    user.send("Which tools?")
+    assert user.saved().tools == ()
+    user.restart()
+    user.click("Tools")
+    user.until(lambda: user.sees("Off"))
+    assert list(json.loads(stored.read_text())["mcpServers"]) == ["kit"]
