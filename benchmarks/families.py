@@ -2,8 +2,8 @@
 
 python -m benchmarks.families [FAMILY ...]
 
-The reply must stay the same with a drafter, beside another sequence, in a fork, and after a resume. EDGESPEC_BACKEND
-chooses the back end. The models' configs come from families.toml.
+The reply must stay the same with a drafter, beside another sequence, in a fork, and after a resume. Each must also be
+calibrated and run at 4 bits. EDGESPEC_BACKEND chooses the back end. The models' configs come from families.toml.
 """
 
 import dataclasses
@@ -68,8 +68,8 @@ def stock_tokens(folder: Path) -> list[int]:
     return [token for token, _ in steps]
 
 
-def our_tokens(folder: Path) -> dict[str, list[int]]:
-    with edgespec.load(folder, draft="none") as session:
+def our_tokens(folder: Path, bits: int | None = None) -> dict[str, list[int]]:
+    with edgespec.load(folder, draft="none", bits=bits) as session:
         plain = session.sequence(PROMPT, **SETTINGS).run().tokens
         session.set_draft(Knowing(PROMPT + plain, "sometimes"))
         drafted, other = (session.sequence(prompt, draft_tokens=4, **SETTINGS) for prompt in (PROMPT, PROMPT[:9]))
@@ -90,6 +90,8 @@ def outcome(name: str, folder: Path) -> str:
         return f"not tried: mlx-lm does not run this tiny model ({cause_of(error)})"
     try:
         ours = our_tokens(folder)
+        if "quantization" not in config_of(name):
+            our_tokens(folder, bits=4)
     except Exception as error:
         return f"fails: {cause_of(error)}"
     if parted := [way for way, tokens in ours.items() if tokens != ours["plain"]]:

@@ -5,6 +5,7 @@ SEQUENCE_TOKENS = 2**20
 DRAFT_TOKENS = 64
 LIVE_SEQUENCES = 64
 WAITING_REQUESTS = 1024
+WEIGHT_BITS = (3, 4, 5, 6, 8)  # the widths to which weights can be quantized
 SCHEMA_BYTES = 2**20
 IMPORT_BYTES = 2**30
 DOCUMENT_BYTES = 2**30  # a PDF, or an Office file unpacked

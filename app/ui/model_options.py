@@ -22,7 +22,7 @@ class ModelOptions(Box):
         self._draft = Choice("Drafter", dict(_DRAFTS))
         self._draft.setEditable(True)
         self._draft.setInsertPolicy(Choice.InsertPolicy.NoInsert)
-        self._bits = Choice("Precision", {"Default": None, "8 bits": 8, "4 bits": 4})
+        self._bits = Choice("Precision", {"Default": None} | {f"{bits} bits": bits for bits in (8, 6, 5, 4, 3)})
         self._exact = Choice("Exact rows", {"Automatic": None, "On": True, "Off": False})
         self._exact.setToolTip("With exact rows, a drafter cannot change the answer. On a GPU they can cost time.")
         self._apply = Button("Apply to the Loaded Model", self._reload, "primary")

@@ -28,7 +28,7 @@ def doctor(
         bool, flag(None, "Also time a model, beside mlx-lm. Prints one block to paste, with no path.", "--report")
     ] = False,
     model: Annotated[str | None, flag("ID", "The model of --report. Default: as for chat.", "--model", "-m")] = None,
-    bits: Annotated[int | None, flag("4|8", "Quantize it while loading.")] = None,
+    bits: Annotated[int | None, flag("3|4|5|6|8", "Quantize it while loading.")] = None,
     exact: Exact = None,
 ) -> None:
     """Show the hardware, versions and back end, and check the kernels."""

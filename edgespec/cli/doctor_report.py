@@ -3,6 +3,7 @@
 import re
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import mlx.core as mx
 from edgespec.chat.session import Session
 from edgespec.cli import terminal
 from edgespec.cli.bench_prompts import PROMPTS
+from edgespec.models.calibration import calibration_tokens
 from edgespec.models.exactness.checks import pass_seconds
 from edgespec.models.exactness.finding import findings
 from edgespec.models.host import harmless_imports
@@ -18,6 +20,7 @@ from edgespec.models.loading.files import weight_files
 from edgespec.models.loading.hub import content_hash
 from edgespec.models.loading.presets import target_and_bits
 from edgespec.models.loading.progress import Report
+from edgespec.models.loading.quantizing import Calibration
 from edgespec.models.loading.weights import WeightsLoader
 from edgespec.models.model import check_bits, load_model
 
@@ -32,6 +35,7 @@ def measure(given: str | None, bits: int | None, exact: bool | None, progress: R
     check_bits("bits", bits)
     model = load_model(name, bits=bits, exact=exact, progress=progress)
     folder, finding = model.folder, model.finding or next((each for each in findings() if each.model == name), None)
+    calibration = partial(calibration_tokens, model.tokenizer, model.max_context)
     terminal.status("Timing passes")
     figures = {
         "name": "a local folder" if Path(name).is_absolute() else name,
@@ -51,7 +55,7 @@ def measure(given: str | None, bits: int | None, exact: bool | None, progress: R
         figures |= _our_speed(session, tokens)
         prompt = session.encode(PROMPTS["code"])
     terminal.status("Timing mlx-lm")
-    return figures | {"mlx_lm_tps": _mlx_lm_speed(folder, bits, prompt, tokens)}
+    return figures | {"mlx_lm_tps": _mlx_lm_speed(folder, bits, calibration, prompt, tokens)}
 
 
 def facts(model: dict[str, Any]) -> list[tuple[str, str]]:
@@ -98,13 +102,14 @@ def _our_speed(session: Session, tokens: int) -> dict[str, Any]:
     }
 
 
-def _mlx_lm_speed(folder: Path, bits: int | None, prompt: list[int], tokens: int) -> float:
+def _mlx_lm_speed(folder: Path, bits: int | None, calibration: Calibration, prompt: list[int], tokens: int) -> float:
     """mlx-lm's own loop and layers, on the same weights. Unlike its `generate`, this wires no memory, as we do not."""
     with harmless_imports():
         from mlx_lm.generate import generate_step
 
     fingerprint = content_hash([folder / "config.json", *weight_files(folder)])
-    module, _ = WeightsLoader(folder, bits=bits, adapter=None, fingerprint=fingerprint).load(lambda *_: None)
+    loader = WeightsLoader(folder, bits=bits, adapter=None, fingerprint=fingerprint)
+    module, _ = loader.load(lambda *_: None, calibration)
     times = [time.perf_counter() for _ in generate_step(mx.array(prompt), module, max_tokens=tokens)]
     warm = times[len(times) // 4 :]
     return (len(warm) - 1) / (warm[-1] - warm[0])

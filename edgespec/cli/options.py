@@ -59,14 +59,12 @@ class ModelOptions:
     model: Annotated[
         str | None, flag("ID", "Hub id, name, folder or GGUF. Default: the last used, else a preset.", "--model", "-m")
     ] = None
-    bits: Annotated[int | None, flag("4|8", "Quantize while loading. Default: as stored, or as the preset says.")] = (
-        None
-    )
+    bits: Annotated[int | None, flag("3|4|5|6|8", "Quantize. Default: as stored, or as the preset says.")] = None
     draft: Annotated[
         list[str] | None,
         flag("NAME", "auto (default), none, ngram, mtp, or a model, as for -m. Repeats.", "--draft", "--draft-model"),
     ] = None
-    draft_bits: Annotated[int | None, flag("4|6|8", "Quantize the drafter while loading.")] = None
+    draft_bits: Annotated[int | None, flag("3|4|5|6|8", "Quantize the drafter while loading.")] = None
     kv_bits: Annotated[int | None, flag("4|8", "Quantize the cache of full-attention layers.")] = None
     context: Annotated[int | None, flag("N", "Most tokens in a sequence. Default: the model's, or what fits.")] = None
     adapter: Annotated[str | None, flag("FOLDER", "A LoRA adapter from mlx-lm.", "--adapter", "--adapter-path")] = None

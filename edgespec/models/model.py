@@ -21,6 +21,7 @@ from edgespec.models import memory
 from edgespec.models.backends import Backend, current_backend
 from edgespec.models.caches.layered import LayeredCache, Layout
 from edgespec.models.caches.stores import CodedStore, UnpackingStore, flattened
+from edgespec.models.calibration import calibration_tokens
 from edgespec.models.control import ControlVector, read_directions, steer
 from edgespec.models.exactness import exact_runner
 from edgespec.models.exactness.finding import Finding
@@ -178,12 +179,14 @@ def load_model(
             folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, packed=backend.native
         )
         tokenizer = target.tokenizer if target and same_tokenizer(folder, target.folder) else Tokenizer(folder)
-        module, config = loader.load(report)
+        calibration = partial(calibration_tokens, tokenizer, context_length(with_text_config(read_config(folder))))
+        module, config = loader.load(report, calibration)
         for sentence in gguf.notices(name) if gguf and not target else ():
             notice(sentence)
         tuned = adapter_folder and content_hash(adapter_folder.glob("adapter*"))
         corrected = sorted((corrections(read_config(folder), module) | ignored_yarn_keys(config)).items())
-        weights = (fingerprint, bits, (bits or gguf) and quantizing.VERSION, kv_bits, tuned, *corrected)
+        rounding = (bits or gguf) and (quantizing.VERSION, quantizing.calibration_digest(module, bits))
+        weights = (fingerprint, bits, rounding, kv_bits, tuned, *corrected)
         directions = steer(module, name, vectors)
         layout = _prepared(name, module, backend, kv_bits)
         runner, width = _runner(name, layout, directions)
@@ -262,7 +265,7 @@ def require_fit(name: str, needed: int, beside: int) -> None:
 
 
 def check_bits(label: str, value: object) -> None:
-    *others, last = (4, 6, 8) if label == "draft_bits" else (4, 8)
+    *others, last = (4, 8) if label == "kv_bits" else limits.WEIGHT_BITS
     if value not in (None, *others, last):
         raise InputError(f"{label} must be {', '.join(map(str, others))} or {last}, not {value!r}.")
 

@@ -72,7 +72,7 @@ def test_a_standard_input_that_nohup_made_unreadable_is_empty(answer):
         (["Hi", "--top-p", "2"], "top_p"),
         (["Hi", "--logit-bias", "5"], "--logit-bias"),
         (["Hi", "--stop-tokens", "a"], "--stop-tokens"),
-        (["Hi", "--bits", "3"], "4 or 8"),
+        (["Hi", "--bits", "7"], "3, 4, 5, 6 or 8"),
         (["Hi", "--context", "0"], "context must be"),
         (["Hi", "--beams", "0"], "beams"),
         (["Hi", "-m", "./no/such/model"], "no/such/model"),

@@ -18,7 +18,11 @@ def isa(request):
 
 
 def load(folder, bits=None, adapter=None, report=lambda *_: None):
-    return WeightsLoader(folder, bits=bits, adapter=adapter, fingerprint=str(folder)).load(report)[0]
+    return WeightsLoader(folder, bits=bits, adapter=adapter, fingerprint=str(folder)).load(report, calibration)[0]
+
+
+def calibration():
+    return [ids(64, seed).tolist() for seed in (8, 9)]
 
 
 def normal(*shape, dtype=mx.float32, seed=0):

@@ -99,7 +99,8 @@ def test_a_model_that_would_fill_the_gpu_is_said_to_before_it_loads(tiny, monkey
 
 
 @pytest.mark.parametrize(
-    ("option", "bits", "offered"), [("bits", 6, "4 or 8"), ("kv_bits", 6, "4 or 8"), ("draft_bits", 3, "4, 6 or 8")]
+    ("option", "bits", "offered"),
+    [("bits", 7, "3, 4, 5, 6 or 8"), ("kv_bits", 6, "4 or 8"), ("draft_bits", 2, "3, 4, 5, 6 or 8")],
 )
 def test_only_some_bits_are_offered(tiny, option, bits, offered):
     with pytest.raises(InputError, match=f"{option} must be {offered}, not {bits}"):

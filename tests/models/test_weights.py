@@ -18,13 +18,13 @@ from edgespec.errors import CancelledError, ModelError
 from edgespec.mlx_kernels.backend import native, native_problem
 from edgespec.models.loading import weights_cache
 from edgespec.models.loading.progress import ignore
-from edgespec.models.loading.quantizing import leaves, quantize
+from edgespec.models.loading.quantizing import leaves
 from edgespec.models.loading.weights import WeightsLoader
 from edgespec.models.model import load_model
 from edgespec.models.patches.native_ops import accelerate
 from edgespec.models.protocols import Rows
 from edgespec.models.runners.fused import FusedRunner, fused_runner
-from tests.models.kernels import error, ids, isa, load, needs_kernels, normal  # noqa: F401
+from tests.models.kernels import calibration, error, ids, isa, load, needs_kernels, normal  # noqa: F401
 from tests.tiny import make_model
 
 TOKENS = ids(9)[None]
@@ -107,7 +107,7 @@ def test_a_damaged_copy_is_made_again_with_one_notice(folder, home, notices, dam
 def load_packed(folder):
     stages = set()
     loader = WeightsLoader(folder, bits=8, adapter=None, fingerprint="a", packed=True)
-    return loader.load(lambda stage, *_: stages.add(stage))[0](TOKENS).tolist(), stages
+    return loader.load(lambda stage, *_: stages.add(stage), calibration)[0](TOKENS).tolist(), stages
 
 
 @needs_kernels
@@ -144,7 +144,9 @@ def test_a_copy_large_enough_to_be_mapped_is_checked_counted_and_let_go(tmp_path
     assert len(notices()) == 1
     gc.collect()
     before = mx.get_active_memory()
-    model, _ = WeightsLoader(folder, bits=8, adapter=None, fingerprint="a", packed=True).load(lambda *_: None)
+    loader = WeightsLoader(folder, bits=8, adapter=None, fingerprint="a", packed=True)
+    model, _ = loader.load(lambda *_: None, calibration)
+    del loader
     runner = fused_runner(model)
     assert 1 < (mx.get_active_memory() - before) / path.stat().st_size < 1.2
     assert model(TOKENS).tolist() == expected
@@ -267,32 +269,3 @@ def test_a_changed_adapter_is_quantized_afresh_and_one_of_another_model_refused(
         assert load_with_stages(folder, 8, tmp_path / "adapter")[1] == {"quantize"}
     with pytest.raises(ModelError, match=r"adapter .* cannot be applied"):
         load(make_model(tmp_path / "other", hidden_size=32), adapter=tmp_path / "adapter")
-
-
-def test_quantizing_follows_the_model_own_choices_and_skips_what_does_not_divide():
-    module = nn.Module()
-    module.plain, module.router, module.spared, module.lm_head = (nn.Linear(128, 4) for _ in range(4))
-    module.odd, module.done = nn.Linear(50, 4), nn.QuantizedLinear(64, 4, bits=6)
-    module.quant_predicate = lambda path, _: {"router": {"group_size": 64, "bits": 8}, "spared": False}.get(path, True)
-    quantize(module, 4)
-    bits = {name: layer.bits for name, layer in module.items() if "scales" in layer}
-    assert bits == {"plain": 4, "router": 8, "lm_head": 8, "done": 6}
-
-
-@needs_kernels
-@pytest.mark.usefixtures("isa")
-@pytest.mark.parametrize("bits", [4, 6, 8])
-@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16], ids=str)
-def test_searched_scales_lose_less_than_mlx_own(bits, dtype):
-    weight = mx.concatenate([0.05 * normal(40, 256), mx.zeros((1, 256)), mx.full((1, 256), 0.25)]).astype(dtype)
-    module = nn.Sequential(nn.Linear(256, 42))
-    module.layers[0].weight = weight
-    quantize(module, bits)
-    layer = module.layers[0]
-
-    def loss(codes, scales, biases):
-        return error(
-            mx.dequantize(codes, scales.astype(mx.float32), biases.astype(mx.float32), layer.group_size, bits), weight
-        )
-
-    assert loss(layer.weight, layer.scales, layer.biases) < 0.95 * loss(*mx.quantize(weight, layer.group_size, bits))

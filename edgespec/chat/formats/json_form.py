@@ -6,6 +6,7 @@ from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from typing import Any
 
+from edgespec import limits
 from edgespec.chat.excerpts import Excerpts
 from edgespec.chat.messages import Conversation, Message
 from edgespec.chat.tools.definitions import definitions
@@ -29,7 +30,7 @@ def conversation_from_dict(value: object) -> Conversation:
     conversation: Conversation = _typed(value, Conversation, "conversation")
     if not 0 <= conversation.first_in_view <= len(conversation.messages):
         raise _damaged("conversation.first_in_view")
-    if conversation.bits not in (None, 4, 8):
+    if conversation.bits not in (None, *limits.WEIGHT_BITS):
         raise _damaged("conversation.bits")
     try:
         definitions(conversation.tools)

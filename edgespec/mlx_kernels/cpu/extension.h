@@ -25,6 +25,11 @@ inline Format format_of(mx::Dtype dtype) {
   return dtype == mx::float16 ? Format::f16 : dtype == mx::bfloat16 ? Format::bf16 : Format::f32;
 }
 
+inline mx::Shape with_last(mx::Shape shape, int size) {
+  shape.back() = size;
+  return shape;
+}
+
 // An array's memory while a kernel runs.
 struct Buffer {
   void* data;

@@ -51,10 +51,6 @@ struct Unpacked {
 void pack(const Unpacked& from, const Matrix& to);
 void unpack(const Matrix& from, const Unpacked& to);
 
-// Quantizes `count` groups to 4, 6 or 8 bits, searching for the scale and bias that lose least.
-template <Isa>
-void quantize_groups(Numbers weights, int count, int group, int bits, const Unpacked& to);
-
 // One row of the matrix, as an embedding.
 template <Isa>
 void look_up(const Matrix& matrix, int row, float* out);

@@ -1,4 +1,4 @@
-// Quantizing, packing and multiplying, as operations on MLX arrays.
+// Packing and multiplying, as operations on MLX arrays.
 #include <mlx/ops.h>
 #include <sys/mman.h>
 
@@ -12,17 +12,6 @@
 
 namespace edgespec {
 namespace {
-
-void require_scheme(int inputs, int bits, int group) {
-  require(bits >= 2 && bits <= 8 && bits != 7, "The native kernels take 2, 3, 4, 5, 6 or 8 bits.");
-  require(group == 32 || group == 64 || group == 128, "The native kernels take groups of 32, 64 or 128.");
-  require(inputs > 0 && inputs % group == 0, "A row must be a whole number of groups.");
-}
-
-mx::Shape with_last(mx::Shape shape, int size) {
-  shape.back() = size;
-  return shape;
-}
 
 // Of the packed scales and biases, or of MXFP4's exponents.
 mx::Shape factors_shape(const Matrix& matrix, bool mxfp4) {
@@ -42,22 +31,6 @@ void use_huge_pages(void* data, size_t size) {
   if (begin < end && madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE) == 0) {
     madvise(reinterpret_cast<void*>(begin), end - begin, MADV_DONTNEED);
   }
-}
-
-std::vector<mx::array> quantize(const mx::array& weights, int group, int bits) {
-  require(weights.ndim() >= 2 && is_float(weights), "Only a float matrix can be quantized.");
-  const int inputs = weights.shape(-1), groups = inputs / std::max(group, 1);
-  require(bits == 4 || bits == 6 || bits == 8, "The native quantizer gives 4, 6 or 8 bits.");
-  require_scheme(inputs, bits, group);
-  const Result codes{with_last(weights.shape(), inputs / 32 * bits), mx::uint32};
-  const Result scales{with_last(weights.shape(), groups), weights.dtype()};
-  return lazy("Quantize", {weights}, {codes, scales, scales}, [=, rows = weights.size() / inputs](auto& in, auto& out) {
-    const Unpacked all = unpacked(out);
-    parallel_for(rows, [&](ptrdiff_t row) {
-      const Unpacked to{all.codes + row * codes.shape.back(), all.scales + row * groups, all.biases + row * groups};
-      with_isa([&]<Isa I> { quantize_groups<I>(in[0].numbers() + row * inputs, groups, group, bits, to); });
-    });
-  });
 }
 
 // MXFP4 has no biases, and its scales are exponents.
@@ -167,7 +140,6 @@ mx::array matmul(const Weights& weights, const mx::array& x, const std::optional
 const Bindings bindings([](nb::module_& m) {
   using namespace nb::literals;
   m.attr("PANEL") = kPanel;
-  m.def("quantize", &quantize, "weights"_a, "group"_a, "bits"_a);
   m.def("pack", &pack_arrays, "codes"_a, "scales"_a, "biases"_a.none(), "group"_a, "bits"_a);
   nb::class_<Weights>(m, "Weights")
       .def(nb::init<mx::array, std::optional<mx::array>, std::optional<mx::array>, int, int>(), "weights"_a,
@@ -179,6 +151,12 @@ const Bindings bindings([](nb::module_& m) {
 });
 
 }  // namespace
+
+void require_scheme(int inputs, int bits, int group) {
+  require(bits >= 2 && bits <= 8 && bits != 7, "The native kernels take 2, 3, 4, 5, 6 or 8 bits.");
+  require(group == 32 || group == 64 || group == 128, "The native kernels take groups of 32, 64 or 128.");
+  require(inputs > 0 && inputs % group == 0, "A row must be a whole number of groups.");
+}
 
 Weights::Weights(mx::array weights, std::optional<mx::array> codes, std::optional<mx::array> bias, int outputs,
                  int group)

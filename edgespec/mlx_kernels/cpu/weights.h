@@ -31,4 +31,7 @@ struct Weights {
   bool biased;
 };
 
+// Raises unless the kernels cover rows of this length in this affine format.
+void require_scheme(int inputs, int bits, int group);
+
 }  // namespace edgespec

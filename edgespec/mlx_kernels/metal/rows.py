@@ -32,7 +32,7 @@ def covers_product(product: Product) -> bool:
         known = matrix.weight.dtype == product.dtype
     else:
         affine = matrix.biases is not None and matrix.scales.dtype == matrix.biases.dtype == product.dtype
-        known = affine and matrix.bits in (4, 8) and matrix.group_size in (32, 64, 128)
+        known = affine and matrix.bits in (3, 4, 5, 6, 8) and matrix.group_size in (32, 64, 128)
     # With 8 outputs every input is a device pointer. The kernels index with 32 bits.
     sized = matrix.inputs % _BLOCK == 0 and matrix.outputs >= _TILE and matrix.inputs * matrix.outputs < 2**31
     return known and sized and product.dtype in _HALVES

@@ -32,12 +32,26 @@ inline void es_multiply(thread float* sums, float left0, float left1, float righ
   sums[1] = after.thread_elements()[1];
 }
 
+// Codes follow each other from the lowest bit on. Those of 3, 5 or 6 bits straddle words, but eight fill whole bytes.
+template <int BITS>
+inline uint es_code(const device uint* words, int start, int at) {
+  const uint mask = (1u << BITS) - 1u;
+  if (32 % BITS == 0) {
+    const int per_word = 32 / BITS;
+    return ((words + start / per_word)[at / per_word] >> (at % per_word * BITS)) & mask;
+  }
+  const device uchar* bytes = (const device uchar*)words + start / 8 * BITS;
+  const int byte = at * BITS / 8, shift = at * BITS % 8;
+  uint both = bytes[byte];
+  if (shift + BITS > 8) both |= uint(bytes[byte + 1]) << 8;
+  return (both >> shift) & mask;
+}
+
 // Weight `start + at` of a flattened matrix. `at` is a constant once loops are unrolled, so neighbours share loads.
-// `start` is a multiple of a power of two that is greater than `at`.
+// `start` is a multiple of 8, and of a power of two that is greater than `at`.
 template <int BITS, int GROUP, typename T>
 inline float es_weight(const device uint* words, const device T* scales, const device T* biases, int start, int at) {
-  const int per_word = 32 / BITS;
-  uint code = ((words + start / per_word)[at / per_word] >> (at % per_word * BITS)) & ((1u << BITS) - 1u);
+  uint code = es_code<BITS>(words, start, at);
   return metal::fma(
       float(code), float((scales + start / GROUP)[at / GROUP]), float((biases + start / GROUP)[at / GROUP]));
 }

@@ -26,6 +26,7 @@ from edgespec.models.loading.gguf.module import shape_like
 from edgespec.models.loading.hub import content_hash, read_config
 from edgespec.models.loading.kinds import declared_kind
 from edgespec.models.loading.packed_cache import PackedWeights
+from edgespec.models.loading.quantizing import Calibration, Layers
 from edgespec.models.loading.weights_cache import KeptWeights
 from edgespec.models.memory import release_freed_memory
 from edgespec.models.patches.configs import older_keys
@@ -38,7 +39,6 @@ from edgespec.models.protocols import Arrays
 from edgespec.notices import notice
 
 Report = Callable[[str, int, int], None]
-Layers = dict[str, nn.Module]  # by path
 
 ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 _ADAPTED = (LoRALinear, LoRAEmbedding, LoRASwitchLinear, DoRALinear, DoRAEmbedding)
@@ -71,8 +71,8 @@ class WeightsLoader:
         self._kept = self._new_kept()
         self._kept.read_ahead()
 
-    def load(self, report: Report) -> tuple[nn.Module, dict[str, Any]]:
-        """The evaluated module and its config."""
+    def load(self, report: Report, calibration: Calibration) -> tuple[nn.Module, dict[str, Any]]:
+        """The evaluated module and its config. `calibration` is called only if the weights must be quantized now."""
         module, config = self._open()
         if not self._converts and (not self._bits or config.get("quantization")):
             for _, layer in _reporting("load", quantizing.leaves(module), report):
@@ -80,10 +80,10 @@ class WeightsLoader:
                 if self._packed:
                     accelerate(layer)
         elif not self._kept.exists():
-            module = self._make(module, report)
+            module = self._make(module, report, calibration)
         elif not _restore(self._kept_layers(module, self._planned(module)), self._kept, report):
             notice("The quantized weights kept on disk were damaged, so they are being made again.")
-            module = self._make(self._open()[0], report)
+            module = self._make(self._open()[0], report, calibration)
         if self._gguf:
             note_kept(self._folder, self._kept.path)
         if self._later_adapter:
@@ -104,22 +104,22 @@ class WeightsLoader:
         """All of a GGUF file's are kept, its norms too, so that a later start need not open it."""
         return _holders(module) if self._gguf else quantized
 
-    def _make(self, module: nn.Module, report: Report) -> nn.Module:
+    def _make(self, module: nn.Module, report: Report, calibration: Calibration) -> nn.Module:
         """Make the weights that a later start will find kept, and return the module that has them."""
         self._kept = self._new_kept()  # which lets go of a damaged file
         if self._gguf:
             module = self._from_gguf(self._gguf, module, report)
-        layers = self._kept_layers(module, self._quantize(module, report) if self._bits else {})
+        layers = self._kept_layers(module, self._quantize(module, report, calibration))
         self._kept.write({path: _arrays(layer) for path, layer in layers.items()})
         if self._packed:  # huge pages are faster. A layer that cannot be read back stays as it is
             _restore(layers, self._kept, lambda *_: release_freed_memory())
         return module
 
-    def _quantize(self, module: nn.Module, report: Report) -> Layers:
-        layers = self._planned(module)
-        for _, layer in _reporting("quantize", layers, report):
-            mx.eval(layer.parameters())
-        return layers
+    def _quantize(self, module: nn.Module, report: Report, calibration: Calibration) -> Layers:
+        if not self._bits:
+            return {}
+        patch = convert if self._packed else lambda layer: None
+        return quantizing.quantize(module, self._bits, calibration, patch=patch, report=partial(report, "quantize"))
 
     def _from_gguf(self, gguf: Description, module: nn.Module, report: Report) -> nn.Module:
         """A module with the file's weights in place of placeholders. Those to be quantized are read on use."""

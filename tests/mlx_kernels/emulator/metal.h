@@ -15,6 +15,7 @@ using half = _Float16;
 #endif
 
 using uint = unsigned int;
+using uchar = unsigned char;
 using ushort = unsigned short;
 using ulong = unsigned long;
 using int64_t = long;

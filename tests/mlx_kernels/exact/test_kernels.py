@@ -31,7 +31,10 @@ def is_rounded(got, exact):
     return mx.allclose(got.astype(mx.float32), exact, rtol=2**-7, atol=1e-3)
 
 
-@pytest.mark.parametrize(("bits", "group", "dtype"), [(0, 0, mx.bfloat16), (4, 32, mx.bfloat16), (8, 128, mx.float16)])
+@pytest.mark.parametrize(
+    ("bits", "group", "dtype"),
+    [(0, 0, mx.bfloat16), (4, 32, mx.bfloat16), (5, 64, mx.bfloat16), (6, 32, mx.float16), (8, 128, mx.float16)],
+)
 def test_a_product_is_right_for_any_number_of_rows(gpu, bits, group, dtype):
     matrix, values = matrix_of(41, 640, bits, group, dtype)  # a ragged last tile; two chains have a second block
     x = normal(1, 17, 640, dtype=dtype)

@@ -8,8 +8,7 @@ import numpy as np
 from gguf import quants
 
 from edgespec.errors import ModelError
-from edgespec.mlx_kernels.backend import native
-from edgespec.models.backends import current_backend
+from edgespec.mlx_kernels import rounding
 from edgespec.models.loading.gguf import codes
 from edgespec.models.loading.gguf.architectures import Source
 from edgespec.models.loading.gguf.header import Tensor
@@ -35,7 +34,8 @@ def float_chunks(source: Source, tensor: Tensor, dtype: mx.Dtype) -> Iterator[mx
 def quantized_chunks(source: Source, tensor: Tensor, dtype: mx.Dtype, scheme: Scheme) -> Iterator[list[mx.array]]:
     """The codes, the scales and any biases of a matrix's rows, in order."""
     if not keeps_codes(source, tensor):
-        yield from (_requantized(values, scheme) for values in float_chunks(source, tensor, dtype))
+        for values in float_chunks(source, tensor, dtype):
+            yield rounding.quantize(values, scheme.group_size, scheme.bits)
         return
     order = None if source.columns is None else source.columns[::BLOCK] // BLOCK
     for rows in _stored_rows(source, tensor):
@@ -45,11 +45,6 @@ def quantized_chunks(source: Source, tensor: Tensor, dtype: mx.Dtype, scheme: Sc
             )
         arrays = [mx.array(each) if scheme.mode == "mxfp4" else _narrowed(each, dtype, tensor) for each in factors]
         yield [mx.array(codes.packed(unpacked, scheme.bits)), *arrays]
-
-
-def _requantized(values: mx.array, scheme: Scheme) -> list[mx.array]:
-    is_native = current_backend().native and scheme.bits in (4, 6, 8)
-    return list((native().quantize if is_native else mx.quantize)(values, scheme.group_size, scheme.bits))
 
 
 def _stored_rows(source: Source, tensor: Tensor) -> Iterator[np.ndarray]:
