@@ -41,8 +41,8 @@ from edgespec.models.patches.embedded import reads_pictures_whole
 from edgespec.models.patches.exact_layers import uncovered_layer
 from edgespec.models.patches.native_ops import uncovered_formats
 from edgespec.models.patches.recurrence import record_recurrences
+from edgespec.models.patches.rope import ignored_rope_keys
 from edgespec.models.patches.taps import Trunk
-from edgespec.models.patches.yarn import ignored_yarn_keys
 from edgespec.models.protocols import Rows, Runner, prompt_step
 from edgespec.models.runners.fused import FusedRunner, fused_runner
 from edgespec.models.runners.stock import StockRunner
@@ -184,7 +184,7 @@ def load_model(
         for sentence in gguf.notices(name) if gguf and not target else ():
             notice(sentence)
         tuned = adapter_folder and content_hash(adapter_folder.glob("adapter*"))
-        corrected = sorted((corrections(read_config(folder), module) | ignored_yarn_keys(config)).items())
+        corrected = sorted((corrections(read_config(folder), module) | ignored_rope_keys(config)).items())
         rounding = (bits or gguf) and (quantizing.VERSION, quantizing.calibration_digest(module, bits))
         weights = (fingerprint, bits, rounding, kv_bits, tuned, *corrected)
         directions = steer(module, name, vectors)

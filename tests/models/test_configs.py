@@ -124,8 +124,8 @@ def test_a_translation_changes_the_identity_only_with_the_numbers(tmp_path, monk
 )
 def test_a_mended_rope_changes_the_identity_only_with_the_numbers(tmp_path, monkeypatch, kind, keys, changes):
     mended, expected = load(make_model(tmp_path, kind, rope_scaling=YARN | keys)).identity, logits(tmp_path)
-    for reader in ("patches.yarn", "model"):
-        monkeypatch.setattr(f"edgespec.models.{reader}.ignored_yarn_keys", lambda config: {})
+    for reader in ("patches.rope", "model"):
+        monkeypatch.setattr(f"edgespec.models.{reader}.ignored_rope_keys", lambda config: {})
     assert (load(tmp_path).identity != mended) == changes
     assert np.array_equal(logits(tmp_path), expected) != changes
 

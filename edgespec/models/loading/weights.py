@@ -34,7 +34,7 @@ from edgespec.models.patches.headless import headless_options
 from edgespec.models.patches.native_layers import convert
 from edgespec.models.patches.native_ops import accelerate
 from edgespec.models.patches.nested import loading_options
-from edgespec.models.patches.yarn import mend_yarn
+from edgespec.models.patches.rope import mend_rope
 from edgespec.models.protocols import Arrays
 from edgespec.notices import notice
 
@@ -153,7 +153,7 @@ def open_weights(
             module.load_weights(list(gguf_floats.items()))
     else:
         module, config = _safetensors_module(folder)
-    mend_yarn(module, config)
+    mend_rope(module, config)
     stored = config.get("quantization")
     if bits and stored and stored["bits"] != bits:
         raise ModelError(

@@ -15,9 +15,9 @@ _UNSCALED = (
 )
 
 
-def mend_yarn(module: nn.Module, config: Config) -> None:
+def mend_rope(module: nn.Module, config: Config) -> None:
     """Give each RoPE the gain and the frequencies that Transformers would."""
-    yarn, keys = _yarn(config), ignored_yarn_keys(config)
+    yarn, keys = _yarn(config), ignored_rope_keys(config)
     for layer in module.modules() if "rope_scaling" in keys else ():
         if type(plain := layer.get("rope")) is nn.RoPE:
             context = _text(config).get("max_position_embeddings")
@@ -28,7 +28,7 @@ def mend_yarn(module: nn.Module, config: Config) -> None:
             rope._freqs = _untruncated(yarn, rope.dims)
 
 
-def ignored_yarn_keys(config: Config) -> Config:
+def ignored_rope_keys(config: Config) -> Config:
     """Those that change the numbers."""
     yarn = _yarn(config)
     keys: Config = {"truncate": False} if yarn.get("truncate") is False else {}
