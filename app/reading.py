@@ -17,6 +17,7 @@ T = TypeVar("T")
 _JSON_SUFFIXES = (".json", ".jsonl")
 CHAT_SUFFIXES = (".edgespec", *_JSON_SUFFIXES, ".zip")
 _EXPORT_FILES = ("conversations.json", "conversations-*.json", "Conversations_*.zip", "*/Conversations_*.zip")
+_JAN_FILES = ("thread.json", "*/thread.json", "threads/*/thread.json", "data/threads/*/thread.json")
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def _may_hold_chats(path: Path) -> bool:
     if not os.path.isdir(path):  # noqa: PTH112
         return path.suffix.lower() in CHAT_SUFFIXES
     files = (each for pattern in ("[!.]*", "[!.]*/[!.]*") for each in path.glob(pattern) if not os.path.isdir(each))  # noqa: PTH112
-    return any(any(path.glob(name)) for name in _EXPORT_FILES) or all(each.suffix in _JSON_SUFFIXES for each in files)
+    is_export = any(any(path.glob(name)) for name in (*_EXPORT_FILES, *_JAN_FILES))
+    return is_export or all(each.suffix in _JSON_SUFFIXES for each in files)
 
 
 def _import(path: Path) -> Imported:

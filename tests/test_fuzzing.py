@@ -25,6 +25,7 @@ from edgespec.session.output.parser import ReplyParser, Syntax
 from edgespec.session.saving.state_file import Section, read_state, write_state
 from tests.chat.dialects import write_dialect
 from tests.chat.test_importing import CHATGPT, FILES, LLAMA, LM_STUDIO, OPENAI, SHAREGPT, zipped
+from tests.chat.test_importing_apps import SAMPLES
 from tests.session.test_parser import CASES
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 25))
@@ -151,8 +152,9 @@ def test_any_request_is_answered_or_refused(rng, session, tmp_path):
 def test_any_import_is_refused_or_can_be_stored_exported_and_carried_on(rng, session, tmp_path):
     path, read = tmp_path / "file", 0
     with Library() as library:
+        chats = [OPENAI, CALLING, SHAREGPT, CHATGPT, LM_STUDIO, LLAMA, *SAMPLES]
         for _ in range(ROUNDS * 2):
-            data = json.dumps(changed(rng, rng.choice([OPENAI, CALLING, SHAREGPT, CHATGPT, LM_STUDIO, LLAMA]))).encode()
+            data = json.dumps(changed(rng, rng.choice(chats))).encode()
             if rng.random() < 0.3:
                 text = rng.choice(list(FILES.values()))[0]
                 data = spliced(rng, rng.choice([text.encode(), zipped(io.BytesIO(), {"a.json": text}).getvalue()]))

@@ -101,7 +101,7 @@ class Files(QObject):
         return paths
 
     def _imported(self, imported: Imported) -> None:
-        self._workspace.chats.reveal(imported.chats[-1].id)
+        self._workspace.chats.reveal(max(reversed(imported.chats), key=lambda chat: chat.updated).id)
         self.imported.emit()
         self.done.emit(f"Imported {counted(len(imported.chats), 'chat')}")
         if imported.skipped:

@@ -256,6 +256,12 @@ def test_a_research_report_is_chatgpts_answer_once(imported, text, sdk):
     assert (found.messages[1:], skipped) == ((Message("assistant", "The moon."),), [])
 
 
+@pytest.mark.parametrize(("own", "reply"), [("The moon.", "The moon."), ("Done.", "The moon.\n\nDone.")])
+def test_a_reply_that_holds_a_report_keeps_its_own_words(imported, own, reply):
+    (found,), _ = imported(chatgpt(("assistant", own, {"metadata": {"venus_widget_state": STATE}})))
+    assert found.messages == (Message("assistant", reply),)
+
+
 def test_a_research_report_that_the_export_lacks_is_counted(imported):
     _, skipped = imported(chatgpt(("user", "Why tides?", {}), ("tool", "", {"metadata": {"chatgpt_sdk": RESEARCH}})))
     assert "Skipped research reports that the export does not hold: 1." in skipped
@@ -277,3 +283,12 @@ def test_an_lm_studio_reply_has_no_stray_line_ends_and_keeps_its_indent_model_an
 def test_a_time_that_cannot_be_is_left_out(imported, time):
     (found,), _ = imported(lines({"create_time": time, "mapping": {"q": node(None, "user", ["Hi"])}}))
     assert found.history is None
+
+
+SAMPLES = [  # for the fuzzer
+    CLAUDE,
+    open_webui({"content": FOLDED}),
+    open_webui({"output": OUTPUT}),
+    [*map(json.loads, JAN.splitlines()), THREAD],
+    json.loads(chatgpt(*canvas("create", "a", content="O sea"), *update("a", "sea", "sky"))),
+]

@@ -64,10 +64,10 @@ def _in_zip(path: Path) -> Iterator[tuple[str, bytes]]:
 
 def _wanted(names: list[str]) -> list[str]:
     """An app's conversations lie among its other JSON files. Hidden files are those that a Mac adds."""
-    threads = (
-        sorted(name for name in names if PurePath(name).name in _THREAD_FILES) if _matching(names, _THREAD) else []
-    )
-    return _matching(names, _CONVERSATIONS) + threads or _matching(names, re.compile(r"[^.].*\.jsonl?", re.IGNORECASE))
+    known = _matching(names, _CONVERSATIONS)
+    if _matching(names, _THREAD):
+        known += sorted(name for name in names if PurePath(name).name in _THREAD_FILES)
+    return known or _matching(names, re.compile(r"[^.].*\.jsonl?", re.IGNORECASE))
 
 
 def _matching(names: Iterable[str], pattern: re.Pattern[str]) -> list[str]:

@@ -59,10 +59,7 @@ def _turns(messages: list[Json], skipped: Skipped) -> Iterator[tuple[Message, bo
     canvases, reports, researches = Canvases(), set(), 0
     for message, following in zip_longest(messages, messages[1:]):
         metadata, content = _metadata(message), message.get("content") or {}
-        model, is_cut = (
-            text_in(metadata, "model_slug"),
-            (metadata.get("finish_details") or {}).get("type") == "max_tokens",
-        )
+        model = text_in(metadata, "model_slug")
         researches += _begins_research(metadata)
         if message.get("recipient") in TOOL_NAMES:
             if shown := canvases.after(content, _metadata(following or {}).get("canvas") or {}, skipped):
@@ -71,9 +68,12 @@ def _turns(messages: list[Json], skipped: Skipped) -> Iterator[tuple[Message, bo
             if report not in reports:  # several nodes may hold it
                 yield from ((turn, False) for turn in turn_of("assistant", report, "", skipped, model=model))
             reports.add(report)
+            if message["author"]["role"] == "assistant":
+                yield from ((turn, False) for turn in _turn(message, model, skipped) if turn.content != report)
         elif content.get("content_type") == "user_editable_context":
             skipped["custom instructions"] += 1
         elif not (metadata.get("is_visually_hidden_from_conversation") or message["author"].get("name") in TOOL_NAMES):
+            is_cut = (metadata.get("finish_details") or {}).get("type") == "max_tokens"
             yield from ((turn, is_cut) for turn in _turn(message, model, skipped))
     skipped["research reports that the export does not hold"] += max(researches - len(reports), 0)
 

@@ -81,7 +81,8 @@ def _versions(
         try:
             turns = dropwhile(_is_system, thread.turns(branch, whole))
             version = tuple(known.setdefault(turn, turn) for turn in turns)
-            list(thread.turns(shared, counted))
+            if whole.total():
+                list(thread.turns(shared, counted))
         except MALFORMED:  # which must not cost the branch that was on screen
             skipped[OTHER_BRANCHES] += len(branch) - len(shared)
             continue
