@@ -18,7 +18,7 @@ from .preferences import Preferences
 from .trace import Trace
 
 PORT = 8080
-_KEPT = 20  # requests that are over
+_KEPT = 20  # requests that are over, and notes
 _LOOK_EVERY = 250  # milliseconds, at which models are loaded
 
 
@@ -48,6 +48,7 @@ class Serving(QObject):
         self.models: list[str] = []  # that are loaded
         self.requests: list[Served] = []  # newest first
         self.selected: Served | None = None
+        self.notes: list[str] = []  # the notices of clients' requests, newest first
         self._engine, self._loader, self._preferences = engine, loader, preferences
         self._live: dict[edgespec.Job, Served] = {}
         self._count = 0
@@ -61,7 +62,7 @@ class Serving(QObject):
     def want(self, wanted: bool) -> None:
         self.wanted = wanted
         if not wanted:
-            self.requests, self.selected = [], None
+            self.requests, self.selected, self.notes = [], None, []
             self._stop()
         self._start_if_due()
 
@@ -78,6 +79,10 @@ class Serving(QObject):
         if request is not self.selected:
             self.selected = request
             self.changed.emit()
+
+    def note(self, sentence: str) -> None:
+        """From any thread: keep a notice that concerns a client, and not the chat."""
+        self._engine.post(self._keep_note, sentence)
 
     def close(self) -> None:
         self.want(False)
@@ -129,6 +134,10 @@ class Serving(QObject):
         if run is self._run:
             self.url = url
             self.changed.emit()
+
+    def _keep_note(self, sentence: str) -> None:
+        self.notes = list(dict.fromkeys([sentence, *self.notes]))[:_KEPT]
+        self.changed.emit()
 
     def _fail(self, sentence: str) -> None:
         self.want(False)

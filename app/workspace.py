@@ -33,7 +33,10 @@ class _Notices(logging.Handler):
         self._workspace = workspace
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._workspace.noticed.emit(record.getMessage())
+        if record.name == "edgespec.server":
+            self._workspace.serving.note(record.getMessage())
+        else:
+            self._workspace.noticed.emit(record.getMessage())
 
 
 class Workspace(QObject):
@@ -75,8 +78,6 @@ class Workspace(QObject):
     def job(self) -> Job | None:
         """That of the chat on show."""
         return self._job_of(self.chat)
-
-    shown_job = job
 
     @property
     def signs(self) -> dict[int | None, str]:

@@ -8,10 +8,11 @@ from contextvars import ContextVar
 logger = logging.getLogger("edgespec")
 said_once: set[str] = set()
 _unasked = ContextVar("unasked", default=False)
+_recipient = ContextVar("recipient", default=logger)
 
 
 def notice(sentence: str) -> None:
-    logger.warning("%s", sentence)
+    _recipient.get().warning("%s", sentence)
 
 
 def notice_once(sentence: str) -> None:
@@ -19,6 +20,16 @@ def notice_once(sentence: str) -> None:
     if not (_unasked.get() or sentence in said_once):
         said_once.add(sentence)
         notice(sentence)
+
+
+@contextmanager
+def client_work() -> Iterator[None]:
+    """In this block notices go to `edgespec.server`, so that a program which also chats can tell them from its own."""
+    token = _recipient.set(logger.getChild("server"))
+    try:
+        yield
+    finally:
+        _recipient.reset(token)
 
 
 @contextmanager

@@ -1,14 +1,16 @@
-"""The sheet with the server's port and key."""
+"""The sheet with the server's port and key, and the notices about its clients."""
 
+import os
 import re
 import secrets
 
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QDialog, QLineEdit, QWidget
+from PySide6.QtWidgets import QDialog, QLineEdit, QPlainTextEdit, QWidget
 
 from ..serving import Serving
 from .controls import Button, CopyButton, Label, column, row
 
+_KEY_VARIABLE = "EDGESPEC_API_KEY"
 _ABOUT = "Programs on this computer can use any model on disk. With a key, only those that send it can."
 
 
@@ -19,12 +21,14 @@ class ServerSettings(QDialog):
         self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
         self.setFixedWidth(460)
         self._serving = serving
-        self._port, self._key = QLineEdit(str(serving.port)), QLineEdit(serving.key, placeholderText="None")
+        inherited = os.environ.get(_KEY_VARIABLE, "").strip()
+        self._port, self._key = QLineEdit(str(serving.port)), QLineEdit(serving.key)
+        self._key.setPlaceholderText(f"From {_KEY_VARIABLE}" if inherited else "None")
         self._port.setAccessibleName("Port")
         self._port.setFixedWidth(90)
         self._key.setAccessibleName("API key")
         self._key.setEchoMode(QLineEdit.EchoMode.Password)
-        copy = CopyButton(self._key.text, "icon", "Copy the key")
+        copy = CopyButton(lambda: self._key.text() or inherited, "icon", "Copy the key")
         new = Button("New key", lambda: self._key.setText(secrets.token_hex(16)))
         self._problem = Label(look="danger", wrap=True)
         save = Button("Save", self._save, "primary")
@@ -35,6 +39,7 @@ class ServerSettings(QDialog):
             6,
             column(Label("Port", "caption"), self._port, spacing=4),
             column(Label("API key", "caption"), row(self._key, copy, new, grow=self._key), spacing=4),
+            *(_notices(serving.notes) if serving.notes else ()),
             6,
             row(self._problem, Button("Cancel", self.reject), save, grow=self._problem),
             margins=(22, 18, 22, 18),
@@ -50,3 +55,10 @@ class ServerSettings(QDialog):
         else:
             self._serving.configure(int(port), key)
             self.accept()
+
+
+def _notices(sentences: list[str]) -> tuple[Label, QPlainTextEdit]:
+    text = QPlainTextEdit("\n\n".join(sentences), readOnly=True, tabChangesFocus=True)
+    text.setAccessibleName("Notices about clients")
+    text.setFixedHeight(110)
+    return Label(text.accessibleName(), "caption"), text

@@ -28,15 +28,17 @@ class ServingBox(Box):
         self._models = Label(look="caption", wrap=True)
         self._models.setAccessibleName("Loaded models")
         self._models.setContentsMargins(20, 0, 12, 6)
+        self._notes = Button("", self._open_settings, "quiet", "info")
         self._list = QListWidget()
         self._list.setProperty("look", "requests")
         self._list.setAccessibleName("Requests")
         self._list.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self._list.itemSelectionChanged.connect(self._choose)
-        settings = Button("Server settings", lambda: ServerSettings(self.window(), serving).open(), "icon", "settings")
+        settings = Button("Server settings", self._open_settings, "icon", "settings")
         top = row(Label("Serve models"), None, settings, self.switch, spacing=4, margins=(20, 6, 14, 0))
+        notes = row(self._notes, None, margins=(12, 0, 12, 0))
         self.setLayout(
-            column(Box(look="rule"), top, self._where, self._models, self._list, spacing=0, margins=(0, 0, 1, 2))
+            column(Box(look="rule"), top, self._where, self._models, notes, self._list, spacing=0, margins=(0, 0, 1, 2))
         )
         self.present()
 
@@ -48,6 +50,8 @@ class ServingBox(Box):
         self._copy.setVisible(bool(serving.url))
         self._models.setText(f"Loaded: {', '.join(map(model_name, serving.models)) or 'none'}")
         self._models.setVisible(bool(serving.url))
+        self._notes.present(f"{counted(len(serving.notes), 'notice')} about clients", "info")
+        self._notes.setVisible(bool(serving.notes))
         self._shown = serving.requests.copy()
         self._list.blockSignals(True)
         while self._list.count() > len(self._shown):
@@ -60,6 +64,9 @@ class ServingBox(Box):
         self._list.blockSignals(False)
         self._list.setVisible(bool(self._shown))
         self._list.setFixedHeight(_ROW_HEIGHT * min(len(self._shown), _MOST_ROWS))
+
+    def _open_settings(self) -> None:
+        ServerSettings(self.window(), self._serving).open()
 
     def _choose(self) -> None:
         for index in self._list.selectedIndexes():

@@ -13,7 +13,7 @@ from edgespec.chat.residents import Resident
 from edgespec.errors import CancelledError, EdgespecError, UsageError
 from edgespec.models.loading.hub import without_downloads
 from edgespec.models.loading.progress import Progress
-from edgespec.notices import notice
+from edgespec.notices import client_work, notice
 from edgespec.session.scheduling.worker import Dispatcher, Worker
 
 FOREVER_SECONDS = 1e9  # a longer time might end at no date
@@ -94,6 +94,7 @@ class Leases:
 
     # On the worker's thread
 
+    @client_work()
     def _update(self) -> None:
         self._is_called = False
         for resident in filter(self.has_expired, self._pool.residents):
@@ -157,6 +158,7 @@ class Leases:
             demand.check.add_done_callback(lambda _: self.poll())
         return demand.check.result() if demand.check.done() else None
 
+    @client_work()
     def _check(self, name: str) -> CheckedModel:
         with without_downloads():
             return self._pool.check(name, **self._pool.options_for(name))

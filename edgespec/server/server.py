@@ -14,6 +14,7 @@ from edgespec.chat.pool import ModelPool
 from edgespec.chat.session import Session
 from edgespec.closing import Closing
 from edgespec.errors import InputError, UsageError
+from edgespec.notices import client_work
 from edgespec.server.connections import accept
 from edgespec.server.exchange import Service, Watch
 from edgespec.server.guards import checked_access
@@ -114,6 +115,7 @@ class Server(Closing):
         models = ServedModels(self._pool, leases, switches=self._switches)
         service = Service(models, Meter(self._log), self._settings, self._watch)
 
+        @client_work()
         def serve() -> None:
             try:
                 asyncio.run(self._serve(service, leases, cancel))

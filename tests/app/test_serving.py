@@ -118,6 +118,15 @@ def test_a_port_and_a_key_are_set_in_a_sheet_and_kept(taken_port, chatting, monk
     assert (user.workspace.library.folder / "app.ini").stat().st_mode & 0o077 == 0
 
 
+def test_a_key_from_the_environment_is_named_and_can_be_copied(user, monkeypatch):
+    monkeypatch.setenv("EDGESPEC_API_KEY", "sesame")
+    user.click("Server settings")
+    assert user.find("API key").placeholderText() == "From EDGESPEC_API_KEY"
+    user.click("Copy the key")
+    user.click("Save")
+    assert (QGuiApplication.clipboard().text(), user.workspace.serving.key) == ("sesame", "")
+
+
 @pytest.fixture
 def other(hub, tiny):
     hub.publish("owner/other", tiny(seed=1, max_position_embeddings=65536))
@@ -142,6 +151,19 @@ def test_a_client_s_own_model_takes_turns_with_the_chat_and_goes_with_the_server
     assert user.saved().messages[-1].finish_reason == "cancelled"
     user.click("Serve models")
     user.until(lambda: len(user.workspace._engine.pool.loaded) == 1)
+
+
+def test_notices_about_a_client_stay_with_the_server(other, taken_port, chatting, monkeypatch):
+    monkeypatch.setattr("edgespec.drafters.choosing.suits_suggested", lambda *_: True)  # as a larger model does
+    user, banners = chatting, []
+    user.click("Serve models")
+    user.find("Copy the address")
+    user.workspace.noticed.connect(banners.append)
+    with closing(ask(urlsplit(f"{user.workspace.serving.url}/v1"), model=other, max_tokens=1)) as client:
+        assert client.getresponse().status == 200
+    user.click("1 notice about clients")
+    assert "Drafting with" in user.find("Notices about clients").toPlainText() and not banners
+    user.click("Cancel")
 
 
 @pytest.mark.parametrize("is_noticed", [True, False])
