@@ -17,7 +17,7 @@ from .bundle import write_bundle
 from .engine import sentence_for
 from .finder import explain_refusal
 from .ui.formulas import stop_typesetting
-from .ui.icons import logo
+from .ui.icons import Style, logo
 from .ui.keyboard import show_focus
 from .ui.window import Window
 from .workspace import Workspace
@@ -31,7 +31,7 @@ class Application(QApplication):
         self._open: Callable[[Path], None] = self._waiting.append
         # macOS sends Python's own arguments as files to open. Qt drops those that it finds among these.
         super().__init__(["edgespec", *sys.orig_argv[1:]])
-        self.setStyle("Fusion")  # the style sheet then gives the same look everywhere
+        self.setStyle(Style())
         self.setWindowIcon(QIcon(QPixmap.fromImage(logo(256))))
         self.styleHints().setTabFocusBehavior(Qt.TabFocusBehavior.TabFocusAllControls)  # a Mac would skip buttons
         self.focusChanged.connect(show_focus)

@@ -1,6 +1,7 @@
 """Markdown as a flat list of styled lines, parsed as it grows. Raw HTML stays text and images become links."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -21,6 +22,7 @@ _LINE_END = re.compile(r"\r\n?|\n")
 _BREAK = "\N{LINE SEPARATOR}"
 _LONG_PARAGRAPH = 4000  # characters
 _SENTENCE_START, _WORD_START = (re.compile(before + r"(?=[^\W\d_])") for before in (r"(\n|[.!?] |。)", r"\s"))
+_WORD = re.compile(r"[^\W\d_]\S*")
 _OPEN_CODE_LINES = 24  # lexed together, so that most constructs are seen whole
 _CODE_COLOURS = {
     Comment: "muted",
@@ -70,6 +72,15 @@ class Line:
     lists: int = 0  # how many lists and quotes enclose it
     quotes: int = 0
     restart: Restart | None = field(default=None, compare=False)
+
+    @property
+    def right_to_left(self) -> bool:
+        """By most of its words, or else the first, since a sentence in Arabic may well begin with a Latin name."""
+        text = " ".join(span.text for cell in self.cells for span in cell if not (span.tex or "code" in span.styles))
+        if self.kind == "code" or text.isascii():
+            return False
+        words = [unicodedata.bidirectional(word[0]) in ("R", "AL") for word in _WORD.findall(text)]
+        return bool(words) and 2 * sum(words) + words[0] > len(words)
 
 
 class Markdown:

@@ -6,6 +6,7 @@ from pathlib import Path
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QIcon, QImage, QPainter, QPixmap
 from PySide6.QtSvg import QSvgRenderer
+from PySide6.QtWidgets import QProxyStyle, QStyle, QStyleOption, QWidget
 
 from .theme import theme
 
@@ -41,7 +42,26 @@ _SHAPES = {
     "speed": '<path d="M4.3 15.8a7.5 7.5 0 1 1 11.4 0M10 11.5l3.3-4"/><circle cx="10" cy="11.5" r=".8"/>',
     "stop": '<rect x="5.5" y="5.5" width="9" height="9" rx="1.5" fill="currentColor"/>',
     "tool": '<path d="M7.5 2.5v4M12.5 2.5v4M5 6.5h10V9a5 5 0 0 1-10 0zM10 14v3.5"/>',
+    "up": '<path d="M5.5 12L10 7.5l4.5 4.5"/>',
 }
+_STANDARD = {
+    QStyle.StandardPixmap.SP_ArrowBack: "left",
+    QStyle.StandardPixmap.SP_ArrowForward: "right",
+    QStyle.StandardPixmap.SP_FileDialogToParent: "up",
+    QStyle.StandardPixmap.SP_LineEditClearButton: "close",
+}
+
+
+class Style(QProxyStyle):
+    """Fusion, on which the style sheet gives one look everywhere. Its own arrows are black in a dark theme too."""
+
+    def __init__(self) -> None:
+        super().__init__("Fusion")
+
+    def standardIcon(
+        self, which: QStyle.StandardPixmap, option: QStyleOption | None = None, widget: QWidget | None = None
+    ) -> QIcon:
+        return icon(_STANDARD[which]) if which in _STANDARD else super().standardIcon(which, option, widget)
 
 
 def icon(name: str, colour: str = "muted") -> QIcon:

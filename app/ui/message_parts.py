@@ -1,5 +1,6 @@
 """The small parts of a message's view."""
 
+import re
 from functools import partial
 
 from PySide6.QtCore import Qt, Signal
@@ -9,10 +10,12 @@ from edgespec import Attachment
 from ..searching import matches
 from ..versions import Versions
 from .controls import Box, Button, CopyButton, Label, ShortLabel, column, discard, row
+from .file_viewer import show_file
 from .keyboard import keep_focus
 from .plain_text import PlainView
 
 _CLIP_LINES, _CLIP_CHARACTERS = 12, 1200
+_LONGEST = 20_000  # characters that are shown in place; laying out many more would stall the window
 
 
 class Pager(Box):
@@ -50,8 +53,8 @@ class ViewEdge(Box):
 class TextBox(Box):
     """A call of a tool, its result or an attached file, as plain text."""
 
-    def __init__(self, heading: str, text: str) -> None:
-        self._whole, self._text = text, PlainView(heading)
+    def __init__(self, heading: str, text: str, file: Attachment | None = None) -> None:
+        self._whole, self._file, self._text = text, file, PlainView(heading)
         self._more = Button("Show all", self.expand, "quiet", "down")
         top = row(ShortLabel(heading, "caption"), None, self._more, CopyButton(lambda: text, "icon"), spacing=0)
         super().__init__(column(top, self._text, margins=(14, 4, 6, 8), spacing=0), "card")
@@ -59,8 +62,15 @@ class TextBox(Box):
         self._more.setVisible(clipped(text) != text)
 
     def expand(self) -> None:
-        self._text.set_text(self._whole)
-        self._more.hide()
+        if len(self._whole) > _LONGEST:
+            show_file(self, self._file or Attachment(self._text.accessibleName(), self._whole))
+        else:
+            self._text.set_text(self._whole)
+            keep_focus(self)
+            self._more.hide()
+
+    def show_around(self, place: int) -> None:
+        self._text.set_text(f"…{self._whole[max(place - 200, 0) : place]}{clipped(self._whole[place:])}")
 
 
 class AttachmentChip(Box):
@@ -75,19 +85,27 @@ class AttachmentChip(Box):
         self.setLayout(self._layout)
 
     def reveal(self, query: str) -> None:
-        if not self._box and matches(self._attachment.text, query):
-            self._toggle()
-            assert self._box
-            self._box.expand()
+        text = self._attachment.text
+        if self._box:
+            return
+        if len(text) <= _LONGEST:
+            if matches(text, query):
+                self._open().expand()
+        elif found := re.search("|".join(map(re.escape, query.split())), text, re.IGNORECASE):  # `matches` is slower
+            self._open().show_around(found.start())
 
     def _toggle(self) -> None:
         if self._box:
             discard(self._box)
             self._box = None
         else:
-            self._box = TextBox(f"Text of {self._attachment.name}", self._attachment.text)
-            self._layout.addWidget(self._box)
-            self._box.show()
+            self._open()
+
+    def _open(self) -> TextBox:
+        self._box = TextBox(f"Text of {self._attachment.name}", self._attachment.text, self._attachment)
+        self._layout.addWidget(self._box)
+        self._box.show()
+        return self._box
 
 
 def clipped(text: str) -> str:

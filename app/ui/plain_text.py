@@ -71,7 +71,11 @@ class TextView(QTextBrowser):
             self._show_caret()
 
     def _show_caret(self) -> None:
+        self._uncover(self.textCursor())
         scroll_to(self, self.cursorRect())
+
+    def _uncover(self, cursor: QTextCursor) -> None:
+        """Scroll sideways to a place, if the text has parts that do."""
 
     def createMimeDataFromSelection(self) -> QMimeData:
         """Copy text alone, or the dark theme's white letters would be pasted onto white pages."""
@@ -95,6 +99,8 @@ class TextView(QTextBrowser):
             mark.format.setBackground(theme.colour("amber", 0.35))
             marks.append(mark)
         self.setExtraSelections(marks)
+        if marks:
+            self._uncover(marks[0].cursor)
         return self.cursorRect(marks[0].cursor).top() if marks else None
 
     def _formulas_between(self, start: int, end: int) -> Iterator[str]:

@@ -4,16 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 
 import pyqtgraph as pg
-from PySide6.QtCore import QEvent, QObject, Qt
-from PySide6.QtGui import QMouseEvent, QWheelEvent
+from PySide6.QtCore import QEvent, QObject, QPointF, Qt
+from PySide6.QtGui import QFocusEvent, QKeyEvent, QMouseEvent, QWheelEvent
 from PySide6.QtWidgets import QSizePolicy, QToolTip
 
 from edgespec import Stats
 
 from ..trace import Point, acceptance_by_position
+from .banners import announce
 from .theme import font, theme
 
 _POSITIONS = 16  # the most bars drawn
+_STEPS: dict[int, int] = {Qt.Key.Key_Left: -1, Qt.Key.Key_Right: 1}
 
 
 class Plot(pg.PlotWidget):
@@ -22,12 +24,12 @@ class Plot(pg.PlotWidget):
     def __init__(self, name: str, height: int, tick_format: str) -> None:
         super().__init__(background=None, enableMenu=False)
         self.setAccessibleName(name)
-        self.setMinimumHeight(height)
-        self.setMaximumHeight(round(height * 1.5))
-        self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Ignored)
-        self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+        self.setFixedHeight(height)
+        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
+        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
         self.setInteractive(False)
         self.readings: list[tuple[float, str]] = []  # what to say of each place across it, from 0 to 1
+        self._reading = 0  # the one that is marked
         self.setAcceptDrops(False)
         self.setStyleSheet("background: transparent")
         self.hideButtons()
@@ -39,7 +41,7 @@ class Plot(pg.PlotWidget):
             axis = self.getAxis(side)
             axis.setStyle(tickFont=font(10), tickLength=0, tickAlpha=0, hideOverlappingLabels=False)
             axis.setPen(pg.mkPen((0, 0, 0, 0)))
-        self.getAxis("left").setWidth(34)
+        self.getAxis("left").setWidth(38)
         self._rules = pg.PlotCurveItem(connect="pairs")
         self.addItem(self._rules)
         self._marker = pg.InfiniteLine()
@@ -52,17 +54,33 @@ class Plot(pg.PlotWidget):
         self._rules.setPen(theme.colour("line"))
         self._marker.setPen(theme.colour("faint"))
         for side in ("left", "bottom"):
-            self.getAxis(side).setTextPen(theme.colour("faint"))
+            self.getAxis(side).setTextPen(theme.colour("muted"))
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
         if self.readings:
             across = self.plotItem.vb.mapSceneToView(self.mapToScene(event.position().toPoint())).x()
-            place, text = min(self.readings, key=lambda reading: abs(reading[0] - across))
-            self._marker.setValue(place)
-            self._marker.show()
-            QToolTip.showText(event.globalPosition().toPoint(), text, self)
+            self._read_out(min(range(len(self.readings)), key=lambda index: abs(self.readings[index][0] - across)))
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        """Left and Right go through the values. Other keys scroll the panel."""
+        step = _STEPS.get(event.key(), 0)
+        event.setAccepted(bool(step))
+        if step and self.readings:
+            start = self._reading if self._marker.isVisible() else -1 if step > 0 else 0
+            announce(self, self._read_out((start + step) % len(self.readings)))
+
+    def _read_out(self, index: int) -> str:
+        self._reading, (place, text) = index, self.readings[index]
+        self._marker.setValue(place)
+        self._marker.show()
+        point = self.mapFromScene(self.plotItem.vb.mapViewToScene(QPointF(place, 0)))
+        QToolTip.showText(self.mapToGlobal(point), text, self)
+        return text
 
     def leaveEvent(self, event: QEvent) -> None:
+        self._marker.hide()
+
+    def focusOutEvent(self, event: QFocusEvent) -> None:
         self._marker.hide()
 
     def wheelEvent(self, event: QWheelEvent) -> None:
@@ -103,7 +121,7 @@ class Plots(QObject):
     def __init__(self, parent: QObject) -> None:
         super().__init__(parent)
         self.rate = TimePlot("Tokens a second over time", 100, "g", "accent")
-        self.share = TimePlot("Share of tokens from drafts over time", 58, ".0%", "green")
+        self.share = TimePlot("Share of tokens from drafts over time", 70, ".0%", "green")
         self.length = TimePlot("Draft length over time", 54, "g", "amber")
         self.positions = Plot("Acceptance by draft position", 58, ".0%")
         self.positions.scale_to(1)
@@ -112,7 +130,7 @@ class Plots(QObject):
         self._slots = 0
         self.plain = pg.PlotCurveItem(antialias=True, connect="finite")
         self.rate.addItem(self.plain)
-        self.all = self.share, self.rate, self.positions, self.length
+        self.all = self.rate, self.share, self.positions, self.length
         theme.changed.connect(self._restyle)
         self._restyle()
 

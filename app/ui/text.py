@@ -15,14 +15,15 @@ from PySide6.QtGui import (
     QTextBlockFormat,
     QTextCharFormat,
     QTextCursor,
-    QTextTable,
+    QWheelEvent,
 )
 
 from ..markdown import Line, Markdown, Span
 from .controls import CopyButton, discard
 from .formula_images import FormulaImages
 from .plain_text import TextView
-from .text_formats import CODE_HEADER, CODE_PADDING, block_format, cell_format, char_format, indent, table_format
+from .tables import Table
+from .text_formats import CODE_HEADER, CODE_PADDING, block_format, cell_format, char_format, indent
 from .theme import font, theme
 
 Sources = tuple[tuple[str, int], ...]  # runs of (source, characters)
@@ -47,12 +48,14 @@ class MarkdownView(TextView):
         self._markdown = Markdown()
         self._ends: list[int] = []  # the document's end after each line was written
         self._boxes: list[_CodeBox] = []
-        self._table: QTextTable | None = None  # the one that rows are added to
+        self._tables: list[Table] = []
         self._sources: Sources = ()
         self._source_ends: list[int] = []
         self._formats: dict[tuple[object, ...], QTextCharFormat] = {}
         self._formulas = FormulaImages(self.document())
         self._formulas.placed.connect(self._shorten)
+        self.horizontalScrollBar().rangeChanged.connect(lambda: self.horizontalScrollBar().setRange(0, 0))  # tables do
+        self.document().documentLayout().documentSizeChanged.connect(self._place_bars)
         self.anchorClicked.connect(self._open)
         self.highlighted.connect(lambda url: self.setToolTip(url.toString(QUrl.ComponentFormattingOption.FullyEncoded)))
 
@@ -81,7 +84,10 @@ class MarkdownView(TextView):
             self._remove_from(keep, before[keep], cursor)
         for index in range(keep, len(self._markdown.lines)):
             self._write(index, cursor)
+        for table in self._tables:
+            table.fit(self.viewport().width())
         cursor.endEditBlock()
+        self._place_bars()
 
         if anchor != position:
             last = self.document().characterCount() - 1
@@ -92,11 +98,10 @@ class MarkdownView(TextView):
 
     def _remove_from(self, index: int, line: Line, cursor: QTextCursor) -> None:
         start = self._ends[index - 1] if index else 0
+        while self._tables and self._tables[-1].first >= index:
+            discard(self._tables.pop().bar)
         if line.kind == "row":
-            cursor.setPosition(start - 1)
-            self._table = table = cursor.currentTable()
-            rows = table.cellAt(cursor).row() + 1
-            table.removeRows(rows, table.rows() - rows)
+            self._tables[-1].remove_from(index)
         cursor.setPosition(start)
         cursor.movePosition(_Move.End, QTextCursor.MoveMode.KeepAnchor)
         cursor.removeSelectedText()
@@ -139,13 +144,11 @@ class MarkdownView(TextView):
 
     def _write_row(self, line: Line, cursor: QTextCursor) -> None:
         if line.kind == "header":
-            self._table = table = cursor.insertTable(1, len(line.cells), table_format(line))
-        else:
-            assert self._table
-            table = self._table
-            table.appendRows(1)
+            self._tables.append(Table(len(self._ends), line, cursor, self.viewport()))
+        texts = [[(span.text, self._format(line, span).font()) for span in spans] for spans in line.cells]
+        cells = self._tables[-1].add_row(texts)
         for index, spans in enumerate(line.cells):
-            cell, alignment = table.cellAt(table.rows() - 1, index), QTextBlockFormat()
+            cell, alignment = cells[index], QTextBlockFormat()
             cell.setFormat(cell_format(line))
             alignment.setAlignment(_ALIGNMENTS[line.label[index]])
             inside = cell.firstCursorPosition()
@@ -212,6 +215,15 @@ class MarkdownView(TextView):
             box.button.move(self.viewport().width() - box.button.width() - 5, round(top))
             box.button.show()
 
+    def _place_bars(self) -> None:
+        for table in self._tables:
+            table.place_bar()
+
+    def _uncover(self, cursor: QTextCursor) -> None:
+        for table in self._tables:
+            if table.holds(cursor):
+                table.scroll_to(self.cursorRect(cursor).x())
+
     def _open(self, url: QUrl) -> None:
         if url.scheme() in ("http", "https"):
             QDesktopServices.openUrl(url)
@@ -220,9 +232,19 @@ class MarkdownView(TextView):
         reflows = event.size().width() != event.oldSize().width()
         if reflows:
             self._formulas.fit(event.size().width())
+            for table in self._tables:
+                table.fit(event.size().width())
         super().resizeEvent(event)
         if reflows:
             self._place_buttons(self._boxes)
+            self._place_bars()
+
+    def wheelEvent(self, event: QWheelEvent) -> None:
+        """Sideways, it scrolls the table under the pointer. Up and down, it is the conversation's."""
+        event.ignore()
+        for table in self._tables:
+            if table.spans(event.position().y()):
+                table.bar.wheelEvent(event)
 
     def paintEvent(self, event: QPaintEvent) -> None:
         """Draw what a text document cannot: rounded boxes behind code, rules, and the bars beside quotes."""
@@ -238,7 +260,8 @@ class MarkdownView(TextView):
                     painter.fillRect(QRectF(0, round(bounds.center().y()), bounds.width(), 1), theme.colour("line"))
                 elif lines[index].quotes:
                     bounds = self._bounds(index)
-                    painter.fillRect(QRectF(0, bounds.top() - 4, 2, bounds.height() + 10), theme.colour("outline"))
+                    left = bounds.width() - 2 if lines[index].right_to_left else 0
+                    painter.fillRect(QRectF(left, bounds.top() - 4, 2, bounds.height() + 10), theme.colour("outline"))
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
             painter.setFont(font(12))
             for box in self._boxes:

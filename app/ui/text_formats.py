@@ -14,7 +14,7 @@ from PySide6.QtGui import (
 from ..markdown import Line, Span
 from .theme import code_family, font, source_colour, theme
 
-CODE_HEADER, CODE_PADDING, _QUOTE_INDENT = 36, 14, 16  # pixels
+CODE_HEADER, CODE_PADDING, CELL_PADDING, _QUOTE_INDENT = 36, 14, 10, 16  # pixels
 ADDED_HEIGHT = QTextBlockFormat.LineHeightTypes.LineDistanceHeight.value
 _HEADING_SCALES = {"h1": 1.4, "h2": 1.22, "h3": 1.08}
 
@@ -23,14 +23,21 @@ def indent(line: Line) -> float:
     return line.lists * theme.text_size * 2 + line.quotes * _QUOTE_INDENT
 
 
+def direction(right_to_left: bool) -> Qt.LayoutDirection:
+    return Qt.LayoutDirection.RightToLeft if right_to_left else Qt.LayoutDirection.LeftToRight
+
+
 def block_format(line: Line) -> QTextBlockFormat:
     block, size = QTextBlockFormat(), theme.text_size
-    block.setLeftMargin(indent(line))
+    mirrored = line.right_to_left
+    block.setLayoutDirection(direction(mirrored))
+    (block.setRightMargin if mirrored else block.setLeftMargin)(indent(line))
     block.setLineHeight(size * 0.35, ADDED_HEIGHT)
     block.setTopMargin(size * {"heading": 1.1, "item": 0.3, "code": 0, "code_end": 0}.get(line.kind, 0.7))
     if line.kind == "item":
         block.setTextIndent(-size * 1.8)
-        block.setTabPositions([QTextOption.Tab(size * 1.8, QTextOption.TabType.LeftTab)])
+        kind = QTextOption.TabType.RightTab if mirrored else QTextOption.TabType.LeftTab
+        block.setTabPositions([QTextOption.Tab(size * 1.8, kind)])
     elif line.kind == "formula":
         block.setAlignment(Qt.AlignmentFlag.AlignHCenter)
     elif line.kind == "code":
@@ -43,22 +50,21 @@ def block_format(line: Line) -> QTextBlockFormat:
     return block
 
 
-def table_format(header: Line) -> QTextTableFormat:
+def table_format() -> QTextTableFormat:
     table = QTextTableFormat()
     table.setBorder(0)
     table.setBorderStyle(QTextFrameFormat.BorderStyle.BorderStyle_None)
     table.setCellSpacing(0)
     table.setTopMargin(6)
-    table.setBottomMargin(theme.text_size)
-    table.setLeftMargin(indent(header))
+    table.setBottomMargin(theme.text_size + 4)  # with room for a scroll bar
     return table
 
 
 def cell_format(row: Line) -> QTextTableCellFormat:
     cell = QTextTableCellFormat()
     cell.setPadding(6)
-    cell.setLeftPadding(10)
-    cell.setRightPadding(10)
+    cell.setLeftPadding(CELL_PADDING)
+    cell.setRightPadding(CELL_PADDING)
     cell.setBottomBorder(1)
     cell.setBottomBorderStyle(QTextFrameFormat.BorderStyle.BorderStyle_Solid)
     cell.setBottomBorderBrush(theme.colour("outline" if row.kind == "header" else "line"))

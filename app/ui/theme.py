@@ -67,7 +67,9 @@ class Theme(QObject):
         template = Template(Path(__file__).with_name("style.qss").read_text(encoding="utf-8"))
         sheet = template.substitute({name: pair[self.dark] for name, pair in _COLOURS.items()})
         if sheet != application.styleSheet():
-            application.setPalette(QPalette(self.colour("fill"), self.colour("page")))
+            palette = QPalette(self.colour("fill"), self.colour("page"))
+            palette.setColor(QPalette.ColorRole.Base, self.colour("card"))  # the lists of Qt's own file dialog
+            application.setPalette(palette)
             application.setFont(font(13))
             application.setStyleSheet(sheet)
         self.changed.emit()
