@@ -1,10 +1,16 @@
 """How many tokens messages have, for the ring beside Send. It runs off the GUI thread, at each pause in typing."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-from edgespec import Attachment, Message, Session
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from edgespec import Attachment, Message
 
 from .preferences import Unsent
+
+if TYPE_CHECKING:  # it imports the model libraries, which the window must not wait for
+    from edgespec import Session
 
 _SAMPLE = 2**15  # characters
 _MOST_PER_TOKEN = 16  # characters. A text with more than these for each token of the context surely does not fit
