@@ -73,7 +73,9 @@ def keep_focus(page: QWidget) -> None:
 
 def show_focus(old: QWidget | None, new: QWidget | None) -> None:
     """Ring a control that was reached without the mouse. A field to type in has its caret and border instead."""
-    if new and _takes_tab(new) and not QGuiApplication.mouseButtons():
+    if new and (old or QGuiApplication.mouseButtons()):  # else its window has only become active again
+        new.setProperty("by_mouse", bool(QGuiApplication.mouseButtons()))
+    if new and _takes_tab(new) and not new.property("by_mouse"):
         is_typed_in = new.testAttribute(Qt.WidgetAttribute.WA_InputMethodEnabled) and new.property("readOnly") is False
         if not (is_typed_in or new.window().windowType() == Qt.WindowType.Popup):
             FocusRing(new)
