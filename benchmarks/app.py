@@ -1,7 +1,7 @@
 """How soon the app's window shows, how long it stalls while a reply streams, what it costs decoding, and how soon a
 reply begins with a file that was attached beforehand.
 
-    python -m benchmarks.app [start] [stream] [decode] [attach]
+    python -m benchmarks.app [start] [stream] [decode] [attach] [long]
 
 It needs a display, such as Xvfb's, or QT_QPA_PLATFORM=offscreen. Each run is a new process, and the chats go to a
 temporary library.
@@ -26,7 +26,7 @@ from typing import Any
 from PySide6.QtCore import QEventLoop, Qt, QTimer
 
 import edgespec
-from app.engine import LoadedModel, ModelChoice, ModelHost, Update
+from app.engine import LoadedModel, ModelChoice, ModelHost, Request, Update
 from app.main import Application
 from app.preferences import Unsent
 from app.ui.formulas import stop_typesetting
@@ -50,6 +50,7 @@ REPLIES = {
 }
 REPLY_BYTES, CHUNKS_A_SECOND, EARLIER_MESSAGES = 30_000, 200, 200
 DOCUMENT, FILE_TOKENS, SECONDS_BEFORE = Path(__file__).parent.parent / "docs" / "architecture.md", 2000, 60
+LONG_BYTES = 10**7
 QUESTION = "What does a scheduler do when memory runs short?"
 
 
@@ -142,6 +143,37 @@ def attach(window: Window, options: argparse.Namespace) -> list[Any]:
     return [max(readings), *modes]
 
 
+def long(window: Window, options: argparse.Namespace) -> dict[str, float]:
+    """The longest gap between turns of the event loop, in each step of working with a file of 10 MB."""
+    workspace, composer, text = window.workspace, window.page.composer, DOCUMENT.read_text(encoding="utf-8")
+    file = Attachment(DOCUMENT.name, text * (LONG_BYTES // len(text)))
+    window.start([])
+    workspace.load(ModelChoice(options.model, draft="ngram"))
+    _wait(lambda: not workspace.loader.loading)
+    workspace.configure(None, Settings(temperature=0, max_tokens=8))
+    turns, gaps = [], dict[str, float]()
+    pulse = QTimer(interval=2, timerType=Qt.TimerType.PreciseTimer)
+    pulse.timeout.connect(lambda: turns.append(time.perf_counter()))
+    pulse.start()
+
+    def step(name: str, action: Callable[[], object], seconds: float = 1) -> None:
+        turns[:] = [began := time.perf_counter()]
+        action()
+        _wait(lambda: time.perf_counter() > began + seconds and (name == "read all" or not workspace.job))
+        gaps[name] = max(gaps.get(name, 0), *(after - before for before, after in pairwise(turns)))
+
+    step("attach", partial(composer.attach, file), 3)
+    for word in QUESTION.split():
+        step("type", partial(composer.editor.insertPlainText, word + " "), 0.7)
+    step("send", composer.submitted.emit)
+    step("read all", partial(window.ask, Request("regenerate", whole=True)), 3)
+    step("stop", workspace.stop)
+    chat_id = workspace.chat.id
+    step("leave", partial(window.show_chat, None))
+    step("reopen", partial(window.show_chat, chat_id))
+    return gaps
+
+
 def _send(workspace: Workspace) -> None:
     workspace.chat.unsent = Unsent(PROMPT)
     workspace.send()
@@ -160,8 +192,8 @@ def _measure(options: argparse.Namespace) -> None:
         edgespec.Library = partial(edgespec.Library, folder)
         edgespec.set_default_model = lambda model: None
         application, workspace = Application(), Workspace()
-        measure = {"start": start, "stream": stream, "decode": decode, "attach": attach}[options.measure]
-        print(measure(Window(workspace), options))
+        measure = {"start": start, "stream": stream, "decode": decode, "attach": attach, "long": long}[options.measure]
+        print(json.dumps(measure(Window(workspace), options)))
         workspace.close()
         stop_typesetting()
         application.shutdown()
@@ -174,7 +206,7 @@ def _output(*arguments: str) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["start", "stream", "decode", "attach"])
+    parser.add_argument("parts", nargs="*", default=["start", "stream", "decode", "attach", "long"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--tokens", type=int, default=160)
     parser.add_argument("--bits", type=int, default=8, help="of the model that a file is attached for")
@@ -213,6 +245,9 @@ def main() -> None:
                 f"Sent {name}: first token after {without:.0f} ms, with the file {with_file:.0f} ms: "
                 f"{statistics.median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f}; target: 1.5× at most)"
             )
+    if "long" in options.parts:
+        for name, gap in measured("long").items():
+            print(f"Longest stall with a long file, {name}: {gap * 1000:.0f} ms (target: 100 ms at most)")
     return None
 
 
