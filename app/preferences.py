@@ -3,6 +3,7 @@
 import contextlib
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,7 +25,7 @@ class Unsent:
     def __bool__(self) -> bool:
         return bool(self.text.strip() or self.files or self.pictures)
 
-    @property
+    @cached_property
     def message(self) -> str:
         return Attachment.join(self.text.strip("\n").rstrip(), self.files)
 

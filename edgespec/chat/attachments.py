@@ -79,10 +79,14 @@ File = str | os.PathLike[str] | Attachment
 Files = File | Iterable[File]
 
 
+def listed_files(files: Files) -> list[File]:
+    """One may be given alone."""
+    return [files] if isinstance(files, str | os.PathLike | Attachment) else list(files)
+
+
 def read_attachments(files: Files) -> list[Attachment]:
-    """Read each path. One may be given alone."""
-    listed = [files] if isinstance(files, str | os.PathLike | Attachment) else files
-    return [file if isinstance(file, Attachment) else Attachment.read(file) for file in listed]
+    """Read each path."""
+    return [file if isinstance(file, Attachment) else Attachment.read(file) for file in listed_files(files)]
 
 
 def fenced(text: str) -> str:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from threading import Event
 from typing import Any, Unpack
 
-from edgespec.chat.attachments import Attachment, Files, read_attachments
+from edgespec.chat.attachments import Files
 from edgespec.chat.excerpts import Excerpts
 from edgespec.chat.formats.json_form import conversation_to_dict
 from edgespec.chat.items import user_message
@@ -148,7 +148,7 @@ class Chat(Closing):
     ) -> Stream:
         """Add a user message, and yield the chunks of the reply."""
         self._end_stream()
-        messages = (*self.messages, user_message(_with_files(text, files), images))
+        messages = (*self.messages, user_message(text, images, files))
         if messages[-1].images and self._engine.model.vision is None:
             self._change(messages=messages)  # `_answer` refuses the message, which is kept for a model that can see
         return self._answer(messages, settings, cancel)
@@ -170,8 +170,9 @@ class Chat(Closing):
     ) -> bool:
         """Prefill a little of a message that is still being written. Call it again, in idle time, while it is True."""
         self._engine.check_usable()
-        text = _with_files(text, files)
-        return self._ahead.step(self._live(), self._viewed(self.messages), text, images, dict(settings), self.scope)
+        return self._ahead.step(
+            self._live(), self._viewed(self.messages), text, files, images, dict(settings), self.scope
+        )
 
     def add_result(self, call_id: str, result: object) -> None:
         """Give the result of one of the last reply's calls, as text or as a value for JSON."""
@@ -481,7 +482,3 @@ class Chat(Closing):
             if (message := self.messages[-1]).stats is None:
                 ended = cut_short(message, opening, state.reply, earlier)
                 self._change(messages=(*self.messages[:-1], ended))
-
-
-def _with_files(text: str, files: Files) -> str:
-    return Attachment.join(text, attached) if (attached := read_attachments(files)) else text

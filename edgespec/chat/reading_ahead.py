@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from edgespec.chat.attachments import Files, listed_files
 from edgespec.chat.items import user_message
 from edgespec.chat.long_files import Excerpter
 from edgespec.chat.messages import Conversation
@@ -33,6 +34,7 @@ class ReadAhead:
         origin: SequenceHandle | None,
         before: Conversation,
         text: str,
+        files: Files,
         images: Sources,
         changes: dict[str, Any],
         scope: str,
@@ -43,10 +45,10 @@ class ReadAhead:
             return True
         with unasked_work():
             try:
-                pictures = read_pictures(images)
-                if self._made_from != (wanted := (before, text, pictures, changes, scope)):
+                pictures, files = read_pictures(images), listed_files(files)  # which are read only if they are new
+                if self._made_from != (wanted := (before, text, files, pictures, changes, scope)):
                     self._made_from = wanted
-                    message = user_message(text if text.strip() else _STAND_IN, pictures)
+                    message = user_message(text if text.strip() else _STAND_IN, pictures, files)
                     conversation = replace(before, messages=(*before.messages, message))
                     model, settings = self._engine.model, before.settings.replace(**changes)
                     long = files_to_search(model, conversation, settings)

@@ -35,7 +35,7 @@ def converse(room: Room) -> None:
 
 def _read_ahead(room: Room, line: str) -> bool:
     text = "" if _COMMAND.fullmatch(line.strip()) else _unescaped(line)
-    return room.chat.read_ahead(room.attached.message(text), images=room.attached.pictures)
+    return room.chat.read_ahead(text, files=room.attached.files, images=room.attached.pictures)
 
 
 def _unescaped(line: str) -> str:

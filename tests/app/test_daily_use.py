@@ -43,7 +43,7 @@ def test_what_the_model_no_longer_sees_shows_for_as_long_as_it_is_so(user, tiny,
     user.configure({"Longest reply, in tokens": "4"})
     for name in ("a.txt", "b.txt"):
         assert not user.sees("no longer sees")
-        (tmp_path / name).write_text("x" * 200)
+        (tmp_path / name).write_text("x" * 270)
         user.drop(tmp_path / name)
         user.find(f"Remove {name}")
         user.send("What?")

@@ -1,7 +1,6 @@
 """Cutting files into passages, at the strongest break near each one's end."""
 
 import re
-from bisect import bisect_right
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,52 +10,55 @@ from edgespec.chat.excerpts import Passage
 
 _BREAKS = ("\n\n", ".\n", "\n", ". ", "。", " ")
 _HEADING = re.compile(r"^(?:#{1,6} (.{1,200})|(\w.{0,200})\n[=*~-]{3,})$", re.MULTILINE)
-_TABLE = re.compile(r"^(\|.*\n\|[ :|-]+\n)(?:\|.*\n?)*+", re.MULTILINE)
+_TABLE_HEADER = re.compile(r"^\|.*\n\|[ :|-]+\n", re.MULTILINE)
+_TABLE_END = re.compile(r"\n[^|]")
 
 
 class Piece(NamedTuple):
     passage: Passage
-    heading: str  # the last one before it, which is searched with it
+    heading: str  # the last one before its end, which is searched with it
 
 
 def split(file: Attachment, size: int) -> Iterator[Piece]:
-    """Passages of about `size` bytes at most, which tracks their tokens in any script. None spans two pages."""
-    for section in sections(file.name, file.text):
-        text = file.text[section.start : section.end]
-        headings, tables = list(_HEADING.finditer(text)), list(_TABLE.finditer(text))
-        start, line = 0, 1
-        while start < len(text):
-            end = _end(text, start, size, _next(headings, start + size // 8, len(text)))
+    """Passages of about `size` bytes at most, which tracks their tokens in any script. None spans two pages.
+
+    Each pattern is searched for only nearby, since a search of megabytes would keep other threads from the GIL.
+    """
+    text = file.text
+    for section in sections(file.name, text):
+        start, line, heading, header = section.start, 1, "", ""
+        while start < section.end:
+            near = min(start + 2 * size, section.end)
+            headings = list(_HEADING.finditer(text, start, near))
+            later = (each.start() for each in headings if each.start() > start + size // 8)
+            end = _end(text, start, size, next(later, near))
+            heading = next((each[1] or each[2] for each in reversed(headings) if each.start() < end), heading)
             part = text[start:end]
             if body := part.strip("\n").rstrip():
                 first = line + len(part) - len(part.lstrip("\n"))
                 place = section.place or _lines(first, first + body.count("\n"))
-                if (table := _last(tables, start)) and table.end(1) <= start < table.end():
-                    body = table[1] + body if len(table[1]) <= size else body
-                heading = _last(headings, start)
-                yield Piece(Passage(section.file, place, body), heading[1] or heading[2] if heading else "")
+                yield Piece(Passage(section.file, place, header + body), heading)
+            header = _header_after(text, start, end, near, header)
             start, line = end, line + part.count("\n")
 
 
-def _end(text: str, start: int, size: int, next_heading: int) -> int:
+def _end(text: str, start: int, size: int, latest: int) -> int:
     window = text[start : start + size]
     length = len(window) * size // max(size, len(window.encode(errors="replace")))
-    if next_heading <= start + length:
-        return next_heading
+    if latest <= start + length:
+        return latest
     for mark in _BREAKS:
         if (found := window.rfind(mark, length // 3, length)) >= 0:
             return start + found + len(mark)
     return start + max(length, 1)
 
 
-def _last(matches: list[re.Match[str]], position: int) -> re.Match[str] | None:
-    count = bisect_right(matches, position, key=re.Match.start)
-    return matches[count - 1] if count else None
-
-
-def _next(matches: list[re.Match[str]], position: int, end: int) -> int:
-    count = bisect_right(matches, position, key=re.Match.start)
-    return matches[count].start() if count < len(matches) else end
+def _header_after(text: str, start: int, end: int, near: int, header: str) -> str:
+    """The first two lines of the table that goes on at `end`, if one does. `header` is that for `start`."""
+    for found in _TABLE_HEADER.finditer(text, start, near):
+        if found.start() < end:
+            header, start = found[0], found.start()
+    return "" if _TABLE_END.search(text, start, end + 1) else header
 
 
 def _lines(first: int, last: int) -> str:
