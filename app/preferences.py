@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,8 @@ from PySide6.QtCore import QSettings
 from edgespec import Attachment, Picture
 
 T = TypeVar("T")
+
+_LONGEST_INLINE = 2**14  # characters of a file in app.ini, all of which is written again at each change
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Preferences:
 
     def __init__(self, folder: Path) -> None:
         self._store = QSettings(str(folder / "app.ini"), QSettings.Format.IniFormat)
-        self._pictures = folder / "unsent"  # those of unsent messages, named by chat and digest
+        self._beside = folder / "unsent"  # the pictures and long files of unsent messages, named by chat and digest
 
     def get(self, key: str, default: T) -> T:
         try:
@@ -62,7 +65,11 @@ class Preferences:
     def unsent(self, chat_id: int | None) -> Unsent:
         match self.get(f"unsent/{chat_id or 'new'}", dict[str, Any]()):
             case {"text": str(text), **rest}:
-                return Unsent(text, _attachments(rest.get("files")), self._read_pictures(chat_id, rest.get("pictures")))
+                return Unsent(
+                    text,
+                    self._read_files(chat_id, rest.get("files")),
+                    self._read_pictures(chat_id, rest.get("pictures")),
+                )
         return Unsent()
 
     def chats_with_unsent(self) -> list[int]:
@@ -73,43 +80,57 @@ class Preferences:
     def set_unsent(self, chat_id: int | None, unsent: Unsent) -> None:
         key = f"unsent/{chat_id or 'new'}"
         names = [_picture_name(chat_id, picture) for picture in unsent.pictures]
+        beside = {name: picture.data for name, picture in zip(names, unsent.pictures, strict=True)}
+        files: list[object] = []
+        for file in unsent.files:
+            if len(file.text) > _LONGEST_INLINE:
+                data = file.text.encode(errors="surrogatepass")
+                beside[kept := _text_name(chat_id, data)] = data
+                files.append({"name": file.name, "kept": kept})
+            else:
+                files.append((file.name, file.text))
         with contextlib.suppress(OSError):  # as QSettings does; the window still has them
-            self._write_pictures(chat_id, dict(zip(names, unsent.pictures, strict=True)))
+            self._write_beside(chat_id, beside)
         if unsent:
-            files = [(file.name, file.text) for file in unsent.files]
             self.set(key, {"text": unsent.text, "files": files, "pictures": names})
         else:
             self._store.remove(key)
             self._store.sync()
 
-    def _picture_files(self, chat_id: int | None) -> list[Path]:
-        return list(self._pictures.glob(f"{chat_id or 'new'}-*"))
+    def _files_beside(self, chat_id: int | None) -> list[Path]:
+        return list(self._beside.glob(f"{chat_id or 'new'}-*"))
+
+    def _read_files(self, chat_id: int | None, stored: object) -> tuple[Attachment, ...]:
+        texts = (path.read_bytes() for path in self._files_beside(chat_id) if path.suffix == ".txt")
+        whole, found = {_text_name(chat_id, data): data for data in texts}, []
+        for each in stored if isinstance(stored, list) else ():
+            match each:
+                case [str(name), str(text)]:
+                    found.append(Attachment(name, text))
+                case {"name": str(name), "kept": str(kept)} if kept in whole:
+                    found.append(Attachment(name, whole[kept].decode(errors="surrogatepass")))
+        return tuple(found)
 
     def _read_pictures(self, chat_id: int | None, names: object) -> tuple[Picture, ...]:
         """A file that a kill cut short has another digest than its name says, and is left out."""
-        pictures = (Picture(path.read_bytes()) for path in self._picture_files(chat_id))
+        pictures = (Picture(path.read_bytes()) for path in self._files_beside(chat_id) if not path.suffix)
         whole = {_picture_name(chat_id, picture): picture for picture in pictures}
         return tuple(whole[name] for name in map(str, names) if name in whole) if isinstance(names, list) else ()
 
-    def _write_pictures(self, chat_id: int | None, wanted: dict[str, Picture]) -> None:
-        for path in self._picture_files(chat_id):
-            if path.name in wanted and path.stat().st_size == len(wanted[path.name].data):
+    def _write_beside(self, chat_id: int | None, wanted: dict[str, bytes]) -> None:
+        for path in self._files_beside(chat_id):
+            if path.name in wanted and path.stat().st_size == len(wanted[path.name]):
                 del wanted[path.name]
             else:
                 path.unlink()
-        for name, picture in wanted.items():
-            self._pictures.mkdir(mode=0o700, exist_ok=True)
-            (self._pictures / name).write_bytes(picture.data)
+        for name, data in wanted.items():
+            self._beside.mkdir(mode=0o700, exist_ok=True)
+            (self._beside / name).write_bytes(data)
 
 
 def _picture_name(chat_id: int | None, picture: Picture) -> str:
     return f"{chat_id or 'new'}-{picture.digest}"
 
 
-def _attachments(stored: object) -> tuple[Attachment, ...]:
-    found = []
-    for each in stored if isinstance(stored, list) else ():
-        match each:
-            case [str(name), str(text)]:
-                found.append(Attachment(name, text))
-    return tuple(found)
+def _text_name(chat_id: int | None, data: bytes) -> str:
+    return f"{chat_id or 'new'}-{len(data)}-{zlib.crc32(data):08x}.txt"

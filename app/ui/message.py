@@ -101,7 +101,7 @@ class PromptView(MessageView):
         self._edge.setVisible(is_first)
 
     def _clip(self) -> None:
-        self._typed, attachments = Attachment.split(self.message.content)
+        self._typed, attachments = self.message.typed, self.message.files
         start = clipped(self._typed)
         self._show_text(start)
         self._more.setVisible(start != self._typed)

@@ -58,8 +58,11 @@ class Attachment:
 
         With the files first, another question about them begins with the same tokens, and reuses their KV cache.
         """
-        files = [f"Attached file: {each.name}\n{fenced(each.text.rstrip())}" for each in attachments]
-        return "\n\n".join(filter(None, [*files, text]))
+        pieces = []  # joined only once, since each copy of a long file takes time
+        for each in attachments:
+            fence = _fence_for(each.text)
+            pieces += [f"Attached file: {each.name}\n{fence}\n", each.text.rstrip(), f"\n{fence}", "\n\n"]
+        return "".join([*pieces, text] if text else pieces[:-1])
 
     @classmethod
     def split(cls, content: str) -> tuple[str, tuple["Attachment", ...]]:
@@ -90,8 +93,12 @@ def read_attachments(files: Files) -> list[Attachment]:
 
 
 def fenced(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("```+", text))])
+    fence = _fence_for(text)
     return f"{fence}\n{text}\n{fence}"
+
+
+def _fence_for(text: str) -> str:
+    return "`" * max([3, *(len(run) + 1 for run in re.findall("```+", text))])
 
 
 def _closing(fence: str) -> re.Pattern[str]:

@@ -1,6 +1,7 @@
 import edgespec
 from edgespec import Settings
 from tests.app.conftest import LETTERS
+from tests.app.test_keyboard import check
 from tests.chat.test_long_files import CONTEXT, FACTS, SHORT_LOG
 from tests.encoders import make_embedder
 
@@ -16,6 +17,7 @@ def test_a_long_file_is_searched_its_passages_open_and_it_can_be_read_whole(hub,
     user.click("3 passages")
     user.click("log.txt, Page 7")
     assert user.all("log.txt, Page 7")[-1].toPlainText() == FACTS[7]
+    check(user)
 
     user.click("Read All of It")
     user.until_idle()

@@ -12,6 +12,15 @@ def test_damaged_attachments_spare_the_unsent_text(tmp_path, files):
     assert preferences.unsent(None) == Unsent("kept")
 
 
+def test_a_long_file_is_kept_beside_the_preferences_until_it_is_sent(tmp_path):
+    unsent = Unsent("Read", (Attachment("long.txt", "é\r\n" * 10**4), Attachment("short.txt", "Text")))
+    Preferences(tmp_path).set_unsent(3, unsent)
+    assert Preferences(tmp_path).unsent(3) == unsent
+    assert (tmp_path / "app.ini").stat().st_size < 1000
+    Preferences(tmp_path).set_unsent(3, Unsent())
+    assert not list((tmp_path / "unsent").iterdir())
+
+
 def test_a_picture_that_was_cut_short_is_left_out_and_written_again(tmp_path):
     preferences = Preferences(tmp_path)
     unsent = Unsent("Look", (Attachment("a.txt", "Text"),), (Picture(saved(drawing())),))

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from edgespec.chat.documents.text_files import one_line
 
 _PLACE = r"Page \d+|Sheet: .+|Slide \d+(?:: .+)?"
-_PLACE_MARK = re.compile(rf"^\[(?P<place>{_PLACE})\]$", re.MULTILINE)
-_FILE_MARK = re.compile(r"^\[File: (?P<file>.+)\]$", re.MULTILINE)
+_OPENING = r"\[(?<![^\n]\[)"  # a bracket that begins a line. With ^ first, a search would be many times slower
+_PLACE_MARK = re.compile(rf"{_OPENING}(?P<place>{_PLACE})\]$", re.MULTILINE)
+_FILE_MARK = re.compile(rf"{_OPENING}File: (?P<file>.+)\]$", re.MULTILINE)
 
 
 @dataclass(frozen=True)

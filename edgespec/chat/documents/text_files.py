@@ -92,5 +92,7 @@ def whole_characters(text: str) -> str:
 
 
 def check_unicode(prompt: str) -> None:
-    if half := _HALF_CHARACTER.search(prompt):
-        raise InputError(f"The prompt is not valid Unicode, at character {half.start():,}. Save it as UTF-8.")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"The prompt is not valid Unicode, at character {error.start:,}. Save it as UTF-8.") from None
