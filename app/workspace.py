@@ -35,7 +35,7 @@ class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.name == "edgespec.server":
             self._workspace.serving.note(record.getMessage())
-        else:
+        elif record.name != "edgespec.long_files":  # whose advice is shown above the composer
             self._workspace.noticed.emit(record.getMessage())
 
 
@@ -152,7 +152,8 @@ class Workspace(QObject):
         self.jobs.append(job := Job(self.chat, request, unsent or Unsent(*Attachment.split(request.text))))
         self.serving.select(None)
         self.chats.forget_deletions()
-        self._keep_unsent(self.chat)
+        if not self.loader.loaded:  # else the library has it in a moment
+            self._keep_unsent(self.chat)
         if self.loader.loaded or self.loader.loading:
             self._model_changed()
         elif not self.loader.load_last():
@@ -266,7 +267,7 @@ class Workspace(QObject):
         job.submitted = True
         chat_id, shown = job.chat.id, job.chat.conversation
         report, failed = partial(self._engine.post, partial(self._update, job)), partial(self._fail, job)
-        loaded = self.loader.loaded if job.request.action == "regenerate" else None
+        loaded = self.loader.loaded if job.request.action == "regenerate" and not job.request.whole else None
         if loaded and (warning := Profile.of(shown).why_it_repeats(loaded.recommended)):
             self.noticed.emit(warning)
         if job.request.action == "compare":

@@ -7,10 +7,12 @@ from edgespec import Excerpts, Passage
 
 from ..wording import counted, size
 from ..workspace import Workspace
-from .controls import Box, Button, Label, Symbol, clear, column, discard, row
+from .controls import Box, Button, Label, ShortLabel, Symbol, clear, column, discard, row
 from .message_parts import TextBox
 
-_LONGEST_SOURCE = 340  # pixels
+_LONGEST_SOURCE = 280  # pixels
+_START = 120  # characters of a passage that are shown beside its source
+_SENTENCE = "Longer than the context, so a question gets the passages that match it."
 _BATCH = 24  # passages that are listed at a time
 
 
@@ -24,7 +26,8 @@ class PassageRow(Box):
         label = self.fontMetrics().elidedText(passage.source, Qt.TextElideMode.ElideMiddle, _LONGEST_SOURCE)
         button = Button(label, self._toggle, "quiet", "file")
         button.setAccessibleName(passage.source)
-        self._layout = column(row(button, None), spacing=2)
+        start = ShortLabel(" ".join(passage.text[:_START].split()), "caption")
+        self._layout = column(row(button, start, grow=start), spacing=2)
         self.setLayout(self._layout)
 
     def _toggle(self) -> None:
@@ -47,7 +50,8 @@ class ExcerptsView(Box):
         super().__init__(look="card")
         self._passages: tuple[Passage, ...] = ()
         self._label, self._is_open = "", False
-        self._notice = _sentence()
+        self._notice = Label(look="caption", wrap=True)
+        self._notice.setMinimumWidth(1)  # or a long name would widen the window
         self._disclose = Button("", self._toggle, "quiet")
         self._whole = Button("Read All of It", self.whole_asked.emit, "quiet", "file")
         self._whole.setToolTip("Answer again from notes on every part, as for a summary. It takes longer.")
@@ -95,13 +99,14 @@ class LongFilesBar(Box):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__(look="notice")
         self._loader = workspace.loader
-        self._text = _sentence()
+        self._text = ShortLabel(look="caption")
+        self.setToolTip(_SENTENCE)
         self._whole = Button("Send and Read All", self.whole_asked.emit, "quiet", "send")
         self._whole.setToolTip("Answer from notes on every part, as for a summary. It takes longer.")
         self._get = Button("Add Search by Meaning", self._download, "quiet", "search")
         self._get.setToolTip(f"Download {edgespec.SUGGESTED_EMBEDDER}, of about 90 MB.")
-        top = row(Symbol("info", "accent"), self._text, margins=(6, 0, 0, 0), grow=self._text)
-        self.setLayout(column(top, row(self._whole, self._get, None, spacing=0), spacing=0, margins=(6, 7, 12, 2)))
+        items = Symbol("info", "accent"), 8, self._text, self._get, self._whole
+        self.setLayout(row(*items, spacing=0, margins=(12, 1, 4, 1), grow=self._text))
         for signal in (self._loader.surveyed, self._loader.downloads.changed, self._loader.downloads.progressed):
             signal.connect(self._present_offer)
         self.hide()
@@ -117,17 +122,9 @@ class LongFilesBar(Box):
         catalogue, download = self._loader.catalogue, self._loader.downloads.running.get(edgespec.SUGGESTED_EMBEDDER)
         lacks = catalogue is not None and not any(model.kind == "embedder" for model in catalogue.on_disk)
         self._get.setVisible(lacks and not download)
-        sentence = "The files are longer than the context, so a question gets the passages that match it."
-        if download:
-            done = f": {size(download.progress.done)} of {size(download.progress.total)}" if download.progress else "…"
-            sentence += f" Downloading the model for meaning{done}"
-        self._text.setText(sentence)
+        progress = download.progress if download else None
+        done = f" {size(progress.done)} of {size(progress.total)}" if progress else ""
+        self._text.setText(f"Downloading the model for meaning…{done}" if download else _SENTENCE)
 
     def _download(self) -> None:
         self._loader.downloads.start(edgespec.SUGGESTED_EMBEDDER)
-
-
-def _sentence() -> Label:
-    label = Label(look="caption", wrap=True)
-    label.setMinimumWidth(1)  # or a long name would widen the window
-    return label

@@ -1,6 +1,6 @@
 """Choosing what a reply is given of the files that do not fit: the passages that match, or notes on all the parts."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 
 from edgespec.chat.embedding import Embedder
@@ -12,7 +12,7 @@ from edgespec.chat.search.index import Index
 from edgespec.chat.search.searcher import Searcher
 from edgespec.errors import EdgespecError
 from edgespec.models.model import Model
-from edgespec.notices import notice
+from edgespec.notices import logger, notice
 from edgespec.session.engine import Engine
 from edgespec.session.results import Reading
 from edgespec.session.settings import Settings
@@ -40,7 +40,9 @@ class Excerpter:
 
     def search(self, long: LongFiles, messages: Sequence[Message]) -> Generator[Step, None, None]:
         """The last step has the passages for the last question."""
-        self._say(f"The context cannot hold {named_files(long.blank.names)}, so a question gets only what matches it.")
+        self._advise(
+            f"The context cannot hold {named_files(long.blank.names)}, so a question gets only what matches it."
+        )
         index = self._index(long)
         yield from ((reading, long.blank) for reading in index.build())
         question, *before = _questions(messages, 1 + _EARLIER_QUESTIONS)
@@ -51,7 +53,7 @@ class Excerpter:
                 yield from ((reading, long.blank) for reading in index.embed(embedder, f"{question}\n{earlier}"))
                 best, embedded = index.search(question, earlier, embedder), index.embedded
         except EdgespecError as error:
-            self._say(f"Passages are searched by words alone, since the embedding model failed: {error}")
+            self._say(notice, f"Passages are searched by words alone, since the embedding model failed: {error}")
         passages, total = within(self._engine.model, index, best, long.room), len(index.passages)
         yield Reading("index", 1, 1), replace(long.blank, passages=passages, total=total, embedded=embedded)
 
@@ -80,13 +82,17 @@ class Excerpter:
 
     def _embedder(self, choice: str) -> Embedder | None:
         if not (embedder := self.searcher.embedder(choice)):
-            self._say(f"To search by meaning as well as by words, run `edgespec models pull {SUGGESTED_EMBEDDER}`.")
+            self._advise(f"To search by meaning as well as by words, run `edgespec models pull {SUGGESTED_EMBEDDER}`.")
         return embedder
 
-    def _say(self, sentence: str) -> None:
+    def _advise(self, sentence: str) -> None:
+        """These notices have a logger of their own, for a front end that shows the same in place."""
+        self._say(logger.getChild("long_files").warning, sentence)
+
+    def _say(self, say: Callable[[str], None], sentence: str) -> None:
         if sentence not in self._said:
             self._said.add(sentence)
-            notice(sentence)
+            say(sentence)
 
 
 def within(model: Model, index: Index, best: Sequence[int], room: int) -> tuple[Passage, ...]:
