@@ -12,7 +12,7 @@ from .message_parts import TextBox
 
 _LONGEST_SOURCE = 280  # pixels
 _START = 120  # characters of a passage that are shown beside its source
-_SENTENCE = "Longer than the context, so a question gets the passages that match it."
+_SENTENCE = "Too long to fit: a question gets what matches it."
 _BATCH = 24  # passages that are listed at a time
 
 

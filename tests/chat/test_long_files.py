@@ -43,7 +43,7 @@ def given(chat, question, *files):
     return {passage.source: passage.text for passage in chat.conversation.excerpts.passages}
 
 
-def test_each_question_gets_its_own_passages_and_a_short_file_stays_whole(session, chat, notices):
+def test_each_question_gets_its_own_passages_and_a_short_file_stays_whole(session, chat, caplog):
     note = Attachment("note.txt", "Bring a coat.")
     chat.send("Who keeps the lighthouse?", files=[LOG, note])
     assert f"[log.pdf, Page 7]\n{FACTS[7]}" in prompt_of(session, chat)
@@ -52,7 +52,7 @@ def test_each_question_gets_its_own_passages_and_a_short_file_stays_whole(sessio
     assert all(text in prompt_of(session, chat) for text in (FACTS[31], note.text, "Who keeps"))
     assert chat.messages[0].files == (LOG, note)
     assert chat.messages[-1].excerpts.notice.startswith("The model saw only a part of the file log.pdf: ")
-    assert notices() == ["The context cannot hold the file log.pdf, so a question gets only what matches it."]
+    assert caplog.messages == ["The context cannot hold the file log.pdf, so a question gets only what matches it."]
     assert all(passage.text in chat.conversation.in_view[-2].content for passage in chat.messages[-1].excerpts.passages)
 
 
@@ -139,12 +139,12 @@ def test_a_single_request_is_still_refused(session):
         session.submit(Attachment.join("Who?", [LOG]))
 
 
-def test_meaning_is_offered_and_is_added_by_the_pool_once_an_embedder_is_on_disk(tiny, hub, tmp_path, notices):
+def test_meaning_is_offered_and_is_added_by_the_pool_once_an_embedder_is_on_disk(tiny, hub, tmp_path, caplog):
     pool = ModelPool()
     chat = pool.load(tiny(max_position_embeddings=CONTEXT), draft="ngram").chat()
     given(chat, "ferry", LOG)
     assert chat.conversation.excerpts.embedded == 0
-    assert f"edgespec models pull {edgespec.SUGGESTED_EMBEDDER}" in notices()[-1]
+    assert f"edgespec models pull {edgespec.SUGGESTED_EMBEDDER}" in caplog.messages[-1]
     hub.publish("some/embedder", make_embedder(tmp_path))
     edgespec.pull_model("some/embedder")
     while chat.read_ahead("ferry"):
@@ -155,5 +155,5 @@ def test_meaning_is_offered_and_is_added_by_the_pool_once_an_embedder_is_on_disk
     assert chat.conversation.excerpts.notice.endswith("of 40 passages, searched by words and meaning.")
     chat.embedder = "some/absent"
     assert len(given(chat, "ferry")) == by_words
-    assert "searched by words alone, since the embedding model failed" in notices()[-1]
+    assert "searched by words alone, since the embedding model failed" in caplog.messages[-1]
     pool.close()
