@@ -18,15 +18,41 @@ class ChatList(QObject):
         super().__init__()
         self._library, self._preferences, self._engine = library, preferences, engine
         self._deleted: list[int] = []  # the chats that Undo can bring back
+        self.group: str | None = None  # the one that is listed, and that new chats join
 
     def add(self, conversation: edgespec.Conversation) -> None:
-        self.reveal(self._library.add(conversation).id)
+        self.adopt(self._library.add(conversation).id)
+
+    def adopt(self, chat_id: int | None) -> None:
+        """Show a chat that has just been made."""
+        self.join_listed_group(chat_id)
+        self.reveal(chat_id)
+
+    def join_listed_group(self, chat_id: int | None) -> None:
+        if self.group and chat_id:
+            self._library.set_group(chat_id, self.group)
+
+    def list_group(self, group: str | None) -> None:
+        self.group = group
+        self.changed.emit()
+
+    def toggle_pin(self, chat_id: int) -> None:
+        self._library.pin(chat_id, not self._library.get(chat_id).pinned)
+        self.changed.emit()
+
+    def set_group(self, chat_id: int, group: str) -> None:
+        self._library.set_group(chat_id, group)
+        self.changed.emit()
+
+    def rename_group(self, group: str, name: str) -> None:
+        self._library.rename_group(group, name)
+        self.list_group(" ".join(name.split()) if self.group == group else self.group)
 
     def duplicate(self, chat_id: int) -> None:
         self.reveal(self._library.duplicate(chat_id).id)
 
-    def rename(self, chat_id: int, title: str) -> None:
-        self._library.rename(chat_id, title)
+    def rename(self, chat_id: int, title: str, *, if_untitled: bool = False) -> None:
+        self._library.rename(chat_id, title, if_untitled=if_untitled)
         self.changed.emit()
 
     def delete(self, chat_id: int) -> None:
@@ -63,6 +89,8 @@ class ChatList(QObject):
 
     def reveal(self, chat_id: int | None) -> None:
         """List and show a chat that has just been added."""
+        if self.group and chat_id and self._library.get(chat_id).group != self.group:
+            self.group = None
         self.changed.emit()
         self.wants_shown.emit(chat_id)
 

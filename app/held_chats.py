@@ -33,9 +33,9 @@ class HeldChats:
         return None
 
     def open(self, chat_id: int | None, shown: Conversation, session: edgespec.Session) -> edgespec.Chat:
-        """For a request. One that was opened only to read ahead may have changed since."""
+        """For a request. One that has been changed elsewhere is opened again, or the request would fork it."""
         chat = self.find(chat_id, shown)
-        if not chat or (chat in self._unasked and not self._is_stored_as(chat_id, shown)):
+        if not chat or self.library.is_behind(chat):
             self.leave()
             chat = self._enter(chat_id, shown, session)
         for record in self._unasked.pop(chat, []):

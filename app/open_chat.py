@@ -20,6 +20,7 @@ class OpenChat:
     trace: Trace | None = None
     comparison: Comparison | None = None
     versions: dict[int, Versions] = field(default_factory=dict)  # by the index of a message
+    revision: int = 0  # of the saved chat, when `conversation` last agreed with it
 
     @property
     def stats(self) -> Stats | None:

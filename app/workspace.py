@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtCore import QObject, Signal
+from PySide6.QtCore import QObject, QTimer, Signal
 
 import edgespec
 from edgespec import Attachment, Comparison, Conversation, Message, Settings
@@ -21,10 +21,14 @@ from .preferences import Preferences, Unsent
 from .profiles import Profile, Profiles
 from .reading import Reader
 from .reading_ahead import ReadAhead
+from .searching import version_with
 from .serving import Serving
+from .titles import Titles
 from .tool_servers import Answer, Question, ToolServers
 from .trace import Trace
 from .versions import branch_title, versions_by_message
+
+_LOOK_EVERY = 1000  # milliseconds, at whether another program has changed the chat on show
 
 
 class _Notices(logging.Handler):
@@ -71,6 +75,10 @@ class Workspace(QObject):
         )
         self.changed.connect(self.ahead.after_pause)
         self.tools.changed.connect(self.ahead.after_pause)
+        self.titles = Titles(self._engine, self.chats, self.preferences, self._is_idle)
+        self._looking = QTimer(self, interval=_LOOK_EVERY)
+        self._looking.timeout.connect(self.catch_up)
+        self._looking.start()
         self._notices = _Notices(self)
         logging.getLogger("edgespec").addHandler(self._notices)
 
@@ -129,11 +137,26 @@ class Workspace(QObject):
         if not self.job and self.chat.id is not None:
             self.library.revert(self.chat.id, version)
             self._engine.submit(ModelHost.leave, lambda _: None, self.failed.emit)  # its copy is now out of date
-            self.chat.conversation = self.library.load(self.chat.id)
-            self.chat.trace = self.chat.comparison = None
-            self._find_versions(self.chat)
-            self.chats.changed.emit()
-            self.changed.emit()
+            self._reload()
+
+    def show_version_with(self, query: str) -> bool:
+        """If a search's words are in another version of the chat on show, show that, and say so."""
+        chat = self.chat
+        if not (query and chat.versions and chat.id) or self.job:
+            return False
+        if version := version_with(query, chat.conversation, self.library.earlier_versions(chat.id)):
+            self.show_version(version)
+        return version is not None
+
+    def catch_up(self) -> bool:
+        """Take what another program has changed in the chat on show. Returns whether it has other messages now."""
+        chat, before = self.chat, self.chat.conversation.messages
+        if not self.job and self._revision_of(chat) != chat.revision:
+            try:
+                self._reload()
+            except edgespec.EdgespecError as error:
+                self.failed.emit(str(error))
+        return chat.conversation.messages != before
 
     def write(self, unsent: Unsent) -> None:
         """Keep the message that is being written."""
@@ -149,6 +172,10 @@ class Workspace(QObject):
         """Run a request as soon as a model is loaded."""
         if self.job:
             return
+        if self.catch_up() and request.action not in ("send", "edit"):
+            self.noticed.emit("This chat has just been changed elsewhere. Look at it, and then try again.")
+            return
+        self.titles.give_way()
         self.jobs.append(job := Job(self.chat, request, unsent or Unsent(*Attachment.split(request.text))))
         self.serving.select(None)
         self.chats.forget_deletions()
@@ -174,6 +201,7 @@ class Workspace(QObject):
 
     def load(self, choice: ModelChoice | None) -> None:
         """Load a model, or with None unload the one that is."""
+        self.titles.give_way()
         for job in self.jobs:
             if job.submitted:
                 job.cancel.set()
@@ -212,7 +240,7 @@ class Workspace(QObject):
         title = branch_title(self.title, self.library)
         if self.loader.loaded and not self.job:  # the engine can copy the cache too
             self._engine.submit(
-                lambda host: host.branch(chat_id, shown, count, title), self.chats.reveal, self.failed.emit
+                lambda host: host.branch(chat_id, shown, count, title), self.chats.adopt, self.failed.emit
             )
         else:
             self.chats.add(replace(shown, messages=shown.messages[:count], title=title, first_in_view=0))
@@ -225,6 +253,8 @@ class Workspace(QObject):
         """Stop and save everything. Returns whether the engine thread ended in time."""
         for job in self.jobs.copy():
             self._stop(job)
+        self._looking.stop()
+        self.titles.give_way()
         self.loader.cancel()
         self.serving.close()
         self.tools.close()
@@ -234,10 +264,32 @@ class Workspace(QObject):
         return ended
 
     def _opened(self, chat_id: int | None) -> OpenChat:
-        conversation = self.profiles.new_conversation() if chat_id is None else self.library.load(chat_id)
-        chat = OpenChat(chat_id, conversation, self.preferences.unsent(chat_id))
-        self._find_versions(chat)
+        chat = OpenChat(chat_id, self.profiles.new_conversation(), self.preferences.unsent(chat_id))
+        self._read(chat)
         return chat
+
+    def _read(self, chat: OpenChat) -> None:
+        if chat.id is not None:
+            chat.revision = self._revision_of(chat)  # first, so that a change in between is noticed later
+            chat.conversation = self.library.load(chat.id)
+            self._find_versions(chat)
+
+    def _reload(self) -> None:
+        chat, before = self.chat, self.chat.conversation.messages
+        self._read(chat)
+        if chat.conversation.messages != before:
+            chat.trace = chat.comparison = None
+        self.chats.changed.emit()
+        self.changed.emit()
+
+    def _revision_of(self, chat: OpenChat) -> int:
+        with contextlib.suppress(edgespec.EdgespecError):  # it has been erased, and what is on show is all there is
+            if chat.id is not None:
+                return self.library.get(chat.id).revision
+        return chat.revision
+
+    def _is_idle(self) -> bool:
+        return self.loader.loaded is not None and not self.jobs and self.ahead.is_done
 
     def _find_versions(self, chat: OpenChat) -> None:
         if chat.id is not None:
@@ -309,7 +361,9 @@ class Workspace(QObject):
                 self.replied.emit(update.chunk.reply)
         else:
             self.preferences.set_unsent(chat.id, Unsent())
-            chat.id = update.chat_id
+            is_new, chat.id = chat.id is None, update.chat_id
+            if is_new:
+                self.chats.join_listed_group(chat.id)
             self.preferences.set("chat", self.chat.id)
             self._keep_unsent(chat)
             self.chats.changed.emit()
@@ -332,6 +386,9 @@ class Workspace(QObject):
             chat.unsent = job.unsent.followed_by(chat.unsent)
         elif job.request.action != "send":
             self._find_versions(chat)
-        if job.taken and chat.id and chat is not self.chat:
-            self._unread[chat.id] = chat
+        if job.taken and chat.id:
+            chat.revision = self._revision_of(chat)
+            self.titles.want(chat.id, chat.conversation)
+            if chat is not self.chat:
+                self._unread[chat.id] = chat
         self.changed.emit()

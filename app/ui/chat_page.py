@@ -15,6 +15,8 @@ from ..workspace import Workspace
 from .approval import Approval
 from .composer import Composer
 from .controls import Box, Button, Label, Logo, Symbol, centred, column, row
+from .find_bar import FindBar
+from .origin_offer import OriginOffer
 from .passages import LongFilesBar
 from .transcript import TEXT_WIDTH, Transcript
 
@@ -33,6 +35,8 @@ class ChatPage(Box):
         self.transcript, self.composer = Transcript(), Composer()
         self._approval = Approval()
         self._approval.answered.connect(self._answer)
+        self.finding, self.offer = FindBar(workspace, self.transcript), OriginOffer(workspace)
+        self.finding.closed.connect(self.setFocus)
         self.composer.edited.connect(self._keep)
         self.composer.stopped.connect(workspace.stop)
         self.composer.think_switched.connect(workspace.think)
@@ -54,15 +58,17 @@ class ChatPage(Box):
         line = row(Symbol("info", "accent"), self._view_notice, margins=(12, 7, 12, 7), grow=self._view_notice)
         self._outgrown = Box(line, "notice")
         self.long_files = LongFilesBar(workspace)
-        below = Box(column(self._outgrown, self.long_files, self._approval, self.composer, spacing=6))
+        below = Box(column(self.offer, self._outgrown, self.long_files, self._approval, self.composer, spacing=6))
         composer = centred(below, TEXT_WIDTH + 16, (20, 0, 20, 18))
-        self.setLayout(column(self._stack, composer, spacing=0, grow=self._stack))
+        self.finding.setContentsMargins(16, 8, 12, 4)
+        self.setLayout(column(self.finding, self._stack, composer, spacing=0, grow=self._stack))
         self.setFocusProxy(self.composer)
 
     def present(self, tinted: bool) -> None:
         workspace = self._workspace
         if workspace.chat is not self._shown:
             self._shown = workspace.chat
+            self.finding.end()
             self.transcript.reset()
             self.composer.editor.document().clearUndoRedoStacks()
             self._counted, self._extra_tokens = (), 0

@@ -32,6 +32,7 @@ _SHAPES = {
     "info": _RING + '<path d="M10 9.4V14M10 6.3v.1"/>',
     "left": '<path d="M12 5.5L7.5 10l4.5 4.5"/>',
     "model": '<path d="M10 2.5l6.5 3.7v7.6L10 17.5l-6.5-3.7V6.2zM3.7 6.4L10 10l6.3-3.6M10 10v7.3"/>',
+    "pin": '<path d="M7 3h6M8 3v5l-2.5 4h9L12 8V3M10 12v5"/>',
     "regenerate": '<path d="M16 10a6 6 0 1 1-2-4.5l2 1.8M16.2 3.5v4h-4"/>',
     "right": '<path d="M8 5.5l4.5 4.5L8 14.5"/>',
     "search": '<circle cx="9" cy="9" r="5"/><path d="M12.8 12.8l3.7 3.7"/>',

@@ -18,6 +18,7 @@ from ..wording import counted
 from ..workspace import Workspace
 from .about import show_about
 from .files import Files
+from .group_menu import fill_groups
 from .pages import Pages
 from .panels import Panels
 from .speed import SpeedPanel
@@ -75,6 +76,8 @@ class Menus:
     def refresh(self) -> None:
         for action, condition in self._conditions.items():
             action.setEnabled(bool(condition()))
+        chat_id = self._workspace.chat.id
+        self._pin.setText("Unpin" if chat_id and self._workspace.library.get(chat_id).pinned else "Pin")
 
     def _file(self, menu: QMenu) -> None:
         commands, files = self._commands, self._commands.files
@@ -101,6 +104,17 @@ class Menus:
         self._add(menu, "Select All", partial(_edit_focused, "selectAll"), Key.SelectAll)
         menu.addSeparator()
         self._add(menu, "Search Chats", self._commands.begin_search, Key.Find)
+        finding = self._commands.pages.chat.finding
+        for text, run, keys in (
+            ("Find in Chat", finding.begin, "Ctrl+Shift+F"),
+            ("Find Next", partial(finding.step, 1), "Ctrl+G"),
+            ("Find Previous", partial(finding.step, -1), "Ctrl+Shift+G"),
+        ):
+            self._add(menu, text, partial(self._in_chat, run), keys, self._begun)
+
+    def _in_chat(self, run: Callable[[], None]) -> None:
+        self._commands.pages.show_chat()
+        run()
 
     def _undo(self) -> None:
         """Typing, if there is any to undo, or else a deletion."""
@@ -145,12 +159,23 @@ class Menus:
         versions.aboutToShow.connect(partial(self._list_versions, versions))
         menu.addSeparator()
         rename = self._add(menu, "Rename", commands.begin_renaming, when=self._saved)
+        self._pin = self._add(menu, "Pin", self._toggle_pin, "Ctrl+Shift+P", self._saved)
+        groups = _submenu(menu, "Group")
+        groups.aboutToShow.connect(partial(fill_groups, groups, self._window, workspace))
         duplicate = self._add(menu, "Duplicate", workspace.duplicate, "Ctrl+D", self._saved)
         delete = self._add(menu, "Delete", commands.delete_chat, "Ctrl+Shift+Backspace", self._saved)
-        self.chat.addActions([rename, duplicate, self._export.menuAction(), delete])
+        self.chat.addActions([rename, self._pin, groups.menuAction(), duplicate, self._export.menuAction(), delete])
         self.chat.insertSeparator(delete)
         deleted = _submenu(menu, "Recently Deleted")
         deleted.aboutToShow.connect(partial(self._list_deleted, deleted))
+        menu.addSeparator()
+        titles = self._add(menu, "Let the Model Title Chats", workspace.titles.toggle)
+        titles.setCheckable(True)
+        titles.setChecked(workspace.titles.is_on)
+
+    def _toggle_pin(self) -> None:
+        assert self._workspace.chat.id is not None
+        self._workspace.chats.toggle_pin(self._workspace.chat.id)
 
     def _list_versions(self, menu: QMenu) -> None:
         chat_id = self._workspace.chat.id

@@ -53,6 +53,16 @@ class MessageView(QWidget):
         marked = [(view, view.highlight(query)) for view in self.findChildren(TextView) if not view.isHidden()]
         return min((view.mapTo(self, QPoint(0, top)).y() for view, top in marked if top is not None), default=0)
 
+    def single_out(self, following: int) -> int:
+        """Strengthen the mark that has so many after it, and return how far down it is."""
+        views = [view for view in self.findChildren(TextView) if view.isVisibleTo(self)]
+        tops = {view: view.mapTo(self, QPoint()).y() for view in views}
+        marks = [(view, n) for view in sorted(views, key=tops.__getitem__) for n in range(len(view.extraSelections()))]
+        if not marks:  # the match is in Markdown that is not shown, such as a link's address
+            return 0
+        view, number = marks[max(len(marks) - 1 - following, 0)]
+        return tops[view] + view.single_out(number)
+
     def reveal(self, query: str) -> None:
         """Unfold any text that hides a search's words."""
 

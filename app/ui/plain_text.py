@@ -103,6 +103,14 @@ class TextView(QTextBrowser):
             self._uncover(marks[0].cursor)
         return self.cursorRect(marks[0].cursor).top() if marks else None
 
+    def single_out(self, number: int) -> int:
+        """Strengthen one of those marks, and return how far down it is."""
+        marks = self.extraSelections()
+        marks[number].format.setBackground(theme.colour("solid"))
+        marks[number].format.setForeground(theme.colour("white"))
+        self.setExtraSelections(marks)
+        return self.cursorRect(marks[number].cursor).top()
+
     def _formulas_between(self, start: int, end: int) -> Iterator[str]:
         cursor = QTextCursor(self.document())
         cursor.setPosition(start)

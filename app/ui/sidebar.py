@@ -22,8 +22,9 @@ from PySide6.QtWidgets import QLineEdit, QListView, QStyle, QStyledItemDelegate,
 
 from edgespec import Library, SavedChat
 
+from ..chat_list import ChatList
 from ..wording import counted
-from .controls import Box, Button, Label, column, row
+from .controls import Box, Button, Choice, Label, column, row
 from .icons import icon
 from .theme import font, theme
 
@@ -32,7 +33,7 @@ _PAGE = 100  # chats
 _ROOT = QModelIndex()
 
 
-class ChatList(QAbstractListModel):
+class _ListModel(QAbstractListModel):
     """Reads the library a page at a time, as the list is scrolled."""
 
     renamed = Signal(object, str)
@@ -42,15 +43,17 @@ class ChatList(QAbstractListModel):
         self.chats: list[SavedChat] = []
         self.signs: dict[int | None, str] = {}  # by a chat's id
         self._library, self._query, self._more = library, "", False
+        self._group: str | None = None
 
     def show_signs(self, signs: dict[int | None, str]) -> None:
         if signs != self.signs:
             self.signs = signs
             self.dataChanged.emit(self.index(0), self.index(len(self.chats) - 1))
 
-    def reload(self, query: str) -> None:
-        count = max(len(self.chats), _PAGE) if query == self._query else _PAGE
-        self._query = query
+    def reload(self, query: str, group: str | None) -> None:
+        """A search looks in every group."""
+        count = max(len(self.chats), _PAGE) if (query, group) == (self._query, self._group) else _PAGE
+        self._query, self._group = query, group
         chats = self._read(0, count)
         self.beginResetModel()
         self.chats = chats
@@ -60,7 +63,7 @@ class ChatList(QAbstractListModel):
         if self._query:
             chats = self._library.search(self._query, limit=limit, offset=offset)
         else:
-            chats = self._library.chats(limit=limit, offset=offset)
+            chats = self._library.chats(limit=limit, offset=offset, group=self._group, pinned_first=True)
         self._more = len(chats) == limit
         return chats
 
@@ -82,7 +85,7 @@ class ChatList(QAbstractListModel):
     def data(self, index: Index, role: int = Qt.ItemDataRole.DisplayRole) -> str | None:
         chat = self.chats[index.row()]
         if role == Qt.ItemDataRole.AccessibleDescriptionRole:
-            return self.signs.get(chat.id)
+            return ", ".join(filter(None, (self.signs.get(chat.id), "Pinned" * chat.pinned, chat.group)))
         return chat.title if role in (Qt.ItemDataRole.DisplayRole, Qt.ItemDataRole.EditRole) else None
 
     def setData(self, index: Index, value: Any, role: int = Qt.ItemDataRole.EditRole) -> bool:
@@ -92,7 +95,7 @@ class ChatList(QAbstractListModel):
 
 
 class _Row(QStyledItemDelegate):
-    def __init__(self, chats: ChatList) -> None:
+    def __init__(self, chats: _ListModel) -> None:
         super().__init__(chats)
         self._chats = chats
 
@@ -110,7 +113,9 @@ class _Row(QStyledItemDelegate):
             painter.setPen(Qt.PenStyle.NoPen)
             painter.setBrush(theme.colour("pressed" if selected else "hover"))
             painter.drawRoundedRect(area, 8, 8)
-        detail = chat.snippet or f"{_day(chat.updated)} · {counted(chat.message_count, 'message')}"
+        if chat.pinned:
+            icon("pin").paint(painter, area.right() - 22, area.top() + 9, 14, 14)
+        detail = chat.snippet or f"{_day(chat.updated)} · {chat.group or counted(chat.message_count, 'message')}"
         sign = self._chats.signs.get(chat.id)
         for text, face, colour, baseline in (
             (chat.title, font(13, QFont.Weight.Medium), "text", 21),
@@ -119,7 +124,7 @@ class _Row(QStyledItemDelegate):
             painter.setFont(face)
             painter.setPen(theme.colour(colour))
             line = painter.fontMetrics().elidedText(
-                " ".join(text.split()), Qt.TextElideMode.ElideRight, area.width() - 20
+                " ".join(text.split()), Qt.TextElideMode.ElideRight, area.width() - (36 if chat.pinned else 20)
             )
             painter.drawText(area.topLeft() + QPoint(10, baseline), line)
 
@@ -130,11 +135,14 @@ class Sidebar(Box):
     searched = Signal()
     menu_wanted = Signal(QPoint)
 
-    def __init__(self, library: Library, foot: QWidget) -> None:
+    def __init__(self, library: Library, chats: ChatList, foot: QWidget) -> None:
         super().__init__(look="sidebar")
         self.setFixedWidth(248)
-        self.chats = ChatList(library)
+        self.chats = _ListModel(library)
+        self._library, self._saved = library, chats
         self._shown: int | None = None
+        self._groups = Choice("Group", {})
+        self._groups.activated.connect(lambda: chats.list_group(self._groups.currentData()))
         self.search = QLineEdit(placeholderText="Search")
         self.search.setAccessibleName("Search chats")
         self.search.setProperty("look", "search")
@@ -163,7 +171,9 @@ class Sidebar(Box):
         self._empty = Label(look="caption", centre=True)
 
         new = Button("New chat", lambda: self.opened.emit(None), "icon", "compose")
-        top = column(row(8, Label("Chats", "title"), None, new, spacing=0), self.search, margins=(12, 12, 12, 2))
+        top = column(
+            row(8, Label("Chats", "title"), None, new, spacing=0), self.search, self._groups, margins=(12, 12, 12, 2)
+        )
         self.setLayout(column(top, self._empty, self._list, foot, margins=(0, 0, 0, 6), grow=self._list))
         theme.changed.connect(self._tint)
         self.reload()
@@ -173,7 +183,9 @@ class Sidebar(Box):
             QTimer.singleShot(50, self, self.reload)
             return
         query = self.search.text().strip()
-        self.chats.reload(query)
+        self._list_groups()
+        self.chats.reload(query, self._saved.group)
+        self._groups.setVisible(self._groups.count() > 1 and not query)
         self._clear.setVisible(bool(query))
         self._empty.setText("\nNo chats match" if query else "\nYour chats will appear here")
         self._empty.setVisible(not self.chats.chats)
@@ -205,6 +217,16 @@ class Sidebar(Box):
             self.opened.emit(self._shown)
             return True
         return False
+
+    def _list_groups(self) -> None:
+        names = self._library.groups()
+        if self._saved.group not in names:  # its last chat has left it
+            self._saved.group = None
+        if [None, *names] != list(map(self._groups.itemData, range(self._groups.count()))):
+            self._groups.clear()
+            for name in (None, *names):
+                self._groups.addItem(name or "All chats", name)
+        self._groups.setCurrentIndex([None, *names].index(self._saved.group))
 
     def _choose(self) -> None:
         for index in self._list.selectedIndexes():

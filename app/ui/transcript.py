@@ -6,7 +6,7 @@ from PySide6.QtGui import QResizeEvent
 from edgespec import Message
 
 from ..engine import Request
-from ..searching import first_match
+from ..searching import Occurrence, first_match
 from ..versions import Versions
 from .controls import Box, Button, Scroller, centred, column, discard
 from .keyboard import controls, focus_first
@@ -60,11 +60,11 @@ class Transcript(Scroller):
         self._from_end = 0
         self._hold_position()
 
-    def show_match(self, query: str) -> None:
-        """Highlight a search's words and go to the first message that has them. An empty search ends that."""
+    def show_match(self, query: str, at: Occurrence | None = None) -> None:
+        """Highlight a search's words and go to one occurrence, by default the first. An empty search ends that."""
         if not (query or self._query):
             return
-        self._query, index = query, first_match(self._messages, query)
+        self._query, index = query, at.message if at else first_match(self._messages, query)
         if index is not None:
             if not self._views[0].index <= index <= self._views[-1].index:
                 self._clear()
@@ -74,6 +74,7 @@ class Transcript(Scroller):
         for view in self._views:
             top = view.highlight(query)
             if view.index == index:
+                top = view.single_out(at.following) if at else top
                 self._from_end = None
                 bar = self.verticalScrollBar()
                 bar.setValue(bar.value() + view.mapTo(self.viewport(), QPoint(0, top)).y() - _ABOVE_MATCH)

@@ -34,7 +34,7 @@ class Window(QMainWindow):
         self._drawn = False
         self._apply_theme()
         self.serving = ServingBox(workspace.serving)
-        self.sidebar, self.speed = Sidebar(workspace.library, self.serving), SpeedPanel()
+        self.sidebar, self.speed = Sidebar(workspace.library, workspace.chats, self.serving), SpeedPanel()
         self.pages = Pages(workspace)
         self.page, self.banners = self.pages.chat, self.pages.banners
         self.files = Files(self, workspace)
@@ -74,6 +74,7 @@ class Window(QMainWindow):
         workspace, page = self.workspace, self.page
         workspace.changed.connect(self._present)
         workspace.chats.changed.connect(self.sidebar.reload)
+        workspace.chats.changed.connect(self._menus.refresh)
         workspace.replied.connect(lambda reply: announce(self, reply.text))
         for interval, redraw in ((_TEXT_INTERVAL, self._present_text), (_FIGURES_INTERVAL, self._present_figures)):
             timer = QTimer(self, singleShot=True, interval=interval)
@@ -88,7 +89,7 @@ class Window(QMainWindow):
         self.pages.panel_clicked.connect(self.panels.toggle)
         self.panels.changed.connect(self._present_figures)
         self.sidebar.chosen.connect(self._preview_chat)
-        self.sidebar.opened.connect(self.show_chat)
+        self.sidebar.opened.connect(self._open_listed)
         self.sidebar.searched.connect(lambda: page.transcript.show_match(""))
         self.sidebar.menu_wanted.connect(self._menus.chat.popup)
         self.sidebar.chats.renamed.connect(workspace.chats.rename, Qt.ConnectionType.QueuedConnection)
@@ -99,6 +100,7 @@ class Window(QMainWindow):
         page.transcript.asked.connect(self.ask)
         page.transcript.branched.connect(workspace.branch)
         self.pages.models.chosen.connect(self._load)
+        page.offer.accepted.connect(self._load)
         self.speed.compare_clicked.connect(self.compare)
         self.speed.tint.toggled.connect(self._present_text)
         self.files.attached.connect(page.composer.attach)
@@ -181,6 +183,12 @@ class Window(QMainWindow):
         if focused and self.sidebar.isAncestorOf(focused):
             focused.setFocus()
 
+    def _open_listed(self, chat_id: int | None) -> None:
+        self.show_chat(chat_id)
+        if self.workspace.show_version_with(query := self.sidebar.search.text().strip()):
+            self.page.transcript.show_match(query)
+            self.pages.toast.say("The match is in this other version")
+
     def _send(self, *, whole: bool = False) -> None:
         if self.workspace.job:
             self.pages.toast.say("Wait for the reply, or press Esc to stop it")
@@ -242,6 +250,7 @@ class Window(QMainWindow):
         super().changeEvent(event)
         if event.type() == QEvent.Type.ActivationChange and self.isActiveWindow():
             self.sidebar.reload()  # the terminal chat shares the library
+            self.workspace.catch_up()
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         if event.mimeData().hasImage() or any(url.isLocalFile() for url in event.mimeData().urls()):

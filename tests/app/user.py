@@ -18,6 +18,7 @@ class User:
 
     def start(self, size=(1280, 820)):
         self.workspace = Workspace()
+        self.workspace.preferences.set("titles", False)  # or a title could change at any moment
         self.window = Window(self.workspace)
         if size:  # a restored window shrinks to fit the small screen of the tests
             self.window.resize(*size)
