@@ -135,6 +135,7 @@ class ModelHost:
                 return
             yield REST
         chat = self._open(chat_id, shown)
+        chat.batched = True
         tools.equip(chat)
         chunks = self._start(chat, request, cancel)
         with self._chats.answering(chat):

@@ -11,7 +11,7 @@ import edgespec
 REST = 0.02  # seconds
 Steps = Generator[float | None, None, None]  # yields None after some work, or REST if it can only wait
 
-_TURN = 0.1  # seconds. Each change of sequence throws away the round that was begun ahead
+_TURN = 0.05  # seconds, within the time between redraws
 
 
 @dataclass(eq=False)

@@ -53,6 +53,7 @@ class Chat(Closing):
     def __init__(self, engine: Engine, conversation: Conversation, searcher: Searcher) -> None:
         self.on_change: Callable[[Conversation], None] | None = None  # set by the library that tracks it
         self.max_tool_rounds = MAX_TOOL_ROUNDS
+        self.batched = False  # whether its replies share rounds with those of other such chats, and go on unread
         self.allow_tools: Collection[str] = ()  # the tools of MCP servers that run unasked
         self.approve: Approve | None = None  # asked about each call of any other
         self._scope = ""
@@ -472,7 +473,7 @@ class Chat(Closing):
         """Keep the last message in step with the stream, however that ends."""
         opening, state = self.messages[-1], sequence.state
         try:
-            with contextlib.closing(sequence.stream(cancel)) as chunks:
+            with contextlib.closing(sequence.stream(cancel, batched=self.batched)) as chunks:
                 yield Chunk()
                 for chunk in chunks:
                     if chunk.token is not None or chunk.reply:

@@ -1,5 +1,6 @@
 """A caller's hold on a sequence that the scheduler keeps, idle, from one reply to the next."""
 
+import contextlib
 import sys
 import time
 import weakref
@@ -77,11 +78,14 @@ class SequenceHandle(Closing):
         with uninterrupted():
             return self.engine.scheduler.propose(self.scheduled, tokens)
 
-    def stream(self, cancel: Event | None = None) -> Stream:
-        """Decode to the end. Closing the stream cancels the reply at the last token that it yielded."""
+    def stream(self, cancel: Event | None = None, *, batched: bool = False) -> Stream:
+        """Decode to the end. Closing the stream cancels the reply at the last token that it yielded.
+
+        Streams that are `batched` share their rounds, so reading any of them advances them all.
+        """
         self.end_stream()
         self.require_no_proposal("stream")
-        return self.open_stream(self._chunks(cancel or Event()))
+        return self.open_stream(self._chunks(cancel or Event(), batched))
 
     def open_stream(self, stream: Stream) -> Stream:
         """Skip a stream's blank first chunk. A generator that has not begun would not clean up when it is closed."""
@@ -102,16 +106,19 @@ class SequenceHandle(Closing):
             self.engine.scheduler.finish(self._scheduled, keep=keep)
             self._scheduled = None
 
-    def _chunks(self, cancel: Event) -> Stream:
+    def _chunks(self, cancel: Event, batched: bool) -> Stream:
         delivered, waiting = len(self.state.writer.tokens), deque[Chunk]()
         try:
+            if batched:
+                self.scheduled.unread = waiting
             yield Chunk()
             while waiting or not self.state.finished:
                 self.engine.check_thread()
                 if cancel.is_set():
-                    waiting = deque([self._cancel(delivered)])
+                    waiting.clear()
+                    waiting.append(self._cancel(delivered))
                 elif not waiting:
-                    waiting += advance([self], cancel)[0] or [self.state.chunk()]
+                    waiting += self._advance(cancel) or [self.state.chunk()]
                 chunk = waiting.popleft()
                 delivered += chunk.token is not None
                 yield chunk
@@ -121,8 +128,27 @@ class SequenceHandle(Closing):
                 self._cancel(delivered)
             raise
         finally:
+            if self._scheduled:
+                self._scheduled.unread = None
             if self.engine.on_own_thread:
                 self.engine.release_idle_resources()
+
+    def _advance(self, cancel: Event) -> list[Chunk]:
+        """One round, which a batched stream shares with the others. They get their chunks when they are next read."""
+        sequences = self.engine.scheduler.sequences if self.scheduled.unread is not None else []
+        unread = {
+            handle: each.unread
+            for each in sequences
+            if each.unread is not None and each is not self.scheduled and not each.state.finished
+            if isinstance(handle := each.handle and each.handle(), SequenceHandle)
+        }
+        if unread:
+            with contextlib.suppress(Exception):  # whichever it belongs to meets the error again, alone
+                own, *others = advance([self, *unread], cancel)
+                for waiting, chunks in zip(unread.values(), others, strict=True):
+                    waiting.extend(chunks)
+                return own
+        return advance([self], cancel)[0]
 
     @uninterrupted()
     def _cancel(self, delivered: int) -> Chunk:

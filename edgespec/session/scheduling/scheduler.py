@@ -57,6 +57,7 @@ class ScheduledSequence:
     evicted: bool = False  # its caches were dropped, and it has had no token since
     isolated: bool = False  # it was in a pass that failed, so it has steps of its own until its next token
     recovering: bool = False  # it was in a step that failed outside the pass, and has had no token since
+    unread: deque[Chunk] | None = None  # the chunks that wait for its stream, while that is batched with others
 
     def forget_setbacks(self) -> None:
         self.evicted = self.isolated = self.recovering = False
