@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +12,30 @@ _MOST_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class IgnoreRules:
-    """The patterns in force in one folder, each with the folder that it is relative to. The last match decides."""
+class _Rule:
+    """A line of such a file. pathspec would also match what lies within a matching folder. Git does not, which matters
+    where a negation has let the folder in."""
 
-    patterns: tuple[tuple[str, GitIgnoreSpecPattern], ...] = ()
+    base: str  # the folder that the pattern is relative to
+    pattern: GitIgnoreSpecPattern
+    is_for_folders: bool
+
+    @classmethod
+    def of(cls, line: str, base: str) -> "_Rule":
+        line = line if line.endswith("\\ ") else line.rstrip(" ")
+        glob = re.sub(r"/\*\*$", "/**/*", line.removesuffix("/"))
+        return cls(base, GitIgnoreSpecPattern(glob), line.endswith("/"))
+
+    def matches(self, path: str, is_folder: bool) -> bool:
+        found = self.pattern.match_file(path.removeprefix(self.base)) if is_folder or not self.is_for_folders else None
+        return found is not None and not found.match.groupdict().get("ps_d")  # the slash after a matching folder
+
+
+@dataclass(frozen=True)
+class IgnoreRules:
+    """The rules in force in one folder. The last that matches decides."""
+
+    rules: tuple[_Rule, ...] = ()
 
     @classmethod
     def above(cls, folder: Path) -> "IgnoreRules":
@@ -30,15 +51,9 @@ class IgnoreRules:
         return self._with(folder / ".gitignore", folder)
 
     def ignores(self, path: str, is_folder: bool) -> bool:
-        for base, pattern in reversed(self.patterns):
-            relative = path.removeprefix(base) + "/" * is_folder
-            # pathspec also matches what lies within a matching folder, and marks the slash after that folder. Git
-            # does not, and it matters where a negation or a nested file has let the folder in.
-            if (found := pattern.match_file(relative)) and (
-                not found.match.groupdict().get("ps_d") or found.match.end("ps_d") == len(relative)
-            ):
-                return bool(pattern.include)
-        return False
+        return next(
+            (bool(rule.pattern.include) for rule in reversed(self.rules) if rule.matches(path, is_folder)), False
+        )
 
     def _with(self, file: Path, folder: Path) -> "IgnoreRules":
         """As Git does, this passes over a link, a file that cannot be read and a pattern that is not valid."""
@@ -49,5 +64,5 @@ class IgnoreRules:
                     lines = opened.read(_MOST_BYTES).split("\n")
                 for line in lines:
                     with contextlib.suppress(ValueError):
-                        added.append((base, GitIgnoreSpecPattern(line)))
-        return IgnoreRules((*self.patterns, *(each for each in added if each[1].include is not None)))
+                        added.append(_Rule.of(line, base))
+        return IgnoreRules((*self.rules, *(each for each in added if each.pattern.include is not None)))

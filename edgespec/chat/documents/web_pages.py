@@ -14,6 +14,8 @@ from edgespec.chat.documents.tables import Table
 from edgespec.errors import InputError
 
 _XML_DECLARATION = re.compile(r"\A\s*<\?xml[^>]*>")
+# Browsers show what follows the end of a page, and old pages leave thousands of font tags open.
+_UNWANTED_TAGS = re.compile(r"</(?:body|html)\s*>|</?font\b[^<>]*>", re.IGNORECASE)
 _BLOCKS = ("address", "aside", "details", "figure", "footer", "header", "legend", "main", "nav", "option", "summary")
 _AS_BROWSERS_READ = {"iso8859-1": "cp1252", "ascii": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932"}
 _WIDEST_SPAN = 1000  # columns, as in browsers
@@ -23,8 +25,7 @@ def read(document: Document) -> str:
     markup = _XML_DECLARATION.sub("", _decoded(document))
     if markup.count("<") > limits.HTML_TAGS:
         raise document.over_limit(limits.HTML_TAGS, "tags")
-    # Browsers show what follows these two end tags. The start tag keeps a lone URL from being taken for a mistake.
-    page = BeautifulSoup("<html>" + re.sub(r"(?i)</(body|html)\s*>", "", markup), "lxml")
+    page = BeautifulSoup("<html>" + _UNWANTED_TAGS.sub("", markup), "lxml")  # bs4 warns of a text that is a bare URL
     for tag in page.find_all(_BLOCKS):
         tag.name = "div"
     try:
@@ -52,8 +53,9 @@ class _Converter(MarkdownConverter):
     """markdownify's own tables lose merged rows, and break on a pipe or on a table within a cell."""
 
     def __init__(self, document: Document) -> None:
-        super().__init__(heading_style=ATX, bullets="-", escape_asterisks=False, escape_underscores=False)
+        super().__init__(heading_style=ATX, escape_asterisks=False, escape_underscores=False)
         self._document = document
+        self._numbers: dict[int, int] = {}  # the next number of each list, by its tag's id
         self._cells: dict[int, str] = {}  # the text of each cell of the tables that are open, by its tag's id
 
     def convert_table(self, el: Tag, text: str, parent_tags: set[str]) -> str:
@@ -91,6 +93,14 @@ class _Converter(MarkdownConverter):
             self._cells[id(node)] = text
             return ""
         return super().process_tag(node, within)  # type: ignore[misc]
+
+    def convert_li(self, el: Tag, text: str, parent_tags: set[str]) -> str:
+        """markdownify counts an item's siblings anew for each, which takes minutes for a long list."""
+        label = "-"
+        if el.parent is not None and el.parent.name == "ol":
+            number = _number(el, "value", self._numbers.get(id(el.parent), _number(el.parent, "start", 1)))
+            self._numbers[id(el.parent)], label = number + 1, f"{number}."
+        return f"{label} " + text.strip().replace("\n", "\n  ") + "\n" if text.strip() else ""
 
     def convert_tr(self, el: Tag, text: str, parent_tags: set[str]) -> str:
         return text
@@ -134,5 +144,9 @@ def _is_layout(table: Tag) -> bool:
 
 
 def _span(cell: Tag, attribute: str, most: int) -> int:
-    digits = re.match(r"\s*(\d{1,9})", str(cell.get(attribute, "")))
-    return min(max(int(digits[1]), 1), most) if digits else 1
+    return min(max(_number(cell, attribute, 1), 1), most)
+
+
+def _number(tag: Tag, attribute: str, default: int) -> int:
+    digits = re.match(r"\s*(\d{1,9})", str(tag.get(attribute, "")))
+    return int(digits[1]) if digits else default

@@ -64,6 +64,11 @@ def test_a_sheet_is_as_large_as_its_values_whatever_it_claims():
     assert text_of(changed(small, "sheet1", b'ref="A1:B2"', b'ref="A1"')) == text_of(small)
     book.active["XFD1048576"].number_format = "0%"
     assert text_of(saved(book)) == text_of(small)
+    empty = b"".join(b'<row r="%d" ht="9"><c r="A%d" s="0"/></row>' % (row, row) for row in range(3, 9000))
+    padded = changed(
+        small, "sheet1", b"</sheetData>", empty + b'<row r="9000"><c r="A9000"/><c><v>3</v></c></row></sheetData>'
+    )
+    assert text_of(padded) == text_of(small) + "\n|  | 3 |"
 
 
 def test_a_small_file_cannot_unfold_past_the_limit():

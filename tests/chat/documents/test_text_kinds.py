@@ -34,12 +34,12 @@ def test_a_page_gives_what_a_browser_shows_and_names_what_is_not_fetched(caplog)
         "<meta charset=iso-8859-1><style>p {}</style><script>hidden()</script><h1>5 €</h1><nav>One</nav><nav>Two</nav>"
         "<p>10<sup>3</sup> a_b <img src=http://127.0.0.1:1/a.png alt=Owl><iframe src=other.html></iframe>"
         "<table><tr><th>A<th colspan=2>B<tr><td rowspan=2>x|y<td><p>1<p>2<td>3"
-        "<tr><td><table><tr><td>m<td>n</table><td>4</table></body></html>After"
+        "<tr><td><table><tr><td>m<td>n</table><td>4</table></body></html><ol start=3><li>a<li>b"
     )
     assert text_of(page.encode("cp1252"), "a.html").split("\n\n") == [
         *("# 5 €", "One", "Two", "10^3 a_b [Picture: Owl]"),
         "| A | B | B |\n| --- | --- | --- |\n| x\\|y | 1<br>2 | 3 |\n| x\\|y | m; n | 4 |",
-        "After",
+        "3. a\n4. b",
     ]
     assert caplog.messages == ["In a.html, embedded objects are left out; pictures are left out."]
     assert text_of(page.encode(), "a.html").startswith("# 5 €")

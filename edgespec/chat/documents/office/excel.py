@@ -15,6 +15,7 @@ from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import WorkSheetParser
 
+from edgespec import limits
 from edgespec.chat.documents.document import OBJECTS_LEFT_OUT, Document
 from edgespec.chat.documents.marks import with_places
 from edgespec.chat.documents.office.cell_values import moment, number_writer
@@ -24,7 +25,9 @@ from edgespec.chat.documents.tables import Table
 
 _MAIN = "{http://schemas.openxmlformats.org/spreadsheetml/2006/main}"
 _ROW, _VALUE, _FORMULA = f"{_MAIN}row", f"{_MAIN}v", f"{_MAIN}f"
-_OTHER_TAGS = ("col", "mergeCell", "hyperlink", "oddHeader", "oddFooter", "oleObject")
+# Formatting a whole sheet can write a million of these.
+_EMPTY_ROWS = re.compile(rb'<row r="[^<>]*+(?:(?<=/)>|>(?:<c [^<>]*+(?<=/)>)*+</row>)')
+_TAGS = ("row", "col", "mergeCell", "hyperlink", "oddHeader", "oddFooter", "oleObject")
 _WORKBOOK = "xl/workbook.xml"
 _EAST_ASIAN_DATES = (*range(27, 37), *range(50, 59))  # built-in number formats that openpyxl takes for plain numbers
 _ON = ("1", "true")
@@ -96,7 +99,10 @@ class _Sheet:
 
     def text(self) -> str:
         after = []
-        for element in self._package.stream(self._part, _ROW, *(_MAIN + tag for tag in _OTHER_TAGS)):
+        elements = self._package.stream(self._part, [_MAIN + tag for tag in _TAGS], _EMPTY_ROWS)
+        for count, element in enumerate(elements):
+            if count > 2 * limits.TABLE_ROWS:  # as many again for its links and merged cells
+                raise self._document.over_limit(limits.TABLE_ROWS, "rows in a table")
             if element.tag == _ROW:
                 self._read_row(element)
             elif line := self._read_other(element):

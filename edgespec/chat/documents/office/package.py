@@ -4,7 +4,7 @@ import io
 import posixpath
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,7 +17,7 @@ from edgespec.chat.documents.text_files import too_big
 Element = Any  # lxml has no type hints
 
 _PIECE_BYTES = 2**16
-_ROW_BYTES = 16 * 2**20  # of XML between two elements that are streamed
+_ROW_BYTES = 8 * 2**20  # of XML between two elements that are streamed
 _XML_BYTES = 256 * 2**20  # of all the parts that are parsed whole
 # A file saved as "Strict Open XML" differs in its namespaces, and the libraries know only the usual ones.
 _STRICT = re.compile(rb'"http://purl\.oclc\.org/ooxml/(\w+)/')
@@ -56,11 +56,12 @@ class Package:
     def xml(self, part: str) -> Element:
         return etree.fromstring(self._read(part), etree.XMLParser(resolve_entities=False))
 
-    def stream(self, part: str, *tags: str) -> Iterator[Element]:
-        """The elements with these tags, each of which is dropped when the next is asked for."""
+    def stream(self, part: str, tags: Sequence[str], skipped: re.Pattern[bytes]) -> Iterator[Element]:
+        """The elements with these tags, each dropped after its turn. Most XML that is `skipped` is never parsed."""
         parser, held = etree.XMLPullParser(tag=tags, resolve_entities=False), 0
         for index, piece in enumerate(self._pieces(part)):
-            parser.feed(piece if index else _STRICT.sub(_USUAL, piece))
+            piece = skipped.sub(b"", piece) if index else _STRICT.sub(_USUAL, piece)
+            parser.feed(piece)
             if (held := held + len(piece)) > _ROW_BYTES:
                 raise too_big(f"A row of {self.document.name}", _ROW_BYTES)
             element = None

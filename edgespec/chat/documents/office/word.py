@@ -69,6 +69,8 @@ class _Story:
         if tag_of(element) == "altChunk":  # another file, which Word merges when it opens this one
             self._document.remark(OBJECTS_LEFT_OUT)
             return ""
+        if not len(element):
+            return ""
         return self._paragraph(element) if tag_of(element) == "p" else self._table(element)
 
     def _paragraph(self, paragraph: Element) -> str:
