@@ -45,10 +45,14 @@ class Reader:
     def read_pictures(self, sources: Sequence[Path | bytes], done: Callable[[Picture], None]) -> None:
         self._read_each([partial(Picture.read, source) for source in sources], done)
 
-    def read_attachments(self, paths: Sequence[Path], done: Callable[[Attachment], None]) -> None:
-        self._read_each([partial(Attachment.read, path) for path in paths], done)
+    def read_attachments(
+        self, paths: Sequence[Path], done: Callable[[Attachment], None], ended: Callable[[], None]
+    ) -> None:
+        self._read_each([partial(Attachment.read, path) for path in paths], done, ended)
 
-    def _read_each(self, readers: Sequence[Callable[[], T]], done: Callable[[T], None]) -> None:
+    def _read_each(
+        self, readers: Sequence[Callable[[], T]], done: Callable[[T], None], ended: Callable[[], None] = lambda: None
+    ) -> None:
         """`done` is given each that can be read, in order."""
 
         def read() -> None:
@@ -58,7 +62,11 @@ class Reader:
                 except edgespec.InputError as error:
                     self._engine.post(self._failed, str(error))
 
-        self._engine.read(read, lambda _: None, self._failed)
+        def fail(sentence: str) -> None:
+            ended()
+            self._failed(sentence)
+
+        self._engine.read(read, lambda _: ended(), fail)
 
 
 def _may_hold_chats(path: Path) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from PySide6.QtCore import Qt
+from PySide6.QtCore import Qt, QTimer
 from PySide6.QtGui import QResizeEvent
 
 from edgespec import Attachment
@@ -37,7 +37,7 @@ class Chips(Scroller):
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
-        self._arrange()
+        QTimer.singleShot(0, self, self._arrange)  # a scroll area takes no notice of a resize within a resize
 
     def _chip(self, file: Attachment) -> Box:
         label = self.fontMetrics().elidedText(file.name, Qt.TextElideMode.ElideMiddle, _NAME_WIDTH)
@@ -48,6 +48,7 @@ class Chips(Scroller):
         chip.setLayout(row(name, remove, spacing=0))
         chip.setParent(self.widget())
         chip.show()
+        chip.adjustSize()
         return chip
 
     def _remove_chip(self, chip: Box) -> None:

@@ -11,7 +11,7 @@ from edgespec import Attachment, Picture
 
 from ..preferences import Unsent
 from .chips import Chips
-from .controls import Box, Button, Label, Switch, column, row
+from .controls import Box, Button, Label, ShortLabel, Switch, column, row
 from .pictures import Gallery, pictures_in
 from .theme import font, theme
 
@@ -122,7 +122,9 @@ class Composer(Box):
         self._think = Switch("Think")
         self._think.clicked.connect(self.think_switched)
         self._thinking = Box(row(self._think, Label("Think", "caption"), spacing=6))
-        tools = row(row(attach, folder, spacing=0), self._thinking, None, self._meter, 4, self._send)
+        self._reading = ShortLabel("Reading…", "caption")
+        self._reading.hide()
+        tools = row(row(attach, folder, spacing=0), self._thinking, self._reading, None, self._meter, 4, self._send)
         pictures, editor = row(4, self._pictures, None, spacing=0), row(4, self.editor, spacing=0)
         self.setLayout(column(pictures, self._files, editor, tools, spacing=4, margins=(9, 11, 9, 8)))
 
@@ -138,6 +140,9 @@ class Composer(Box):
         """None is for a model that cannot."""
         self._thinking.setVisible(thinks is not None)
         self._think.setChecked(bool(thinks))
+
+    def present_reading(self, unread: int) -> None:
+        self._reading.setVisible(unread > 0)
 
     def present_context(self, used: int, length: int) -> None:
         self._meter.setVisible(length > 0)

@@ -23,12 +23,14 @@ _SUFFIXES = {"caches": ".edgespec", "edgespec": ".edgespec", "markdown": ".md", 
 class Files(QObject):
     attached = Signal(object)  # Attachment
     pictured = Signal(object)  # Picture
+    reading = Signal(int)  # how many files and folders are still to come
     imported = Signal()
     done = Signal(str)
 
     def __init__(self, window: QWidget, workspace: Workspace) -> None:
         super().__init__(window)
         self._window, self._workspace = window, workspace
+        self._unread = 0
 
     def ask_to_import(self) -> None:
         kinds = f"Chats ({' '.join('*' + suffix for suffix in CHAT_SUFFIXES)});;All files (*)"
@@ -77,7 +79,14 @@ class Files(QObject):
 
     def attach(self, paths: Sequence[Path]) -> None:
         self.attach_pictures([path for path in paths if is_picture(path)])
-        self._workspace.reader.read_attachments([path for path in paths if not is_picture(path)], self.attached.emit)
+        documents = [path for path in paths if not is_picture(path)]
+        self._count_unread(len(documents))
+        ended = partial(self._count_unread, -len(documents))
+        self._workspace.reader.read_attachments(documents, self.attached.emit, ended)
+
+    def _count_unread(self, change: int) -> None:
+        self._unread += change
+        self.reading.emit(self._unread)
 
     def _dropped(self, sorted_paths: tuple[list[Path], list[Path]]) -> None:
         """JSON or a folder that turns out to hold no chat is attached."""

@@ -104,6 +104,7 @@ class Window(QMainWindow):
         self.speed.compare_clicked.connect(self.compare)
         self.speed.tint.toggled.connect(self._present_text)
         self.files.attached.connect(page.composer.attach)
+        self.files.reading.connect(page.composer.present_reading)
         self.files.pictured.connect(page.composer.attach_picture)
         page.composer.editor.pictures_pasted.connect(self.files.attach_pictures)
         for arrived in (self.files.attached, self.files.pictured, self.files.imported):

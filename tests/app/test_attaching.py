@@ -11,6 +11,7 @@ def test_a_dropped_project_is_one_chip_that_shows_its_files_and_is_removed_by_an
     (folder / "costs.xlsx").write_bytes(saved(workbook(*([f"row {index}"] for index in range(1200)))))
     (folder / ".env").write_text("Secret")
     user.drop(folder)
+    user.until(lambda: not user.find("Show project/").visibleRegion().isEmpty())
     user.click("Show project/")
     assert user.find("Files of project/").toPlainText() == "Left out .env (hidden)\nTook chat.json\nTook costs.xlsx"
     first = user.find("Text of project/").toPlainText()
@@ -33,4 +34,6 @@ def test_file_dialogs_open_where_the_last_one_was(user, tmp_path, monkeypatch):
     monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda window, title, start: start)
     user.choose("New Chat")
     user.click("Attach a folder")
+    assert user.sees("Reading…")
     user.find("Show notes/")
+    user.until(lambda: not user.sees("Reading…"))

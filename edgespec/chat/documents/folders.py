@@ -107,6 +107,8 @@ def _examined(entry: os.DirEntry[str], name: str, root: Path) -> _File | FolderE
             start, size = file.read(_SNIFFED_BYTES), os.fstat(file.fileno()).st_size
     except OSError as error:
         return FolderEntry(name, False, f"unreadable: {error.strerror}")
+    if not size:
+        return FolderEntry(name, False, "empty")
     is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     if b"\0" in start and not (is_wide or suffix_for(name, "") or path.suffix.lower() == ".txt"):
         return FolderEntry(name, False, "binary")

@@ -50,6 +50,8 @@ def text_of(document: Document) -> str:
         raise too_big(document.name, document.limit)
     if kind is None:
         return document.decoded()
+    if not document.data:
+        raise InputError(f"{document.name} is empty. Save it or download it again.")
     reader = importlib.import_module(f"{__package__}.{kind.module}")
     try:
         text: str = NOT_TEXT.sub("", reader.read(document))
@@ -91,7 +93,7 @@ def _kind_of(document: Document) -> Kind | None:
         if kind.member and any(member.startswith(kind.member) for member in members):
             return kind
     _refuse_other_formats(document)
-    if named and named.signature:
+    if named and named.signature and data:
         if data.startswith(named.signature):
             raise _damaged(document, named)
         # It is often the web page that a download was answered with.
