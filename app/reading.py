@@ -16,8 +16,16 @@ T = TypeVar("T")
 
 _JSON_SUFFIXES = (".json", ".jsonl")
 CHAT_SUFFIXES = (".edgespec", *_JSON_SUFFIXES, ".zip")
-_EXPORT_FILES = ("conversations.json", "conversations-*.json", "Conversations_*.zip", "*/Conversations_*.zip")
-_JAN_FILES = ("thread.json", "*/thread.json", "threads/*/thread.json", "data/threads/*/thread.json")
+_EXPORT_FILES = (
+    *(
+        "conversations.json",
+        "conversations-*.json",
+        "chat-export-*.json",
+        "Conversations_*.zip",
+        "*/Conversations_*.zip",
+    ),
+    *("thread.json", "*/thread.json", "threads/*/thread.json", "data/threads/*/thread.json"),
+)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 # The public names. `__init__.py` reads this file, and imports each on first use.
 from .chat.attachments import Attachment as Attachment
 from .chat.chat import Chat as Chat
+from .chat.documents.listing import FolderEntry as FolderEntry
 from .chat.documents.text_files import read_text as read_text
 from .chat.embedding import (
     Embedder as Embedder,

@@ -14,7 +14,7 @@ from ..wording import model_name
 from ..workspace import Workspace
 from .approval import Approval
 from .composer import Composer
-from .controls import Box, Button, Label, Logo, Symbol, centred, column, row
+from .controls import Box, Button, Label, Logo, Scroller, Symbol, centred, column, row
 from .find_bar import FindBar
 from .origin_offer import OriginOffer
 from .passages import LongFilesBar
@@ -49,7 +49,9 @@ class ChatPage(Box):
         self._model.setMinimumWidth(1)
         starters = (Button(label, partial(self._start, text), "chip") for label, text in _STARTERS.items())
         title = Label("What shall we work on?", "display", centre=True)
-        self._welcome = Box(column(None, Logo(72), title, self._model, 14, row(None, *starters, None), None, spacing=6))
+        self._welcome = Scroller(
+            column(None, Logo(72), title, self._model, 14, row(None, *starters, None), None, spacing=6)
+        )
         self._stack = QStackedWidget()
         self._stack.addWidget(self._welcome)
         self._stack.addWidget(self.transcript)

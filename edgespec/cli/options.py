@@ -254,7 +254,7 @@ class JsonSettingOptions(SettingOptions):
 
 Images = Annotated[list[Path] | None, flag("FILE", "Show the model this picture. Repeats.", "--image")]
 System = Annotated[str | None, flag("TEXT", "A system prompt.", "--system", "--system-prompt", "-s")]
-Files = Annotated[list[Path] | None, flag("FILE", "Attach a text file, a PDF or a picture. Repeats.", "--file", "-f")]
+Files = Annotated[list[Path] | None, flag("FILE", "Attach a document, a folder or a picture. Repeats.", "--file", "-f")]
 Quiet = Annotated[bool, flag(None, "Print only the answer, and errors.", "--quiet", "-q")]
 ToolsFile = Annotated[
     Path | None, flag("FILE", "JSON definitions of tools. Calls are shown, and never run.", "--tools")

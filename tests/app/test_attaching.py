@@ -2,6 +2,7 @@ import json
 
 from PySide6.QtWidgets import QFileDialog
 
+from tests.app.test_keyboard import check
 from tests.office_files import saved, workbook
 
 
@@ -12,7 +13,9 @@ def test_a_dropped_project_is_one_chip_that_shows_its_files_and_is_removed_by_an
     (folder / ".env").write_text("Secret")
     user.drop(folder)
     user.until(lambda: not user.find("Show project/").visibleRegion().isEmpty())
+    check(user)
     user.click("Show project/")
+    check(user)
     assert user.find("Files of project/").toPlainText() == "Left out .env (hidden)\nTook chat.json\nTook costs.xlsx"
     first = user.find("Text of project/").toPlainText()
     user.click("Next part of Text of project/")

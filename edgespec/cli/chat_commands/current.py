@@ -46,7 +46,7 @@ def _reply(room: Room, start: Callable[..., Generator[Chunk, None, None]]) -> No
 
 
 def _attach(room: Room, argument: str) -> None:
-    """Send a text file, a PDF or a picture with your next message. No file takes back those attached."""
+    """Send a document, a folder or a picture with your next message. No file takes back those attached."""
     room.attached = room.attached.adding([arguments.path(argument)]) if argument else Attached()
     say(f"Attached: {room.attached or 'nothing'}", dim=True)
 

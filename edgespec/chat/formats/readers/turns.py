@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from edgespec.chat.attachments import Attachment
-from edgespec.chat.documents.marks import one_line
+from edgespec.chat.documents.text_files import one_line
 from edgespec.chat.messages import Message
 from edgespec.chat.openai_form import ROLES, call_from, calls_in
 from edgespec.errors import InputError
