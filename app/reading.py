@@ -1,5 +1,6 @@
 """Reading the files that the user brings, off the GUI thread and without waiting for a reply or a download."""
 
+import gc
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from .engine import Engine
 
 T = TypeVar("T")
 
+_GC_THRESHOLDS = gc.get_threshold()
 _JSON_SUFFIXES = (".json", ".jsonl")
 CHAT_SUFFIXES = (".edgespec", *_JSON_SUFFIXES, ".zip")
 _EXPORT_FILES = (
@@ -56,7 +58,7 @@ class Reader:
     def read_attachments(
         self, paths: Sequence[Path], done: Callable[[Attachment], None], ended: Callable[[], None]
     ) -> None:
-        self._read_each([partial(Attachment.read, path) for path in paths], done, ended)
+        self._read_each([partial(_attachment, path) for path in paths], done, ended)
 
     def _read_each(
         self, readers: Sequence[Callable[[], T]], done: Callable[[T], None], ended: Callable[[], None] = lambda: None
@@ -77,12 +79,26 @@ class Reader:
         self._engine.read(read, lambda _: ended(), fail)
 
 
+def _attachment(path: Path) -> Attachment:
+    """A full garbage collection would walk every tag of a long web page, and stall the window, so it is put off.
+
+    Not for a folder, whose files' garbage would add up.
+    """
+    if os.path.isdir(path):  # noqa: PTH112 (Path's raises on a long name)
+        return Attachment.read(path)
+    gc.set_threshold(*_GC_THRESHOLDS[:2], 2**30)
+    try:
+        return Attachment.read(path)
+    finally:
+        gc.set_threshold(*_GC_THRESHOLDS)
+
+
 def _may_hold_chats(path: Path) -> bool:
     """Safari unpacks an export. A project that has a chat among its other files is no export."""
     if not os.path.isdir(path):  # noqa: PTH112
         return path.suffix.lower() in CHAT_SUFFIXES
     files = (each for pattern in ("[!.]*", "[!.]*/[!.]*") for each in path.glob(pattern) if not os.path.isdir(each))  # noqa: PTH112
-    is_export = any(any(path.glob(name)) for name in (*_EXPORT_FILES, *_JAN_FILES))
+    is_export = any(any(path.glob(name)) for name in _EXPORT_FILES)
     return is_export or all(each.suffix in _JSON_SUFFIXES for each in files)
 
 
