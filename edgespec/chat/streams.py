@@ -68,7 +68,8 @@ def extended(message: Message, chunk: Chunk, earlier: Stats | None = None) -> Me
 
 def stopped_early(settings: Settings) -> Chunk:
     """The last chunk of a reply that is stopped before it has a prompt."""
-    return Chunk(reply=Reply(text="", tokens=[], finish_reason="cancelled", seed=settings.seed or 0, stats=Stats()))
+    reply = Reply(text="", tokens=[], finish_reason="cancelled", seed=settings.seed or 0, stats=Stats())
+    return Chunk(reply=replace(reply, schema=settings.schema))
 
 
 def cut_short(message: Message, opening: Message, reply: Reply, earlier: Stats | None) -> Message:

@@ -5,6 +5,7 @@ import datetime
 import json
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from typing import Literal
 
@@ -101,6 +102,19 @@ def test_a_stored_chat_keeps_the_json_schema_and_takes_the_model_again(actor, tm
             assert again.conversation == chat.conversation
             assert again.send("And then?").parsed == json.loads(TEXT)
             assert again.send("And last?", schema=Stop).parsed == OSLO
+
+
+def test_a_reply_that_was_stopped_while_it_read_a_long_file_says_so(tiny):
+    cancel, log = threading.Event(), edgespec.Attachment("log.txt", "The tide came in.\n" * 500)
+    cancel.set()
+    reply = edgespec.load(tiny(), context=2048).chat().send("When?", files=[log], schema=Stop, cancel=cancel)
+    with pytest.raises(ParseError, match="cancelled"):
+        _ = reply.parsed
+
+
+def test_settings_that_went_through_asdict_keep_the_json_schema(actor):
+    settings = dataclasses.asdict(Settings(schema=Stop, think=False))
+    assert actor("tagged").says(TEXT).chat().send("Where?", **settings).parsed == json.loads(TEXT)
 
 
 @pytest.mark.parametrize("schema", [OSLO, subprocess.Popen, Callable[[], int]])

@@ -13,7 +13,7 @@ _NAMED_FAULTS = 3
 class TypedSchema(dict[str, Any]):
     """A JSON Schema that remembers its pydantic type. It is stored and compared as the plain schema."""
 
-    validate_json: Callable[[str], Any]
+    validate_json: Callable[[str], Any] | None = None  # None in a copy of its items, such as `asdict` makes
 
     @classmethod
     def of(cls, kind: Any) -> "TypedSchema":
@@ -35,7 +35,7 @@ class TypedSchema(dict[str, Any]):
 
 def parse(text: str, schema: Mapping[str, Any]) -> Any:
     """A whole answer as an instance of the schema's type, or if that has none as a JSON value."""
-    if not isinstance(schema, TypedSchema):
+    if not (isinstance(schema, TypedSchema) and schema.validate_json):
         try:
             return json.loads(text)
         except (ValueError, RecursionError) as error:
