@@ -33,6 +33,7 @@ _EXPORT_FILES = (
 @dataclass(frozen=True)
 class Imported:
     chats: list[edgespec.SavedChat]
+    known: list[edgespec.SavedChat]  # those that were there already
     skipped: list[str]  # sentences
 
 
@@ -106,5 +107,5 @@ def _import(path: Path) -> Imported:
     conversations, skipped = edgespec.import_conversations(path)
     with edgespec.Library() as library:
         if path.suffix.lower() == ".edgespec" and len(conversations) == 1:
-            return Imported([library.add(conversations[0], caches=path)], skipped)
-        return Imported(library.add_all(conversations), skipped)
+            return Imported([library.add(conversations[0], caches=path)], [], skipped)
+        return Imported(*library.add_missing(conversations), skipped)

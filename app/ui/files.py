@@ -110,8 +110,9 @@ class Files(QObject):
         return paths
 
     def _imported(self, imported: Imported) -> None:
-        self._workspace.chats.reveal(max(reversed(imported.chats), key=lambda chat: chat.updated).id)
+        self._workspace.chats.reveal(max(reversed(imported.chats or imported.known), key=lambda chat: chat.updated).id)
         self.imported.emit()
-        self.done.emit(f"Imported {counted(len(imported.chats), 'chat')}")
+        known = f"; {len(imported.known):,} here already" if imported.known else ""
+        self.done.emit(f"Imported {counted(len(imported.chats), 'chat')}{known}")
         if imported.skipped:
             self._workspace.noticed.emit(" ".join(imported.skipped))

@@ -16,3 +16,11 @@ def test_jans_folder_is_imported_and_its_newest_chat_is_shown(user, tmp_path):
     user.drop(tmp_path / "Jan" / "data")
     user.until(user.replies)
     assert (user.titles(), user.replies()) == (["Tides", "Older"], ["Looking.", "At 06:10."])
+
+
+def test_both_files_of_a_thread_give_one_chat(user, tmp_path):
+    shutil.unpack_archive(zipped(tmp_path / "export.zip", EXPORTS["jan"][0]), tmp_path, "zip")
+    for name in ("thread.json", "messages.jsonl"):
+        user.drop(tmp_path / "threads" / "t" / name)
+    user.until(lambda: user.sees("Imported 0 chats; 1 here already"))
+    assert user.titles() == ["Tides"]

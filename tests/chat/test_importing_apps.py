@@ -135,6 +135,27 @@ def test_a_library_keeps_an_imports_dates_and_branches_and_a_copy_is_new(importe
         assert library.duplicate(saved.id).created > ENDED
 
 
+@pytest.mark.parametrize("name", EXPORTS)
+def test_a_chat_is_added_once_even_if_it_has_been_changed_here_unless_it_is_in_the_trash(tmp_path, name):
+    (found,), _ = import_conversations(zipped(tmp_path / "export.zip", EXPORTS[name][0]))
+    with Library() as library:
+        (saved,), known = library.add_missing([found, found])
+        assert known == [saved]
+        library.revert(saved.id, replace(found, messages=(Message("user", "Else."),)))
+        assert library.add_missing([found]) == ([], [library.get(saved.id)])
+        library.delete(saved.id)
+        assert library.add_missing([found]) == (library.chats(), [])
+
+
+def test_a_chat_that_has_more_or_another_date_or_none_is_added_again(imported):
+    (found,), _ = imported(lines(CLAUDE))
+    histories = [replace(HISTORY, versions=((ASK, Message("assistant", "Dusk.")),)), History(created=1), None, None]
+    others = [replace(found, messages=(*TURNS, ASK)), *(replace(found, history=each) for each in histories)]
+    with Library() as library:
+        added, known = library.add_missing([found, *others])
+        assert (len(added), known) == (6, [])
+
+
 def test_what_branches_share_is_counted_once_and_a_broken_branch_costs_only_itself(imported):
     chat = open_webui({"content": "At six."}, [{"type": "image", "url": "/api/v1/files/1"}, {"type": "collection"}])
     nodes = chat["chat"]["history"]["messages"]
@@ -151,10 +172,24 @@ def test_branches_past_the_hundredth_are_counted(imported):
     assert (len(found.history.versions), skipped) == (100, ["Skipped messages on other branches: 3."])
 
 
-def test_an_edited_open_webui_reply_is_what_the_user_made_it_and_a_picture_stays(imported):
+def test_an_edited_open_webui_reply_has_the_users_words_and_keeps_its_steps_and_a_picture_stays(imported):
     chat = open_webui({"content": "At six.", "output": OUTPUT}, [{"type": "image", "url": PICTURE.data_url}])
     (found,), _ = imported(lines(chat["chat"]))
-    assert found.messages == (replace(ASK, images=(PICTURE,)), Message("assistant", "At six.", model="m"))
+    steps = replace(TURNS[1], content=""), TURNS[2], replace(TURNS[3], content="At six.")
+    assert found.messages == (replace(ASK, images=(PICTURE,)), *steps)
+
+
+def test_open_webuis_merged_response_follows_the_reply_that_holds_it(imported):
+    (found,), _ = imported(lines(open_webui({"content": "At six.", "merged": {"status": True, "content": "Twice."}})))
+    assert found.messages[-1].content == "At six.\n\n**Merged response**\n\nTwice."
+
+
+def test_claudes_text_is_kept_beside_empty_blocks_or_an_empty_newest_branch_and_citations_are_counted(imported):
+    cited = [{"type": "text", "text": "Hi", "citations": [{"url": "tides.example"}]}]
+    turns = said("q", "root", "assistant", cited), said("a", "q", "assistant", parts(""), text="Noon.")
+    (found,), skipped = imported(lines(claude(*turns, said("z", "root", "human", []))))
+    assert [message.content for message in found.messages] == ["Hi", "Noon."]
+    assert "Skipped sources that replies cite: 1." in skipped
 
 
 def test_jans_threads_stay_apart_and_its_older_calls_and_unlinked_replies_are_read(tmp_path):
@@ -230,6 +265,11 @@ def test_chatgpts_canvases_are_part_of_its_replies_as_each_left_them(imported):
     ]
 
 
+def test_a_canvas_is_read_though_its_call_has_bare_line_ends(imported):
+    call = ("assistant", '{"type": "document", "content": "O sea,\nO sky"}', {"recipient": "canmore.create_textdoc"})
+    assert imported(chatgpt(call))[0][0].messages == (Message("assistant", "O sea,\nO sky"),)
+
+
 @pytest.mark.parametrize("pattern", ["absent", "(", "(a|aa)+$", "((a{999}){999}){999}", ""])
 def test_a_change_to_a_canvas_that_cannot_be_followed_is_counted(imported, pattern):
     made = canvas("create", "a", content="a" * 2000 + "!")
@@ -277,6 +317,12 @@ def test_an_lm_studio_reply_has_no_stray_line_ends_and_keeps_its_indent_model_an
     (found,), _ = imported(lines({"createdAt": BEGUN * 1000, "messages": [versions]}))
     assert found.messages == (Message("assistant", "    At 06:10.", thinking="Easy.", model="m"),)
     assert found.history == History(created=BEGUN, updated=BEGUN, versions=((Message("assistant", "Noon."),),))
+
+
+def test_an_unknown_line_of_llama_cpps_does_not_end_its_conversation(imported):
+    turns = [{"type": "message", "message": {"id": role, "role": role, "content": "Hi"}} for role in ("user", "tool")]
+    (found,), skipped = imported(lines({"type": "session"}, turns[0], {"type": "note"}, turns[1]))
+    assert (len(found.messages), skipped) == (2, ["Skipped entries that are not conversations: 1."])
 
 
 @pytest.mark.parametrize("time", [None, "soon", "1-2", -1, float("nan"), 10**400, 4e9, [1]])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from edgespec import storage
-from edgespec.chat.library import erasing, rows, searching
+from edgespec.chat.library import copies, erasing, rows, searching
 from edgespec.chat.library.autosave import Autosave, Stored
 from edgespec.chat.library.cache_folder import CacheFolder
 from edgespec.chat.library.damage import is_sound, refusing
@@ -98,6 +98,11 @@ class Library(Closing):
         """Store many new chats in one transaction, so either all or none."""
         with self._database.writing() as sql:
             return [saved_chat(chat_row(sql, rows.insert(sql, conversation))) for conversation in conversations]
+
+    def add_missing(self, conversations: Iterable[Conversation]) -> tuple[list[SavedChat], list[SavedChat]]:
+        """Store the chats that were not imported before. Returns those added, and those that were there."""
+        with self._database.writing() as sql:
+            return copies.insert_missing(sql, conversations)
 
     def rename(self, id: int, title: str, *, if_untitled: bool = False) -> None:
         """Set a chat's title. With `if_untitled`, one that it has been given stays."""

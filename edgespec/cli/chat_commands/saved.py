@@ -116,13 +116,17 @@ def _import(room: Room, argument: str) -> None:
         say(sentence)
     if starts_with(path, MAGIC) and is_chat(read_state(path)):
         room.resume(path)
-    elif len(conversations) == 1 and conversations[0].history and room.store:
-        room.open(room.library.add(conversations[0]).id)
+    elif room.store and (len(conversations) > 1 or conversations[0].history):
+        added, known = room.library.add_missing(conversations)
+        if known:
+            say(f"Skipped chats that were imported before: {len(known):,}.")
+        if len(conversations) == 1:
+            room.open((added or known)[0].id)
+        else:
+            say(f"Added {len(added):,} chats. /list shows them.", dim=True)
     elif len(conversations) == 1:
         say_branches_left(conversations)
         room.enter(room.session.chat(conversations[0]))
-    elif room.store:
-        say(f"Added {len(room.library.add_all(conversations)):,} chats. /list shows them.", dim=True)
     else:
         raise InputError(f"{path} holds {len(conversations):,} chats, and storing is off.")
 

@@ -1,12 +1,13 @@
 """ChatGPT's canvases: documents beside a chat, which an export holds only as the calls that made and changed them."""
 
+import json
 from dataclasses import dataclass, replace
 
 import regex
 
 from edgespec.chat.content import text_in
 from edgespec.chat.formats.readers.replies import document
-from edgespec.chat.formats.readers.turns import EDITS, MALFORMED, Json, Skipped, parsed
+from edgespec.chat.formats.readers.turns import EDITS, MALFORMED, Json, Skipped
 from edgespec.session.schemas.patterns import unrolled_size
 
 TOOL_NAMES = ("canmore.create_textdoc", "canmore.update_textdoc")
@@ -35,7 +36,7 @@ class Canvases:
         """The canvas that a call makes or changes, as part of the reply. `receipt` is what its result says of it."""
         key = text_in(receipt, "textdoc_id") or self._last_id
         try:
-            arguments = parsed(content.get("text") or content["parts"][0])
+            arguments = json.loads(content.get("text") or content["parts"][0], strict=False)  # with bare line ends too
             if "updates" in arguments:
                 canvas = self._by_id.get(key) or _empty(receipt)  # one that the user began is not in the export
                 for update in arguments["updates"]:

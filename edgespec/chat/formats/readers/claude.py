@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from edgespec.chat.content import text_in
-from edgespec.chat.formats.readers.replies import Call, Result, Step, Thought, document, paragraphs, reply_of
+from edgespec.chat.formats.readers.replies import SOURCES, Call, Result, Step, Thought, document, paragraphs, reply_of
 from edgespec.chat.formats.readers.threads import Branch, Thread, branches
 from edgespec.chat.formats.readers.turns import ATTACHMENTS, EDITS, TOOLS, Json, Skipped, attached_to, turn_of
 from edgespec.chat.messages import Message
@@ -66,7 +66,7 @@ def read(value: Json, skipped: Skipped) -> Thread:
 def _turns(model: str, branch: Branch, skipped: Skipped) -> Iterator[Message]:
     artifacts: dict[str, _Artifact] = {}
     for number, message in enumerate(branch):
-        blocks = message.get("content") or [{"type": "text", "text": message.get("text")}]
+        blocks = _blocks(message)
         if message["sender"] == "assistant":
             yield from reply_of(_steps(blocks, artifacts, number, skipped), model, skipped)
             continue
@@ -78,6 +78,12 @@ def _turns(model: str, branch: Branch, skipped: Skipped) -> Iterator[Message]:
         typed = paragraphs(text_in(block, "text") for block in blocks) or text_in(message, "text")
         content, _ = attached_to(typed, texts, (), skipped)
         yield from turn_of(message["sender"], content, "", skipped)
+
+
+def _blocks(message: Json) -> list[Json]:
+    """`text` repeats the blocks, or is all that an older message has."""
+    blocks = [block for block in message.get("content") or () if block.get("type") != "text" or block.get("text")]
+    return blocks or [{"type": "text", "text": message.get("text")}]
 
 
 def _steps(blocks: list[Json], artifacts: dict[str, _Artifact], number: int, skipped: Skipped) -> list[Step]:
@@ -100,6 +106,7 @@ def _steps(blocks: list[Json], artifacts: dict[str, _Artifact], number: int, ski
         elif kind == "thinking":
             steps[index] = Thought(text_in(block, "thinking") or _summary(block))
         elif kind in ("text", "voice_note"):
+            skipped[SOURCES] += len(block.get("citations") or ())
             steps |= {(index, at): step for at, step in enumerate(_in_text(text_in(block, "text"), skipped))}
         elif kind not in ("tool_result", "token_budget"):
             skipped[ATTACHMENTS] += 1

@@ -11,7 +11,7 @@ from edgespec.chat.formats.readers.threads import Branch, Thread, branches
 from edgespec.chat.formats.readers.turns import ATTACHMENTS, Json, Skipped, attached_to, turn_of
 from edgespec.chat.messages import Message
 
-_FILE_LIST = re.compile(r"\s*\n\[ATTACHED_FILES\]\n(.*)\n\[/ATTACHED_FILES\]\s*\Z", re.DOTALL)  # one line for each
+_FILE_LIST = re.compile(r"\n\[ATTACHED_FILES\]\n(.*)\n\[/ATTACHED_FILES\]\s*\Z", re.DOTALL)  # one line for each
 
 
 def gather(values: Iterable[Any]) -> Iterator[Any]:
@@ -92,7 +92,7 @@ def _turns(model: str, branch: Branch, skipped: Skipped) -> Iterator[Message]:
         typed = paragraphs(map(_text_of, parts))
         texts = [(text_in(file, "name"), file.get("content")) for file in metadata.get("inline_file_contents") or ()]
         if listing := _FILE_LIST.search(f"\n{typed}"):
-            typed = typed[: max(listing.start() - 1, 0)]
+            typed = typed[: listing.start()].rstrip()
             skipped[ATTACHMENTS] += max(len(listing[1].splitlines()) - len(texts), 0)
         urls = [(part.get("image_url") or {}).get("url") for part in parts if part.get("type") != "text"]
         content, pictures = attached_to(typed, texts, urls, skipped)

@@ -20,19 +20,19 @@ _INLINE_CALL = re.compile(
 
 def gather(values: Iterable[Any]) -> Iterator[Any]:
     """Its JSON Lines have a line for the conversation, then one for each of its messages."""
-    session: Json = {}
+    held: list[Any] = []  # the last conversation, and any other values since its line
     for value in values:
         kind = value.get("type") if isinstance(value, dict) else None
-        if kind == "message" and session:
-            session["messages"].append(value.get("message"))
-            continue
-        if session:
-            yield session
-        session = {"conv": value, "messages": []} if kind == "session" else {}
-        if not session:
+        if kind == "session":
+            yield from held
+            held = [{"conv": value, "messages": []}]
+        elif not held:
             yield value
-    if session:
-        yield session
+        elif kind == "message":
+            held[0]["messages"].append(value.get("message"))
+        else:
+            held.append(value)
+    yield from held
 
 
 def recognises(value: Json) -> bool:

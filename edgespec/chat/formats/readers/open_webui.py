@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from edgespec.chat.content import text_in
-from edgespec.chat.formats.readers.replies import Call, Result, Step, Thought, reply_of
+from edgespec.chat.formats.readers.replies import SOURCES, Call, Result, Step, Thought, document, reply_of
 from edgespec.chat.formats.readers.threads import Branch, Thread, branches
 from edgespec.chat.formats.readers.turns import (
     ATTACHMENTS,
@@ -59,8 +59,10 @@ def _turns(branch: Branch, skipped: Skipped) -> Iterator[Message]:
         role, text, files = message.get("role"), text_of(message.get("content"), skipped), message.get("files") or ()
         if role == "assistant":
             skipped[ATTACHMENTS] += len(files)
-            skipped["sources that replies cite"] += len(message.get("sources") or message.get("citations") or ())
+            skipped[SOURCES] += len(message.get("sources") or message.get("citations") or ())
             steps = _steps(text, message.get("output"), number, skipped)
+            if merged := text_in(message.get("merged") or {}, "content"):  # from several models' replies
+                steps.append(document("Merged response", merged, None))
             yield from reply_of(steps, text_in(message, "model"), skipped)
             continue
         texts = [(text_in(file, "name"), _text_of(file)) for file in files if file.get("type") != "image"]
@@ -82,7 +84,10 @@ def _steps(text: str, output: object, number: int, skipped: Skipped) -> list[Ste
     if not (isinstance(output, list) and output):
         return written
     listed = [step for item in output for step in _in_item(item, skipped)]
-    return listed if _words(written) in ("", _words(listed)) else written
+    if _words(written) in ("", _words(listed)):
+        return listed
+    has_all = any(not isinstance(step, str) for step in written)
+    return written if has_all else [*(step for step in listed if not isinstance(step, str)), *written]
 
 
 def _words(steps: list[Step]) -> str:

@@ -10,6 +10,7 @@ from edgespec.chat.content import as_json
 from edgespec.chat.formats.readers.turns import Skipped, calls_of, text_of, turn_of
 from edgespec.chat.messages import Message
 
+SOURCES = "sources that replies cite"
 _OPENING_LINES = re.compile(r"\A(?:[ \t\r]*\n)+")  # the first line keeps its indent
 
 

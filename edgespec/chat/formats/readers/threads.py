@@ -37,6 +37,8 @@ def conversation_of(thread: Thread, skipped: Skipped) -> Conversation:
     prompts = [thread.system, *(turn.content for turn in takewhile(_is_system, turns))]
     messages = tuple(dropwhile(_is_system, turns))
     versions = _versions(thread, others, current, messages, skipped)
+    if versions and not messages:  # the branch on screen has no text, which must not cost the others
+        messages, versions = versions[-1], versions[:-1]
     times = list(filter(None, map(_seconds, thread.times)))
     history = History(created=min(times, default=None), updated=max(times, default=None), versions=versions)
     return Conversation(
