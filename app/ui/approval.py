@@ -1,5 +1,6 @@
 """The question before a call of a tool, above the composer."""
 
+import textwrap
 from functools import partial
 
 from PySide6.QtCore import Qt, Signal
@@ -11,6 +12,7 @@ from .banners import announce
 from .controls import Box, Button, Label, Symbol, column, row
 
 _MOST_LINES = 7  # shown without scrolling
+_TITLE_CHARACTERS = 44  # to a line, since a label does not break a long name
 _CHOICES: dict[Answer, str] = {"deny": "Deny", "always": "Always for this tool", "allow": "Allow"}
 
 
@@ -46,7 +48,7 @@ class Approval(Box):
         is_new, self._question = question is not self._question, question
         self.setVisible(question is not None)
         if question and is_new:
-            self._title.setText(f"Run {question.request.label}?")
+            self._title.setText(textwrap.fill(f"Run {question.request.label}?", _TITLE_CHARACTERS))
             self._arguments.setPlainText(question.request.shown_arguments)
             self._fit()
             announce(self, f"The model wants to run {question.request.label}. Allow or deny it, above the message.")

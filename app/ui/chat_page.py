@@ -75,7 +75,8 @@ class ChatPage(Box):
             self.composer.editor.document().clearUndoRedoStacks()
             self._counted, self._extra_tokens = (), 0
         self.composer.present(workspace.chat.unsent, workspace.job is not None)
-        self._approval.present(workspace.job.question if workspace.job else None)
+        self._approval.present(question := workspace.job.question if workspace.job else None)
+        self._stack.setMinimumHeight(1 if question else 0)  # or the hidden welcome would squeeze it in a small window
         loaded = workspace.loader.loaded
         self.composer.present_thinking(self._thinks())
         ready = f"{model_name(loaded.choice.model)} is ready. " if loaded else ""

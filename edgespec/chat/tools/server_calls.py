@@ -17,8 +17,8 @@ from edgespec.session.output.tool_calls import ToolCall
 from edgespec.session.results import Chunk
 
 _BEGUN = "The call has begun and has given no result. It may have taken effect."
-_DENIED = "Error: the user denied this call, so it was not run. Do not try it again. Say that it was not done."
-_NOT_RUN = "Error: the user stopped the reply, so this call was not run. Say that it was not done."
+_DENIED = "Error: the user denied the call to {}, so it was not run."  # SmolLM3 parrots any advice in it
+_NOT_RUN = "Error: the user stopped the reply, so the call to {} was not run."
 _STOPPED = "Error: the user stopped this call before it gave a result. It may have taken effect."
 _CLOSED = "Error: the tool's server was turned off before it gave a result."
 _POLL_SECONDS = 0.05
@@ -54,9 +54,9 @@ class Caller:
         )
         may_run = not self.cancel.is_set() and (yield from self._may_run(asked))
         if self.cancel.is_set():
-            return _NOT_RUN
+            return _NOT_RUN.format(call["function"]["name"])
         if not may_run:
-            return _DENIED
+            return _DENIED.format(call["function"]["name"])  # many templates do not say whose result it is
         yield Message("tool", _BEGUN, tool_call_id=call["id"], finish_reason="cancelled")
         stop = Event()
         try:
