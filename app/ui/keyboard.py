@@ -5,11 +5,11 @@ from itertools import chain
 
 from PySide6.QtCore import QEvent, QObject, QPoint, QRect, Qt, QTimer
 from PySide6.QtGui import QGuiApplication, QPainter, QPaintEvent, QPen
-from PySide6.QtWidgets import QLayout, QScrollArea, QWidget
+from PySide6.QtWidgets import QLayout, QScrollArea, QTextEdit, QWidget
 
 from .theme import theme
 
-_RING_GAP = 3  # pixels around the control
+_RING_GAP, _TEXT_GAP = 3, 7  # pixels around a control, and around text, which has no margin of its own
 _DIRECT = Qt.FindChildOption.FindDirectChildrenOnly
 
 
@@ -106,7 +106,8 @@ class FocusRing(QWidget):
 
     def _follow(self) -> None:
         area = QRect(self._control.mapTo(self._host, QPoint()), self._control.size())
-        area.adjust(-_RING_GAP, -_RING_GAP, _RING_GAP, _RING_GAP)
+        gap = _TEXT_GAP if isinstance(self._control, QTextEdit) else _RING_GAP
+        area.adjust(-gap, -gap, gap, gap)
         self.setGeometry(area & self._host.rect() if self._host.isWindow() else area)
 
     def paintEvent(self, event: QPaintEvent) -> None:

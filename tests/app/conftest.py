@@ -3,6 +3,7 @@ import gc
 import pytest
 
 from app.main import Application
+from app.ui.text import MarkdownView
 from edgespec import Settings
 from tests.app.user import User
 from tests.tiny import make_model
@@ -18,6 +19,15 @@ def qapp():
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return str(make_model(tmp_path_factory.mktemp("model") / "tiny", max_position_embeddings=65536))
+
+
+@pytest.fixture
+def view(qtbot):
+    view = MarkdownView("Reply")
+    qtbot.addWidget(view)
+    view.resize(500, 100)
+    view.show()
+    return view
 
 
 @pytest.fixture

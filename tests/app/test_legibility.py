@@ -8,7 +8,6 @@ from PySide6.QtGui import QWheelEvent
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QFileDialog, QScrollBar, QToolButton, QToolTip
 
-from app.ui.text import MarkdownView
 from app.ui.theme import theme
 from edgespec import Attachment, Message, Stats
 from tests.app.test_keyboard import check, show
@@ -16,15 +15,6 @@ from tests.app.test_keyboard import check, show
 ROW = "|" + "|".join(f"Measurement{column}" for column in range(12)) + "|\n"
 WIDE = f"{'Some words. ' * 20}\n\n{ROW}|{'-|' * 12}\n{ROW.replace('Measurement11', 'Last')}\nAfter"
 STATS = Stats(prompt_tokens=9, generated_tokens=40, rounds=20, drafted=30, accepted=20, decode_tps=20, plain_tps=8)
-
-
-@pytest.fixture
-def view(qtbot):
-    view = MarkdownView("Reply")
-    qtbot.addWidget(view)
-    view.resize(400, 100)
-    view.show()
-    return view
 
 
 def start_of(view, text):
@@ -49,7 +39,7 @@ def test_a_wide_table_keeps_its_words_whole_and_scrolls_alone(view):
     for end in range(0, len(WIDE) + 50, 50):
         view.set_text(WIDE[:end])
     assert view.document().find("Measurement7").block().layout().lineCount() == 1
-    assert view.document().begin().layout().boundingRect().width() <= 400 < start_of(view, "Last").x()
+    assert view.document().begin().layout().boundingRect().width() <= 500 < start_of(view, "Last").x()
     (bar,) = (bar for bar in view.viewport().findChildren(QScrollBar) if bar.isVisible())
     assert start_of(view, "Last").bottom() < bar.y() < bar.geometry().bottom() < start_of(view, "After").top()
     place, none = QPointF(50, start_of(view, "Last").y()), (Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier)
@@ -58,9 +48,9 @@ def test_a_wide_table_keeps_its_words_whole_and_scrolls_alone(view):
         QApplication.sendEvent(view.viewport(), event)
         assert bar.value() == scrolled
     QTest.keyClick(bar, Qt.Key.Key_End)
-    assert 0 < start_of(view, "Last").x() < 400 and start_of(view, "After").x() == 0
+    assert 0 < start_of(view, "Last").x() < 500 and start_of(view, "After").x() == 0
     view.highlight("Measurement5")
-    assert 0 < start_of(view, "Measurement5").x() < 400
+    assert 0 < start_of(view, "Measurement5").x() < 500
     view.resize(3000, 100)
     assert not bar.isVisible() and 0 < start_of(view, "Measurement0").x() < 20
 

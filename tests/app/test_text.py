@@ -16,15 +16,6 @@ PIECES += ["```python\n", "x = 1\n" * 30, "| a | b |\n", "|---|--:|\n", "[a](htt
 PIECES += ["\\[", "\\]", "\\\\", "$", "\n$$\n", "```\n\n\n"]
 
 
-@pytest.fixture
-def view(qtbot):
-    view = MarkdownView("Reply")
-    qtbot.addWidget(view)
-    view.resize(500, 100)
-    view.show()
-    return view
-
-
 def fragments(view):
     block = view.document().begin()
     while block.isValid():
