@@ -84,7 +84,6 @@ class PromptView(MessageView):
         self._text = PlainView("Your message")
         self._more = Button("Show all", self._expand, "quiet", "down")
         self._edit = Button("Edit", self._begin_editing, "icon", "edit")
-        self._edit.setVisible(message.role == "user")
         self._bubble = Box(row(self._text, margins=(15, 10, 12, 7)), "bubble")
         bubble = row(None, self._bubble, margins=(70, 0, 0, 0), grow=self._bubble)
         copy = CopyButton(lambda: self.message.content, "icon")
@@ -96,6 +95,7 @@ class PromptView(MessageView):
         self._edge = ViewEdge()
         self._layout = column(self._edge, self._reading)
         self.setLayout(self._layout)
+        self._edit.setVisible(message.role == "user")  # with no parent yet, it would be a window, and take the focus
         theme.changed.connect(self._fit_bubble)
         self._clip()
 
