@@ -27,6 +27,7 @@ from edgespec import Attachment, Conversation, Message
 
 FIELDS = QLineEdit | QComboBox | QAbstractSpinBox | QTextEdit | QPlainTextEdit
 CONTROLS = FIELDS | QAbstractButton | QAbstractItemView | QAbstractSlider | QTabBar
+COMES_AND_GOES = "Scroll to the end"  # as Tab scrolls the conversation
 CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
 REPLY = "See [one](https://example.com/1) and [two](https://example.com/2).\n\n```\ncode\n```"
 MESSAGES = (
@@ -86,8 +87,9 @@ def check(user):
     buttons = [each for each in shown if isinstance(each, QAbstractButton)]
     assert [each for each in controls + buttons if not name_of(each).strip()] == []
     forward = tab_round(user, window, Qt.Key.Key_Tab)
-    assert [name_of(each) for each in controls if each.isEnabled() and each not in forward] == []
+    assert [name_of(each) for each in controls if each.isEnabled() and each not in forward] in ([], [COMES_AND_GOES])
     backward = tab_round(user, window, Qt.Key.Key_Backtab)[::-1]
+    forward, backward = ([each for each in stops if name_of(each) != COMES_AND_GOES] for stops in (forward, backward))
     start = backward.index(forward[0])
     assert backward[start:] + backward[:start] == forward
     choices = [each for each in controls if isinstance(each, QComboBox | QAbstractSpinBox | QSlider)]
