@@ -105,7 +105,7 @@ class FocusRing(QWidget):
         return False
 
     def _follow(self) -> None:
-        area = QRect(self._control.mapTo(self._host, QPoint()), self._control.size())
+        area = QRect(self._host.mapFromGlobal(self._control.mapToGlobal(QPoint())), self._control.size())
         gap = _TEXT_GAP if isinstance(self._control, QTextEdit) else _RING_GAP
         area.adjust(-gap, -gap, gap, gap)
         self.setGeometry(area & self._host.rect() if self._host.isWindow() else area)
@@ -137,17 +137,17 @@ def _beyond(widget: QWidget, forward: bool) -> Iterator[QWidget]:
 def _children(widget: QWidget, forward: bool) -> list[QWidget]:
     """Those in its layout, and then those that float over it, from the top down."""
     layout = widget.layout()
-    floating = (child for child in widget.findChildren(QWidget, options=_DIRECT) if not child.isWindow())
-    children = list(dict.fromkeys(chain(_laid_out(layout) if layout else (), sorted(floating, key=QWidget.y))))
+    found = [child for child in widget.findChildren(QWidget, options=_DIRECT) if not child.isWindow()]
+    children = list(dict.fromkeys(chain(_laid_out(layout, found) if layout else (), sorted(found, key=QWidget.y))))
     return children if forward else children[::-1]
 
 
-def _laid_out(layout: QLayout) -> Iterator[QWidget]:
-    for item in filter(None, map(layout.itemAt, range(layout.count()))):
-        if widget := item.widget():
-            yield widget
-        elif inner := item.layout():
-            yield from _laid_out(inner)
+def _laid_out(layout: QLayout, widgets: list[QWidget]) -> Iterator[QWidget]:
+    """Not by `itemAt`: PySide would keep a wrapper for each item, and is not told when Qt deletes the item."""
+    parts: list[QWidget | QLayout] = [*widgets, *layout.findChildren(QLayout, options=_DIRECT)]
+    by_place = {layout.indexOf(part): part for part in parts}
+    for part in (by_place[place] for place in sorted(by_place) if place >= 0):
+        yield from _laid_out(part, widgets) if isinstance(part, QLayout) else [part]
 
 
 def _ancestors(widget: QWidget) -> Iterator[QWidget]:
