@@ -1,8 +1,7 @@
 """Reading the files that the user brings, off the GUI thread and without waiting for a reply or a download."""
 
-import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,10 +11,10 @@ import edgespec
 from edgespec import Attachment, Picture
 
 from .engine import Engine
+from .reading_process import read_attachments
 
 T = TypeVar("T")
 
-_GC_THRESHOLDS = gc.get_threshold()
 _JSON_SUFFIXES = (".json", ".jsonl")
 CHAT_SUFFIXES = (".edgespec", *_JSON_SUFFIXES, ".zip")
 _EXPORT_FILES = (
@@ -54,24 +53,27 @@ class Reader:
         self._engine.read(partial(_import, path), done, refused)
 
     def read_pictures(self, sources: Sequence[Path | bytes], done: Callable[[Picture], None]) -> None:
-        self._read_each([partial(Picture.read, source) for source in sources], done)
+        self._read_each(map(_picture, sources), done)
 
     def read_attachments(
         self, paths: Sequence[Path], done: Callable[[Attachment], None], ended: Callable[[], None]
     ) -> None:
-        self._read_each([partial(_attachment, path) for path in paths], done, ended)
+        self._read_each(read_attachments(paths), done, ended)
 
     def _read_each(
-        self, readers: Sequence[Callable[[], T]], done: Callable[[T], None], ended: Callable[[], None] = lambda: None
+        self,
+        outcomes: Iterator[T | edgespec.InputError],
+        done: Callable[[T], None],
+        ended: Callable[[], None] = lambda: None,
     ) -> None:
         """`done` is given each that can be read, in order."""
 
         def read() -> None:
-            for reader in readers:
-                try:
-                    self._engine.post(done, reader())
-                except edgespec.InputError as error:
-                    self._engine.post(self._failed, str(error))
+            for outcome in outcomes:
+                if isinstance(outcome, edgespec.InputError):
+                    self._engine.post(self._failed, str(outcome))
+                else:
+                    self._engine.post(done, outcome)
 
         def fail(sentence: str) -> None:
             ended()
@@ -80,18 +82,11 @@ class Reader:
         self._engine.read(read, lambda _: ended(), fail)
 
 
-def _attachment(path: Path) -> Attachment:
-    """A full garbage collection would walk every tag of a long web page, and stall the window, so it is put off.
-
-    Not for a folder, whose files' garbage would add up.
-    """
-    if os.path.isdir(path):  # noqa: PTH112 (Path's raises on a long name)
-        return Attachment.read(path)
-    gc.set_threshold(*_GC_THRESHOLDS[:2], 2**30)
+def _picture(source: Path | bytes) -> Picture | edgespec.InputError:
     try:
-        return Attachment.read(path)
-    finally:
-        gc.set_threshold(*_GC_THRESHOLDS)
+        return Picture.read(source)
+    except edgespec.InputError as error:
+        return error
 
 
 def _may_hold_chats(path: Path) -> bool:

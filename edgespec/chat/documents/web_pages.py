@@ -34,7 +34,6 @@ def read(document: Document) -> str:
         raise InputError(f"{document.name} has tags nested too deeply. Print it to a PDF, and attach that.") from None
     if not text.strip() and page.script:
         raise InputError(f"{document.name} has no text until its scripts run. Print it to a PDF, and attach that.")
-    page.clear(decompose=True)  # its tags refer to each other, and would wait for a long garbage collection
     return re.sub(r"\n{3,}", "\n\n", text).strip()
 
 
