@@ -64,13 +64,10 @@ def main() -> None:
                 options.model, bits=bits, draft="auto", draft_bits=draft_bits, context=2048, prefix_cache_bytes=0
             )
             sessions[way] = stack.enter_context(loaded)
-            list(
-                loaded.generate(["Tell me about your day."], max_tokens=24, temperature=0)
-            )  # the pacer learns its costs
-        found = [
-            rates(sessions, prompt, options.tokens)
-            for prompt in prompts(Tokenizer(fetch(options.model)), options.prompts)
-        ]
+            # The pacer learns its costs.
+            list(loaded.generate(["Tell me about your day."], max_tokens=24, temperature=0))
+        tokenizer = Tokenizer(fetch(options.model))
+        found = [rates(sessions, prompt, options.tokens) for prompt in prompts(tokenizer, options.prompts)]
     for way in options.ways:
         ratios = [each[way] / each[options.ways[0]] for each in found]
         print(

@@ -20,12 +20,14 @@ def calibration_tokens(tokenizer: Tokenizer, context: int) -> list[list[int]]:
 
 
 def _text(tokenizer: Tokenizer) -> str:
-    """A conversation in the model's chat template, or its bare turns if there is none that takes them."""
+    """A conversation in the model's chat template, or its bare turns if there is none that keeps them."""
     import tomllib
 
     turns = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))["turns"]
     messages = [{"role": role, "content": turn} for role, turn in zip(cycle(("user", "assistant")), turns)]
+    bare = "\n\n".join(turns)
     try:
-        return tokenizer.render(messages, reply=False, date=_DATE)
+        rendered = tokenizer.render(messages, reply=False, date=_DATE)
     except InputError:
-        return "\n\n".join(turns)
+        return bare
+    return rendered if len(rendered) > len(bare) / 2 else bare  # a template for one task may keep only the last turn

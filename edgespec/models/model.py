@@ -365,7 +365,7 @@ def bytes_of_files(files: Iterable[Path], bits: int | None) -> int:
                 for tensor in map(opened.get_slice, opened.keys()):
                     shape, stored_bits = tensor.get_shape(), _FLOAT_BITS.get(tensor.get_dtype())
                     if bits and stored_bits and len(shape) > 1:
-                        total -= math.prod(shape) * (stored_bits - bits - 1) / 8  # scales and biases take about a bit
+                        total -= math.prod(shape) * (stored_bits - bits - 1) / 8  # scales and wider layers add a bit
         except (OSError, SafetensorError) as error:
             raise ModelError(f"{file} is damaged or incomplete. Download the model again.") from error
     return int(total)

@@ -1,10 +1,11 @@
-import datetime
+import gc
 import shutil
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from mlx import nn
+from mlx_lm.models import activations, llama
 from mlx_lm.models.switch_layers import SwitchLinear
 
 import edgespec
@@ -71,6 +72,7 @@ class Uneven(nn.Module):
         self._sizes = mx.stack([self._sizes, mx.roll(self._sizes, 7)])
 
     def __call__(self, tokens):
+        self.read = tokens.shape
         x, chosen = normal(tokens.size, 1, 256), tokens.reshape(-1) % 2
         return self.linear(x * self._sizes[0]), self.experts(x * self._sizes[chosen][:, None], chosen)
 
@@ -104,6 +106,14 @@ def test_what_the_text_never_reaches_or_says_nothing_of_is_still_sound(monkeypat
     assert ours < 1.4 * theirs
 
 
+@on_both_backends
+def test_an_expert_that_the_text_never_reaches_gets_the_average_importance(monkeypatch, backend):
+    monkeypatch.setenv("EDGESPEC_BACKEND", backend)
+    floats, *twins = quantized_twins()
+    ours, blind = (error(values_of(each.experts)[2, :, 5::32], floats.experts.weight[2, :, 5::32]) for each in twins)
+    assert ours < 0.7 * blind
+
+
 def test_quantizing_follows_the_model_own_choices_and_skips_what_does_not_divide():
     module = nn.Module()
     module.plain, module.router, module.spared, module.lm_head = (nn.Linear(128, 4) for _ in range(4))
@@ -121,6 +131,18 @@ def test_the_layers_that_lose_most_get_more_bits(tmp_path, bits, expected):
     layers = leaves(load(make_model(tmp_path, num_hidden_layers=3), bits))
     paths = ["1.mlp.up_proj", "1.self_attn.v_proj", "0.mlp.up_proj", "2.mlp.down_proj"]
     assert [layers[path].bits for path in (*(f"model.layers.{each}" for each in paths), "lm_head")] == expected
+
+
+@pytest.mark.parametrize(
+    ("embedding", "head"), [("wte", "lm_head"), ("tok_embeddings", "output"), ("embeddings", "embed_out")]
+)
+def test_the_embedding_and_the_head_get_more_bits_by_any_of_their_names(embedding, head):
+    module = nn.Module()
+    module[embedding], module[head] = nn.Embedding(8, 64), nn.Linear(64, 8)
+    module.embed_tokens_per_layer = nn.Embedding(8, 64)  # which is half of a Gemma
+    module.h = [{"up": nn.Linear(64, 8)} for _ in range(3)]
+    bits = {path: layer.bits for path, layer in quantize(module, 3).items()}
+    assert bits == {embedding: 6, head: 6, "embed_tokens_per_layer": 3, "h.0.up": 4, "h.1.up": 3, "h.2.up": 4}
 
 
 @pytest.mark.parametrize(("kind", "bits"), [*zip(KINDS, [3, 4, 5, 6, 4, 5, 4], strict=True)])
@@ -153,10 +175,55 @@ def test_the_same_bits_come_out_each_time_and_the_identity_follows_them(tmp_path
     assert all(now != before for now, before in zip(loaded(afresh=True), first, strict=True))
 
 
+@needs_kernels
+def test_the_bits_do_not_depend_on_which_models_were_loaded_before(tmp_path, home, monkeypatch):
+    """The first model of a family to be loaded changes mlx-lm's file for all later ones."""
+    folder, identities = make_model(tmp_path, dtype=mx.bfloat16), set()
+    monkeypatch.setattr(llama, "swiglu", activations.swiglu)
+    for _ in range(2):
+        shutil.rmtree(home / "cache" / "weights", ignore_errors=True)
+        identities.add(load_model(str(folder), bits=4, progress=ignore).identity)
+    assert len(identities) == 1
+
+
+@on_both_backends
+def test_float_weights_are_let_go_as_the_pass_goes_on(tmp_path, monkeypatch, backend):
+    monkeypatch.setenv("EDGESPEC_BACKEND", backend)
+    folder, held = make_model(tmp_path, num_hidden_layers=12), []
+    gc.collect()
+    before = mx.get_active_memory()
+    load(folder, 4, report=lambda *_: held.append(mx.get_active_memory() - before))
+    assert max(held) < 0.5 * (folder / "model.safetensors").stat().st_size
+
+
+def test_a_recurrence_does_not_hold_the_states_of_all_rows_at_once(tmp_path):
+    module = load(make_model(tmp_path, "qwen3_5", intermediate_size=512, linear_value_head_dim=128))
+    rows = [ids(64, seed).tolist() for seed in range(8)]
+    every_state = 8 * 64 * (2 * 128 * 32 * 4)
+    gc.collect()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    quantize(module, 4, lambda: rows)
+    assert mx.get_peak_memory() - before < every_state / 2
+
+
+@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="needs MLX to run on the CPU")
+@pytest.mark.parametrize(("backend", "shape"), [pytest.param("cpu", (4, 128), marks=needs_kernels), ("mlx", (4, 64))])
+def test_plain_mlx_on_a_cpu_reads_only_the_start_of_each_row(monkeypatch, backend, shape):
+    monkeypatch.setenv("EDGESPEC_BACKEND", backend)
+    quantize(module := Uneven(), 4, lambda: [ids(128, seed).tolist() for seed in range(4)])
+    assert module.read == shape
+
+
+@pytest.mark.parametrize("template", ["{{ messages[-1].content }}", "{{ '' }}"])
+def test_a_template_that_drops_turns_does_not_shorten_the_text(tmp_path, template):
+    write_tokenizer(folder := make_model(tmp_path), template)
+    assert np.shape(calibration_tokens(Tokenizer(folder), 1024)) == (15, 256)
+
+
 def test_the_text_is_the_same_on_any_day_and_needs_no_template(tmp_path):
     write_tokenizer(folder := make_model(tmp_path), "{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
-    opening = bytes(calibration_tokens(Tokenizer(folder), 2048)[0][:10]).replace(b"\n", b"")
-    assert opening[:1] == b"2" and datetime.date.today().isoformat()[1:] not in opening.decode()
+    assert bytes(calibration_tokens(Tokenizer(folder), 2048)[0][:10]) == b"2026-01-01"
     write_tokenizer(folder, None)
     assert np.shape(calibration_tokens(Tokenizer(folder), 1024)) == (15, 256)
     assert np.shape(calibration_tokens(Tokenizer(folder), 100))[1] == 100

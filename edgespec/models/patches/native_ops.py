@@ -27,11 +27,16 @@ _blocks: list[dict[str, Any]] = []  # for each open `native_ops`, the functions 
 
 def accelerate(module: nn.Module) -> None:
     """Swap the layers of any module tree for native ones, in place. Only the `cpu` back end may call this."""
-    replace_function(module, activations, "swiglu", _switched_swiglu)
+    switch_activations(module)
     for layer in module.modules():
         convert(layer)
         if isinstance(layer, Native):
             mx.eval(layer.parameters())  # now, so that only one layer at a time is held twice
+
+
+def switch_activations(module: nn.Module) -> None:
+    """Make SwiGLU native inside `native_ops`, for this module and all others of its family."""
+    replace_function(module, activations, "swiglu", _switched_swiglu)
 
 
 def uncovered_formats(module: nn.Module) -> set[str]:

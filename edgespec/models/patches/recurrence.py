@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -36,17 +37,31 @@ class TapedCache(ArraysCache):
 
 
 _recording: ContextVar[Tape | None] = ContextVar("recording", default=None)
+_singly: ContextVar[bool] = ContextVar("singly", default=False)
 
 
 def record_recurrences(module: nn.Module) -> bool:
     """Make the layers that can be replayed record their inputs, and say whether the model has any."""
-    layers = [layer for layer in module.modules() if type(layer).__name__ == family_of(layer).recurrent]
+    layers = _with_wrapped_rules(module)
     for layer in layers:
         mix_in(layer, _RecordingLayer)
         mix_in(next(part for part in layer.values() if isinstance(part, nn.Conv1d)), _RecordingConvolution)
-        for rule in RULES:
-            replace_function(layer, sys.modules[rule.__module__], rule.__name__, partial(_recording_rule, rule))
     return bool(layers)
+
+
+def one_sequence_at_a_time(module: nn.Module) -> AbstractContextManager[object]:
+    """For a batch without a cache. In plain MLX, an update rule holds the state of every token until it is done."""
+    _with_wrapped_rules(module)
+    return setting(_singly, True)
+
+
+def _with_wrapped_rules(module: nn.Module) -> list[nn.Module]:
+    """The module's recurrent layers, which from now on call their rules through `_update`."""
+    layers = [layer for layer in module.modules() if type(layer).__name__ == family_of(layer).recurrent]
+    for layer in layers:
+        for rule in RULES:
+            replace_function(layer, sys.modules[rule.__module__], rule.__name__, partial(_update, rule))
+    return layers
 
 
 class _RecordingLayer(nn.Module):
@@ -68,7 +83,18 @@ class _RecordingConvolution(nn.Module):
         return super().__call__(x)
 
 
-def _recording_rule(rule: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _update(rule: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if _singly.get():
+        return _update_singly(rule, arguments, options)
     if tape := _recording.get():
         tape.update = rule, arguments, options
     return rule(*arguments, **options)
+
+
+def _update_singly(rule: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> list[mx.array]:
+    results = []
+    for sequence in range(len(arguments[0])):
+        own = [each[sequence, None] if place in RULES[rule] else each for place, each in enumerate(arguments)]
+        results.append(rule(*own, **options))
+        mx.eval(results[-1])
+    return [mx.concatenate([*parts]) for parts in zip(*results, strict=True)]

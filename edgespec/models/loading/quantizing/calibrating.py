@@ -16,6 +16,10 @@ from edgespec.models.backends import current_backend
 from edgespec.models.loading.quantizing import importance
 from edgespec.models.memory import release_freed_memory
 from edgespec.models.patches import mix_in
+from edgespec.models.patches.native_ops import switch_activations
+from edgespec.models.patches.recurrence import one_sequence_at_a_time
+
+_PLAIN_CPU_TOKENS = 256  # MLX's own CPU products would take hours over the whole text
 
 
 class _Waiting(nn.Module):
@@ -45,6 +49,7 @@ def wait_for_inputs(layer: nn.Module, weights: mx.array, on_done: Callable[[], N
 
 
 def stop_waiting(layer: nn.Module) -> tuple[mx.array, Callable[[], None]]:
+    """Give a layer its own class back, and return what `wait_for_inputs` was given."""
     layer.__class__, weights, on_done = vars(layer).pop("_original")
     return weights, on_done
 
@@ -52,5 +57,10 @@ def stop_waiting(layer: nn.Module) -> tuple[mx.array, Callable[[], None]]:
 def read_text(module: nn.Module, rows: list[list[int]], widest: int) -> None:
     """The rows go through the model side by side. Its logits are never worked out."""
     wanted = max(1, widest // 64)  # a narrow model needs fewer, and takes them from all over the text
-    with current_backend().ops():
-        module(mx.array(rows[:: -(-len(rows) // wanted)]))
+    tokens, backend = mx.array(rows[:: -(-len(rows) // wanted)]), current_backend()
+    if backend.native:
+        switch_activations(module)  # or the bits would depend on whether one of its family had been loaded before
+    elif mx.default_device() == mx.cpu:
+        tokens = tokens[:, : -(-_PLAIN_CPU_TOKENS // len(tokens))]
+    with backend.ops(), one_sequence_at_a_time(module):
+        module(tokens)

@@ -12,9 +12,9 @@ from edgespec.models.families import family_of
 
 # For each weight, these lose most: the embedding and the head; attention's keys, values and output; an MLP's output;
 # and all of the first layer and the last.
-_VOCABULARY = re.compile(r"(embed_tokens|lm_head)$")
+_VOCABULARY = re.compile(r"(embed|embed_(tokens|in|out)|embeddings?|wte|lm_head|\boutput)$")
 _SENSITIVE = re.compile(r"\b(k_proj|v_proj|o_proj|out_proj|down_proj|w2)$")
-_LAYER = re.compile(r"\blayers\.(\d+)\.")
+_LAYER = re.compile(r"\b(?:layers|blocks|h)\.(\d+)\.")
 
 
 def leaves(module: nn.Module) -> dict[str, nn.Module]:
