@@ -13,6 +13,7 @@ class Family:
     native_exact: bool = False  # has exact rows on the native layers too, where a model of it cannot be fused
     recurrent: str = ""  # the class of its recurrent layer, which rolls back by replay; any other goes back whole
     float_embedding: bool = False  # its tied head multiplies by the embedding's array, which so cannot be quantized
+    shares_cache: bool = False  # its last layers take their keys from the cache, so a pass without one goes wrong
     vision: str = ""  # the file and class in vision/ that read its pictures
     sees_ahead: Literal["", "everywhere", "in windows"] = ""  # the layers in which a picture's rows see each other
     rope_sections: tuple[int, ...] = ()  # the frequencies that follow time, height and width, unless its config says
@@ -27,6 +28,7 @@ FAMILIES = {
     "falcon_h1": Family(recurrent="FalconH1Mixer"),
     "gemma3": Family(fused="gemma3", vision="gemma3:Gemma3", sees_ahead="everywhere"),
     "gemma3_text": Family(fused="gemma3", native_exact=True, gguf="gemma:gemma3", gguf_names=("gemma3",)),
+    "gemma3n": Family(shares_cache=True),
     "gemma4": Family(fused="gemma4", vision="gemma4:Gemma4", sees_ahead="in windows"),
     "gemma4_text": Family(fused="gemma4", gguf="gemma:gemma4", gguf_names=("gemma4",)),
     "gpt_oss": Family(gguf="gpt_oss:gpt_oss", gguf_names=("gpt-oss", "gptoss")),

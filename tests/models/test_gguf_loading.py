@@ -116,7 +116,7 @@ def test_floats_take_bits_and_a_quantized_file_only_its_own(file, floats, home):
 
 @pytest.mark.parametrize(
     ("base", "bits", "kind"),
-    [("F32", None, "dora"), ("F32", 8, "lora"), ("Q8_0", None, "lora"), ("Q8_0", None, "dora")],
+    [("F32", None, "dora"), ("F32", 6, "lora"), ("Q8_0", None, "lora"), ("Q8_0", None, "dora")],
 )
 def test_an_adapter_has_the_effect_that_it_has_in_mlx_lm(tmp_path, base, bits, kind):
     file = write_llama(tmp_path / "a.gguf", llama_tensors([base]))

@@ -20,6 +20,7 @@ from edgespec.models.protocols import Rows
 from edgespec.models.tokenizer import Tokenizer
 from tests.doubles import Knowing
 from tests.models.kernels import calibration, error, ids, isa, load, mean_kl, needs_kernels, normal  # noqa: F401
+from tests.models.test_families import family
 from tests.tiny import KINDS, SMOL, TEMPLATE, make_model, write_tokenizer
 
 on_both_backends = pytest.mark.parametrize("backend", ["", "mlx"])
@@ -71,7 +72,7 @@ class Uneven(nn.Module):
         self._sizes = gain * mx.where(mx.arange(256) % 32 == 5, 30, 1)
         self._sizes = mx.stack([self._sizes, mx.roll(self._sizes, 7)])
 
-    def __call__(self, tokens):
+    def __call__(self, tokens, cache=None):
         self.read = tokens.shape
         x, chosen = normal(tokens.size, 1, 256), tokens.reshape(-1) % 2
         return self.linear(x * self._sizes[0]), self.experts(x * self._sizes[chosen][:, None], chosen)
@@ -194,6 +195,15 @@ def test_float_weights_are_let_go_as_the_pass_goes_on(tmp_path, monkeypatch, bac
     before = mx.get_active_memory()
     load(folder, 4, report=lambda *_: held.append(mx.get_active_memory() - before))
     assert max(held) < 0.5 * (folder / "model.safetensors").stat().st_size
+
+
+def test_layers_that_share_a_cache_are_calibrated_on_the_keys_in_it(tmp_path):
+    """So the last layer's own matrix for keys, which a reply never uses, changes nothing."""
+    modules = [load(family(tmp_path, "gemma3n")) for _ in range(2)]
+    modules[1].layers[-1].self_attn.k_proj.weight *= -1
+    for module in modules:
+        quantize(module, 4, calibration)
+    assert mx.array_equal(*(module.layers[-1].self_attn.o_proj.scales for module in modules))
 
 
 def test_a_recurrence_does_not_hold_the_states_of_all_rows_at_once(tmp_path):

@@ -13,6 +13,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear
 
 from edgespec.mlx_kernels import rounding
 from edgespec.models.backends import current_backend
+from edgespec.models.families import family_of
 from edgespec.models.loading.quantizing import importance
 from edgespec.models.memory import release_freed_memory
 from edgespec.models.patches import mix_in
@@ -63,4 +64,4 @@ def read_text(module: nn.Module, rows: list[list[int]], widest: int) -> None:
     elif mx.default_device() == mx.cpu:
         tokens = tokens[:, : -(-_PLAIN_CPU_TOKENS // len(tokens))]
     with backend.ops(), one_sequence_at_a_time(module):
-        module(tokens)
+        module(tokens, cache=module.make_cache() if family_of(module).shares_cache else None)
