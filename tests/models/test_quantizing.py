@@ -206,7 +206,8 @@ def test_layers_that_share_a_cache_are_calibrated_on_the_keys_in_it(tmp_path):
     assert mx.array_equal(*(module.layers[-1].self_attn.o_proj.scales for module in modules))
 
 
-def test_a_recurrence_does_not_hold_the_states_of_all_rows_at_once(tmp_path):
+def test_a_recurrence_does_not_hold_the_states_of_all_rows_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(rounding, "_CHUNK", 4096)  # so that a plain search takes less than the states
     module = load(make_model(tmp_path, "qwen3_5", intermediate_size=512, linear_value_head_dim=128))
     rows = [ids(64, seed).tolist() for seed in range(8)]
     every_state = 8 * 64 * (2 * 128 * 32 * 4)
