@@ -20,7 +20,7 @@ class OriginOffer(Box):
         self._declined: set[tuple[int | None, Origin | None]] = set()
         self._text = Label(look="caption", wrap=True)
         self._text.setMinimumWidth(1)  # or a long name would widen the window
-        self._load = Button("", self._accept, "link")
+        self._load = Button("Load It", self._accept, "link")
         decline = Button("Keep the present model", self._decline, "icon", "close")
         self.setLayout(
             row(Symbol("model", "accent"), self._text, self._load, decline, margins=(12, 3, 4, 3), grow=self._text)

@@ -71,10 +71,11 @@ def test_a_chat_that_was_changed_elsewhere_is_not_opened_at_each_pause(chatting,
     workspace = chatting.workspace
     workspace.chats.add(EARLIER)
     workspace.library.revert(workspace.chat.id, replace(EARLIER, messages=EARLIER.messages * 2))
+    chatting.until(lambda: workspace.messages == EARLIER.messages * 2)
     for word in ("One", "One two"):
         chatting.type("Message", word)
         pause(chatting)
-    assert not opened
+    assert opened == [workspace.chat.id]
 
 
 def test_no_chat_is_opened_while_a_client_s_request_runs(chatting, opened):
