@@ -22,7 +22,7 @@ from edgespec.chat.documents.marks import with_places
 REFERENCE = "\n\n".join(topics.values())
 PAGE_CHARACTERS = 3000
 FACT = "The spare key to the observatory hangs behind the portrait of Admiral Vestergaard."
-FACT_QUESTION, FACT_ANSWER = "Where can I find the spare key for the observatory?", "Vestergaard"
+FACT_QUESTION, FACT_ANSWER = "Where can I find the spare key for the observatory?", "behind the portrait"
 
 
 def excerpts_for(session: Session, question: str, file: Attachment, embedder: str | None) -> Excerpts:

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from edgespec.chat.attachments import Attachment
-
 FilePlace = tuple[int, int]  # the index of a message, and of a file among that message's
 
 SUGGESTED_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _NAMED_FILES = 3  # the most that a sentence lists
+_LONGEST_REPEATED = 200  # characters of a question
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Excerpts:
 
     files: tuple[FilePlace, ...]
     names: tuple[str, ...]  # of those files
-    passages: tuple[Passage, ...] = ()  # in the files' order
+    passages: tuple[Passage, ...] = ()  # as they were given: the best matches last, or notes in the files' order
     total: int = 0  # passages that the files have; 0 until they are indexed
     embedded: int = 0  # of those, how many were searched by meaning too
     whole: bool = False  # the files are read in parts, and `passages` are the notes
@@ -59,11 +58,15 @@ class Excerpts:
         seen = f"{len(self.passages):,} of {self.total:,} passages"
         return f"The model saw only a part of {files}: {seen}, searched by {method}."
 
-    @property
-    def attachment(self) -> Attachment:
-        """As the model is given them."""
-        kind = "notes on all the parts" if self.whole else "only some passages"
-        return Attachment(f"{kind} of {named_files(self.names)}", "\n\n".join(headed([each]) for each in self.passages))
+    def around(self, question: str) -> str:
+        """What the model is given for a question. A small one finds the answer more surely if it is asked first too."""
+        files, kind = named_files(self.names), "notes" if self.whole else "passages"
+        opening = f"Question: {question}" if 0 < len(question) <= _LONGEST_REPEATED else ""
+        heading = f"These passages from {files} were found{' for it' if opening else ''}:"
+        if self.whole:
+            heading = f"These are notes on all the parts of {files}:"
+        closing = f"Answer the question from the {kind}: {question}" if question else ""
+        return "\n\n".join(filter(None, [opening, heading, *(headed([each]) for each in self.passages), closing]))
 
 
 def headed(passages: Sequence[Passage]) -> str:

@@ -46,8 +46,8 @@ def long_files(config: PromptConfig, conversation: Conversation, room: int) -> L
     def beside_last_turn(files: Sequence[Attachment], excerpts: Excerpts | None = None) -> int:
         """The tokens that the last turn leaves, with these files and none of the others."""
         question, *rest = replace(conversation, messages=conversation.messages[start:]).excerpted(None).messages
-        added = [excerpts.attachment] if excerpts else []
-        question = replace(question, content=Attachment.join(question.typed, added), image_places=())
+        typed = excerpts.around(question.typed) if excerpts else question.typed
+        question = replace(question, content=typed, image_places=())
         prompt = prompt_within(config, Conversation(messages=(question, *rest)), model.context_length)
         return model.context_length - len(prompt) - sum(sizes[file] for file in files) if prompt else 0
 

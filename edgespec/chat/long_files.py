@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from edgespec.chat.embedding import Embedder
 from edgespec.chat.excerpts import SUGGESTED_EMBEDDER, Excerpts, Passage, named_files
@@ -96,13 +97,21 @@ class Excerpter:
 
 
 def within(model: Model, index: Index, best: Sequence[int], room: int) -> tuple[Passage, ...]:
-    """The best passages that fit in `room` tokens, in the files' order. A text that is repeated is given once."""
+    """The best passages that fit in `room` tokens. A text that is repeated is given once.
+
+    Those that follow each other in a file stay together. The best come last, where a small model attends to them.
+    """
     chosen: dict[str, int] = {}
     for number in best:
         passage = index.passages[number]
         if passage.text not in chosen and (tokens := passage_tokens(model, passage)) <= room:
             chosen[passage.text], room = number, room - tokens
-    return tuple(index.passages[number] for number in sorted(chosen.values()))
+    ranks = {number: rank for rank, number in enumerate(chosen.values())}
+    together = groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
+    runs = sorted(
+        ([number for _, number in run] for _, run in together), key=lambda run: -min(map(ranks.__getitem__, run))
+    )
+    return tuple(index.passages[number] for run in runs for number in run)
 
 
 def _questions(messages: Sequence[Message], count: int) -> list[str]:

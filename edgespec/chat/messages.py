@@ -161,7 +161,7 @@ class Conversation:
         return last.excerpts if last else None
 
     def excerpted(self, excerpts: Excerpts | None) -> "Conversation":
-        """A copy without the files that `excerpts` stand for, and with those attached to the last question."""
+        """A copy without the files that `excerpts` stand for, and with those in the last question."""
         if not (excerpts or self.excerpts):
             return self
         messages = [replace(each, excerpts=None) if each.excerpts else each for each in self.messages]
@@ -169,7 +169,7 @@ class Conversation:
             question = max((index for index, each in enumerate(messages) if each.role == "user"), default=-1)
             long = [file for file, place in self.file_places.items() if place in excerpts.files]
             for index, message in enumerate(messages):
-                messages[index] = _without(message, long, [excerpts.attachment] if index == question else [])
+                messages[index] = _without(message, long, excerpts if index == question else None)
         return replace(self, messages=tuple(messages)).with_view_of(self)
 
     def with_view_of(self, other: "Conversation") -> "Conversation":
@@ -247,9 +247,10 @@ def _named(files: tuple[Attachment, ...]) -> str:
     return named_files([file.name for file in files])
 
 
-def _without(message: Message, long: Collection[Attachment], added: list[Attachment]) -> Message:
-    files = [*(file for file in message.files if file not in long), *added]
-    if tuple(files) == message.files:
+def _without(message: Message, long: Collection[Attachment], excerpts: Excerpts | None) -> Message:
+    files = [file for file in message.files if file not in long]
+    if len(files) == len(message.files) and not excerpts:
         return message
-    content = Attachment.join(message.typed, files) or f"I have attached {_named(message.files)}."
+    typed = excerpts.around(message.typed) if excerpts else message.typed
+    content = Attachment.join(typed, files) or f"I have attached {_named(message.files)}."
     return replace(message, content=content, image_places=())

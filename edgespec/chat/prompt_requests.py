@@ -84,9 +84,7 @@ def unsent_request(
     prompt, fitted = fit(config, conversation, _reply_room(model, settings) + (long.room if long else 0))
     *earlier, last = messages = fitted.in_view
     typed, files = Attachment.split(last.content)
-    if long:
-        typed, files = "", files[:-1]
-    going_on = replace(last, content=Attachment.join(_before_last_word(typed) + PLACEHOLDER, files))
+    going_on = replace(last, content=Attachment.join(("" if long else _before_last_word(typed)) + PLACEHOLDER, files))
     other = prompt_of(config, [*earlier, going_on])
     request = Request(
         prompt=prompt,

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator
 from contextlib import closing
-from itertools import groupby
 
 import edgespec
 from edgespec.cli import terminal
@@ -37,8 +36,9 @@ def show_sources(excerpts: "edgespec.Excerpts | None", *, passages: str, whole: 
     if not excerpts:
         return
     lines = [excerpts.notice]
-    for file, own in groupby(excerpts.passages, lambda passage: passage.file):
-        lines.append(f"  {file}: {'; '.join(dict.fromkeys(passage.place for passage in own))}")
+    for file in dict.fromkeys(passage.file for passage in excerpts.passages):
+        places = dict.fromkeys(passage.place for passage in excerpts.passages if passage.file == file)
+        lines.append(f"  {file}: {'; '.join(places)}")
     if excerpts.passages:
         lines.append(f"{passages} prints them." + ("" if excerpts.whole else f" {whole} reads all of it, in parts."))
     terminal.remark("\n".join(lines), dim=True)

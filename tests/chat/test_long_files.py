@@ -61,6 +61,12 @@ def test_a_follow_up_finds_its_subject_in_the_question_before_it(chat):
     assert "log.pdf, Page 31" in given(chat, "And why?")
 
 
+def test_the_best_match_comes_last_between_its_neighbours(chat):
+    assert list(given(chat, "Is Ingrid the lighthouse keeper, or 40?", LOG))[-3:] == [
+        f"log.pdf, Page {n}" for n in (6, 7, 8)
+    ]
+
+
 @pytest.mark.parametrize(
     ("fact", "question"),
     [
