@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import zlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +10,8 @@ from typing import Any, TypeVar
 from PySide6.QtCore import QSettings
 
 from edgespec import Attachment, Picture
+
+from .long_texts import LongTexts
 
 T = TypeVar("T")
 
@@ -42,7 +43,8 @@ class Preferences:
 
     def __init__(self, folder: Path) -> None:
         self._store = QSettings(str(folder / "app.ini"), QSettings.Format.IniFormat)
-        self._beside = folder / "unsent"  # the pictures and long files of unsent messages, named by chat and digest
+        self._beside = folder / "unsent"  # the pictures and long files of unsent messages, named by chat
+        self._long = LongTexts(self._beside)
 
     def get(self, key: str, default: T) -> T:
         try:
@@ -81,14 +83,12 @@ class Preferences:
         key = f"unsent/{chat_id or 'new'}"
         names = [_picture_name(chat_id, picture) for picture in unsent.pictures]
         beside = {name: picture.data for name, picture in zip(names, unsent.pictures, strict=True)}
-        files: list[object] = []
-        for file in unsent.files:
-            if len(file.text) > _LONGEST_INLINE:
-                data = file.text.encode(errors="surrogatepass")
-                beside[kept := _text_name(chat_id, data)] = data
-                files.append({"name": file.name, "kept": kept})
-            else:
-                files.append((file.name, file.text))
+        long = [file.text for file in unsent.files if len(file.text) > _LONGEST_INLINE]
+        kept = iter(self._long.keep(str(chat_id or "new"), long))
+        files = [
+            {"name": file.name, "kept": next(kept)} if len(file.text) > _LONGEST_INLINE else (file.name, file.text)
+            for file in unsent.files
+        ]
         with contextlib.suppress(OSError):  # as QSettings does; the window still has them
             self._write_beside(chat_id, beside)
         if unsent:
@@ -97,28 +97,31 @@ class Preferences:
             self._store.remove(key)
             self._store.sync()
 
-    def _files_beside(self, chat_id: int | None) -> list[Path]:
-        return list(self._beside.glob(f"{chat_id or 'new'}-*"))
+    def flush(self) -> None:
+        """Wait until all is written."""
+        self._long.flush()
+
+    def _pictures_beside(self, chat_id: int | None) -> list[Path]:
+        return [path for path in self._beside.glob(f"{chat_id or 'new'}-*") if not path.suffix]
 
     def _read_files(self, chat_id: int | None, stored: object) -> tuple[Attachment, ...]:
-        texts = (path.read_bytes() for path in self._files_beside(chat_id) if path.suffix == ".txt")
-        whole, found = {_text_name(chat_id, data): data for data in texts}, []
+        whole, found = self._long.of(str(chat_id or "new")), []
         for each in stored if isinstance(stored, list) else ():
             match each:
                 case [str(name), str(text)]:
                     found.append(Attachment(name, text))
                 case {"name": str(name), "kept": str(kept)} if kept in whole:
-                    found.append(Attachment(name, whole[kept].decode(errors="surrogatepass")))
+                    found.append(Attachment(name, whole[kept]))
         return tuple(found)
 
     def _read_pictures(self, chat_id: int | None, names: object) -> tuple[Picture, ...]:
         """A file that a kill cut short has another digest than its name says, and is left out."""
-        pictures = (Picture(path.read_bytes()) for path in self._files_beside(chat_id) if not path.suffix)
+        pictures = (Picture(path.read_bytes()) for path in self._pictures_beside(chat_id))
         whole = {_picture_name(chat_id, picture): picture for picture in pictures}
         return tuple(whole[name] for name in map(str, names) if name in whole) if isinstance(names, list) else ()
 
     def _write_beside(self, chat_id: int | None, wanted: dict[str, bytes]) -> None:
-        for path in self._files_beside(chat_id):
+        for path in self._pictures_beside(chat_id):
             if path.name in wanted and path.stat().st_size == len(wanted[path.name]):
                 del wanted[path.name]
             else:
@@ -130,7 +133,3 @@ class Preferences:
 
 def _picture_name(chat_id: int | None, picture: Picture) -> str:
     return f"{chat_id or 'new'}-{picture.digest}"
-
-
-def _text_name(chat_id: int | None, data: bytes) -> str:
-    return f"{chat_id or 'new'}-{len(data)}-{zlib.crc32(data):08x}.txt"

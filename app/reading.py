@@ -1,30 +1,29 @@
 """Reading the files that the user brings, off the GUI thread and without waiting for a reply or a download."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from PySide6.QtCore import QObject, Signal
 
 import edgespec
 from edgespec import Attachment, Picture
 
 from .engine import Engine
-from .reading_process import read_attachments
+from .reading_process import Reading
 
 T = TypeVar("T")
 
 _JSON_SUFFIXES = (".json", ".jsonl")
 CHAT_SUFFIXES = (".edgespec", *_JSON_SUFFIXES, ".zip")
 _EXPORT_FILES = (
-    *(
-        "conversations.json",
-        "conversations-*.json",
-        "chat-export-*.json",
-        "Conversations_*.zip",
-        "*/Conversations_*.zip",
-    ),
+    *("conversations.json", "conversations-*.json", "chat-export-*.json"),
+    *("Conversations_*.zip", "*/Conversations_*.zip"),
     *("thread.json", "*/thread.json", "threads/*/thread.json", "data/threads/*/thread.json"),
 )
 
@@ -36,9 +35,24 @@ class Imported:
     skipped: list[str]  # sentences
 
 
-class Reader:
+class Reader(QObject):
+    busy_changed = Signal(bool)
+
     def __init__(self, engine: Engine, failed: Callable[[str], None]) -> None:
+        super().__init__()
         self._engine, self._failed = engine, failed
+        self._awaited: Counter[object] = Counter()  # how many outcomes each job has yet to give
+        self._readings: WeakSet[Reading] = WeakSet()
+
+    @property
+    def busy(self) -> bool:
+        """Whether something may be on its way to the message that is being written."""
+        return bool(self._awaited)
+
+    def stop(self) -> None:
+        """Give up the documents and folders that have not been read yet."""
+        for reading in self._readings:
+            reading.stop()
 
     def sort(self, paths: Sequence[Path], done: Callable[[tuple[list[Path], list[Path]]], None]) -> None:
         """`done` is given those that may hold chats, and the others."""
@@ -47,39 +61,47 @@ class Reader:
             chats = [path for path in paths if _may_hold_chats(path)]
             return chats, [path for path in paths if path not in chats]
 
-        self._engine.read(sort, done, self._failed)
+        self._await(sort, done, self._failed)
 
     def import_chats(self, path: Path, done: Callable[[Imported], None], refused: Callable[[str], None]) -> None:
         self._engine.read(partial(_import, path), done, refused)
 
+    def import_or_attach(
+        self, path: Path, imported: Callable[[Imported], None], attached: Callable[[Attachment], None]
+    ) -> None:
+        """JSON or a folder that turns out to hold no chat is attached."""
+        self._await(partial(_import, path), imported, lambda _: self.read_attachments([path], attached))
+
     def read_pictures(self, sources: Sequence[Path | bytes], done: Callable[[Picture], None]) -> None:
-        self._read_each(map(_picture, sources), done)
+        self._read_each(map(_picture, sources), len(sources), done)
 
-    def read_attachments(
-        self, paths: Sequence[Path], done: Callable[[Attachment], None], ended: Callable[[], None]
-    ) -> None:
-        self._read_each(read_attachments(paths), done, ended)
+    def read_attachments(self, paths: Sequence[Path], done: Callable[[Attachment], None]) -> None:
+        self._readings.add(reading := Reading(paths))
+        self._read_each(reading, len(paths), done)
 
-    def _read_each(
-        self,
-        outcomes: Iterator[T | edgespec.InputError],
-        done: Callable[[T], None],
-        ended: Callable[[], None] = lambda: None,
-    ) -> None:
+    def _read_each(self, outcomes: Iterable[T | edgespec.InputError], count: int, done: Callable[[T], None]) -> None:
         """`done` is given each that can be read, in order."""
 
         def read() -> None:
             for outcome in outcomes:
                 if isinstance(outcome, edgespec.InputError):
-                    self._engine.post(self._failed, str(outcome))
+                    self._engine.post(partial(self._tell, read, 1, self._failed), str(outcome))
                 else:
-                    self._engine.post(done, outcome)
+                    self._engine.post(partial(self._tell, read, 1, done), outcome)
 
-        def fail(sentence: str) -> None:
-            ended()
-            self._failed(sentence)
+        self._await(read, lambda _: None, self._failed, count)
 
-        self._engine.read(read, lambda _: ended(), fail)
+    def _await(
+        self, job: Callable[[], T], done: Callable[[T], None], failed: Callable[[str], None], count: int = 1
+    ) -> None:
+        self._awaited += Counter({job: count})
+        self.busy_changed.emit(self.busy)
+        self._engine.read(job, partial(self._tell, job, count, done), partial(self._tell, job, count, failed))
+
+    def _tell(self, job: object, count: int, tell: Callable[[Any], None], outcome: object) -> None:
+        self._awaited -= Counter({job: count})
+        tell(outcome)
+        self.busy_changed.emit(self.busy)
 
 
 def _picture(source: Path | bytes) -> Picture | edgespec.InputError:

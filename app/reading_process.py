@@ -12,26 +12,45 @@ from pathlib import Path
 from edgespec import Attachment, InputError
 
 
-def read_attachments(paths: Sequence[Path]) -> Iterator[Attachment | InputError]:
-    """What came of each, in order. The notices are said in this process."""
-    command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    left = list(paths)
-    while left:
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as child:
-            assert child.stdin and child.stdout
-            pickle.dump(left, child.stdin)
-            child.stdin.flush()
+class Reading:
+    """Gives what came of each path, in order. The notices are said in this process."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._left = list(paths)
+        self._child: subprocess.Popen[bytes] | None = None
+        self._is_stopped = False
+
+    def __iter__(self) -> Iterator[Attachment | InputError]:
+        command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        while self._left and not self._is_stopped:
+            # In its own session, it gets no Ctrl-C.
+            self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True)
             try:
-                while left:
-                    outcome = pickle.load(child.stdout)
-                    if isinstance(outcome, str):
-                        logging.getLogger("edgespec").warning("%s", outcome)
-                    else:
-                        left.pop(0)
-                        yield outcome
-            except (EOFError, pickle.UnpicklingError):
-                yield InputError(f"Reading {left.pop(0)} failed, perhaps for lack of memory. Attach a part of it.")
+                with self._child as child:
+                    yield from self._outcomes(child)
+            except (EOFError, pickle.UnpicklingError, BrokenPipeError):
+                if not self._is_stopped:
+                    path = self._left.pop(0)
+                    yield InputError(f"Reading {path} failed, perhaps for lack of memory. Attach a part of it.")
+
+    def stop(self) -> None:
+        """Any thread may ask."""
+        self._is_stopped = True
+        if self._child:
+            self._child.kill()
+
+    def _outcomes(self, child: subprocess.Popen[bytes]) -> Iterator[Attachment | InputError]:
+        assert child.stdin and child.stdout
+        pickle.dump(self._left, child.stdin)
+        child.stdin.flush()
+        while self._left and not self._is_stopped:
+            outcome = pickle.load(child.stdout)
+            if isinstance(outcome, str):
+                logging.getLogger("edgespec").warning("%s", outcome)
+            else:
+                self._left.pop(0)
+                yield outcome
 
 
 class _Notices(logging.Handler):

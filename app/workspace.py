@@ -260,6 +260,8 @@ class Workspace(QObject):
         self.tools.close()
         ended = self._engine.close(seconds)
         self._keep_unsent(self.chat)
+        self.reader.stop()
+        self.preferences.flush()
         logging.getLogger("edgespec").removeHandler(self._notices)
         return ended
 

@@ -97,6 +97,7 @@ class Composer(Box):
     edited = Signal(Unsent)
     submitted = Signal()
     stopped = Signal()
+    reading_stopped = Signal()
     attach_clicked = Signal()
     attach_folder_clicked = Signal()
     think_switched = Signal(bool)
@@ -122,7 +123,8 @@ class Composer(Box):
         self._think = Switch("Think")
         self._think.clicked.connect(self.think_switched)
         self._thinking = Box(row(self._think, Label("Think", "caption"), spacing=6))
-        self._reading = ShortLabel("Reading…", "caption")
+        stop_reading = Button("Stop reading", self._stop_reading, "icon", "close")
+        self._reading = Box(row(ShortLabel("Reading…", "caption"), stop_reading, spacing=0))
         self._reading.hide()
         tools = row(row(attach, folder, spacing=0), self._thinking, self._reading, None, self._meter, 4, self._send)
         pictures, editor = row(4, self._pictures, None, spacing=0), row(4, self.editor, spacing=0)
@@ -141,8 +143,8 @@ class Composer(Box):
         self._thinking.setVisible(thinks is not None)
         self._think.setChecked(bool(thinks))
 
-    def present_reading(self, unread: int) -> None:
-        self._reading.setVisible(unread > 0)
+    def present_reading(self, is_reading: bool) -> None:
+        self._reading.setVisible(is_reading)
 
     def present_context(self, used: int, length: int) -> None:
         self._meter.setVisible(length > 0)
@@ -156,6 +158,10 @@ class Composer(Box):
 
     def attach_picture(self, picture: Picture) -> None:
         self._edit(replace(self._unsent, pictures=(*self._unsent.pictures, picture)))
+
+    def _stop_reading(self) -> None:
+        self.setFocus()
+        self.reading_stopped.emit()
 
     def _detach_picture(self, index: int) -> None:
         self._edit(replace(self._unsent, pictures=self._unsent.pictures[:index] + self._unsent.pictures[index + 1 :]))

@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import QMimeData, QObject, Signal
@@ -23,14 +22,12 @@ _SUFFIXES = {"caches": ".edgespec", "edgespec": ".edgespec", "markdown": ".md", 
 class Files(QObject):
     attached = Signal(object)  # Attachment
     pictured = Signal(object)  # Picture
-    reading = Signal(int)  # how many files and folders are still to come
     imported = Signal()
     done = Signal(str)
 
     def __init__(self, window: QWidget, workspace: Workspace) -> None:
         super().__init__(window)
         self._window, self._workspace = window, workspace
-        self._unread = 0
 
     def ask_to_import(self) -> None:
         kinds = f"Chats ({' '.join('*' + suffix for suffix in CHAT_SUFFIXES)});;All files (*)"
@@ -74,30 +71,21 @@ class Files(QObject):
     def attach_pictures(self, sources: Sequence[Path | bytes]) -> None:
         self._workspace.reader.read_pictures(sources, self.pictured.emit)
 
-    def open(self, path: Path, refused: Callable[[str], None] | None = None) -> None:
-        self._workspace.reader.import_chats(path, self._imported, refused or self._workspace.failed.emit)
+    def open(self, path: Path) -> None:
+        self._workspace.reader.import_chats(path, self._imported, self._workspace.failed.emit)
 
     def attach(self, paths: Sequence[Path]) -> None:
         self.attach_pictures([path for path in paths if is_picture(path)])
-        documents = [path for path in paths if not is_picture(path)]
-        self._count_unread(len(documents))
-        ended = partial(self._count_unread, -len(documents))
-        self._workspace.reader.read_attachments(documents, self.attached.emit, ended)
-
-    def _count_unread(self, change: int) -> None:
-        self._unread += change
-        self.reading.emit(self._unread)
+        self._workspace.reader.read_attachments([path for path in paths if not is_picture(path)], self.attached.emit)
 
     def _dropped(self, sorted_paths: tuple[list[Path], list[Path]]) -> None:
-        """JSON or a folder that turns out to hold no chat is attached."""
         chats, others = sorted_paths
         self.attach(others)
         for path in chats:
-            is_only_chats = path.suffix.lower() in (".edgespec", ".zip")
-            self.open(path, None if is_only_chats else partial(self._attach_instead, path))
-
-    def _attach_instead(self, path: Path, refusal: str) -> None:
-        self.attach([path])
+            if path.suffix.lower() in (".edgespec", ".zip"):
+                self.open(path)
+            else:
+                self._workspace.reader.import_or_attach(path, self._imported, self.attached.emit)
 
     def _last_folder(self) -> str:
         folder = self._workspace.preferences.get("folder", "")

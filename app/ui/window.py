@@ -104,7 +104,8 @@ class Window(QMainWindow):
         self.speed.compare_clicked.connect(self.compare)
         self.speed.tint.toggled.connect(self._present_text)
         self.files.attached.connect(page.composer.attach)
-        self.files.reading.connect(page.composer.present_reading)
+        workspace.reader.busy_changed.connect(page.composer.present_reading)
+        page.composer.reading_stopped.connect(workspace.reader.stop)
         self.files.pictured.connect(page.composer.attach_picture)
         page.composer.editor.pictures_pasted.connect(self.files.attach_pictures)
         for arrived in (self.files.attached, self.files.pictured, self.files.imported):
@@ -193,6 +194,8 @@ class Window(QMainWindow):
     def _send(self, *, whole: bool = False) -> None:
         if self.workspace.job:
             self.pages.toast.say("Wait for the reply, or press Esc to stop it")
+        elif self.workspace.reader.busy:
+            self.pages.toast.say("Wait until the files have been read")
         elif self.workspace.chat.unsent:
             self._begin_request()
             self.workspace.send(whole=whole)

@@ -1,4 +1,6 @@
+import contextlib
 import json
+import os
 
 from PySide6.QtWidgets import QFileDialog
 
@@ -40,3 +42,22 @@ def test_file_dialogs_open_where_the_last_one_was(user, tmp_path, monkeypatch):
     assert user.sees("Reading…")
     user.find("Show notes/")
     user.until(lambda: not user.sees("Reading…"))
+
+
+def test_a_message_is_not_sent_while_its_file_is_read_and_the_reading_can_be_stopped(user, tmp_path):
+    os.mkfifo(endless := tmp_path / "endless.txt")
+    user.choose("New Chat")
+    user.drop(endless)
+    user.type("Message", "Why?", enter=True)
+    assert user.sees("Wait until the files have been read") and user.workspace.chat.unsent.text == "Why?"
+    with contextlib.ExitStack() as stack:
+
+        def is_being_read():
+            with contextlib.suppress(OSError):
+                return stack.enter_context(os.fdopen(os.open(endless, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0))
+
+        user.until(is_being_read)
+        check(user)
+        user.click("Stop reading")
+        user.until(lambda: not user.sees("Reading…"))
+        assert not is_being_read() and not user.sees("failed")

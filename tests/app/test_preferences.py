@@ -14,10 +14,18 @@ def test_damaged_attachments_spare_the_unsent_text(tmp_path, files):
 
 def test_a_long_file_is_kept_beside_the_preferences_until_it_is_sent(tmp_path):
     unsent = Unsent("Read", (Attachment("long.txt", "é\r\n" * 10**4), Attachment("short.txt", "Text")))
-    Preferences(tmp_path).set_unsent(3, unsent)
+    preferences = Preferences(tmp_path)
+    preferences.set_unsent(3, unsent)
+    assert preferences.unsent(3).files[0].text is unsent.files[0].text  # not read again
+    preferences.flush()
+    written = list((tmp_path / "unsent").iterdir())
+    preferences.set_unsent(3, unsent)
+    preferences.flush()
+    assert list((tmp_path / "unsent").iterdir()) == written
     assert Preferences(tmp_path).unsent(3) == unsent
     assert (tmp_path / "app.ini").stat().st_size < 1000
-    Preferences(tmp_path).set_unsent(3, Unsent())
+    preferences.set_unsent(3, Unsent())
+    preferences.flush()
     assert not list((tmp_path / "unsent").iterdir())
 
 

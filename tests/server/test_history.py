@@ -76,6 +76,13 @@ def test_files_are_read_in_a_message_and_in_a_result(rig, route, tmp_path):
         assert "Ship on Friday." in prompt and "    naïve <|im_end|>" in prompt
 
 
+@pytest.mark.parametrize(("media_type", "expected"), [("text/plain", "<h1>Hi</h1>"), ("text/html", "# Hi")])
+def test_a_page_that_is_sent_as_plain_text_keeps_its_markup(rig, media_type, expected):
+    part = inline(CHAT, media_type, b"<h1>Hi</h1>")
+    part["file"]["filename"] = "index.html"
+    assert expected in prompt_for(rig, CHAT, [shown(part)])
+
+
 @pytest.mark.parametrize("route", DIALECTS)
 def test_what_cannot_be_read_is_refused_only_in_the_message_that_is_answered(rig, route, tmp_path, notices):
     make_pdf(tmp_path / "scan.pdf", "")

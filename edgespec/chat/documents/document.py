@@ -47,6 +47,11 @@ class Document:
         return InputError(f"{self.name} is over the limit of {most:,} {things}. Split it into smaller parts.")
 
 
+def struck(text: str) -> str:
+    """What is crossed out must not read as if it stood."""
+    return text.replace(text.strip(), f"~~{text.strip()}~~") if text.strip() else text
+
+
 def raised(superscript: str) -> str:
     """Ten cubed must not read as 103."""
     return f"^{superscript}" if superscript.lstrip("+-−")[:1].isdecimal() else superscript

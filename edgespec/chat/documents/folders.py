@@ -9,7 +9,7 @@ from pathlib import Path
 from edgespec import limits
 from edgespec.chat.documents.document import Document
 from edgespec.chat.documents.ignoring import IgnoreRules
-from edgespec.chat.documents.kinds import is_packed, most_bytes, suffix_for, text_of
+from edgespec.chat.documents.kinds import is_packed, is_web_page, most_bytes, suffix_for, text_of
 from edgespec.chat.documents.listing import FolderEntry, summary
 from edgespec.chat.documents.marks import with_files
 from edgespec.chat.documents.text_files import one_line, read_bytes, too_big
@@ -119,7 +119,7 @@ def _examined(entry: os.DirEntry[str], name: str, root: Path) -> _File | FolderE
 def _read(file: _File, limit: int) -> tuple[str, FolderEntry]:
     try:
         document = Document(file.name, read_bytes(file.path, most_bytes(file.name, limit)), limit)
-        text = text_of(document)
+        text = document.decoded() if is_web_page(file.name) else text_of(document)  # a project's markup is its code
     except InputError as error:
         return "", FolderEntry(file.name, False, str(error))
     return (

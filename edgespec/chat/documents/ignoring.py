@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,15 +20,19 @@ class _Rule:
     base: str  # the folder that the pattern is relative to
     pattern: GitIgnoreSpecPattern
     is_for_folders: bool
+    is_caseless: bool
 
     @classmethod
-    def of(cls, line: str, base: str) -> "_Rule":
+    def of(cls, line: str, base: str, is_caseless: bool) -> "_Rule":
         line = line if line.endswith("\\ ") else line.rstrip(" ")
         glob = re.sub(r"/\*\*$", "/**/*", line.removesuffix("/"))
-        return cls(base, GitIgnoreSpecPattern(glob), line.endswith("/"))
+        return cls(base, GitIgnoreSpecPattern(_folded(glob) if is_caseless else glob), line.endswith("/"), is_caseless)
 
     def matches(self, path: str, is_folder: bool) -> bool:
-        found = self.pattern.match_file(path.removeprefix(self.base)) if is_folder or not self.is_for_folders else None
+        if self.is_for_folders and not is_folder:
+            return False
+        path = path.removeprefix(self.base)
+        found = self.pattern.match_file(_folded(path) if self.is_caseless else path)
         return found is not None and not found.match.groupdict().get("ps_d")  # the slash after a matching folder
 
 
@@ -42,13 +47,12 @@ class IgnoreRules:
         """Those that a folder inherits from the repository that it lies in."""
         rules, lineage = cls(), [folder, *folder.parents]
         if root := next((each for each in lineage if os.path.lexists(each / ".git")), None):
-            rules = rules._with(root / ".git/info/exclude", root)
             for parent in reversed(lineage[1 : lineage.index(root) + 1]):
                 rules = rules.within(parent)
         return rules
 
     def within(self, folder: Path) -> "IgnoreRules":
-        return self._with(folder / ".gitignore", folder)
+        return self._with(folder / ".git/info/exclude", folder)._with(folder / ".gitignore", folder)
 
     def ignores(self, path: str, is_folder: bool) -> bool:
         return next(
@@ -62,7 +66,12 @@ class IgnoreRules:
             if file.is_file() and not file.is_symlink():
                 with file.open(encoding="utf-8-sig", errors="surrogateescape") as opened:
                     lines = opened.read(_MOST_BYTES).split("\n")
+                is_caseless = file.with_name(file.name.upper()).exists()  # as on a Mac, where Git ignores case too
                 for line in lines:
                     with contextlib.suppress(ValueError):
-                        added.append(_Rule.of(line, base))
+                        added.append(_Rule.of(line, base, is_caseless))
         return IgnoreRules((*self.rules, *(each for each in added if each.pattern.include is not None)))
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).lower()

@@ -25,12 +25,13 @@ class Kind:
 
 _ZIP = b"PK\3\4"
 _PDF = Kind("pdfs", "PDF", (".pdf",), "application/pdf", b"%PDF-")
+_WEB_PAGE = Kind("web_pages", "web page", (".html", ".htm", ".xhtml"), "text/html")
 KINDS = (
     _PDF,
     Kind("office.word", "Word file", (".docx", ".docm", ".dotx", ".dotm"), signature=_ZIP, member="word/"),
     Kind("office.excel", "workbook", (".xlsx", ".xlsm", ".xltx", ".xltm"), signature=_ZIP, member="xl/workbook.xml"),
     Kind("office.slides", "presentation", (".pptx", ".pptm", ".ppsx", ".potx"), signature=_ZIP, member="ppt/"),
-    Kind("web_pages", "web page", (".html", ".htm", ".xhtml"), "text/html"),
+    _WEB_PAGE,
     Kind("csv_files", "CSV file", (".csv", ".tsv"), "text/csv"),
 )
 # Formats with no reader, and what to save each as.
@@ -71,6 +72,10 @@ def is_packed(name: str) -> bool:
     return bool(kind and kind.signature) or _suffix(name) in _OTHERS
 
 
+def is_web_page(name: str) -> bool:
+    return _named(name) is _WEB_PAGE
+
+
 def most_bytes(name: str, limit: int) -> int:
     """Most of a large PDF or Office file is pictures, so `limit` is only for its text."""
     return limits.DOCUMENT_BYTES if is_packed(name) else limit
@@ -78,9 +83,12 @@ def most_bytes(name: str, limit: int) -> int:
 
 def suffix_for(name: str, media_type: str) -> str:
     """The suffix by which to read a file of this name and media type; empty if neither tells."""
+    media_type = media_type.partition(";")[0]
+    if media_type == "text/plain" and not is_packed(name):  # as a coding agent sends the source of a page
+        return ""
     if _named(name) or _suffix(name) in _OTHERS:
         return _suffix(name)
-    return next((kind.suffixes[0] for kind in KINDS if kind.media_type == media_type.partition(";")[0] != ""), "")
+    return next((kind.suffixes[0] for kind in KINDS if media_type and kind.media_type == media_type), "")
 
 
 def _kind_of(document: Document) -> Kind | None:
@@ -115,7 +123,7 @@ def _refuse_other_formats(document: Document) -> None:
 def _members(data: bytes) -> list[str]:
     if data.startswith(_ZIP):
         with contextlib.suppress(zipfile.BadZipFile, ValueError, NotImplementedError):
-            return zipfile.ZipFile(io.BytesIO(data)).namelist()
+            return [name.replace("\\", "/") for name in zipfile.ZipFile(io.BytesIO(data)).namelist()]
     return []
 
 

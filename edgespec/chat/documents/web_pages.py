@@ -16,7 +16,7 @@ from edgespec.errors import InputError
 _XML_DECLARATION = re.compile(r"\A\s*<\?xml[^>]*>")
 # Browsers show what follows the end of a page, and old pages leave thousands of font tags open.
 _UNWANTED_TAGS = re.compile(r"</(?:body|html)\s*>|</?font\b[^<>]*>", re.IGNORECASE)
-_BLOCKS = ("address", "aside", "details", "figure", "footer", "header", "legend", "main", "nav", "option", "summary")
+_BLOCKS = ("address", "aside", "details", "figure", "footer", "header", "legend", "main", "nav", "summary")
 _AS_BROWSERS_READ = {"iso8859-1": "cp1252", "ascii": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932"}
 _WIDEST_SPAN = 1000  # columns, as in browsers
 
@@ -34,6 +34,7 @@ def read(document: Document) -> str:
         raise InputError(f"{document.name} has tags nested too deeply. Print it to a PDF, and attach that.") from None
     if not text.strip() and page.script:
         raise InputError(f"{document.name} has no text until its scripts run. Print it to a PDF, and attach that.")
+    document.remark("markup and scripts are left out (rename it .txt for its source)")
     return re.sub(r"\n{3,}", "\n\n", text).strip()
 
 
@@ -121,6 +122,15 @@ class _Converter(MarkdownConverter):
         if kind in ("checkbox", "radio"):
             return "[x] " if el.has_attr("checked") else "[ ] "
         return "" if kind in ("hidden", "password") else f" {el.get('value', '')} "
+
+    def convert_option(self, el: Tag, text: str, parent_tags: set[str]) -> str:
+        return f"\n\n{'[x] ' * el.has_attr('selected')}{text.strip()}\n\n"
+
+    def convert_button(self, el: Tag, text: str, parent_tags: set[str]) -> str:
+        """Its text does not run into that of its neighbour."""
+        return f" {text} "
+
+    convert_text = convert_label = convert_textarea = convert_button  # the first is a label in an SVG
 
     def convert_img(self, el: Tag, text: str, parent_tags: set[str]) -> str:
         self._document.remark(PICTURES_LEFT_OUT)

@@ -1,4 +1,6 @@
 import datetime
+import io
+import zipfile
 
 import pytest
 from openpyxl.comments import Comment
@@ -11,7 +13,16 @@ VALUES = [
     (0.1 + 0.2, "General", "0.3"),
     (1234.567, "#,##0", "1234.567"),
     (0.07, "0%", "7%"),
-    (7, '0"%"', "7"),
+    (7, '0"%"', "7%"),
+    (2.55, '[Red]0.0 "kg"', "2.55 kg"),
+    (5, r'#,##0.00\ "zł"', "5 zł"),
+    (5, '_("CHF "* #,##0.00_);(0)', "CHF 5"),
+    (1500000, '$0.0,,"M"', "$1500000"),
+    (1234, r"00000\-0000", "00000-1234"),
+    (-0.05, "+0.0%;-0.0%", "-5%"),
+    (-5, '0" Cr";0" Dr"', "-5 Dr"),
+    (5551234567, "(000) 000-0000", "5551234567"),
+    (0.5, "0.00E+00", "0.5"),
     (-3.5, '"$"#,##0.00', "-$3.5"),
     (12, "#,##0.00 [$€-407]", "12 €"),
     (123, "00000", "00123"),
@@ -75,3 +86,11 @@ def test_a_small_file_cannot_unfold_past_the_limit():
     book = workbook(*({index: "x"} for index in range(1, 100)))  # few cells, but many rows times columns
     with pytest.raises(InputError, match=r"The text of a\.xlsx is over the limit of 5,000 bytes"):
         Attachment.from_bytes("a.xlsx", saved(book), limit=5000)
+
+
+def test_the_names_in_its_zip_may_have_backslashes_and_other_capitals():
+    book = saved(workbook(["Day", datetime.date(2024, 3, 1)]))
+    with zipfile.ZipFile(io.BytesIO(book)) as source, zipfile.ZipFile(file := io.BytesIO(), "w") as copy:
+        for name in source.namelist():
+            copy.writestr(name.replace("/s", "/S").replace("/", "\\"), source.read(name))
+    assert text_of(file.getvalue()) == text_of(book)

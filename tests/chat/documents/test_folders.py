@@ -89,3 +89,17 @@ def test_a_folder_over_a_limit_or_with_nothing_to_read_is_refused(tmp_path, monk
     monkeypatch.setattr(limits, "FOLDER_FILES", 3)
     with pytest.raises(InputError, match="over the limit of 3 files"):
         Attachment.read(tmp_path)
+
+
+def test_a_page_in_a_folder_is_given_as_its_source(tmp_path):
+    page = "<div id=app></div><script>start()</script>"
+    assert Attachment.read(fill(tmp_path, {"index.html": page})).text == f"[File: index.html]\n{page}"
+
+
+def test_case_is_ignored_where_the_file_system_ignores_it(tmp_path):
+    rules = dict.fromkeys((".gitignore", ".GITIGNORE"), "*.pem\nClés/\n")  # on a Mac these are one file
+    assert taken(fill(tmp_path, rules | dict.fromkeys(("a", "KEY.PEM", "cle\u0301s/b"), "x"))) == ["a"]
+
+
+def test_a_repository_within_the_folder_keeps_out_what_it_excludes(tmp_path):
+    assert taken(fill(tmp_path, {"a/.git/info/exclude": "secret", "a/secret": "x", "a/b": "x"})) == ["a/b"]

@@ -18,6 +18,7 @@ def test_a_file_that_cannot_be_read_is_named_with_its_cause():
         ("a.odt", b"PK\3\4", r"Save it as \.docx"),
         ("a.xlsx", book[:-100], "damaged workbook"),
         ("b.xlsx", changed(book, "sheet1", b"</worksheet>", b""), "damaged workbook"),
+        ("c.xlsx", changed(book, "sheet1", b"<worksheet", b'<!DOCTYPE a [<!ENTITY b "c">]><worksheet'), "damaged"),
         ("a.docx", b"<html>Sign in</html>", "not a Word file"),
         ("b.docx", saved(word()), "has no text"),
         ("a.html", b"<script>draw()</script>", "until its scripts run"),

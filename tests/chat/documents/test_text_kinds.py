@@ -41,10 +41,16 @@ def test_a_page_gives_what_a_browser_shows_and_names_what_is_not_fetched(caplog)
         "| A | B | B |\n| --- | --- | --- |\n| x\\|y | 1<br>2 | 3 |\n| x\\|y | m; n | 4 |",
         "3. a\n4. b",
     ]
-    assert caplog.messages == ["In a.html, embedded objects are left out; pictures are left out."]
+    (said,) = caplog.messages
+    assert all(words in said for words in ("In a.html, embedded objects", "for its source", "pictures are left out"))
     assert text_of(page.encode(), "a.html").startswith("# 5 €")
 
 
 def test_a_table_that_only_arranges_a_page_is_no_table():
     page = b"<table><tr><td>Menu<td><h1>Title</h1><table><tr><td>a<td>b</table></table>"
     assert text_of(page, "a.htm") == "Menu\n\n# Title\n\n| a | b |\n| --- | --- |"
+
+
+def test_a_page_keeps_its_labels_apart_and_says_which_option_is_chosen():
+    page = b"<svg><text>1</text><text>2</text></svg><select><option>a<option selected>b</select>"
+    assert text_of(page, "a.html").split() == ["1", "2", "a", "[x]", "b"]

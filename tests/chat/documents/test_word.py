@@ -94,3 +94,10 @@ def test_clauses_have_the_numbers_that_word_shows():
 )
 def test_other_ways_of_saving_read_the_same(change):
     assert text_of(changed(saved(word(f"<w:p>{run('Hello')}</w:p>")), *change)) == "Hello"
+
+
+def test_what_is_crossed_out_does_not_read_as_if_it_stood():
+    paragraph = (document := word()).add_paragraph("Pay ")
+    for text, is_struck in (("1", True), ("00 ", True), ("200", False)):
+        paragraph.add_run(text).font.strike = is_struck
+    assert text_of(saved(document)) == "Pay ~~100~~ 200"

@@ -4,29 +4,28 @@ import datetime
 import re
 from collections.abc import Callable
 from functools import partial
+from unicodedata import category
 
 from openpyxl.styles.numbers import is_date_format, is_timedelta_format
 from openpyxl.utils.datetime import from_excel
 
 _LITERAL = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]')
-_CURRENCY = re.compile(r"\[\$([^\]-]+)|(?<![\[_])((?:R|US|HK|NT)?\$|[€£¥￥₹₩₽₺₪]|(?<=\")[A-Z]{3}(?=\"))")
+_SECTION = re.compile(rf"(?:{_LITERAL.pattern}|[^;])+")  # for positive values, negative ones and zero
+_CURRENCY = re.compile(r"\[\$([^\]-]*)")
+_DIGITS = re.compile(r"general|[0#?](?:.*[0#?])?[.,]*|@", re.IGNORECASE)
 
 
 def number_writer(number_format: str, epoch: datetime.datetime) -> Callable[[float], str]:
     """Rounding and thousands separators are not copied, since they lose digits and differ by locale."""
-    positive = number_format.split(";")[0]
-    digits = _LITERAL.sub("", positive)
-    if is_date_format(positive) and digits.lower() != "general":
-        return partial(_date, epoch=epoch, is_duration=is_timedelta_format(positive))
-    if "%" in digits:
-        return lambda value: f"{_plain(value * 100)}%"
-    if currency := _CURRENCY.search(positive):
-        sign = currency[1] or currency[2]
-        is_after = re.search("[0#]", _LITERAL.sub("", positive[: currency.start()])) or sign.isalpha()
-        return lambda value: f"{_plain(value)} {sign}" if is_after else f"{'-' * (value < 0)}{sign}{_plain(abs(value))}"
-    if re.fullmatch("00+", positive):  # a postal code or an article's number
-        return lambda value: _plain(value).zfill(len(positive))
-    return _plain
+    sections = _SECTION.findall(number_format) or ["General"]
+    first = sections[0]
+    if is_date_format(first) and _LITERAL.sub("", first).lower() != "general":
+        return partial(_date, epoch=epoch, is_duration=is_timedelta_format(first))
+    if re.fullmatch(r"0[0 -]*0", code := _shown(first)):
+        return partial(_coded, code=code)
+    is_conditional = bool(re.search(r"\[[<>=]", number_format))
+    positive, negative, zero = (_with_unit(each, is_conditional) for each in [*sections, first, first][:3])
+    return lambda value: positive(value) if value > 0 else f"-{negative(-value)}" if value else zero(0)
 
 
 def moment(value: datetime.date | datetime.time | datetime.timedelta) -> str:
@@ -36,6 +35,40 @@ def moment(value: datetime.date | datetime.time | datetime.timedelta) -> str:
         return f"{'-' * (value.days < 0)}{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:06.3f}".removesuffix(".000")
     text = str(value).removesuffix(" 00:00:00")
     return text.removesuffix(":00" if text.count(":") == 2 else "")
+
+
+def _with_unit(section: str, is_conditional: bool) -> Callable[[float], str]:
+    masked = _LITERAL.sub(lambda literal: " " * len(literal[0]), section)
+    if not (digits := _DIGITS.search(masked)):
+        return _plain
+    before, after = (
+        re.sub("[-+()]", "", _shown(side)) for side in (section[: digits.start()], section[digits.end() :])
+    )
+    if is_conditional or digits[0].endswith(","):  # a unit for other values, or for thousands or millions
+        before, after = ("".join(c for c in side if c == "%" or category(c) == "Sc") for side in (before, after))
+    scale = 100 if "%" in masked else 1
+    return lambda value: f"{before}{_plain(value * scale)}{after}".strip()
+
+
+def _shown(codes: str) -> str:
+    """What a part of a number format prints as it is, such as a unit or a currency."""
+
+    def printed(literal: re.Match[str]) -> str:
+        if currency := _CURRENCY.match(literal[0]):
+            return currency[1]
+        return {'"': literal[0][1:-1], "\\": literal[0][1:]}.get(literal[0][0], "")
+
+    return _LITERAL.sub(printed, codes)
+
+
+def _coded(value: float, code: str) -> str:
+    """A postal code or an article's number, whose leading zeros are in its format."""
+    digits = _plain(value).zfill(code.count("0"))
+    return (
+        code.replace("0", "{}").format(*digits)
+        if digits.isdecimal() and len(digits) == code.count("0")
+        else _plain(value)
+    )
 
 
 def _plain(value: float) -> str:

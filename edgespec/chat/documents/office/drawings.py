@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from edgespec.chat.documents.document import OBJECTS_LEFT_OUT, PICTURES_LEFT_OUT, raised
+from edgespec.chat.documents.document import OBJECTS_LEFT_OUT, PICTURES_LEFT_OUT, raised, struck
 from edgespec.chat.documents.office.package import Element, Package, attribute, child, setting, tag_of
 from edgespec.chat.documents.tables import Table
 
@@ -58,6 +58,7 @@ class Drawings:
                 return equation(run)
             case "r" | "fld":
                 text, look = run.findtext("{*}t", ""), child(run, "rPr")
+                text = text if attribute(look, "strike", "noStrike") == "noStrike" else struck(text)
                 if link := attribute(child(look, "hlinkClick"), "id"):
                     return linked(text, self.related.get(link, ""))
                 return raised(text) if attribute(look, "baseline", "0")[0] not in "-0" else text

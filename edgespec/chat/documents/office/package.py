@@ -16,6 +16,7 @@ from edgespec.chat.documents.text_files import too_big
 
 Element = Any  # lxml has no type hints
 
+_TYPES = "[Content_Types].xml"
 _PIECE_BYTES = 2**16
 _ROW_BYTES = 8 * 2**20  # of XML between two elements that are streamed
 _XML_BYTES = 256 * 2**20  # of all the parts that are parsed whole
@@ -33,7 +34,7 @@ class Package:
     def __init__(self, document: Document) -> None:
         self.document = document
         self._zip = zipfile.ZipFile(io.BytesIO(document.data))
-        self._names = set(self._zip.namelist())
+        self._members = {_key(member.filename): member for member in self._zip.infolist()}
         if sum(member.file_size for member in self._zip.infolist()) > limits.DOCUMENT_BYTES:
             raise too_big(f"{document.name}, unpacked,", limits.DOCUMENT_BYTES)
         self._tags = self._bytes = 0
@@ -41,11 +42,14 @@ class Package:
     def for_library(self, unwanted: str) -> io.BytesIO:
         """A copy in which the media and the parts that match are blank, since a library holds all of it in memory."""
         copy = io.BytesIO()
+        listed = (each.get("PartName").lstrip("/") for each in self.xml(_TYPES).iter("{*}Override"))
+        spelled = {_key(name): name for name in listed}
         with zipfile.ZipFile(copy, "w") as written:
-            for name in self._names:
+            for key, member in self._members.items():
+                name = spelled.get(key) or member.filename.replace("\\", "/")
                 is_wanted = name.endswith(".rels") or (name.endswith(".xml") and not re.search(unwanted, name))
                 data = self._read(name) if is_wanted else b"<blank/>"
-                if name == "[Content_Types].xml":
+                if name == _TYPES:
                     for pattern, usual in _MAIN_TYPES.items():
                         data = re.sub(
                             pattern, b'"application/vnd.openxmlformats-officedocument.%s.main+xml"' % usual, data
@@ -76,7 +80,7 @@ class Package:
     def related(self, part: str, kind: str = "") -> dict[str, str]:
         """The parts and addresses that a part refers to, by their ids. `kind` is the last word of their type."""
         folder, name = posixpath.split(part.lstrip("/"))
-        if (listing := posixpath.join(folder, "_rels", f"{name}.rels")) not in self._names:
+        if _key(listing := posixpath.join(folder, "_rels", f"{name}.rels")) not in self._members:
             return {}
         return {
             each.get("Id"): each.get("Target")
@@ -99,9 +103,16 @@ class Package:
 
     def _pieces(self, part: str) -> Iterator[bytes]:
         """Read in pieces, a member that understates its size fails its checksum before it fills the memory."""
-        with self._zip.open(part.lstrip("/")) as file:
+        with self._zip.open(self._members[_key(part)]) as file:
             while piece := file.read(_PIECE_BYTES):
+                if b"<!ENTITY" in piece:  # the parsers would drop the text that follows each use of it
+                    raise ValueError("Office files declare no entities")
                 yield piece
+
+
+def _key(part: str) -> str:
+    """Office takes a part's name in any case, and with the backslashes that some programs for Windows write."""
+    return part.replace("\\", "/").lstrip("/").lower()
 
 
 def tag_of(element: Element) -> str:

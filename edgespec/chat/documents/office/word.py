@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import docx
 
-from edgespec.chat.documents.document import OBJECTS_LEFT_OUT, Document, raised
+from edgespec.chat.documents.document import OBJECTS_LEFT_OUT, Document, raised, struck
 from edgespec.chat.documents.office.drawings import Drawings, equation, joined, linked
 from edgespec.chat.documents.office.numbering import Numbering
 from edgespec.chat.documents.office.package import Element, Package, attribute, child, setting, tag_of
@@ -131,9 +131,11 @@ class _Story:
                 floating.extend(block for block in self._drawings.blocks(element) if tag != "pic")
                 return ""
         text = _CHARACTERS.get(tag) or "".join([self._inline(each, floating) for each in element])
+        if tag == "p":
+            return re.sub(r"(?<!~)~~~~(?!~)", "", text)  # between two runs that are both crossed out
         if tag == "hyperlink":
             return linked(text, self._drawings.related.get(attribute(element, "id"), ""))
-        return raised(text) if tag == "r" and _is_raised(child(element, "rPr")) else text
+        return _as_it_looks(text, child(element, "rPr")) if tag == "r" else text
 
     def _symbol(self, symbol: Element) -> str:
         character = chr(int(attribute(symbol, "char", "F000"), 16))
@@ -208,12 +210,13 @@ def _within(container: Element, *tags: str) -> Iterator[Element]:
             yield from _within(each[:1] if tag_of(each) == "AlternateContent" else each, *tags)
 
 
-def _is_raised(look: Element) -> bool:
+def _as_it_looks(text: str, look: Element) -> str:
     """LibreOffice may write a superscript as smaller text in a higher position."""
     if look is None or not len(look):
-        return False
+        return text
     is_higher = setting(look, "position", "0")[0] not in "-0" and bool(setting(look, "sz"))
-    return is_higher or setting(look, "vertAlign") == "superscript"
+    text = raised(text) if is_higher or setting(look, "vertAlign") == "superscript" else text
+    return struck(text) if any(map(_is_on, look.iterchildren("{*}strike", "{*}dstrike"))) else text
 
 
 def _is_on(switch: Element) -> bool:

@@ -1,0 +1,51 @@
+"""The long files of unsent messages. They are written off the GUI thread, and read from the disk at most once."""
+
+import contextlib
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_PIECE = 2**20  # characters that are encoded at once, while the window waits for Python's lock
+
+
+class LongTexts:
+    """The name of each file begins with that of its owner, a chat."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._known: dict[str, dict[str, str]] = {}  # by owner and name
+        self._writer = ThreadPoolExecutor(1)
+
+    def of(self, owner: str) -> dict[str, str]:
+        """By their names."""
+        if owner not in self._known:
+            self._known[owner] = {}
+            for path in self._folder.glob(f"{owner}-*.txt"):
+                with contextlib.suppress(OSError, ValueError):
+                    self._known[owner][path.name] = path.read_bytes().decode(errors="surrogatepass")
+        return self._known[owner]
+
+    def keep(self, owner: str, texts: Sequence[str]) -> list[str]:
+        """Replace the owner's texts, and give their names."""
+        known = {id(text): name for name, text in self._known.get(owner, {}).items()}
+        names = [known.get(id(text)) or f"{owner}-{uuid.uuid4().hex}.txt" for text in texts]
+        self._known[owner] = dict(zip(names, texts, strict=True))
+        self._writer.submit(self._write, owner, self._known[owner])
+        return names
+
+    def flush(self) -> None:
+        self._writer.submit(lambda: None).result()
+
+    def _write(self, owner: str, texts: dict[str, str]) -> None:
+        """A file that a kill cuts short never gets its name."""
+        for path in self._folder.glob(f"{owner}-*.*"):
+            if path.name not in texts:
+                path.unlink()
+        for name, text in texts.items():
+            if not (path := self._folder / name).exists():
+                self._folder.mkdir(mode=0o700, exist_ok=True)
+                with (part := path.with_suffix(".part")).open("wb") as file:
+                    for start in range(0, len(text), _PIECE):
+                        file.write(text[start : start + _PIECE].encode(errors="surrogatepass"))
+                part.replace(path)
