@@ -138,7 +138,8 @@ class Button(QPushButton):
     def keyPressEvent(self, event: QKeyEvent) -> None:
         """Return presses it as Space does, except in a dialog, where Return is the default button's."""
         if event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter) and not isinstance(self.window(), QDialog):
-            self.click()
+            if not event.isAutoRepeat():  # or a held key would allow one call of a tool after another
+                self.click()
         else:
             super().keyPressEvent(event)
 

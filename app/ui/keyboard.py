@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from PySide6.QtCore import QEvent, QObject, QPoint, QRect, Qt, QTimer
+from PySide6.QtCore import QPoint, QRect, Qt, QTimer
 from PySide6.QtGui import QGuiApplication, QPainter, QPaintEvent, QPen
-from PySide6.QtWidgets import QLayout, QScrollArea, QTextEdit, QWidget
+from PySide6.QtWidgets import QAbstractButton, QApplication, QLayout, QScrollArea, QTextEdit, QWidget
 
 from .theme import theme
 
 _RING_GAP, _TEXT_GAP = 3, 7  # pixels around a control, and around text, which has no margin of its own
+_LARGEST_HOST = 16384  # pixels
 _DIRECT = Qt.FindChildOption.FindDirectChildrenOnly
 
 
@@ -56,10 +57,10 @@ def scroll_to(widget: QWidget, part: QRect) -> None:
 
 
 def keep_focus(page: QWidget) -> None:
-    """Call this before changing a page's controls: the focus returns to the same name, or else the same place."""
-    before, focused = list(controls(page)), page.window().focusWidget()
-    if not focused or focused not in before:
-        return
+    """Call this before changing a page's buttons: the focus returns to the same name, or else the same place."""
+    focused = page.window().focusWidget()
+    if not isinstance(focused, QAbstractButton) or focused not in (before := list(controls(page))):
+        return  # a field stays, and must lose neither keys nor its selection
     name, place = focused.accessibleName(), before.index(focused)
 
     def restore() -> None:
@@ -82,39 +83,38 @@ def show_focus(old: QWidget | None, new: QWidget | None) -> None:
 
 
 class FocusRing(QWidget):
-    """Lasts until its control loses the focus. QFocusFrame, with Fusion, is cut off by the control's parent."""
+    """Lasts until the focus moves. QFocusFrame, with Fusion, is cut off by the control's parent.
+
+    It lies over its whole host, and so is painted whenever the control moves. An event filter would run Python for
+    each event of the control's ancestors, even while Qt destroys them.
+    """
 
     def __init__(self, control: QWidget) -> None:
         area = _scroll_area(control)
-        host = area.viewport() if area else control.window()
-        super().__init__(host)
+        self._host = area.viewport() if area else control.window()
+        super().__init__(self._host)
+        self._control, self._drawn = control, QRect()
         self.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
-        self._control, self._host = control, host
-        for widget in (control, *_ancestors(control)):
-            widget.installEventFilter(self)
-        control.destroyed.connect(self.deleteLater)
-        self._follow()
+        self.resize(_LARGEST_HOST, _LARGEST_HOST)
+        application = QApplication.instance()
+        assert isinstance(application, QApplication)
+        application.focusChanged.connect(self.hide)
+        application.focusChanged.connect(self.deleteLater)
         self.show()
 
-    def eventFilter(self, watched: QObject, event: QEvent) -> bool:
-        if event.type() == QEvent.Type.FocusOut and watched is self._control:
-            self.hide()
-            self.deleteLater()
-        elif event.type() in (QEvent.Type.Move, QEvent.Type.Resize) and not self.isHidden():
-            self._follow()
-        return False
-
-    def _follow(self) -> None:
-        area = QRect(self._host.mapFromGlobal(self._control.mapToGlobal(QPoint())), self._control.size())
+    def paintEvent(self, event: QPaintEvent) -> None:
+        area = QRect(self.mapFromGlobal(self._control.mapToGlobal(QPoint())), self._control.size())
         gap = _TEXT_GAP if isinstance(self._control, QTextEdit) else _RING_GAP
         area.adjust(-gap, -gap, gap, gap)
-        self.setGeometry(area & self._host.rect() if self._host.isWindow() else area)
-
-    def paintEvent(self, event: QPaintEvent) -> None:
+        if self._host.isWindow():
+            area &= self._host.rect()
+        if area != self._drawn:
+            self.update(area | self._drawn)
+            self._drawn = area
         with QPainter(self) as painter:
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
             painter.setPen(QPen(theme.colour("accent"), 2))
-            painter.drawRoundedRect(self.rect().toRectF().adjusted(1, 1, -1, -1), 8, 8)
+            painter.drawRoundedRect(area.toRectF().adjusted(1, 1, -1, -1), 8, 8)
 
 
 def _takes_tab(widget: QWidget) -> bool:

@@ -66,7 +66,7 @@ class TextView(QTextBrowser):
             event.ignore()  # so that the conversation scrolls
             return
         before = self.textCursor().position()
-        super().keyPressEvent(event)
+        QTextEdit.keyPressEvent(self, event)  # QTextBrowser takes Alt with an arrow, which on a Mac moves by a word
         if self.textCursor().position() != before and not event.matches(QKeySequence.StandardKey.SelectAll):
             self._show_caret()
 
@@ -109,6 +109,7 @@ class TextView(QTextBrowser):
         marks[number].format.setBackground(theme.colour("solid"))
         marks[number].format.setForeground(theme.colour("white"))
         self.setExtraSelections(marks)
+        self._uncover(marks[number].cursor)
         return self.cursorRect(marks[number].cursor).top()
 
     def _formulas_between(self, start: int, end: int) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """Every control of the real window has a name and can be reached by keyboard. A new page or dialog is added here."""
 
 import pytest
-from PySide6.QtCore import QPoint, QPointF, Qt
-from PySide6.QtGui import QAccessible, QDesktopServices, QGuiApplication, QWheelEvent
+import shiboken6
+from PySide6.QtCore import QEvent, QPoint, QPointF, Qt
+from PySide6.QtGui import QAccessible, QDesktopServices, QGuiApplication, QKeyEvent, QWheelEvent
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import (
     QAbstractButton,
@@ -14,15 +15,20 @@ from PySide6.QtWidgets import (
     QDialog,
     QHeaderView,
     QLineEdit,
+    QMenu,
     QPlainTextEdit,
     QScrollBar,
     QSlider,
     QTabBar,
     QTextEdit,
     QWidget,
+    QWidgetItem,
 )
 
+from app.ui.controls import Button
 from app.ui.keyboard import FocusRing
+from app.ui.plain_text import PlainView
+from app.ui.theme import theme
 from edgespec import Attachment, Conversation, Message
 
 FIELDS = QLineEdit | QComboBox | QAbstractSpinBox | QTextEdit | QPlainTextEdit
@@ -161,6 +167,8 @@ def test_tab_follows_the_page_and_not_the_order_in_which_it_was_made(user):
     show(user, MESSAGES)
     order = ["Search chats", "Chat settings", "Your message", "Result of the tool", "Thinking", "Reply", "Message"]
     assert [name for name in check(user) if name in order] in [order[at:] + order[:at] for at in range(len(order))]
+    # PySide is not told when Qt deletes a layout's item, so a wrapper of one would point at freed memory.
+    assert not any(isinstance(each, QWidgetItem) for each in shiboken6.getAllValidWrappers())
 
 
 def test_a_reply_is_read_by_keyboard(user, monkeypatch):
@@ -200,10 +208,56 @@ def test_the_focus_stays_on_the_versions_and_on_the_models_page(chatting):
     for place, following in (("1/2", "Next version"), ("2/2", "Previous version")):
         chatting.press("Space")
         chatting.until(lambda place=place: chatting.sees(place))
-        QTest.qWait(20)
-        assert focused() == following
+        chatting.until(lambda following=following: focused() == following)
     show_models(chatting)
     tab_to(chatting, "Unload")
     chatting.workspace.loader.changed.emit()
-    QTest.qWait(20)
-    assert focused() == "Unload" and QApplication.focusWidget().isVisible()
+    chatting.until(lambda: focused() == "Unload")
+    assert QApplication.focusWidget().isVisible()
+    chatting.type("Search the Hub", "qwen")
+    press(chatting, "Shift+Left")
+    chatting.workspace.loader.changed.emit()
+    assert focused() == "Search the Hub" and QApplication.focusWidget().selectedText() == "n"
+
+
+def test_a_held_return_presses_a_button_once(qtbot):
+    presses = []
+    button = Button("Allow", lambda: presses.append(True))
+    qtbot.addWidget(button)
+    for repeats in (False, True, True):
+        event = QKeyEvent(QEvent.Type.KeyPress, Qt.Key.Key_Return, Qt.KeyboardModifier.NoModifier, "\r", repeats)
+        QApplication.sendEvent(button, event)
+    assert presses == [True]
+
+
+def test_alt_with_an_arrow_is_left_to_the_caret(qtbot):
+    """A Mac moves it by a word."""
+
+    class View(PlainView):
+        went_forward = False
+
+        def forward(self):
+            self.went_forward = True
+
+    qtbot.addWidget(view := View("Text"))
+    QTest.keyClick(view, Qt.Key.Key_Right, Qt.KeyboardModifier.AltModifier)
+    assert not view.went_forward
+
+
+def test_the_ring_follows_its_control_and_outlasts_a_menu(qtbot):
+    window, menu = QWidget(), QMenu()
+    qtbot.addWidget(window)
+    first, second = Button("First", print), Button("Second", print)
+    for button in (first, second):
+        button.setParent(window)
+    window.resize(300, 200)
+    window.show()
+    window.activateWindow()
+    qtbot.waitUntil(first.hasFocus)
+    second.setFocus()
+    menu.addAction("An item")
+    menu.popup(QPoint())
+    menu.close()
+    second.move(100, 100)
+    assert window.grab().toImage().pixelColor(98, 100 + second.height() // 2) == theme.colour("accent")
+    assert sum(ring.isVisible() for ring in window.findChildren(FocusRing)) == 1
