@@ -64,6 +64,13 @@ def matches(text: str, query: str) -> list[tuple[int, int]]:
     return [(starts[match.start()], ends[match.end() - 1]) for match in found]
 
 
+def first_place(text: str, query: str) -> int | None:
+    """The index at which the text first has the longest word that it has."""
+    folded = fold(text) if len(text) <= _LONGEST else ""
+    found = next((matches(text, Phrase(word)) for word in _words(query) if word in folded), None)
+    return len(text.encode("utf-16-le", "replace")[: 2 * found[0][0]].decode("utf-16-le")) if found else None
+
+
 def fold(text: str) -> str:
     return text.lower() if text.isascii() else _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
 

@@ -1,13 +1,12 @@
 """The small parts of a message's view."""
 
-import re
 from functools import partial
 
 from PySide6.QtCore import Qt, Signal
 
 from edgespec import Attachment
 
-from ..searching import matches
+from ..searching import first_place
 from ..versions import Versions
 from .controls import Box, Button, CopyButton, Label, ShortLabel, column, discard, row
 from .file_viewer import show_file
@@ -69,8 +68,12 @@ class TextBox(Box):
             keep_focus(self)
             self._more.hide()
 
-    def show_around(self, place: int) -> None:
-        self._text.set_text(f"…{self._whole[max(place - 200, 0) : place]}{clipped(self._whole[place:])}")
+    def reveal(self, place: int) -> None:
+        """Show the whole text, or of a long one the part around an index."""
+        if len(self._whole) > _LONGEST:
+            self._text.set_text(f"…{self._whole[max(place - 200, 0) : place]}{clipped(self._whole[place:])}")
+        else:
+            self.expand()
 
 
 class AttachmentChip(Box):
@@ -85,14 +88,8 @@ class AttachmentChip(Box):
         self.setLayout(self._layout)
 
     def reveal(self, query: str) -> None:
-        text = self._attachment.text
-        if self._box:
-            return
-        if len(text) <= _LONGEST:
-            if matches(text, query):
-                self._open().expand()
-        elif found := re.search("|".join(map(re.escape, query.split())), text, re.IGNORECASE):  # `matches` is slower
-            self._open().show_around(found.start())
+        if (place := first_place(self._attachment.text, query)) is not None:
+            (self._box or self._open()).reveal(place)
 
     def _toggle(self) -> None:
         if self._box:

@@ -1,7 +1,7 @@
 """The tables of a reply. One that is too wide keeps its words whole, and scrolls sideways by itself."""
 
 from PySide6.QtCore import QRectF, Qt
-from PySide6.QtGui import QFont, QFontMetricsF, QTextCursor, QTextLength, QTextTableCell, QWheelEvent
+from PySide6.QtGui import QFontMetricsF, QTextCharFormat, QTextCursor, QTextLength, QTextTableCell, QWheelEvent
 from PySide6.QtWidgets import QScrollBar, QWidget
 
 from ..markdown import Line
@@ -11,7 +11,7 @@ from .theme import theme
 _PHRASE, _LONGEST_WORD = 7, 16  # in text sizes: no narrower a column wraps, and no wider a word stays whole
 _BAR_HEIGHT, _BAR_GAP, _STEP = 10, 9, 40  # pixels
 
-Cell = list[tuple[str, QFont]]
+Cell = list[tuple[str, QTextCharFormat]]
 
 
 class _Bar(QScrollBar):
@@ -102,8 +102,8 @@ class Table:
 
 def _measure(cell: Cell) -> tuple[float, float]:
     full = word = 0.0
-    for text, face in cell:
-        metrics = QFontMetricsF(face)
+    for text, look in cell:
+        metrics = QFontMetricsF(look.font())
         full += metrics.horizontalAdvance(text)
         word = max([word, *map(metrics.horizontalAdvance, sorted(text.split(), key=len)[-3:])])
     least = min(full, max(min(word, _LONGEST_WORD * theme.text_size), _PHRASE * theme.text_size))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, takewhile
 
-from PySide6.QtCore import QPoint, QRectF, Qt, QUrl
+from PySide6.QtCore import QPoint, QRectF, Qt, QTimer, QUrl
 from PySide6.QtGui import (
     QDesktopServices,
     QPainter,
@@ -28,7 +28,8 @@ from .theme import font, theme
 
 Sources = tuple[tuple[str, int], ...]  # runs of (source, characters)
 
-_ALIGNMENTS = {"l": Qt.AlignmentFlag.AlignLeft, "c": Qt.AlignmentFlag.AlignHCenter, "r": Qt.AlignmentFlag.AlignRight}
+_ALIGNMENTS = {"c": Qt.AlignmentFlag.AlignHCenter, "r": Qt.AlignmentFlag.AlignRight}
+_CELLS_AT_ONCE = 350  # of tables. Drawing many more would stall the window
 _Move = QTextCursor.MoveOperation
 
 
@@ -52,6 +53,9 @@ class MarkdownView(TextView):
         self._sources: Sources = ()
         self._source_ends: list[int] = []
         self._formats: dict[tuple[object, ...], QTextCharFormat] = {}
+        self._wanted: tuple[str, Sources] = ("", ())
+        self._rest = QTimer(self, singleShot=True, interval=5)
+        self._rest.timeout.connect(self._draw_step)
         self._formulas = FormulaImages(self.document())
         self._formulas.placed.connect(self._shorten)
         self.horizontalScrollBar().rangeChanged.connect(lambda: self.horizontalScrollBar().setRange(0, 0))  # tables do
@@ -61,6 +65,23 @@ class MarkdownView(TextView):
 
     def set_text(self, text: str, sources: Sources = ()) -> None:
         """Show Markdown, tinted by where its characters came from if `sources` says so."""
+        if (text, sources) != self._wanted:
+            self._wanted = text, sources
+            self._draw_step()
+
+    def highlight(self, query: str) -> int | None:
+        self._draw(*self._wanted)
+        return super().highlight(query)
+
+    def _draw_step(self) -> None:
+        """Only a large table takes more than one."""
+        text, sources = self._wanted
+        end = _end_of_step(text, len(self._markdown.text) if text.startswith(self._markdown.text) else 0)
+        self._draw(text[:end], sources)
+        if end < len(text):
+            self._rest.start()
+
+    def _draw(self, text: str, sources: Sources) -> None:
         retint = bool(sources) != bool(self._sources)
         if text == self._markdown.text and not retint:
             return
@@ -145,14 +166,15 @@ class MarkdownView(TextView):
     def _write_row(self, line: Line, cursor: QTextCursor) -> None:
         if line.kind == "header":
             self._tables.append(Table(len(self._ends), line, cursor, self.viewport()))
-        texts = [[(span.text, self._format(line, span).font()) for span in spans] for spans in line.cells]
-        cells = self._tables[-1].add_row(texts)
-        for index, spans in enumerate(line.cells):
-            cell, alignment = cells[index], QTextBlockFormat()
-            cell.setFormat(cell_format(line))
-            alignment.setAlignment(_ALIGNMENTS[line.label[index]])
+        texts = [[(span.text, self._format(line, span)) for span in spans] for spans in line.cells]
+        cells, look = self._tables[-1].add_row(texts), cell_format(line)
+        for cell, spans, letter in zip(cells, line.cells, line.label, strict=True):
+            cell.setFormat(look)
             inside = cell.firstCursorPosition()
-            inside.setBlockFormat(alignment)
+            if letter in _ALIGNMENTS:
+                alignment = QTextBlockFormat()
+                alignment.setAlignment(_ALIGNMENTS[letter])
+                inside.setBlockFormat(alignment)
             self._write_spans(line, spans, inside)
 
     def _write_spans(self, line: Line, spans: tuple[Span, ...], cursor: QTextCursor) -> None:
@@ -275,3 +297,10 @@ class MarkdownView(TextView):
                     header = QRectF(area.left() + CODE_PADDING, area.top(), area.width() - 100, CODE_HEADER)
                     painter.drawText(header, Qt.AlignmentFlag.AlignVCenter, lines[box.first].label or "text")
         super().paintEvent(event)
+
+
+def _end_of_step(text: str, drawn: int) -> int:
+    """Steps grow, since Qt lays out the whole of a table in each."""
+    cells = max(_CELLS_AT_ONCE, text.count("|", 0, drawn) // 3)
+    parts = text[drawn:].split("|", cells)
+    return len(text) - len(parts[-1].partition("\n")[2]) if len(parts) > cells else len(text)

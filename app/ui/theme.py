@@ -93,12 +93,17 @@ def source_colour(source: str) -> str:
 
 def font(pixels: int, weight: QFont.Weight = QFont.Weight.Normal) -> QFont:
     result = QFontDatabase.systemFont(QFontDatabase.SystemFont.GeneralFont)
-    if sys.platform != "darwin" and QFontDatabase.hasFamily("Inter"):
+    if _prefers_inter():
         result.setFamily("Inter")
         result.setHintingPreference(QFont.HintingPreference.PreferVerticalHinting)
     result.setPixelSize(pixels)
     result.setWeight(weight)
     return result
+
+
+@cache
+def _prefers_inter() -> bool:
+    return sys.platform != "darwin" and QFontDatabase.hasFamily("Inter")
 
 
 @cache

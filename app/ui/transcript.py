@@ -13,7 +13,7 @@ from .keyboard import controls, focus_first
 from .message import MessageView, PromptView, ReplyView, ResultView
 
 TEXT_WIDTH = 740
-_BATCH = 8  # messages
+_BATCH, _FEW = 8, 3  # messages that get their widgets at once: as a chat opens, and as it is moved through
 _NEAR_EDGE = 400  # pixels
 _ABOVE_MATCH = 120  # pixels
 _VIEWS: dict[str, type[MessageView]] = {"assistant": ReplyView, "tool": ResultView}
@@ -88,7 +88,7 @@ class Transcript(Scroller):
             return False
         if not self._views[0].index <= index <= self._views[-1].index:
             self._clear()
-            self._fill(max(index - _BATCH // 2, 0), index + _BATCH // 2)
+            self._fill(max(index - 1, 0), index + _FEW - 1)
             _settle_layouts()
         return focus_first(controls(self._views[index - self._views[0].index]))
 
@@ -158,13 +158,13 @@ class Transcript(Scroller):
         bar = self.verticalScrollBar()
         if self._views and self._views[0].index and bar.value() < _NEAR_EDGE:
             self._from_end = bar.maximum() - bar.value()
-            for index in reversed(range(self._views[0].index)[-_BATCH:]):
+            for index in reversed(range(self._views[0].index)[-_FEW:]):
                 self._add(0, index)
             _settle_layouts()
             self._more.start()
         elif not self._reaches_end and bar.maximum() - bar.value() < _NEAR_EDGE:
             self._from_end = None
-            self._fill(self._views[-1].index + 1, self._views[-1].index + 1 + _BATCH)
+            self._fill(self._views[-1].index + 1, self._views[-1].index + 1 + _FEW)
             _settle_layouts()
             self._more.start()
 

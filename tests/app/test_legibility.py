@@ -8,6 +8,7 @@ from PySide6.QtGui import QWheelEvent
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QFileDialog, QScrollBar, QToolButton, QToolTip
 
+from app.searching import Phrase
 from app.ui.theme import theme
 from edgespec import Attachment, Message, Stats
 from tests.app.test_keyboard import check, show
@@ -51,8 +52,21 @@ def test_a_wide_table_keeps_its_words_whole_and_scrolls_alone(view):
     assert 0 < start_of(view, "Last").x() < 500 and start_of(view, "After").x() == 0
     view.highlight("Measurement5")
     assert 0 < start_of(view, "Measurement5").x() < 500
+    view.highlight("Measurement")
+    view.single_out(10)
+    assert 0 < start_of(view, "Measurement10").x() < 500
     view.resize(3000, 100)
     assert not bar.isVisible() and 0 < start_of(view, "Measurement0").x() < 20
+
+
+def test_a_large_table_is_drawn_in_steps_but_searched_whole(view, qtbot):
+    table = f"{ROW}|{'-|' * 12}\n{ROW * 30}\nAfter"
+    view.set_text(table)
+    assert "Measurement11" in view.toPlainText() and "After" not in view.toPlainText()
+    qtbot.waitUntil(lambda: "After" in view.toPlainText())
+    assert view.toPlainText().count("Measurement11") == 31
+    view.set_text(f"Another\n\n{table}")
+    assert view.highlight("After") is not None
 
 
 def test_the_file_dialog_s_arrows_show_in_the_dark(user):
@@ -86,10 +100,11 @@ def test_the_smallest_speed_panel_shows_its_sentence_and_both_plots(user):
 
 
 def test_a_very_long_file_is_never_laid_out_whole(user):
-    file = Attachment("long.txt", "🦉 A line.\n" * 5000 + "The needle.\n" + "A line.\n" * 5000)
+    file = Attachment("long.txt", "Owl.\n" + "🦉 A line.\n" * 2000 + "The néedle.\n" + "A line.\n" * 900 + "line. End")
     show(user, (Message("user", Attachment.join("Read it", [file])),))
-    user.window.page.transcript.show_match("needle")
-    assert "The needle." in (excerpt := user.find("Text of long.txt").toPlainText()) and len(excerpt) < 2000
+    for query, text in (("a needle", "The néedle."), ("owl", "Owl."), (Phrase("line. end"), "line. End")):
+        user.window.page.transcript.show_match(query)
+        assert text in (excerpt := user.find("Text of long.txt").toPlainText()) and len(excerpt) < 2000
     user.click("Show all")
     assert "Next part of Text of long.txt" in check(user)
     user.click("Close")
