@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import edgespec
-from edgespec import Attachment, Conversation, InputError, Library, Message, StateError
+from edgespec import Attachment, Conversation, InputError, Library, Message, Picture, StateError
 from tests.chat.test_version_1 import KILLED_AT
 
 REPORT = Attachment("report.txt", "x" * (2**16 - 4) + " Zürich \ud800 " + "lorem ipsum\n" * 20_000 + "the end")
@@ -76,6 +76,19 @@ def test_a_damaged_earlier_version_does_not_stop_the_upgrade(home):
         assert len(library.load(saved.id).messages) == 6
 
 
+@pytest.mark.parametrize("table", ["messages", "fragments", "pictures"])
+def test_a_damaged_page_does_not_stop_the_upgrade(home, table):
+    old_library(home, 2)
+    with contextlib.closing(sqlite3.connect(home / "chats.sqlite")) as sql:
+        (page,) = sql.execute("SELECT rootpage FROM sqlite_master WHERE name = ?", (table,)).fetchone()
+        (size,) = sql.execute("PRAGMA page_size").fetchone()
+    with (home / "chats.sqlite").open("r+b") as file:
+        file.seek((page - 1) * size)
+        file.write(bytes(size))
+    with Library() as library:
+        assert "Owl 🦉" in [chat.title for chat in library.chats()]
+
+
 def test_pins_and_groups():
     with Library() as library:
         one, two, three = ids(library.add_all(map(asking, "abc")))
@@ -119,6 +132,15 @@ def test_a_long_file_is_written_once_searched_and_erased_with_its_last_chat(home
         library.delete(two)
         library.empty_trash()
     assert not any(word in stored_bytes(home).lower() for word in (b"lorem", b"sum it up"))
+
+
+def test_a_long_file_is_read_once_for_all_versions_and_keeps_its_pictures_in_place():
+    content = Attachment.join("Before after", [REPORT])
+    question = Message("user", content, images=[Picture(b"any")], image_places=(len(content) - 5,))
+    with Library() as library:
+        id = library.add(Conversation(messages=(question, Message("assistant", "So.")))).id
+        library.revert(id, Conversation(messages=(question, Message("assistant", "No."))))
+        assert library.load(id).messages[0] is library.earlier_versions(id)[0].messages[0] == question
 
 
 def test_a_damaged_long_file_refuses_its_chat_until_it_is_attached_again(home):

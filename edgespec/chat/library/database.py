@@ -197,9 +197,13 @@ def _configure(connection: sqlite3.Connection) -> None:
         connection.execute(f"PRAGMA {switch} = ON")
 
 
+def _tables(connection: sqlite3.Connection) -> set[str]:
+    return {row["name"] for row in connection.execute("SELECT name FROM sqlite_master")}
+
+
 def _require_tables(connection: sqlite3.Connection, path: Path) -> None:
     """Damage to the first page can take tables out of the schema with no error, and their chats out of the list."""
-    present = {row["name"] for row in connection.execute("SELECT name FROM sqlite_master")}
+    present = _tables(connection)
     if missing := [name for name in _TABLES if name not in present]:
         raise StateError(
             f"The saved chats in {path} are damaged: the table of {missing[0]} is missing. "
@@ -218,12 +222,14 @@ def _upgrade(connection: sqlite3.Connection, path: Path) -> None:
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
+    # A transaction that has met damage cannot commit, so it must not read the messages of a damaged file.
+    is_whole = all(is_sound(connection, table) for table in _tables(connection) & set(_TABLES))
     with connection:
         connection.execute("BEGIN IMMEDIATE")
         version = _version(connection, path)  # another process may have upgraded it while this one waited
         for statement in ";".join(_UPGRADES[version:]).split(";"):
             connection.execute(statement)
-        if version < 3:
+        if version < 3 and is_whole:
             rows.index_earlier_versions(connection)
         connection.execute(f"PRAGMA user_version = {VERSION}")
 

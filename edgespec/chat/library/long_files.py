@@ -5,6 +5,7 @@ Each function runs in its caller's transaction.
 """
 
 import hashlib
+from contextlib import suppress
 from sqlite3 import Connection
 
 from edgespec.chat.library import searching
@@ -34,7 +35,7 @@ def put_back(sql: Connection, short: str, cuts: object) -> str:
     for cut in cuts if isinstance(cuts, list) else [cuts]:
         match cut:
             case [int(place), str(digest)]:
-                pieces += [short[end:place], _text(_data(sql, digest))]
+                pieces += [short[end:place], *_parts(sql, digest)]
                 end = place
             case _:
                 raise DamageError("the list of its files is not valid")
@@ -57,7 +58,7 @@ def erase_unattached(sql: Connection) -> None:
 def _keep(sql: Connection, chat: int, text: str) -> str:
     digest = hashlib.sha256(_bytes(text)).hexdigest()
     try:
-        _data(sql, digest)
+        _parts(sql, digest)
     except DamageError:  # it is new, or this mends it
         sql.execute("DELETE FROM file_parts WHERE digest = ?", (digest,))
         for number, start in enumerate(range(0, len(text), LONG)):
@@ -67,18 +68,19 @@ def _keep(sql: Connection, chat: int, text: str) -> str:
     return digest
 
 
-def _data(sql: Connection, digest: str) -> bytes:
+def _parts(sql: Connection, digest: str) -> list[str]:
+    """Not joined, since each copy of a long text takes as long as reading it."""
     for column in ("digest", "+digest"):  # the plus makes SQLite scan
-        parts = readable_rows(sql, f"SELECT data FROM file_parts WHERE {column} = ? ORDER BY number", digest)
-        data = b"".join(part["data"] for part in parts if isinstance(part["data"], bytes))
-        if hashlib.sha256(data).hexdigest() == digest:
-            return data
+        query = f"SELECT data FROM file_parts WHERE {column} = ? ORDER BY number"
+        parts, read = [], hashlib.sha256()
+        with suppress(TypeError, UnicodeDecodeError):  # a damaged part
+            for (data,) in readable_rows(sql, query, digest):
+                read.update(data)
+                parts.append(data.decode(errors="surrogatepass"))
+            if read.hexdigest() == digest:
+                return parts
     raise DamageError("one of its attached files cannot be read")
 
 
 def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
-
-
-def _text(data: bytes) -> str:
-    return data.decode(errors="surrogatepass")

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import pairwise, takewhile
 from sqlite3 import Connection, Row
 from typing import Any
+from weakref import WeakValueDictionary
 
 from edgespec.chat.formats.json_form import (
     conversation_from_dict,
@@ -23,6 +24,8 @@ from edgespec.errors import StateError
 # The inner query makes SQLite read every column from the table, so that a damaged index cannot vouch for a wrong row.
 _BY_INDEX = "SELECT * FROM messages WHERE id IN (SELECT id FROM messages WHERE {})"
 _BY_SCAN = "SELECT * FROM messages NOT INDEXED WHERE {}"
+# The messages with long files that are in memory, by their records, which name those files by digest.
+_LONG_MESSAGES: WeakValueDictionary[bytes, Message] = WeakValueDictionary()
 
 
 def insert(sql: Connection, conversation: Conversation) -> int:
@@ -172,9 +175,12 @@ def message_of(sql: Connection, row: Row, *, whole: bool = True) -> Message:
     """Unless it is `whole`, its long files have no text."""
     with detecting(f"message {row['position'] + 1:,}"):
         record = loads(row["record"])
-        if (cuts := record.pop("long_files", None)) and whole:
-            record["content"] = long_files.put_back(sql, record.get("content", ""), cuts)
+        cuts = record.pop("long_files", None)
         message = message_from_dict(record, partial(pictures.find, sql))
+        if cuts and whole:
+            known = _LONG_MESSAGES.get(row["record"])
+            message = known or replace(message, content=long_files.put_back(sql, message.content, cuts))
+            _LONG_MESSAGES[row["record"]] = message
     if is_streaming(message) and not is_sound(sql, "fragments"):
         raise DamageError("the end of an unfinished reply cannot be read")
     fragments = list(readable_rows(sql, "SELECT * FROM fragments WHERE message = ? ORDER BY id", row["id"]))
