@@ -1,10 +1,12 @@
 """Chats whose replies share rounds."""
 
+import signal
 from itertools import islice
 
 import pytest
 
 import edgespec
+from edgespec.session.engine import Engine
 from edgespec.session.state import SequenceState
 from tests.tiny import END
 
@@ -49,3 +51,18 @@ def test_an_error_ends_only_its_own_reply(session, monkeypatch):
     with pytest.raises(edgespec.EdgespecError, match="needs"):
         list(second)
     assert one.messages[-1].tokens == alone(session, "a")
+
+
+def test_ctrl_c_in_one_reply_takes_no_token_from_another(session, monkeypatch):
+    (_, first), (_, second) = begun(session, "a"), begun(session, "bb")
+    list(islice(first, 5))
+    step = Engine.step
+
+    def interrupted(*given, **options):
+        signal.raise_signal(signal.SIGINT)
+        return step(*given, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Engine, "step", interrupted)
+        list(first)
+    assert tuple(chunk.token for chunk in second if chunk.token is not None) == alone(session, "bb")

@@ -143,7 +143,8 @@ class SequenceHandle(Closing):
             if isinstance(handle := each.handle and each.handle(), SequenceHandle)
         }
         if unread:
-            with contextlib.suppress(Exception):  # whichever it belongs to meets the error again, alone
+            # An error is met again, alone, by the stream that it belongs to. Ctrl-C must not drop the others' chunks.
+            with uninterrupted(), contextlib.suppress(Exception):
                 own, *others = advance([self, *unread], cancel)
                 for waiting, chunks in zip(unread.values(), others, strict=True):
                     waiting.extend(chunks)
