@@ -1,5 +1,7 @@
 """Changes to the list of saved chats."""
 
+from collections.abc import Callable
+
 from PySide6.QtCore import QObject, Signal
 
 import edgespec
@@ -19,6 +21,19 @@ class ChatList(QObject):
         self._library, self._preferences, self._engine = library, preferences, engine
         self._deleted: list[int] = []  # the chats that Undo can bring back
         self.group: str | None = None  # the one that is listed, and that new chats join
+        self._asked = 0  # how many pages have been
+
+    def read_page(self, query: str, offset: int, limit: int, done: Callable[[list[edgespec.SavedChat]], None]) -> None:
+        """A search looks in every group, and its page comes later, unless another has been asked for by then."""
+        self._asked = asked = self._asked + 1
+        if query:
+            self._engine.search(
+                lambda library: library.search(query, limit=limit, offset=offset) if asked == self._asked else [],
+                lambda chats: done(chats) if asked == self._asked else None,
+                self.failed.emit,
+            )
+        else:
+            done(self._library.chats(limit=limit, offset=offset, group=self.group, pinned_first=True))
 
     def add(self, conversation: edgespec.Conversation) -> None:
         self.adopt(self._library.add(conversation).id)

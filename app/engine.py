@@ -224,7 +224,8 @@ class Engine(QObject):
     def __init__(self) -> None:
         super().__init__()
         self.worker, self._aside, self._host = edgespec.Worker(), edgespec.Worker(), ModelHost()
-        self._turns = Turns(self.worker)
+        self._turns, self._searcher = Turns(self.worker), edgespec.Worker()
+        self._searched: edgespec.Library | None = None  # which belongs to the searcher's thread
         self._closing = self._closed = False
         self._finished = threading.Event()
         self._posted.connect(self._call, Qt.ConnectionType.QueuedConnection)
@@ -263,6 +264,16 @@ class Engine(QObject):
         """Run a job that needs no model on a thread of its own, so that it waits for no download or reply."""
         threading.Thread(target=self._run, args=(job, done, failed), daemon=True).start()
 
+    def search(self, job: Callable[[edgespec.Library], Any], done: Done, failed: Failed) -> None:
+        """Run a job on the saved chats, on a thread that does nothing else."""
+
+        def run() -> Any:
+            self._searched = self._searched or edgespec.Library()
+            return job(self._searched)
+
+        if not self._closing:
+            self._searcher.call(self._run, run, done, failed)
+
     def post(self, function: Callable[[Any], object], argument: object) -> None:
         """Have the GUI thread make a call. Any thread may ask."""
         self._posted.emit(partial(function, argument))
@@ -272,8 +283,10 @@ class Engine(QObject):
         if not self._closing:
             self.submit(ModelHost.close, lambda _: None, lambda _: None, alone=True)
             self._turns.add(_one_step(self._finished.set))
+            self._searcher.call(lambda: self._searched.close() if self._searched else None)
             self._closing = True
-        ended = self._finished.wait(seconds) and all([self.worker.close(seconds), self._aside.close(seconds)])
+        workers = self.worker, self._aside, self._searcher
+        ended = self._finished.wait(seconds) and all(worker.close(seconds) for worker in workers)
         QCoreApplication.sendPostedEvents(self)  # the jobs' last results
         self._closed = ended
         return ended

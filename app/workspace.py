@@ -10,7 +10,7 @@ from pathlib import Path
 from PySide6.QtCore import QObject, QTimer, Signal
 
 import edgespec
-from edgespec import Attachment, Comparison, Conversation, Message, Settings
+from edgespec import Attachment, Comparison, Conversation, Message, SavedChat, Settings
 
 from .chat_list import ChatList
 from .counting import TokenCounter
@@ -93,6 +93,11 @@ class Workspace(QObject):
         return {**dict.fromkeys(self._unread, "New reply"), **{job.chat.id: job.sign for job in self.jobs}}
 
     @property
+    def entry(self) -> SavedChat | None:
+        """That of the chat on show in the list, unless it is new or has been erased."""
+        return self._entry_of(self.chat)
+
+    @property
     def title(self) -> str:
         return self._title_of(self.chat)
 
@@ -111,8 +116,12 @@ class Workspace(QObject):
 
     def show(self, chat_id: int | None) -> None:
         """Show a saved chat, or a new one. A reply to the chat that is left goes on."""
+        if self.chat.id is None and self.job and not self.job.submitted:
+            self._store_waiting(self.chat)
         if busy := [job.chat for job in self.jobs if job.chat.id == chat_id]:
             chat = busy[0]
+            if chat_id is None:
+                self.noticed.emit("This new chat is not stored yet. Wait a moment, or stop it, to begin another.")
         elif chat_id == self.chat.id and (chat_id or not self.chat.conversation.messages):
             chat = self.chat
         else:
@@ -270,6 +279,15 @@ class Workspace(QObject):
         self._read(chat)
         return chat
 
+    def _store_waiting(self, chat: OpenChat) -> None:
+        """List a new chat whose first message waits for the model, so that it can be left and found again."""
+        saved = self.library.add(chat.conversation)
+        chat.id, chat.revision = saved.id, saved.revision
+        self._keep_unsent(chat)
+        self.preferences.set_unsent(None, Unsent())
+        self.chats.join_listed_group(chat.id)
+        self.chats.changed.emit()
+
     def _read(self, chat: OpenChat) -> None:
         if chat.id is not None:
             chat.revision = self._revision_of(chat)  # first, so that a change in between is noticed later
@@ -285,10 +303,13 @@ class Workspace(QObject):
         self.changed.emit()
 
     def _revision_of(self, chat: OpenChat) -> int:
+        return saved.revision if (saved := self._entry_of(chat)) else chat.revision
+
+    def _entry_of(self, chat: OpenChat) -> SavedChat | None:
         with contextlib.suppress(edgespec.EdgespecError):  # it has been erased, and what is on show is all there is
             if chat.id is not None:
-                return self.library.get(chat.id).revision
-        return chat.revision
+                return self.library.get(chat.id)
+        return None
 
     def _is_idle(self) -> bool:
         return self.loader.loaded is not None and not self.jobs and self.ahead.is_done
@@ -299,7 +320,7 @@ class Workspace(QObject):
                 chat.versions = versions_by_message(chat.conversation, self.library.earlier_versions(chat.id))
 
     def _title_of(self, chat: OpenChat) -> str:
-        return "New chat" if chat.id is None else self.library.get(chat.id).title
+        return saved.title if (saved := self._entry_of(chat)) else "New chat"
 
     def _job_of(self, chat: OpenChat) -> Job | None:
         return next((job for job in self.jobs if job.chat is chat), None)

@@ -13,10 +13,10 @@ _LONGEST = 60  # characters of a name
 
 def fill_groups(menu: QMenu, window: QWidget, workspace: Workspace) -> None:
     menu.clear()
-    if (chat_id := workspace.chat.id) is None:
+    if not (entry := workspace.entry):
         menu.addAction("None").setEnabled(False)
         return
-    chats, present = workspace.chats, workspace.library.get(chat_id).group
+    chats, chat_id, present = workspace.chats, entry.id, entry.group
     for name in ("", *workspace.library.groups()):
         action = _add(menu, name.replace("&", "&&") or "No Group", partial(chats.set_group, chat_id, name))
         action.setCheckable(True)

@@ -76,8 +76,7 @@ class Menus:
     def refresh(self) -> None:
         for action, condition in self._conditions.items():
             action.setEnabled(bool(condition()))
-        chat_id = self._workspace.chat.id
-        self._pin.setText("Unpin" if chat_id and self._workspace.library.get(chat_id).pinned else "Pin")
+        self._pin.setText("Unpin" if (entry := self._workspace.entry) and entry.pinned else "Pin")
 
     def _file(self, menu: QMenu) -> None:
         commands, files = self._commands, self._commands.files

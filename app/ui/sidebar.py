@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import date
 from typing import Any
 
@@ -16,6 +17,7 @@ from PySide6.QtCore import (
     Qt,
     QTimer,
     Signal,
+    SignalInstance,
 )
 from PySide6.QtGui import QFont, QKeyEvent, QPainter
 from PySide6.QtWidgets import QLineEdit, QListView, QStyle, QStyledItemDelegate, QStyleOptionViewItem, QWidget
@@ -38,43 +40,44 @@ class _ListModel(QAbstractListModel):
 
     renamed = Signal(object, str)
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, saved: ChatList) -> None:
         super().__init__()
         self.chats: list[SavedChat] = []
         self.signs: dict[int | None, str] = {}  # by a chat's id
-        self._library, self._query, self._more = library, "", False
-        self._group: str | None = None
+        self._saved, self._limit, self._more = saved, _PAGE, False
+        self._listed: tuple[str, str | None] = "", None  # the search and the group
 
     def show_signs(self, signs: dict[int | None, str]) -> None:
         if signs != self.signs:
             self.signs = signs
             self.dataChanged.emit(self.index(0), self.index(len(self.chats) - 1))
 
-    def reload(self, query: str, group: str | None) -> None:
-        """A search looks in every group."""
-        count = max(len(self.chats), _PAGE) if (query, group) == (self._query, self._group) else _PAGE
-        self._query, self._group = query, group
-        chats = self._read(0, count)
-        self.beginResetModel()
-        self.chats = chats
-        self.endResetModel()
+    def read(self, query: str, done: Callable[[list[SavedChat]], None]) -> None:
+        """Read the list anew, as far as it has been scrolled."""
+        listed = query, self._saved.group
+        self._limit = max(len(self.chats), _PAGE) if listed == self._listed else _PAGE
+        self._listed, self._more = listed, False
+        self._saved.read_page(query, 0, self._limit, done)
 
-    def _read(self, offset: int, limit: int) -> list[SavedChat]:
-        if self._query:
-            chats = self._library.search(self._query, limit=limit, offset=offset)
-        else:
-            chats = self._library.chats(limit=limit, offset=offset, group=self._group, pinned_first=True)
-        self._more = len(chats) == limit
-        return chats
+    def replace(self, chats: list[SavedChat]) -> None:
+        self.beginResetModel()
+        self.chats, self._more = chats, len(chats) == self._limit
+        self.endResetModel()
 
     def canFetchMore(self, parent: Index) -> bool:
         return self._more
 
     def fetchMore(self, parent: Index) -> None:
-        if page := self._read(len(self.chats), _PAGE):
+        if self._more:
+            self._more = False
+            self._saved.read_page(self._listed[0], len(self.chats), _PAGE, self._extend)
+
+    def _extend(self, page: list[SavedChat]) -> None:
+        if page:
             self.beginInsertRows(_ROOT, len(self.chats), len(self.chats) + len(page) - 1)
             self.chats += page
             self.endInsertRows()
+        self._more = len(page) == _PAGE
 
     def rowCount(self, parent: Index = _ROOT) -> int:
         return len(self.chats)
@@ -138,9 +141,10 @@ class Sidebar(Box):
     def __init__(self, library: Library, chats: ChatList, foot: QWidget) -> None:
         super().__init__(look="sidebar")
         self.setFixedWidth(248)
-        self.chats = _ListModel(library)
+        self.chats = _ListModel(chats)
         self._library, self._saved = library, chats
         self._shown: int | None = None
+        self._for_first: SignalInstance | None = None  # to emit for the first result, once the search has ended
         self._groups = Choice("Group", {})
         self._groups.activated.connect(lambda: chats.list_group(self._groups.currentData()))
         self.search = QLineEdit(placeholderText="Search")
@@ -151,10 +155,10 @@ class Sidebar(Box):
         self._clear = self.search.addAction(icon("close"), QLineEdit.ActionPosition.TrailingPosition)
         self._clear.setText("Clear search")
         self._clear.triggered.connect(self.search.clear)
-        pause = QTimer(self, singleShot=True, interval=120)
-        pause.timeout.connect(self.reload)
-        pause.timeout.connect(self.searched)
-        self.search.textChanged.connect(lambda: pause.start())
+        self._pause = QTimer(self, singleShot=True, interval=120)
+        self._pause.timeout.connect(self.reload)
+        self._pause.timeout.connect(self.searched)
+        self.search.textChanged.connect(self._typed)
 
         self._list = QListView(uniformItemSizes=True)
         self._list.setMouseTracking(True)
@@ -179,17 +183,8 @@ class Sidebar(Box):
         self.reload()
 
     def reload(self) -> None:
-        if self._list.state() == QListView.State.EditingState:  # a reset would throw the typed name away
-            QTimer.singleShot(50, self, self.reload)
-            return
-        query = self.search.text().strip()
         self._list_groups()
-        self.chats.reload(query, self._saved.group)
-        self._groups.setVisible(self._groups.count() > 1 and not query)
-        self._clear.setVisible(bool(query))
-        self._empty.setText("\nNo chats match" if query else "\nYour chats will appear here")
-        self._empty.setVisible(not self.chats.chats)
-        self.select(self._shown)
+        self.chats.read(self.search.text().strip(), self._present)
 
     def select(self, chat_id: int | None) -> None:
         self._shown = chat_id
@@ -208,15 +203,34 @@ class Sidebar(Box):
             return False
         opens, searching = event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter), watched is self.search
         if searching and (opens or event.key() == Qt.Key.Key_Down):
+            self._for_first = self.opened if opens else self.chosen
+            self._pause.stop()
             self.reload()
-            if self.chats.chats:
-                self._list.setFocus()
-                (self.opened if opens else self.chosen).emit(self.chats.chats[0].id)
             return True
         if opens and self._list.selectedIndexes() and self._list.state() != QListView.State.EditingState:
             self.opened.emit(self._shown)
             return True
         return False
+
+    def _typed(self) -> None:
+        self._for_first = None
+        self._pause.start()
+
+    def _present(self, chats: list[SavedChat]) -> None:
+        if self._list.state() == QListView.State.EditingState:  # a reset would throw the typed name away
+            QTimer.singleShot(50, self, self.reload)
+            return
+        query = self.search.text().strip()
+        self.chats.replace(chats)
+        self._groups.setVisible(self._groups.count() > 1 and not query)
+        self._clear.setVisible(bool(query))
+        self._empty.setText("\nNo chats match" if query else "\nYour chats will appear here")
+        self._empty.setVisible(not chats)
+        self.select(self._shown)
+        signal, self._for_first = self._for_first, None
+        if signal is not None and chats and self.window().focusWidget() is self.search:
+            self._list.setFocus()
+            signal.emit(chats[0].id)
 
     def _list_groups(self) -> None:
         names = self._library.groups()

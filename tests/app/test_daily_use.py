@@ -148,7 +148,7 @@ def test_search_goes_to_the_match_by_keys_alone(user):
     user.press("Ctrl+F")
     user.type("Search chats", "cafe")
     user.press("Down")
-    assert user.workspace.title == "Short"
+    user.until(lambda: user.workspace.title == "Short")
     user.press("Down")
     user.press("Return")
     assert user.workspace.title == "Long" and QApplication.focusWidget() is user.find("Message")
@@ -157,7 +157,7 @@ def test_search_goes_to_the_match_by_keys_alone(user):
     user.click("Scroll to the end")
     assert user.replies()[-1] == "Line\n59"
     user.type("Search chats", "cafe", enter=True)
-    assert user.workspace.title == "Short"
+    user.until(lambda: user.workspace.title == "Short")
 
 
 def test_undo_takes_back_typing_and_then_a_deletion(user):

@@ -1,5 +1,6 @@
 """Pins, groups, titles, finding, and chats that come from elsewhere."""
 
+import threading
 from dataclasses import replace
 
 import pytest
@@ -64,11 +65,41 @@ def test_a_search_opens_the_version_that_has_its_words(user):
     id = library.add(chat_of("Name a bird", "The heron")).id
     library.revert(id, chat_of("Name a bird", "The wren"))
     user.type("Search chats", "bird", enter=True)
-    assert user.replies() == ["The wren"]
+    user.until(lambda: user.replies() == ["The wren"])
     user.type("Search chats", "bird heron", enter=True)
-    assert user.replies() == ["The heron"] and user.find("Reply").extraSelections()
+    user.until(lambda: user.replies() == ["The heron"])
+    assert user.find("Reply").extraSelections()
     user.click("Next version")
     assert user.replies() == ["The wren"]
+
+
+def test_a_slow_search_holds_up_nothing_and_never_replaces_a_later_list(user, monkeypatch):
+    began, go, ended = threading.Event(), threading.Event(), []
+
+    def search(*_, **__):
+        began.set()
+        go.wait(60)
+        return []
+
+    monkeypatch.setattr(Library, "search", search)
+    user.workspace.chats.add(chat_of("Wren"))
+    user.type("Search chats", "heron", enter=True)
+    user.until(began.is_set)
+    assert user.titles() == ["Wren"]
+    user.type("Search chats", "", enter=True)
+    go.set()
+    user.workspace._engine.search(Library.groups, ended.append, ended.append)
+    user.until(lambda: ended)
+    assert user.titles() == ["Wren"]
+
+
+def test_a_chat_on_show_that_is_erased_elsewhere_can_be_carried_on(chatting):
+    chatting.send("One")
+    with Library() as library:
+        library.delete(1)
+        library.empty_trash()
+    chatting.send("Two")
+    assert [message.content for message in chatting.saved().messages[::2]] == ["One", "Two"]
 
 
 @pytest.mark.parametrize("is_noticed", [True, False])

@@ -1,5 +1,7 @@
 """Replies in several chats at once."""
 
+import threading
+
 import pytest
 from PySide6.QtCore import Qt
 
@@ -74,3 +76,22 @@ def test_a_job_that_rests_holds_up_no_reply(chatting):
     user.send("Hello")
     user.until(lambda: ended)
     assert (ended, len(user.replies()[0])) == ([None], 12)
+
+
+def test_a_new_chat_can_begin_while_the_first_message_of_another_waits_for_the_model(user, model):
+    workspace, go = user.workspace, threading.Event()
+    workspace._engine.worker.call(go.wait)
+    try:
+        user.load(model, wait=False)
+        for text in ("One", "Two"):
+            workspace.configure(None, Settings(max_tokens=2, logit_bias=LETTERS))
+            user.send(text, wait=False)
+            user.press("Ctrl+N")
+            assert not workspace.messages
+        assert signs(user) == {"New chat": "Waiting for the model…"}
+        assert [workspace.preferences.unsent(id).text for id in (1, 2, None)] == ["One", "Two", ""]
+    finally:
+        go.set()
+    user.until_idle()
+    assert signs(user) == {"One": "New reply", "Two": "New reply"} and not workspace.preferences.chats_with_unsent()
+    assert [len(workspace.library.load(id).messages[1].content) for id in (1, 2)] == [2, 2]
