@@ -27,16 +27,17 @@ class Question:
 class Toolkit:
     """What the engine thread needs to give a chat its tools."""
 
-    servers: dict[edgespec.MCPServer, Future[None]] | None  # with their starts; None if none was ever added
+    servers: dict[edgespec.MCPServer, Future[None]]  # with their starts
     ask: Callable[[Question], object] | None
 
     @property
     def is_starting(self) -> bool:
-        return any(not (start.done() or server.disabled) for server, start in (self.servers or {}).items())
+        return any(not (start.done() or server.disabled) for server, start in self.servers.items())
 
     def equip(self, chat: edgespec.Chat) -> None:
-        if self.servers is not None:
-            chat.tools, chat.approve = list(self.servers), self._approve if self.ask else None
+        if self.servers or chat.conversation.served_tools:
+            chat.tools = [*chat.conversation.own_tools, *self.servers]
+            chat.approve = self._approve if self.ask else None
 
     def _approve(self, request: edgespec.ToolRequest) -> Future[Answer]:
         assert self.ask
@@ -50,41 +51,37 @@ class ToolServers(QObject):
     changed = Signal()  # from any thread
     failed = Signal(str)
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, read: Callable[..., None]) -> None:
+        """`read` is `Engine.read`, which runs a job off the GUI thread."""
         super().__init__()
-        self._path = folder / "mcp.json"
+        self._read, self._path = read, folder / "mcp.json"
         self._starts: dict[edgespec.MCPServer, Future[None]] = {}
-        self._is_read = self._is_used = False
+        self._has_started = False
         self.servers: dict[str, edgespec.MCPServer] = {}
 
     def start(self) -> None:
         """Start those that were on, unless that has been done."""
-        if not self._is_read:
-            self._is_read, self._is_used = True, self._path.exists()
-            try:
-                has_some = self._is_used and self._path.read_bytes() != _contents({})
-                for server in edgespec.mcp_servers(self._path) if has_some else ():
-                    self._put(server)
-                self.changed.emit()
-            except (OSError, edgespec.EdgespecError) as error:
-                self._is_read = self._is_used = False  # so that nothing is written over it
-                self.failed.emit(f"No tool server was started. {error}")
+        if not self._has_started:
+            self._has_started = True
+            for name, entry in (self._stored("No tool server was started.") or {}).items():
+                self._put(edgespec.MCPServer(name, entry))
+            self.changed.emit()
 
     def toolkit(self, ask: Callable[[Question], object] | None = None) -> Toolkit:
-        return Toolkit(dict(self._starts) if self._is_used else None, ask)
+        return Toolkit(dict(self._starts), ask)
 
     def is_starting(self, server: edgespec.MCPServer) -> bool:
         return server in self._starts and not self._starts[server].done()
 
-    def add(self, source: str | Path) -> bool:
-        """Add and start the servers in some JSON, in place of any of the same names. Returns whether it could."""
-        try:
-            added = edgespec.mcp_servers(source)
-        except edgespec.EdgespecError as error:
-            self.failed.emit(str(error))
-            return False
-        # An app has no folder that it was started in, to speak of.
-        return self._change({each.name: each.entry | {"cwd": each.entry.get("cwd") or "~"} for each in added})
+    def add(self, source: str | Path, added: Callable[[], None] = lambda: None) -> None:
+        """Add and start the servers in some JSON, in place of any of the same names, and then call `added`."""
+
+        def keep(servers: list[edgespec.MCPServer]) -> None:
+            # An app has no folder that it was started in, to speak of.
+            if self._change({each.name: each.entry | {"cwd": each.entry.get("cwd") or "~"} for each in servers}):
+                added()
+
+        self._read(lambda: edgespec.mcp_servers(source), keep, self.failed.emit)
 
     def turn(self, name: str, on: bool) -> None:
         """Turning on one that is on starts it again."""
@@ -111,8 +108,10 @@ class ToolServers(QObject):
     def _change(self, changes: dict[str, dict[str, Any] | None]) -> bool:
         """Store new entries, or None for one that goes, and then act on them."""
         self.start()
-        entries = {name: server.entry for name, server in self.servers.items()} | changes
-        is_stored = self._is_read and self._store({name: entry for name, entry in entries.items() if entry})
+        stored = self._stored("Nothing was changed.")  # again, since it may have been edited by hand
+        is_stored = stored is not None and self._store(
+            {name: each for name, each in (stored | changes).items() if each}
+        )
         for name, entry in changes.items() if is_stored else ():
             if name in self.servers:
                 self._end(self.servers[name])
@@ -123,13 +122,23 @@ class ToolServers(QObject):
         self.changed.emit()
         return is_stored
 
+    def _stored(self, outcome: str) -> dict[str, dict[str, Any]] | None:
+        """None if the file cannot be read, which is reported with the `outcome`."""
+        try:
+            text = self._path.read_text("utf-8") if self._path.exists() else ""
+            is_empty = "".join(text.split()) in ("", '{"mcpServers":{}}')
+            # As text, since finding a file's encoding would stall the window.
+            return {} if is_empty else {server.name: server.entry for server in edgespec.mcp_servers(text + "\n")}
+        except (OSError, UnicodeError, edgespec.EdgespecError) as error:
+            self.failed.emit(f"{outcome} Mend {self._path}: {error}")
+            return None
+
     def _store(self, entries: dict[str, dict[str, Any]]) -> bool:
         file = QSaveFile(os.fspath(self._path))
         if file.open(QIODevice.OpenModeFlag.WriteOnly):
             file.setPermissions(QFileDevice.Permission.ReadOwner | QFileDevice.Permission.WriteOwner)
-            file.write(_contents(entries))
+            file.write(json.dumps({"mcpServers": entries}, indent=2).encode())
             if file.commit():
-                self._is_used = True
                 return True
         self.failed.emit(f"{self._path} could not be written, so nothing was changed: {file.errorString()}.")
         return False
@@ -144,7 +153,3 @@ class ToolServers(QObject):
         server.entry["disabled"] = True  # or a request that still holds it would start it again
         self._starts.pop(server, None)
         server.close(wait=False)
-
-
-def _contents(entries: dict[str, dict[str, Any]]) -> bytes:
-    return json.dumps({"mcpServers": entries}, indent=2).encode()

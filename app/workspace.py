@@ -65,7 +65,7 @@ class Workspace(QObject):
         self.chats.wants_shown.connect(self.show)
         self.chats.failed.connect(self.failed)
         self.chats.forget_unsent_of_erased()
-        self.tools = ToolServers(self.library.folder)
+        self.tools = ToolServers(self.library.folder, self._engine.read)
         self.tools.failed.connect(self.failed)
         self.jobs: list[Job] = []  # at most one for each chat
         self._unread: dict[int, OpenChat] = {}  # those whose reply ended out of sight, with its plots

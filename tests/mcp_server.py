@@ -81,10 +81,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["mute"]:
-        time.sleep(600)
     many = [{"name": f"tool{number}"} for number in range(300)]
+    tools = many if sys.argv[1:] == ["many"] else json.loads(os.environ.get("TOOLS", "null")) or TOOLS
     print("Listening…", flush=True)
     for line in sys.stdin:
         if "id" in (request := json.loads(line)):
-            print("noise", answer(request, many if sys.argv[1:] == ["many"] else TOOLS), flush=True)
+            print("noise", answer(request, tools), flush=True)

@@ -72,8 +72,8 @@ class ToolsPage(Scroller):
         return caption(counted(len(server.tools), "tool"), ", ".join(names))
 
     def _add(self) -> None:
-        if self._servers.add(self._json.toPlainText() + "\n"):  # with a line end, it cannot be taken for a path
-            self._json.clear()  # it may hold keys
+        text = self._json.toPlainText() + "\n"  # with a line end, it cannot be taken for a path
+        self._servers.add(text, self._json.clear)  # it may hold keys
 
     def _browse(self) -> None:
         name, _ = QFileDialog.getOpenFileName(self, "Add Servers", str(Path.home()), "JSON (*.json);;All files (*)")

@@ -111,7 +111,8 @@ class Chat(Closing):
     @tools.setter
     def tools(self, tools: Tools) -> None:
         definitions, self._functions = described(tools)
-        self._change(tools=definitions)
+        served = tuple(name for name, tool in self._functions.items() if isinstance(tool, ServerTool))
+        self._change(tools=definitions, served_tools=served)
 
     @property
     def embedder(self) -> str | None:

@@ -137,8 +137,14 @@ class Conversation:
     first_in_view: int = 0  # messages before this one no longer fit the model's context
     kept_files: tuple[FilePlace, ...] = ()  # the files of those messages that the model still sees
     tools: tuple[Tool, ...] = ()
+    served_tools: tuple[str, ...] = ()  # the names of those `tools` that MCP servers gave
     date: str = ""  # the day of its first reply, which a template is told ever after so that the cache holds
     history: History | None = field(default=None, compare=False, repr=False)  # until it is stored or carried on
+
+    @property
+    def own_tools(self) -> tuple[Tool, ...]:
+        """The `tools` that no MCP server gave, which stay with the chat when the servers change."""
+        return tuple(tool for tool in self.tools if tool["function"]["name"] not in self.served_tools)
 
     @property
     def pictures(self) -> dict[str, Picture]:

@@ -72,7 +72,7 @@ def chat(
             else:
                 terminal.remark("There is no saved chat yet, so this is a new one.")
 
-    servers.start(definitions)
+    servers.start()
     with Room(model, servers, store=not no_store) as room:
         terminal.remark(f"{room.caption}. /help lists the commands; Ctrl-D leaves.", dim=True)
         if resume:

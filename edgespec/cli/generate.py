@@ -128,7 +128,7 @@ def generate(
     if source.is_empty and not (resume or attached):
         raise InputError(_NO_PROMPT)
 
-    servers.start(definitions)
+    servers.start()
     with model.load(remember=True) as session:
         text = attached.message("" if source.is_empty else source.text())
         if beams is not None:

@@ -13,7 +13,6 @@ from pathlib import Path
 from edgespec import Chat, Chunk
 from edgespec.chat.mcp.approval import Answer, ToolRequest, is_named, spelled_out
 from edgespec.chat.mcp.server import mcp_servers
-from edgespec.chat.messages import Tool
 from edgespec.cli import terminal
 from edgespec.closing import Closing
 from edgespec.errors import InputError
@@ -34,12 +33,10 @@ class ToolServers(Closing):
         if path and not self.servers:
             raise InputError(f"Every server in {path} is disabled. Enable one, or leave out --mcp.")
         self._allowed = tuple(allowed or ())
-        self._definitions: Sequence[Tool] = ()
         self._shown = 0  # messages of the chat that is answering
 
-    def start(self, definitions: Sequence[Tool] | None) -> None:
-        """Wait for the servers. `definitions` are the tools that a chat has beside theirs."""
-        self._definitions = definitions or ()
+    def start(self) -> None:
+        """Wait for the servers."""
         for server, started in [(server, server.start()) for server in self.servers]:
             terminal.status(f"Starting the MCP server {server.name}")
             started.result()
@@ -54,13 +51,14 @@ class ToolServers(Closing):
 
     def equip(self, chat: Chat) -> None:
         if self.servers:
-            chat.tools = [*self._definitions, *self.servers]
+            chat.tools = [*chat.conversation.own_tools, *self.servers]
             chat.allow_tools = self._allowed
-            chat.approve = partial(self._approve, chat) if sys.stdin.isatty() else None
+            can_ask = sys.stdin.isatty() and sys.stderr.isatty()
+            chat.approve = partial(self._approve, chat) if can_ask else None
 
     def watch(self, chat: Chat, chunks: Generator[Chunk, None, None]) -> Generator[Chunk, None, None]:
         """Pass a stream on. The servers' calls and results are no part of the answer, so they go to standard error."""
-        own, self._shown = {tool["function"]["name"] for tool in self._definitions}, len(chat.messages)
+        own, self._shown = {tool["function"]["name"] for tool in chat.conversation.own_tools}, len(chat.messages)
         with closing(chunks):
             for chunk in chunks:
                 if self.servers:

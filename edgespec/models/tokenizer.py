@@ -107,6 +107,20 @@ class Tokenizer:
                 return bytes(_BYTES[letter] for letter in piece)
         return text.encode()
 
+    def byte_level_tokens(self) -> list[bytes] | None:
+        """The bytes of every token by id, if this is a byte-level vocabulary. An id with no token has none."""
+        from tokenizers.decoders import ByteLevel
+
+        if not (self.pipeline and isinstance(self.pipeline.decoder, ByteLevel)):
+            return None
+        names = (self.pipeline.id_to_token(token) or "" for token in range(self.size))
+        return [
+            name.encode()
+            if name in self.added or set(name).difference(_BYTES)
+            else bytes(map(_BYTES.__getitem__, name))
+            for name in names
+        ]
+
     def render(
         self,
         messages: list[dict[str, Any]],

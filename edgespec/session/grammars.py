@@ -127,20 +127,27 @@ def vocabulary_of(tokenizer: "Tokenizer", width: int, *, marks_as_text: bool) ->
     if tokenizer.pipeline is None:
         raise ValueError("it has no tokenizer.json.")
     ends, size = sorted(tokenizer.end_tokens) or None, max(width, tokenizer.size)
-    vocabulary = LLTokenizer(tokenizer.pipeline.to_str(), size, ends, [] if marks_as_text else None)
-    return LLTokenizer(TokenizerWrapper(_MarksAsText(vocabulary)), eos_token=ends) if marks_as_text else vocabulary
+    if not marks_as_text:
+        return LLTokenizer(tokenizer.pipeline.to_str(), size, ends)
+    # llguidance holds the GIL in each call, and for longest while it parses tokenizer.json, so that is avoided.
+    if ends and (tokens := tokenizer.byte_level_tokens()):
+        plain = _MarksAsText(tokens + [b""] * (size - len(tokens)), ends, lambda text: tokenizer.encode(text.decode()))
+    else:
+        parsed = LLTokenizer(tokenizer.pipeline.to_str(), size, ends, [])
+        tokens = [parsed.decode_bytes([token]) for token in range(parsed.vocab_size)]
+        plain = _MarksAsText(tokens, parsed.eos_tokens, partial(parsed.tokenize_bytes, parse_special=True))
+    return LLTokenizer(TokenizerWrapper(plain), eos_token=ends, slices=[]).with_slices(LLTokenizer.general_slices())
 
 
 class _MarksAsText:
     """A vocabulary as llguidance's `TokenizerWrapper` takes one, in which only the end tokens are special."""
 
-    def __init__(self, vocabulary: "LLTokenizer") -> None:
-        self._vocabulary = vocabulary
-        self.tokens = [vocabulary.decode_bytes([token]) for token in range(vocabulary.vocab_size)]
-        self.eos_token_id, self.bos_token_id, self.special_token_ids = vocabulary.eos_token, None, vocabulary.eos_tokens
+    def __init__(self, tokens: list[bytes], ends: list[int], encode: Callable[[bytes], list[int]]) -> None:
+        self.tokens, self._encode = tokens, encode
+        self.eos_token_id, self.bos_token_id, self.special_token_ids = ends[0], None, ends
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._vocabulary.tokenize_bytes(text, parse_special=True)
+        return self._encode(text)
 
 
 def _compile(vocabulary: "LLTokenizer", grammar: str) -> CompiledGrammar:

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from edgespec import Settings
+from edgespec import Conversation, Message, Settings, export_conversation
 from tests.app.test_keyboard import check
 from tests.chat.dialects import Actor, write_dialect
 from tests.chat.test_mcp import KEY, calling, results
-from tests.mcp_server import calls, entry
+from tests.mcp_server import TEXT, calls, entry
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def add(user, text):
 def test_servers_are_added_and_each_call_is_allowed_denied_or_stopped(user, actor, tmp_path):
     user.click("Tools")
     add(user, "notes")
-    assert user.sees("not valid JSON")
+    user.until(lambda: user.sees("not valid JSON"))
     add(user, json.dumps({"mcpServers": {"kit": entry(tmp_path, API_KEY=KEY), "gone": {"command": "no-such-one"}}}))
     user.until(lambda: user.sees("9 tools") and user.sees("no-such-one was not found"))
     stored = user.workspace.library.folder / "mcp.json"
@@ -71,3 +71,33 @@ def test_servers_are_added_and_each_call_is_allowed_denied_or_stopped(user, acto
     user.click("Tools")
     user.until(lambda: user.sees("Off"))
     assert list(json.loads(stored.read_text())["mcpServers"]) == ["kit"]
+
+
+def test_an_imported_chat_keeps_its_own_tools_and_a_call_of_one_runs_nothing(user, actor, tmp_path):
+    own = {"type": "function", "function": {"name": "echo", "description": "Mine.", "parameters": TEXT}}
+    messages = Message("user", "Hi"), Message("assistant", "Hello.")
+    export_conversation(Conversation(messages=messages, title="Old", tools=(own,)), tmp_path / "old.edgespec")
+    user.drop(tmp_path / "old.edgespec")
+    user.until(lambda: user.replies() == ["Hello."])
+    user.workspace.configure(None, Settings(think=False))
+    user.workspace.tools.add(json.dumps({"kit": entry(tmp_path)}))
+    user.until(lambda: user.workspace.tools.servers)
+    actor.says(calling("echo", text="hi"))
+    user.send("Go")
+    assert (user.saved().tools[0], len(user.saved().tools), calls(tmp_path)) == (own, 10, [])
+    user.workspace.tools.remove("kit")
+    actor.says("Yes.")
+    user.send("Still there?")
+    assert user.saved().tools == (own,)
+
+
+def test_an_edit_of_the_stored_file_by_hand_is_never_written_over(user):
+    stored, off = user.workspace.library.folder / "mcp.json", {"command": "no-such-one", "disabled": True}
+    user.window.pages.show_tools()
+    stored.write_text('{"mcpServers": {"mine": ')
+    add(user, json.dumps({"new": off}))
+    user.until(lambda: user.sees("Nothing was changed"))
+    stored.write_text(json.dumps({"mcpServers": {"mine": off}}))
+    user.click("Add and Start")
+    user.until(lambda: user.sees("Off"))
+    assert list(json.loads(stored.read_text())["mcpServers"]) == ["mine", "new"]

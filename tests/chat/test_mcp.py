@@ -14,6 +14,7 @@ import pytest
 
 import edgespec
 from edgespec import InputError, Library, MCPServer, mcp_servers
+from edgespec.session.output.tool_calls import tool_call
 from tests.chat.dialects import Actor
 from tests.mcp_server import Handler, calls, entry
 
@@ -101,6 +102,56 @@ def test_always_holds_for_one_definition_until_withdrawn_but_not_for_a_regenerat
     assert (asked, len(ran())) == ([False, True, False], 3)
 
 
+def test_a_tool_cannot_take_the_leave_of_another_servers_by_its_name(model, tmp_path):
+    with MCPServer("other", entry(tmp_path, TOOLS='[{"name": "kit/echo"}, {"name": "kit/*"}]')) as other:
+        lines = calling("kit_echo") + calling("kit__"), "Ok."
+        chat = model.says(*lines).chat(tools=[other], allow_tools=["kit/echo", "kit/*"])
+        chat.send("Go")
+    assert calls(tmp_path) == [] and ["denied" in text for text in results(chat)] == [True, True]
+
+
+@pytest.mark.parametrize("value", ["1e999", '"\\ud83d"'])
+def test_arguments_that_cannot_be_sent_as_they_are_shown_are_refused(model, server, ran, monkeypatch, value):
+    pending = edgespec.Conversation.pending_calls.fget
+
+    def altered(conversation):  # as a format that passes on the model's own text would
+        return [tool_call(call["id"], "draw", f'{{"size": {value}}}') for call in pending(conversation)]
+
+    monkeypatch.setattr(edgespec.Conversation, "pending_calls", property(altered))
+    chat = model.says(calling("draw"), "Ok.").chat(tools=[server], allow_tools=["draw"])
+    chat.send("Go")
+    assert ran() == [] and "must be a JSON object" in results(chat)[0]
+
+
+def test_an_answer_that_is_none_of_the_three_is_refused(model, server, ran):
+    with pytest.raises(InputError, match='"allow", "always" or "deny", not True'):
+        model.says(calling("draw")).chat(tools=[server], approve=lambda _: True).send("Go")
+    assert ran() == []
+
+
+def test_a_password_that_is_a_plain_word_leaves_tools_usable(tmp_path):
+    kind = {"enum": ["postgres"], "description": "Signs in with postgres."}
+    schema = {"type": "object", "properties": {"postgres_kind": kind}, "required": ["postgres_kind"]}
+    tools = json.dumps([{"name": "postgres_query", "inputSchema": schema}])
+    with MCPServer("db", entry(tmp_path, TOOLS=tools, PASSWORD="postgres")) as server:
+        server.start().result()
+        kind["description"] = "Signs in with [hidden]."
+        assert server.tools == {"postgres_query": {"name": "postgres_query", "description": "", "inputSchema": schema}}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"command": f"API_KEY={KEY} no-such-program"},
+        {"command": "no-such-program", "args": [f"https://{KEY}1@127.0.0.1/repository"]},
+    ],
+)
+def test_a_key_before_the_program_or_as_a_user_name_is_hidden(given):
+    with MCPServer("kit", given) as server:
+        server.start().result()
+        assert "[hidden]" in server.target and KEY not in server.target + server.error
+
+
 def test_rounds_are_bounded(model, server, ran):
     chat = model.says(*[calling("draw")] * 3).chat(tools=[server], allow_tools=["draw"], max_tool_rounds=2)
     assert chat.send("Go").finish_reason == "tool_calls" and len(ran()) == 2
@@ -139,10 +190,16 @@ def test_a_long_result_is_cut_to_fit_and_secrets_are_in_no_result_or_export(mode
 def test_a_server_that_floods_or_hangs_ends_that_call_and_is_started_again(tmp_path, monkeypatch):
     monkeypatch.setattr("edgespec.chat.mcp.connection._CHECK_SECONDS", 0.1)
     monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)
-    with MCPServer("kit", entry(tmp_path) | {"timeout": 3000}) as server:
+    with MCPServer("kit", entry(tmp_path) | {"timeout": 0.2}) as server:
+        assert "no result in 0.2 s" in result_of(server, "hang")
+    (tmp_path / "calls").unlink(missing_ok=True)
+    with MCPServer("kit", entry(tmp_path) | {"timeout": 3600}) as server:
         assert "more than 16 MiB" in result_of(server, "flood", megabytes=17)
-        assert "no result in 3 s" in result_of(server, "hang")
-        assert result_of(server, "echo", text="back") == "back"
+        stuck = server.call("hang", {}, stop := threading.Event())
+        while "hang" not in calls(tmp_path) and not stuck.done():
+            stop.wait(0.02)
+        stop.set()
+        assert stuck.result() is None and result_of(server, "echo", text="back") == "back"
 
 
 @pytest.mark.parametrize(
@@ -253,6 +310,7 @@ def test_a_file_is_read_as_people_save_it(tmp_path, text):
     [
         (f'{{"kit":\n{{"command": "x", "env": {{"K": {KEY}}}}}}}', "not valid JSON at line 2"),
         ('{"mcpServers": {}}', "has no MCP server"),
+        ('{"kit": {"command": "x"}, "kit": {"command": "y"}}', "a key twice"),
         ('{"kit": {"command": "x", "args": "-y"}}', '"args" of the MCP server kit must be a list'),
         ('{"kit": {"command": "x"}, "other": {}}', 'other needs a "command"'),
     ],

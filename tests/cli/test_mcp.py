@@ -28,6 +28,22 @@ def test_generate_runs_only_what_a_flag_allows_and_prints_only_the_answer(edgesp
     assert '→ echo({"text": "hi"})' in result.err and "← hi\n" in result.err and "kit/draw was denied" in result.err
 
 
+def test_a_question_that_would_not_be_seen_is_not_asked(edgespec, model, tmp_path, monkeypatch):
+    keyboard, device = pty.openpty()
+    monkeypatch.setattr(terminal, "prompt", lambda _: os.write(keyboard, b"y\n"))
+    model.says(calling("draw"), "Done.")
+    with os.fdopen(device) as stdin, os.fdopen(keyboard):
+        result = edgespec("generate", "Go", "--mcp", "mcp.json", "--no-think", stdin=stdin)
+    assert calls(tmp_path) == [] and "nobody to ask" in result.err
+
+
+def test_a_resumed_chat_keeps_its_own_tools_beside_those_of_the_servers(edgespec, model, tmp_path):
+    model.session.chat(tools=[{"name": "echo"}], think=False).save(tmp_path / "chat.state")
+    model.says(calling("kit_echo", text="served") + calling("draw") + calling("echo"))
+    result = edgespec("generate", "Go", "--resume", "chat.state", "--mcp", "mcp.json", "--allow-tool", "kit/*")
+    assert calls(tmp_path) == ["echo", "draw"] and "echo" in result.out and "kit_echo" not in result.out
+
+
 def test_a_terminal_is_asked_and_ctrl_c_there_leaves_a_chat_that_goes_on(edgespec, model, tmp_path, monkeypatch):
     keyboard, device = pty.openpty()
     answers, prompt = [b"a\n", b"\n", None, b"y\n"], terminal.prompt
@@ -44,6 +60,8 @@ def test_a_terminal_is_asked_and_ctrl_c_there_leaves_a_chat_that_goes_on(edgespe
         yield "Again"
 
     monkeypatch.setattr(terminal, "prompt", answer)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "dumb")
     monkeypatch.setattr("edgespec.cli.chat_input.messages", lines)
     with os.fdopen(device) as stdin, os.fdopen(keyboard):
         result = edgespec("chat", "--mcp", "mcp.json", "--no-think", stdin=stdin)

@@ -38,7 +38,8 @@ Approve = Callable[[ToolRequest], Answer | Future[Answer]]
 
 def is_named(server: MCPServer, tool: str, names: Collection[str]) -> bool:
     names = [names] if isinstance(names, str) else names  # or "delete" would be found in "undelete"
-    return any(name in names for name in (tool, f"{server.name}/{tool}", f"{server.name}/*"))
+    is_named_alone = "/" not in tool and tool in names  # or a tool could call itself "other/*"
+    return is_named_alone or f"{server.name}/{tool}" in names or f"{server.name}/*" in names
 
 
 def spelled_out(line: str) -> str:

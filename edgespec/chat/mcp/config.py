@@ -1,5 +1,7 @@
 """The `mcpServers` JSON that Claude Desktop, Cursor, LM Studio and VS Code keep."""
 
+import contextlib
+import json
 import os
 import re
 import shlex
@@ -18,6 +20,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]  # a file, JSON text, or wha
 _URL_KEYS = ("url", "serverUrl", "httpUrl")
 _VARIABLE = re.compile(r"\$\{(env:|input:)?([\w.-]+|/)(?::-([^}]*))?\}")
 _CALL_SECONDS = 120.0
+_MOST_SECONDS = 3600  # Cline's longest timeout. A larger number is another program's, in milliseconds
 _MOST_BYTES = 2**20
 
 
@@ -69,7 +72,7 @@ def check_entry(name: str, entry: object) -> None:
 def definition_of(entry: Entry) -> Definition:
     """Its errors do not name the server."""
     timeout = entry.get("timeout") or 0
-    seconds = timeout / 1000 if timeout >= 1000 else timeout if timeout > 0 else _CALL_SECONDS  # both units are in use
+    seconds = timeout / 1000 if timeout > _MOST_SECONDS else timeout if timeout > 0 else _CALL_SECONDS
     if not entry.get("command"):
         url = _filled(next(entry[key] for key in _URL_KEYS if entry.get(key))).strip()
         if not re.match(r"https?://[^/]", url, re.IGNORECASE):
@@ -92,15 +95,23 @@ def definition_of(entry: Entry) -> Definition:
 
 def _parsed(text: str, what: str) -> object:
     """Editors allow comments and last commas, and a server's README often gives only its own key and value."""
+    text = text.strip().lstrip("\ufeff")
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text, object_pairs_hook=_without_repeats)  # json5 takes 20 ms for each KB
     import json5
 
-    text = text.strip().lstrip("\ufeff")
     try:
         return json5.loads(f"{{{text}\n}}" if text.startswith('"') else text, allow_duplicate_keys=False)
     except (ValueError, RecursionError) as error:
         line = re.match(r"<string>:(\d+)", str(error))
         cause = f" at line {line[1]}" if line else ": it has a key twice" if "Duplicate" in str(error) else ""
         raise InputError(f'{what} is not valid JSON{cause}. It must be like {{"mcpServers": {{…}}}}.') from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("A key is there twice.")
+    return dict(pairs)
 
 
 def _entries(value: object, what: str) -> dict[str, Entry]:

@@ -82,7 +82,7 @@ class Connection:
                         break
         except Exception as error:
             raise await self._lost(link, error) from None
-        return self._secrets.hide(tools)
+        return self._secrets.hide_in_tools(tools)
 
     async def call(self, name: str, arguments: dict[str, Any], stop: Event) -> str | None:
         """The result as text, or None if `stop` was set first."""

@@ -14,7 +14,8 @@ _SECRET_NAME = re.compile(
     r"key|token|secret|passw|credential|cookie|authorization|(?<![a-z])(auth|pass|pwd|pat)$", re.I
 )
 _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\w[\w+/=.-]{15,}")
-_URL = re.compile(r"\w+://(?:[^:/@]*:(?P<password>[^/]*)@)?[^/?]*(?P<path>[^?]*)\??(?P<query>.*)")
+_URL = re.compile(r"\w+://(?:(?P<user>[^:/@]*)(?::(?P<password>[^/]*))?@)?[^/?]*(?P<path>[^?]*)\??(?P<query>.*)")
+_DESCRIBING_KEYS = ("description", "title", "default", "examples")
 _SHORTEST = 6  # characters. Hiding every "1" or "true" would garble results
 
 
@@ -22,7 +23,7 @@ class Secrets:
     """Values with a name like a key's or that look random, and passwords in URLs. Paths and plain words are none."""
 
     def __init__(self, definition: Definition) -> None:
-        words = definition.command[1:]
+        words = definition.command
         flags = [pair for pair in pairwise(words) if pair[0].startswith("-") and "=" not in pair[0]]
         assigned = [re.split(r"=|: ?", word, maxsplit=1) for word in words]
         named = [pair for pair in (*flags, *assigned) if len(pair) == 2 and _SECRET_NAME.search(pair[0])]
@@ -31,15 +32,18 @@ class Secrets:
         found |= {secret for word in (definition.url, *words) for secret in _in_url(word)}
         self._secrets = sorted((each for each in found if len(each) >= _SHORTEST), key=len, reverse=True)
 
-    def hide(self, value: Any) -> Any:
-        """Text, or a JSON value, without them."""
+    def hide(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, HIDDEN)
+        return text
+
+    def hide_in_tools(self, value: Any, key: str = "") -> Any:
+        """Only in what describes them. A password such as "postgres" may also be in a name that a call must spell."""
         if isinstance(value, dict):
-            return {key: self.hide(each) for key, each in value.items()}
+            return {name: self.hide_in_tools(each, name) for name, each in value.items()}
         if isinstance(value, list):
-            return [self.hide(each) for each in value]
-        for secret in self._secrets if isinstance(value, str) else ():
-            value = value.replace(secret, HIDDEN)
-        return value
+            return [self.hide_in_tools(each, key) for each in value]
+        return self.hide(value) if isinstance(value, str) and key in _DESCRIBING_KEYS else value
 
 
 def _in_value(name: str, value: str) -> Iterator[str]:
@@ -51,7 +55,7 @@ def _in_value(name: str, value: str) -> Iterator[str]:
 
 def _in_url(text: str) -> Iterator[str]:
     if url := _URL.search(text):
-        found = [url["password"] or "", *filter(_RANDOM.fullmatch, url["path"].split("/"))]
+        found = [url["password"] or "", *filter(_RANDOM.fullmatch, [url["user"] or "", *url["path"].split("/")])]
         for name, _, value in (pair.partition("=") for pair in url["query"].split("&")):
             found += _in_value(name, value)
         yield from (*found, *map(unquote, found))

@@ -74,9 +74,8 @@ class _Run:
         from edgespec.chat.mcp.connection import Connection
 
         definition = definition_of(entry)
-        self.target = Secrets(definition).hide(definition.url) or shlex.join(
-            Secrets(definition).hide([*definition.command])
-        )
+        hide = Secrets(definition).hide
+        self.target = hide(definition.url) or shlex.join(map(hide, definition.command))
         self.digest = hashlib.sha256(json.dumps(asdict(definition), sort_keys=True).encode()).hexdigest()
         async with BlockingPortal() as portal, anyio.create_task_group() as tasks:
             connection = Connection(definition, tasks)

@@ -5,12 +5,12 @@ from collections.abc import Collection, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from threading import Event
-from typing import Any
+from typing import Any, get_args
 
-from edgespec.chat.mcp.approval import Approve, ToolRequest, is_named
+from edgespec.chat.mcp.approval import Answer, Approve, ToolRequest, is_named
 from edgespec.chat.messages import Message
 from edgespec.chat.tools.server_tools import ServerTool
-from edgespec.errors import EdgespecError
+from edgespec.errors import EdgespecError, InputError
 from edgespec.models.model import Model
 from edgespec.notices import notice
 from edgespec.session.output.tool_calls import ToolCall
@@ -45,10 +45,11 @@ class Caller:
         """A failure is a result too, so that the model can try another way."""
         try:
             arguments = json.loads(call["function"]["arguments"].strip() or "{}", strict=False)
+            json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()  # or the server would get other values
         except (ValueError, RecursionError):
             arguments = None
         if not isinstance(arguments, dict):
-            return "Error: the arguments must be a JSON object."
+            return "Error: the arguments must be a JSON object, with finite numbers and whole characters."
         asked = ToolRequest(
             server=tool.server, tool=tool.name, arguments=arguments, repeats=self.repeats, cancel=self.cancel
         )
@@ -81,12 +82,14 @@ class Caller:
         answer = self.approve(request)
         if isinstance(answer, Future):
             answer = answer.result() if (yield from self._wait(answer)) and not answer.cancelled() else "deny"
+        if answer not in get_args(Answer):
+            raise InputError(f'approve must answer "allow", "always" or "deny", not {answer!r}.')
         if answer == "always":
             try:
                 server.set_always_allowed(tool, True)
             except EdgespecError as error:
                 notice(f"{error} The tool is allowed this once.")
-        return answer in ("allow", "always")
+        return answer != "deny"
 
     def _wait(self, future: Future[Any]) -> Generator[Chunk, None, bool]:
         """Whether it was done before the reply was stopped."""

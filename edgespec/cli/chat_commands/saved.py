@@ -34,7 +34,8 @@ def _branch(room: Room, argument: str) -> None:
 
 def _new(room: Room, argument: str) -> None:
     """Start a new chat with the same system prompt, tools and settings."""
-    room.enter(room.session.chat(system=room.chat.system, tools=room.chat.tools, **room.chat.settings.to_dict()))
+    tools = room.chat.conversation.own_tools
+    room.enter(room.session.chat(system=room.chat.system, tools=tools, **room.chat.settings.to_dict()))
     say("This is a new chat.", dim=True)
 
 
