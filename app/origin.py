@@ -11,7 +11,7 @@ from edgespec import Conversation
 from .engine import ModelChoice
 from .loader import Loader
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)  # a GGUF's has its quantization
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:(?!latest$)[\w.-]+)?", re.ASCII)  # a quantization, not Ollama's tag
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,11 @@ def occurrences(messages: Sequence[Message], phrase: Phrase) -> list[Occurrence]
     return [Occurrence(index, after) for index, count in enumerate(counts) for after in reversed(range(count))]
 
 
+def has_unsearched(messages: Sequence[Message]) -> bool:
+    texts = (text for message in messages for text in (message.typed, *(file.text for file in message.files)))
+    return any(len(text) > _LONGEST for text in texts)
+
+
 def version_with(query: str, current: Conversation, earlier: Sequence[Conversation]) -> Conversation | None:
     """The first of the earlier versions with the most of a search's words, if that is more than the chat has now."""
 

@@ -172,6 +172,14 @@ class Workspace(QObject):
         self.chat.unsent = unsent
         self.ahead.after_pause()
 
+    def add_unsent(self, chat_id: int | None, unsent: Unsent) -> None:
+        """Add to the unsent message of a chat that is not on show."""
+        if chat := next((job.chat for job in self.jobs if job.chat.id == chat_id), None):
+            chat.unsent = chat.unsent.followed_by(unsent)
+            self._keep_unsent(chat)
+        else:
+            self.preferences.set_unsent(chat_id, self.preferences.unsent(chat_id).followed_by(unsent))
+
     def send(self, *, whole: bool = False) -> None:
         if self.chat.unsent and not self.job:
             unsent, self.chat.unsent = self.chat.unsent, Unsent()

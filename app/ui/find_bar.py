@@ -4,7 +4,7 @@ from PySide6.QtCore import QEvent, QObject, Qt, QTimer, Signal
 from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QLineEdit
 
-from ..searching import Phrase, occurrences
+from ..searching import Phrase, has_unsearched, occurrences
 from ..workspace import Workspace
 from .banners import announce
 from .controls import Box, Button, Label, row
@@ -51,6 +51,8 @@ class FindBar(Box):
         else:
             self._count.setText("No match" if phrase.strip() else "")
             self._transcript.show_match("")
+        if phrase.strip() and has_unsearched(self._workspace.messages):
+            self._count.setText(f"{self._count.text()} outside long files")
         announce(self, self._count.text())
 
     def end(self) -> None:

@@ -13,6 +13,7 @@ from ..engine import LoadedModel
 from ..loader import Loader
 from ..wording import size, source_name
 from .controls import Box, Button, Label, Logo, Scroller, centred, clear, column, row
+from .dialog_folder import DialogFolder
 from .keyboard import keep_focus
 from .model_options import ModelOptions
 from .model_rows import MARGINS, DownloadRow, button, caption, entry, section, traits
@@ -28,10 +29,10 @@ _NOT_FOR_CHAT = {
 class ModelsPage(Scroller):
     chosen = Signal(object)  # a ModelChoice, or None to unload
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, folder: DialogFolder) -> None:
         body = column(spacing=8)
         super().__init__(column(centred(Box(body), 580, (28, 20, 28, 28)), None))
-        self._loader = loader
+        self._loader, self._folder = loader, folder
         self._on_disk: dict[str, LocalModel] = {}
         pitch = "A small drafter guesses ahead and the model checks its guesses,\nso the same answer arrives sooner."
         title = Label("Welcome to edgespec", "display", centre=True)
@@ -202,13 +203,15 @@ class ModelsPage(Scroller):
             self._load(str(Path(name).expanduser().resolve()) if Path(name).expanduser().is_dir() else name)
 
     def _browse(self) -> None:
-        if folder := QFileDialog.getExistingDirectory(self, "Choose a Model Folder"):
-            self._load(folder)
+        name = QFileDialog.getExistingDirectory(self, "Choose a Model Folder", self._folder.path)
+        if self._folder.chosen([name]):
+            self._load(name)
 
     def _browse_files(self) -> None:
         kinds = "GGUF models (*.gguf *.GGUF);;All files (*)"
-        if file := QFileDialog.getOpenFileName(self, "Choose a GGUF File", str(Path.home()), kinds)[0]:
-            self._load(file)
+        name, _ = QFileDialog.getOpenFileName(self, "Choose a GGUF File", self._folder.path, kinds)
+        if self._folder.chosen([name]):
+            self._load(name)
 
 
 def _format(model: ModelFacts) -> str:

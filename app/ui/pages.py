@@ -8,6 +8,7 @@ from ..workspace import Workspace
 from .banners import Banners, Toast
 from .chat_page import ChatPage
 from .controls import Box, Button, ShortLabel, centred, column, row
+from .dialog_folder import DialogFolder
 from .models import ModelsPage
 from .tools import ToolsPage
 from .transcript import TEXT_WIDTH
@@ -21,8 +22,9 @@ class Pages(Box):
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
         self._workspace, self._loader = workspace, workspace.loader
-        self.chat, self.banners, self.models = ChatPage(workspace), Banners(self._loader), ModelsPage(self._loader)
-        self.tools = ToolsPage(workspace.tools)
+        self.chat, self.banners = ChatPage(workspace), Banners(self._loader)
+        self.models = ModelsPage(self._loader, DialogFolder(workspace.preferences, "models_folder"))
+        self.tools = ToolsPage(workspace.tools, DialogFolder(workspace.preferences, "tools_folder"))
         self._title = ShortLabel(look="strong")
         self._model = Button("", self._toggle, "chip", "model")
         sidebar = Button("Show or hide chats", lambda: self.panel_clicked.emit("sidebar"), "icon", "sidebar")

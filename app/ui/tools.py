@@ -13,6 +13,7 @@ import edgespec
 from ..tool_servers import ToolServers
 from ..wording import counted
 from .controls import Box, Button, Label, Scroller, ShortLabel, Switch, centred, clear, column, row
+from .dialog_folder import DialogFolder
 from .keyboard import keep_focus
 from .model_rows import MARGINS, button, caption, section
 
@@ -23,8 +24,8 @@ _NAMED_TOOLS = 30
 
 
 class ToolsPage(Scroller):
-    def __init__(self, servers: ToolServers) -> None:
-        self._servers, self._list = servers, column()
+    def __init__(self, servers: ToolServers, folder: DialogFolder) -> None:
+        self._servers, self._folder, self._list = servers, folder, column()
         self._json = QPlainTextEdit(placeholderText=_EXAMPLE, tabChangesFocus=True)
         self._json.setAccessibleName("Servers as JSON")
         self._json.setFont(QFontDatabase.systemFont(QFontDatabase.SystemFont.FixedFont))
@@ -76,6 +77,6 @@ class ToolsPage(Scroller):
         self._servers.add(text, self._json.clear)  # it may hold keys
 
     def _browse(self) -> None:
-        name, _ = QFileDialog.getOpenFileName(self, "Add Servers", str(Path.home()), "JSON (*.json);;All files (*)")
-        if name:
+        name, _ = QFileDialog.getOpenFileName(self, "Add Servers", self._folder.path, "JSON (*.json);;All files (*)")
+        if self._folder.chosen([name]):
             self._servers.add(Path(name))

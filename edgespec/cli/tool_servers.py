@@ -50,8 +50,9 @@ class ToolServers(Closing):
                 raise InputError(f"--allow-tool {name} is no tool's name. The tools are: {known or 'none'}.")
 
     def equip(self, chat: Chat) -> None:
-        if self.servers:
+        if self.servers or chat.conversation.served_tools:  # those of an absent server could never run
             chat.tools = [*chat.conversation.own_tools, *self.servers]
+        if self.servers:
             chat.allow_tools = self._allowed
             can_ask = sys.stdin.isatty() and sys.stderr.isatty()
             chat.approve = partial(self._approve, chat) if can_ask else None

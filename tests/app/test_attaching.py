@@ -4,6 +4,7 @@ import os
 
 from PySide6.QtWidgets import QFileDialog
 
+import edgespec
 from tests.app.test_keyboard import check
 from tests.office_files import saved, workbook
 
@@ -61,3 +62,16 @@ def test_a_message_is_not_sent_while_its_file_is_read_and_the_reading_can_be_sto
         user.click("Stop reading")
         user.until(lambda: not user.sees("Reading…"))
         assert not is_being_read() and not user.sees("failed")
+
+
+def test_a_file_goes_to_the_chat_that_it_was_dropped_on(user, tmp_path):
+    (file := tmp_path / "long.txt").write_text("Words")
+    user.choose("New Chat")
+    user.workspace.chats.add(edgespec.Conversation(messages=(edgespec.Message(role="user", content="Hi"),)))
+    meant = user.workspace.chat.id
+    user.window.files.attach([file])
+    user.workspace.show(None)
+    user.until(lambda: not user.workspace.reader.busy)
+    assert meant and not user.workspace.chat.unsent
+    user.workspace.show(meant)
+    user.find("Show long.txt")

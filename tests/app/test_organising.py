@@ -123,7 +123,8 @@ def test_a_chat_that_the_terminal_has_carried_on_is_not_forked(chatting, model, 
 def test_the_model_that_wrote_a_chat_is_offered_and_never_loaded_unasked(chatting, model):
     user, loader = chatting, chatting.workspace.loader
     user.until(lambda: loader.catalogue)
-    for name, offer in ((model, None), ("gpt-4o", None), ("/" + "x" * 5000, None), ("a/b-GGUF:Q4_0", "Download It")):
+    unoffered = dict.fromkeys((model, "gpt-4o", "/" + "x" * 5000, "me/owl:latest"))
+    for name, offer in (unoffered | {"a/b-GGUF:Q4_0": "Download It"}).items():
         user.workspace.chats.add(chat_of("Hi", "Hello", model=name))
         assert user.sees("Written by") == bool(offer) and not loader.loading
     check(user)

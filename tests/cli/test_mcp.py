@@ -4,9 +4,11 @@ import json
 import os
 import pty
 import signal
+from dataclasses import replace
 
 import pytest
 
+from edgespec import Message, export_conversation, import_conversations
 from edgespec.cli import terminal
 from tests.chat.test_mcp import calling
 from tests.cli.conftest import assert_refused
@@ -35,6 +37,18 @@ def test_a_question_that_would_not_be_seen_is_not_asked(edgespec, model, tmp_pat
     with os.fdopen(device) as stdin, os.fdopen(keyboard):
         result = edgespec("generate", "Go", "--mcp", "mcp.json", "--no-think", stdin=stdin)
     assert calls(tmp_path) == [] and "nobody to ask" in result.err
+
+
+def test_a_servers_tools_do_not_outlast_it_in_a_resumed_or_exported_chat(edgespec, model, tmp_path):
+    first = replace(model.session.chat(tools=[{"name": "echo"}], think=False).conversation, served_tools=("echo",))
+    export_conversation(first, tmp_path / "first.state", format="edgespec")
+    first = replace(first, messages=(Message(role="user", content="Hi"),))
+    export_conversation(first, tmp_path / "chat.json", format="json")
+    assert first.tools and not import_conversations(tmp_path / "chat.json")[0][0].tools
+    model.says("Again.")
+    result = edgespec("generate", "On", "--resume", "first.state", "--save", "second.state")
+    assert "Again." in result.out, result.err
+    assert not import_conversations(tmp_path / "second.state")[0][0].tools
 
 
 def test_a_resumed_chat_keeps_its_own_tools_beside_those_of_the_servers(edgespec, model, tmp_path):

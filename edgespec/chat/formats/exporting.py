@@ -61,7 +61,7 @@ def to_json(conversation: Conversation, *, indent: int | None = 2) -> str:
     for message in conversation.messages:
         own = {"excerpts": excerpts_to_dict(message.excerpts)} if message.excerpts else {}
         messages.append(message_to_openai(message) | own)
-    beside = {"title": conversation.title, "model": conversation.model, "tools": conversation.tools}
+    beside = {"title": conversation.title, "model": conversation.model, "tools": conversation.own_tools}
     whole = {name: value for name, value in beside.items() if value} | {"messages": messages}
     return json.dumps(whole, ensure_ascii=False, indent=indent) + "\n"
 

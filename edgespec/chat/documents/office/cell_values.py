@@ -21,7 +21,7 @@ def number_writer(number_format: str, epoch: datetime.datetime) -> Callable[[flo
     first = sections[0]
     if is_date_format(first) and _LITERAL.sub("", first).lower() != "general":
         return partial(_date, epoch=epoch, is_duration=is_timedelta_format(first))
-    if re.fullmatch(r"0[0 -]*0", code := _shown(first)):
+    if re.fullmatch(r"0[0 -]*0", code := _shown(first)) and "0" not in "".join(_LITERAL.findall(first)):
         return partial(_coded, code=code)
     is_conditional = bool(re.search(r"\[[<>=]", number_format))
     positive, negative, zero = (_with_unit(each, is_conditional) for each in [*sections, first, first][:3])
@@ -41,13 +41,13 @@ def _with_unit(section: str, is_conditional: bool) -> Callable[[float], str]:
     masked = _LITERAL.sub(lambda literal: " " * len(literal[0]), section)
     if not (digits := _DIGITS.search(masked)):
         return _plain
-    before, after = (
-        re.sub("[-+()]", "", _shown(side)) for side in (section[: digits.start()], section[digits.end() :])
-    )
-    if is_conditional or digits[0].endswith(","):  # a unit for other values, or for thousands or millions
+    before, after = _shown(section[: digits.start()]), _shown(section[digits.end() :])
+    before, after = re.sub(r"(?<!\w)[-+(]", "", before), re.sub(r"[-)](?!\w)", "", after)  # signs, and not hyphens
+    # A unit may be for other values, for thousands or millions, or for digits that the format moves, as 万 is.
+    if is_conditional or digits[0].endswith(",") or " " in digits[0] or re.search(r"(?<![\w-])0", after):
         before, after = ("".join(c for c in side if c == "%" or category(c) == "Sc") for side in (before, after))
-    scale = 100 if "%" in masked else 1
-    return lambda value: f"{before}{_plain(value * scale)}{after}".strip()
+    scale, width = 100 if "%" in masked else 1, len(digits[0]) if set(digits[0]) == {"0"} else 0
+    return lambda value: f"{before}{_plain(value * scale).zfill(width)}{after}".strip()
 
 
 def _shown(codes: str) -> str:
