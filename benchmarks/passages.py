@@ -1,5 +1,5 @@
 """Files longer than the context: how often a question is given the passage that answers it, how long indexing takes,
-and whether a model finds a fact in a file of ten contexts.
+and whether a model finds facts in a file of ten contexts.
 
     python benchmarks/passages.py [recall] [indexing] [fact] [--model MODEL] [--context N]
 
@@ -21,8 +21,22 @@ from edgespec.chat.documents.marks import with_places
 
 REFERENCE = "\n\n".join(topics.values())
 PAGE_CHARACTERS = 3000
-FACT = "The spare key to the observatory hangs behind the portrait of Admiral Vestergaard."
-FACT_QUESTION, FACT_ANSWER = "Where can I find the spare key for the observatory?", "behind the portrait"
+FACTS = [  # each with the share of the file that comes before it, its question, and what a right answer says
+    (
+        0.85,
+        "Invoices for the canteen are approved by Marta Kowal on the ninth of each month.",
+        "Who signs off the canteen's bills?",
+        "Kowal",
+    ),
+    (
+        0.6,
+        "The spare key to the observatory hangs behind the portrait of Admiral Vestergaard.",
+        "Where can I find the spare key for the observatory?",
+        "behind the portrait",
+    ),
+    (0.35, "The code for the bicycle shed was changed to 4172 last spring.", "What is the bike shed's code?", "4172"),
+    (0.1, "The name of the night guard's dog is Pemberton.", "What is the guard's dog called?", "Pemberton"),
+]
 
 
 def excerpts_for(session: Session, question: str, file: Attachment, embedder: str | None) -> Excerpts:
@@ -73,15 +87,18 @@ def indexing(session: Session, options: argparse.Namespace) -> None:
 
 def fact(session: Session, options: argparse.Namespace) -> None:
     text = session.decode(session.encode(REFERENCE)[: 10 * session.context_length])
-    place = text.index("\n\n", len(text) * 6 // 10)
-    file = Attachment("notes.txt", f"{text[:place]}\n\n{FACT}{text[place:]}")
-    began, chat = time.perf_counter(), session.chat(max_tokens=40)
-    reply = chat.send(FACT_QUESTION, files=file)
-    excerpts = chat.conversation.excerpts
-    assert excerpts
-    print(f"{len(session.encode(file.text)):,} tokens, in a context of {session.context_length:,}. {excerpts.notice}")
-    verdict = "Right" if FACT_ANSWER in reply.text else "Wrong"
-    print(f"{verdict} after {time.perf_counter() - began:.1f} s and {reply.stats.prompt_tokens} tokens: {reply.text}")
+    for share, sentence, _, _ in FACTS:
+        place = text.index("\n\n", int(len(text) * share))
+        text = f"{text[:place]}\n\n{sentence}{text[place:]}"
+    print(f"{len(session.encode(text)):,} tokens, in a context of {session.context_length:,}")
+    for _, _, question, answer in FACTS:
+        began = time.perf_counter()
+        with session.chat(max_tokens=40) as chat:
+            reply = chat.send(question, files=Attachment("notes.txt", text))
+        assert chat.conversation.excerpts
+        cost = f"{time.perf_counter() - began:.1f} s and {reply.stats.prompt_tokens} tokens"
+        print(f"{'Right' if answer in reply.text else 'Wrong'} after {cost}: {reply.text}")
+        print(chat.conversation.excerpts.notice, flush=True)
 
 
 MEASURES = {"recall": recall, "indexing": indexing, "fact": fact}

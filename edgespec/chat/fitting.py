@@ -14,6 +14,7 @@ from edgespec.chat.excerpts import Excerpts, FilePlace, Passage, headed
 from edgespec.chat.messages import Conversation
 from edgespec.chat.prompts import prompt_of
 from edgespec.chat.template.config import PromptConfig
+from edgespec.chat.template.traits import traits_of
 from edgespec.models.model import Model
 from edgespec.models.prompt import Prompt
 from edgespec.models.tokenizer import TooLongError
@@ -82,7 +83,7 @@ def passage_bytes(model: Model) -> int:
 
 
 def passage_tokens(model: Model, passage: Passage) -> int:
-    return len(model.tokenizer.encode(whole_characters(headed([passage])) + "\n\n"))
+    return _tokens_as_text(model, headed([passage]) + "\n\n")
 
 
 def fit(config: PromptConfig, conversation: Conversation, room: int, begun: int = 0) -> tuple[Prompt, Conversation]:
@@ -144,12 +145,17 @@ def _file_tokens(model: Model, file: Attachment) -> int:
     while True:
         start = Attachment.join("", [replace(file, text=file.text[:characters])]) + "\n\n"
         try:
-            count = len(model.tokenizer.encode(whole_characters(start)))
+            count = _tokens_as_text(model, start)
         except TooLongError:
             return model.context_length + 1
         if count > model.context_length or characters >= len(file.text):
             return count
         characters *= 2
+
+
+def _tokens_as_text(model: Model, text: str) -> int:
+    """A control token in a file is spelled out in the prompt, and so takes several."""
+    return len(model.tokenizer.encode_escaped(traits_of(model.tokenizer).escape(whole_characters(text))))
 
 
 def _viewing(conversation: Conversation, first: int, files: Sequence[FilePlace]) -> Conversation:

@@ -1,5 +1,6 @@
 """Choosing what a reply is given of the files that do not fit: the passages that match, or notes on all the parts."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -101,6 +102,8 @@ def within(model: Model, index: Index, best: Sequence[int], room: int) -> tuple[
 
     Those that follow each other in a file stay together. The best come last, where a small model attends to them.
     """
+    if best and passage_tokens(model, first := index.passages[best[0]]) > room:  # as under a wide table's header
+        return (_end_of(model, first, room),)
     chosen: dict[str, int] = {}
     for number in best:
         passage = index.passages[number]
@@ -112,6 +115,14 @@ def within(model: Model, index: Index, best: Sequence[int], room: int) -> tuple[
         ([number for _, number in run] for _, run in together), key=lambda run: -min(map(ranks.__getitem__, run))
     )
     return tuple(index.passages[number] for run in runs for number in run)
+
+
+def _end_of(model: Model, passage: Passage, room: int) -> Passage:
+    def cut_at(start: int) -> Passage:
+        return replace(passage, text=passage.text[start:])
+
+    starts = range(len(passage.text))
+    return cut_at(bisect_left(starts, True, key=lambda start: passage_tokens(model, cut_at(start)) <= room))
 
 
 def _questions(messages: Sequence[Message], count: int) -> list[str]:

@@ -17,6 +17,7 @@ _STEP = 256  # passages that are indexed at a time
 _STEPS_IN_QUOTA = 32
 _IDLE_QUOTAS = 32  # the most that is embedded unasked, since a large folder would take hours
 _CANDIDATES = 64  # of each search
+_LEAST_SHARE = 0.5  # of the best score. Weaker matches only distract the model, and take time to read
 _FUSION = 4  # the constant of reciprocal rank fusion. It is small, so that the best of each search are sure of a place
 _OWN_TURNS = 3  # passages for the question alone, to each one for the question with those before it
 
@@ -26,7 +27,7 @@ class Index:
         self.passages: list[Passage] = []
         self._headings: list[str] = []
         self._pieces = chain.from_iterable(split(file, size) for file in files)
-        self._characters, self._indexed = sum(len(file.text) for file in files), 0
+        self.characters, self._indexed = sum(len(file.text) for file in files), 0
         self._words, self._meaning = WordIndex(), MeaningIndex()
 
     @property
@@ -36,7 +37,7 @@ class Index:
     def build(self) -> Iterator[Reading]:
         """Index the words that are left, with a pause after each step."""
         while self._add_passages():
-            yield Reading("index", min(self._indexed, self._characters), self._characters)
+            yield Reading("index", min(self._indexed, self.characters), self.characters)
 
     def embed(self, embedder: Embedder, question: str | None = None) -> Iterator[Reading]:
         """Embed more passages: a quota for a question, its best matches by words first, or with none many quotas."""
@@ -67,9 +68,9 @@ class Index:
         return own or list(range(min(_CANDIDATES, len(self.passages))))
 
     def _fused(self, question: str, embedder: Embedder | None) -> list[int]:
-        rankings = [self._words.search(question, _CANDIDATES)]
+        rankings = [self._words.search(question, _CANDIDATES, _LEAST_SHARE)]
         if embedder and embedder.model == self._meaning.model:
-            rankings.append(self._meaning.search(embedder, question, _CANDIDATES))
+            rankings.append(self._meaning.search(embedder, question, _CANDIDATES, _LEAST_SHARE))
         scores: Counter[int] = Counter()
         for ranking in rankings:
             scores.update({number: 1 / (_FUSION + rank) for rank, number in enumerate(ranking)})

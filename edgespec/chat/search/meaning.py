@@ -20,13 +20,15 @@ class MeaningIndex:
     def add(self, embedder: Embedder, numbers: Sequence[int], texts: Sequence[str]) -> None:
         self.vectors.update(zip(numbers, _embed(embedder, texts, "document", "passage"), strict=True))
 
-    def search(self, embedder: Embedder, question: str, limit: int) -> list[int]:
-        """The nearest passages, best first."""
+    def search(self, embedder: Embedder, question: str, limit: int, least_share: float) -> list[int]:
+        """The nearest passages, best first. A score is the lead over the median, since each model has its own scale."""
         if not (self.vectors and question.strip()):
             return []
         numbers = sorted(self.vectors)
         similarities = np.stack([self.vectors[number] for number in numbers]) @ _embed(embedder, [question], "query")[0]
-        return [numbers[row] for row in np.argsort(-similarities, kind="stable")[:limit]]
+        scores = similarities - np.median(similarities)
+        best = np.argsort(-scores, kind="stable")[:limit]
+        return [numbers[row] for row in best if scores[row] >= least_share * scores[best[0]]]
 
 
 def quota(embedder: Embedder) -> int:

@@ -10,13 +10,13 @@ from edgespec.chat.search.index import Index
 from edgespec.models.catalogue.local import checkpoints
 from edgespec.models.loading.hub import without_downloads
 
-_KEPT_INDEXES = 4
+_KEPT_INDEXES, _KEPT_CHARACTERS = 4, 2**26  # in all. The latest index is kept whatever its size
 
 
 class Searcher:
     def __init__(self) -> None:
         self.borrow: Callable[[str], Embedder] | None = None  # set by a pool, which then holds the embedder
-        self._indexes = LRUCache[tuple[object, ...], Index](_KEPT_INDEXES)
+        self._indexes = LRUCache[tuple[object, ...], Index](_KEPT_CHARACTERS, _share_of)
         self._embedder: Embedder | None = None
         self._choice = ""
 
@@ -43,6 +43,10 @@ class Searcher:
         if self._embedder and not self.borrow:
             self._embedder.close()
         self._embedder = None
+
+
+def _share_of(index: Index) -> int:
+    return min(max(index.characters, _KEPT_CHARACTERS // _KEPT_INDEXES), _KEPT_CHARACTERS)
 
 
 def _smallest_on_disk() -> str:

@@ -43,14 +43,16 @@ class WordIndex:
         with self._sql:
             self._sql.executemany("INSERT INTO passages (rowid, text, context) VALUES (?, ?, ?)", rows)
 
-    def search(self, question: str, limit: int) -> list[int]:
-        """The passages with any of its words and those beside them, best first."""
+    def search(self, question: str, limit: int, least_share: float = 0) -> list[int]:
+        """The passages that score at least that share of the best, and those beside them, best first."""
         if not (terms := _terms(question)):
             return []
         query = "SELECT rowid, -bm25(passages, 1, ?) FROM passages WHERE passages MATCH ? ORDER BY 2 DESC, 1 LIMIT ?"
         match = " OR ".join(f'"{term}"' for term in terms)
         own = defaultdict(float, self._sql.execute(query, (_CONTEXT_WEIGHT, match, _CONSIDERED * limit)))
-        near = sorted({number + step for number in own for step in (-1, 0, 1) if 0 <= number + step < self._count})
+        least = least_share * max(own.values(), default=0)
+        strong = [number for number, score in own.items() if score >= least]
+        near = sorted({number + step for number in strong for step in (-1, 0, 1) if 0 <= number + step < self._count})
         return sorted(near, key=lambda at: -own[at] - _NEIGHBOUR_WEIGHT * max(own[at - 1], own[at + 1]))[:limit]
 
 
