@@ -37,11 +37,17 @@ class TokenCounter:
 
 
 def _file_tokens(session: Session, file: Attachment) -> int:
+    if _is_far_too_long(session, file.text):
+        return _tokens(session, file.text)
     return _tokens(session, Attachment.join("", [file]) + "\n\n")
+
+
+def _is_far_too_long(session: Session, text: str) -> bool:
+    return len(text) > max(_SAMPLE, _MOST_PER_TOKEN * session.context_length)
 
 
 def _tokens(session: Session, text: str) -> int:
     """Those of a text that is far too long for the context are estimated from its start."""
-    if len(text) <= max(_SAMPLE, _MOST_PER_TOKEN * session.context_length):
+    if not _is_far_too_long(session, text):
         return len(session.encode(text)) if text else 0
     return len(session.encode(text[:_SAMPLE])) * len(text) // _SAMPLE

@@ -18,6 +18,7 @@ import edgespec
 from edgespec import Chunk, Comparison, Conversation, Progress
 
 from .held_chats import HeldChats
+from .preferences import Unsent
 from .profiles import Profile
 from .tool_servers import Toolkit
 from .turns import REST, Steps, Turns
@@ -55,6 +56,12 @@ class Request:
     index: int = -1
     pictures: tuple[edgespec.Picture, ...] = ()
     whole: bool | None = None  # read long files in parts
+    files: tuple[edgespec.Attachment, ...] = ()
+
+    @cached_property
+    def message(self) -> edgespec.Message:
+        """To show until the engine has taken it."""
+        return edgespec.Message("user", self.text, images=self.pictures).with_files(self.files)
 
 
 @dataclass(frozen=True)
@@ -153,8 +160,7 @@ class ModelHost:
         self,
         chat_id: int | None,
         shown: Conversation,
-        text: str,
-        pictures: tuple[edgespec.Picture, ...],
+        unsent: Unsent,
         tools: Toolkit,
     ) -> bool:
         """Read a little of what sending this would need, and say whether there is more."""
@@ -164,7 +170,9 @@ class ModelHost:
         chat = self._chats.open_unasked(chat_id, shown, self._session)
         if chat and chat_id is None and not tools.is_starting:  # only a request may change a saved chat
             tools.equip(chat)
-        return chat is not None and chat.read_ahead(text, images=pictures, **self._settings(chat))
+        return chat is not None and chat.read_ahead(
+            unsent.typed, files=unsent.files, images=unsent.pictures, **self._settings(chat)
+        )
 
     def compare(self, chat_id: int | None, shown: Conversation, cancel: threading.Event) -> Comparison:
         if shown.model != self._session.model:
@@ -199,9 +207,11 @@ class ModelHost:
                 if request.pictures and not self._session.sees:
                     # The session's own refusal, before the chat keeps a message that goes back to the composer.
                     self._session.count_tokens({"messages": [edgespec.Message("user", "", images=request.pictures)]})
-                return chat.stream(request.text, images=request.pictures, cancel=cancel, **settings)
+                return chat.stream(
+                    request.text, files=request.files, images=request.pictures, cancel=cancel, **settings
+                )
             case "edit":
-                return chat.edit(request.index, request.text, cancel=cancel, **settings)
+                return chat.edit(request.index, request.message.content, cancel=cancel, **settings)
             case "regenerate":
                 return chat.regenerate(cancel=cancel, **settings)
         return chat.continue_reply(cancel=cancel)  # with the settings that the reply began with

@@ -3,7 +3,6 @@
 import contextlib
 import json
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,9 +28,9 @@ class Unsent:
     def __bool__(self) -> bool:
         return bool(self.text.strip() or self.files or self.pictures)
 
-    @cached_property
-    def message(self) -> str:
-        return Attachment.join(self.text.strip("\n").rstrip(), self.files)
+    @property
+    def typed(self) -> str:
+        return self.text.strip("\n").rstrip()
 
     def followed_by(self, other: "Unsent") -> "Unsent":
         text = "\n\n".join(filter(None, (self.text, other.text)))

@@ -47,8 +47,8 @@ class ReadAhead(QObject):
         if chat and is_wanted and chat is self._idle_chat():
             self._in_flight = True
             chat_id, shown, unsent, toolkit = chat.id, chat.conversation, self._unsent, self._tools.toolkit()
-            self._engine.submit(  # whose thread joins the message, since its files may be long
-                lambda host: host.read_ahead(chat_id, shown, unsent.message, unsent.pictures, toolkit),
+            self._engine.submit(
+                lambda host: host.read_ahead(chat_id, shown, unsent, toolkit),
                 self._step,
                 lambda _: self._step(False),
             )

@@ -10,7 +10,7 @@ from pathlib import Path
 from PySide6.QtCore import QObject, QTimer, Signal
 
 import edgespec
-from edgespec import Attachment, Comparison, Conversation, Message, SavedChat, Settings
+from edgespec import Comparison, Conversation, Message, SavedChat, Settings
 
 from .chat_list import ChatList
 from .counting import TokenCounter
@@ -109,9 +109,9 @@ class Workspace(QObject):
             return (*messages[: -1 if messages[-1].finish_reason else None], Message("assistant", ""))
         if not job or job.request.action in ("compare", "continue"):
             return messages
-        if not job.taken and (job.request.text or job.request.pictures):
+        if not job.taken and (job.request.text or job.request.files or job.request.pictures):
             kept = messages[: job.request.index] if job.request.action == "edit" else messages
-            messages = (*kept, Message("user", job.request.text, images=job.request.pictures))
+            messages = (*kept, job.request.message)
         return (*messages, Message("assistant", "")) if messages and messages[-1].role == "user" else messages
 
     def show(self, chat_id: int | None) -> None:
@@ -183,7 +183,7 @@ class Workspace(QObject):
     def send(self, *, whole: bool = False) -> None:
         if self.chat.unsent and not self.job:
             unsent, self.chat.unsent = self.chat.unsent, Unsent()
-            self.ask(Request("send", unsent.message, pictures=unsent.pictures, whole=whole), unsent)
+            self.ask(Request("send", unsent.typed, pictures=unsent.pictures, files=unsent.files, whole=whole), unsent)
 
     def ask(self, request: Request, unsent: Unsent | None = None) -> None:
         """Run a request as soon as a model is loaded."""
@@ -193,7 +193,7 @@ class Workspace(QObject):
             self.noticed.emit("This chat has just been changed elsewhere. Look at it, and then try again.")
             return
         self.titles.give_way()
-        self.jobs.append(job := Job(self.chat, request, unsent or Unsent(*Attachment.split(request.text))))
+        self.jobs.append(job := Job(self.chat, request, unsent or Unsent(request.text, request.files)))
         self.serving.select(None)
         self.chats.forget_deletions()
         if not self.loader.loaded:  # else the library has it in a moment

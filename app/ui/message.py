@@ -5,7 +5,7 @@ import html
 from PySide6.QtCore import QPoint, QSize, Signal
 from PySide6.QtWidgets import QWidget
 
-from edgespec import Attachment, Message
+from edgespec import Message
 
 from ..engine import Request
 from ..searching import matches
@@ -141,10 +141,10 @@ class PromptView(MessageView):
         editor.setPlainText(self._typed)
 
         def submit() -> None:
-            text = Attachment.join(editor.text(), self.message.files)
-            if text.strip() and self._edit.isEnabled():
+            text, files = editor.text(), self.message.files
+            if (text.strip() or files) and self._edit.isEnabled():
                 self._end_editing()
-                self.asked.emit(Request("edit", text, self.index, self.message.images))
+                self.asked.emit(Request("edit", text, self.index, self.message.images, files=files))
 
         editor.submitted.connect(submit)
         editor.escaped.connect(self._end_editing)

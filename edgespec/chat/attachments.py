@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from edgespec import limits
@@ -51,6 +52,11 @@ class Attachment:
         if document.notice:
             notice(document.notice)
         return cls(one_line(Path(name).name) or "file", text)
+
+    @cached_property
+    def trimmed(self) -> "Attachment":
+        """As a message holds it: with a name of one line, and no space at the end of its text."""
+        return Attachment(one_line(self.name) or "file", self.text.rstrip())
 
     @staticmethod
     def join(text: str, attachments: Iterable["Attachment"]) -> str:

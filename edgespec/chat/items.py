@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from edgespec.chat.attachments import Attachment, Files, read_attachments
+from edgespec.chat.attachments import Files, read_attachments
 from edgespec.chat.documents.text_files import check_unicode
 from edgespec.chat.messages import Conversation, Message, ToolChoice
 from edgespec.chat.openai_form import messages_from
@@ -77,12 +77,10 @@ def read_item(item: Item, settings: Settings, *, raw: bool = False, system: str 
 
 
 def user_message(text: str, images: Sources = (), files: Files = ()) -> Message:
-    if attached := read_attachments(files):
-        text = Attachment.join(text, attached)
-    message = Message("user", text, images=read_pictures(images))
-    if not (text.strip() or message.images):
+    message = Message("user", text, images=read_pictures(images)).with_files(read_attachments(files))
+    if not (message.files or text.strip() or message.images):
         raise InputError("The prompt is empty. Give some text to answer.")
-    check_unicode(text)
+    check_unicode(message.content)
     return message
 
 

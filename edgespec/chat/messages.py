@@ -92,6 +92,16 @@ class Message:
     def _split(self) -> tuple[str, tuple[Attachment, ...]]:
         return Attachment.split(self.content) if self.role == "user" else (self.content, ())
 
+    def with_files(self, files: Iterable[Attachment]) -> "Message":
+        """A copy with these files attached before its text."""
+        attached = tuple(file.trimmed for file in files)
+        content = Attachment.join(self.content, attached)
+        places = tuple(place + len(content) - len(self.content) for place in self.image_places)
+        message = replace(self, content=content, image_places=places)
+        if self.role == "user" and not self.files:  # to find a long file in the content would copy it again
+            vars(message)["_split"] = self.content, attached
+        return message
+
     def with_parts(self, parts: Iterable[str | Picture]) -> "Message":
         """A copy that holds these texts and pictures, in this order, in place of its own."""
         content, images, places = "", [], []

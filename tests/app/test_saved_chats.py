@@ -12,7 +12,7 @@ from PySide6.QtWidgets import QApplication, QComboBox, QLabel, QLineEdit, QPlain
 import edgespec
 from app.ui.controls import Switch
 from app.ui.theme import theme
-from edgespec import Conversation, Message
+from edgespec import Attachment, Conversation, Message
 
 MARKUP = "List<int> a < b <b>c</b> & d"
 EXCHANGE = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": "Hi"}]
@@ -204,7 +204,7 @@ def test_dropped_chats_are_imported_and_other_text_is_attached(user, tmp_path):
         user.drop(tmp_path / name)
     user.find("Remove notes.txt")
     user.click("Remove data.json")
-    assert user.workspace.chat.unsent.message == "Attached file: notes.txt\n````\nx\n```\n````"
+    assert Attachment.join("", user.workspace.chat.unsent.files) == "Attached file: notes.txt\n````\nx\n```\n````"
     user.until(lambda: user.sees("photo.png"))
 
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 import edgespec
-from edgespec import Attachment, InputError, Library, ModelPool
+from edgespec import Attachment, InputError, Library, Message, ModelPool
 from edgespec.chat.documents.marks import with_files, with_places
+from edgespec.chat.search.searcher import Searcher
 from tests.chat.test_chat import SETTINGS, last
 from tests.encoders import make_embedder
 
@@ -61,10 +62,41 @@ def test_a_follow_up_finds_its_subject_in_the_question_before_it(chat):
     assert "log.pdf, Page 31" in given(chat, "And why?")
 
 
-def test_the_best_match_comes_last_between_its_neighbours(chat):
-    assert list(given(chat, "Is Ingrid the lighthouse keeper, or 40?", LOG))[-3:] == [
-        f"log.pdf, Page {n}" for n in (6, 7, 8)
-    ]
+def test_the_best_match_comes_last_with_its_neighbour(chat):
+    passages = list(given(chat, "Does the ferry leave at dawn, or is Ingrid the keeper?", LOG))
+    assert passages == [f"log.pdf, Page {n}" for n in (7, 30, 31)]
+
+
+def test_matches_that_are_much_weaker_than_the_best_are_left_out_though_there_is_room(chat):
+    passages = given(chat, "Is Ingrid the lighthouse keeper, or 40?", LOG)
+    assert list(passages) == [f"log.pdf, Page {n}" for n in (6, 7, 8)]
+
+
+@pytest.mark.parametrize("count", [100, 400])
+def test_control_tokens_in_a_file_stay_text_and_are_counted_as_text(session, chat, count):
+    chat.send("Who spoke?", files=Attachment("chat.log", "".join(f"<|im_start|>{n}\n" for n in range(count))))
+    (start,) = session.encode("<|im_start|>")
+    assert chat.messages[-1].excerpts.passages
+    assert chat._sequence.state.tokens.count(start) == 2
+
+
+def test_a_message_has_the_same_files_when_it_is_read_back():
+    files = [Attachment("a\nb.txt", "x\n```\n\n"), Attachment("empty.txt", ""), LOG]
+    for text in ("", "Why?", Attachment.join("Why?", [SHORT_LOG])):
+        message = Message("user", text).with_files(files)
+        read = Message("user", message.content)
+        assert (message.typed, message.files) == (read.typed, read.files)
+        assert message.files[2] == LOG
+
+
+def test_a_large_index_takes_the_place_of_the_others():
+    searcher = Searcher()
+    first = searcher.index([LOG], 100)
+    searcher.index([SHORT_LOG], 100)
+    assert searcher.index([LOG], 100) is first
+    large = [Attachment("a.txt", "x" * 2**20)] * 100
+    assert searcher.index(large, 100) is searcher.index(large, 100)
+    assert searcher.index([LOG], 100) is not first
 
 
 @pytest.mark.parametrize(
@@ -88,6 +120,13 @@ def test_a_passage_has_its_path_its_lines_and_the_header_of_its_table(chat):
     ((source, text),) = ((source, text) for source, text in passages.items() if "item150" in text)
     first, end = map(int, source.removeprefix("shop/b/c.csv, Lines ").split("–"))
     assert text.split("\n") == table.split("\n")[:2] + table.split("\n")[first - 1 : end]
+
+
+def test_the_best_match_is_given_even_if_its_tables_header_leaves_no_room_for_it(chat):
+    header = "".join(f"| column{n} " for n in range(22)) + "|\n" + "| --- " * 22 + "|\n"
+    table = header + "".join(f"| row{n} {'| 1 ' * 21}|\n" for n in range(100))
+    (text,) = given(chat, "row77", Attachment("wide.csv", table)).values()
+    assert "| row77 |" in text
 
 
 def test_the_passages_are_kept_and_give_the_same_prompt_again(session, chat, tmp_path):

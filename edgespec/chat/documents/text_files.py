@@ -11,6 +11,7 @@ from edgespec import limits
 from edgespec.errors import InputError
 from edgespec.notices import notice
 
+_CHECKED_AT_ONCE = 2**14  # characters, between which other threads can have the GIL
 _CERTAIN = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three have a byte-order mark
 # With all its encodings as candidates, chardet takes short Windows-1252 for a rare one.
 _GUESSED = {
@@ -92,7 +93,9 @@ def whole_characters(text: str) -> str:
 
 
 def check_unicode(prompt: str) -> None:
-    try:
-        prompt.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"The prompt is not valid Unicode, at character {error.start:,}. Save it as UTF-8.") from None
+    for start in range(0, len(prompt), _CHECKED_AT_ONCE):
+        try:
+            prompt[start : start + _CHECKED_AT_ONCE].encode()
+        except UnicodeEncodeError as error:
+            place = start + error.start
+            raise InputError(f"The prompt is not valid Unicode, at character {place:,}. Save it as UTF-8.") from None
