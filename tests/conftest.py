@@ -3,6 +3,7 @@ import gc
 import logging
 import os
 import shutil
+import signal
 import sys
 import tempfile
 
@@ -19,6 +20,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each process has one core; the tests 
 if sys.platform == "linux":
     # Or MLX's thread would preempt Python's for each operation on a busy machine, at twice the cost of a tiny model.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it in a background job
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
