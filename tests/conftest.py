@@ -91,7 +91,11 @@ def notices(caplog):
 
     said_once.clear()
     caplog.set_level(logging.WARNING, "edgespec")
-    return lambda: [record.getMessage() for record in caplog.records if record.name == "edgespec"]
+    return lambda: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "edgespec" or (record.name, record.levelno) == ("edgespec.server", logging.WARNING)
+    ]
 
 
 @pytest.fixture(scope="session")
