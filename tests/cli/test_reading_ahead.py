@@ -20,7 +20,7 @@ def test_a_file_and_the_text_so_far_are_read_but_no_command(model, tmp_path, mon
     def noting(chat, text, **options):
         has_more = read_ahead(chat, text, **options)
         if not has_more:
-            read.put(text)
+            read.put(Attachment.join(text, options.get("files", ())))
         return has_more
 
     def user(keys):
