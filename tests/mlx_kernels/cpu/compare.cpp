@@ -9,6 +9,7 @@
 
 #include "dense.h"
 #include "encoder.h"
+#include "quantize.h"
 #include "stack.h"
 
 using namespace edgespec;
@@ -148,7 +149,11 @@ class Model {
     if (!m.bits) return m;
     const int groups = outputs * inputs / m.group;
     const Unpacked plain{words(outputs * inputs * m.bits / 32), numbers(groups, format), numbers(groups, format)};
-    with_isa([&]<Isa I> { quantize_groups<I>(weights, groups, m.group, m.bits, plain); });
+    const Quantizing job{inputs, m.group, m.bits, weights, plain.scales, plain.biases, plain.codes};
+    const std::vector<float> importance(inputs, 1);
+    for (int row = 0; row < outputs; ++row) {
+      with_isa([&]<Isa I> { quantize_weights<I>(job, row, importance.data()); });
+    }
     m.codes = words(m.bits * m.plane_size());
     m.weights = numbers(m.panels() * (inputs / m.group) * 2 * kPanel, format);
     pack(plain, m);
