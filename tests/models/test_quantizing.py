@@ -42,9 +42,10 @@ def logits(model, tokens):
 @pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("bits", [3, 4, 5, 6, 8])
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16], ids=str)
-def test_searched_scales_lose_less_than_mlx_own(bits, dtype):
+@pytest.mark.parametrize("group", [32, 64])
+def test_searched_scales_lose_less_than_mlx_own(bits, dtype, group):
     weight = mx.concatenate([0.05 * normal(40, 256), mx.zeros((1, 256)), mx.full((1, 256), 0.25)]).astype(dtype)
-    ours, stock = (values(*method(weight, 64, bits), bits) for method in (rounding.quantize, mx.quantize))
+    ours, stock = (values(*method(weight, group, bits), bits, group) for method in (rounding.quantize, mx.quantize))
     assert error(ours, weight) < 0.95 * error(stock, weight)
 
 
