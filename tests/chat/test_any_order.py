@@ -42,7 +42,7 @@ class Machine(RuleBasedStateMachine):
         shown = "".join(chunk.text for chunk in islice(stream, chunks))
         stream.close()
         assert shown in self.chat.messages[-1].content
-        self.check(edgespec.Sequence(self.chat._sequence))
+        self.check(edgespec.Sequence(self.chat._replier.sequence))
 
     @rule(text=TEXTS, drafts=st.sampled_from([0, 3]), chunks=st.none() | st.integers(0, 9))
     def send_and_perhaps_cancel(self, text, drafts, chunks):

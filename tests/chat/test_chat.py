@@ -155,7 +155,7 @@ def test_a_reply_without_ids_continues_from_its_thinking_and_its_text(tmp_path, 
     messages = Message("user", "cut \ud83e"), Message("assistant", content, thinking="hmm")
     chat = session.chat(Conversation(messages=messages), **SETTINGS)
     rest = last(chat.continue_reply())
-    assert session.decode(chat._sequence.state.tokens[:-12]).endswith(
+    assert session.decode(chat._replier.sequence.state.tokens[:-12]).endswith(
         f"cut \ufffd<|im_end|>\n<|im_start|>assistant\n{written}"
     )
     assert (chat.messages[1].thinking, chat.messages[1].content) == (f"hmm{rest.thinking}", content + rest.text)
@@ -275,7 +275,7 @@ def test_a_chat_that_outgrows_the_context_keeps_its_system_prompt_and_all_its_te
     replies = [chat.send(f"question {number}") for number in range(16)]
     assert len(chat.messages) == 32
     assert all(len(reply.tokens) == 12 and reply.stats.prompt_tokens <= 388 for reply in replies)
-    assert chat._sequence.state.tokens[:17] == [START, *b"system\nBe brief."]
+    assert chat._replier.sequence.state.tokens[:17] == [START, *b"system\nBe brief."]
     assert 1 <= len(notices()) <= 3
     assert f"its first {chat.conversation.first_in_view} messages" in notices()[-1]
     assert replies[-1].tokens == fresh(session, chat)
@@ -326,7 +326,7 @@ def test_a_missing_or_strict_template_is_worked_around_and_said(tmp_path, notice
     write_tokenizer(make_model(tmp_path), template)
     chat = edgespec.load(tmp_path).chat(system="Be brief.")
     chat.stream("hi")
-    assert bytes(chat._sequence.state.tokens).decode() == prompt
+    assert bytes(chat._replier.sequence.state.tokens).decode() == prompt
     assert [said in notice for notice in notices()] == [True]
 
 

@@ -19,7 +19,7 @@ def session(tiny, request):
 
 
 def prompt_of(session, chat):
-    return session.decode(chat._sequence.state.tokens)
+    return session.decode(chat._replier.sequence.state.tokens)
 
 
 def outgrown(session, *files):

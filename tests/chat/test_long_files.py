@@ -33,7 +33,7 @@ def chat(session):
 
 
 def prompt_of(session, chat):
-    return session.decode(chat._sequence.state.tokens)
+    return session.decode(chat._replier.sequence.state.tokens)
 
 
 def given(chat, question, *files):
@@ -77,7 +77,7 @@ def test_control_tokens_in_a_file_stay_text_and_are_counted_as_text(session, cha
     chat.send("Who spoke?", files=Attachment("chat.log", "".join(f"<|im_start|>{n}\n" for n in range(count))))
     (start,) = session.encode("<|im_start|>")
     assert chat.messages[-1].excerpts.passages
-    assert chat._sequence.state.tokens.count(start) == 2
+    assert chat._replier.sequence.state.tokens.count(start) == 2
 
 
 def test_a_message_has_the_same_files_when_it_is_read_back():

@@ -181,11 +181,11 @@ def test_a_trained_drafter_has_no_backlog_left_and_drafts_the_same(case, tmp_pat
     text = "1 2 3 4 5 6 7 8 " * 6 + "9"
     read_ahead(early, text)
     stream = early.stream(text)
-    state, (name,) = early._sequence.state, session.drafters
+    state, (name,) = early._replier.sequence.state, session.drafters
     assert state.caches.length > 32 and state.caches.drafts[name].backlog(state.context(name)) <= 4
     reply, plain = list(stream)[-1].reply, late.send(text)
     assert (reply.tokens, reply.stats.accepted) == (plain.tokens, plain.stats.accepted) and reply.stats.drafted
-    ours, theirs = (chat._sequence.state.caches.drafts[name].export() for chat in (early, late))
+    ours, theirs = (chat._replier.sequence.state.caches.drafts[name].export() for chat in (early, late))
     assert ours.keys() == theirs.keys() and all(mx.allclose(ours[key], theirs[key], atol=0.1) for key in ours)
 
 

@@ -66,7 +66,7 @@ class Crowd:
             self.note(chat, settings)
 
     def note(self, chat, settings):
-        tokens, reply = chat._sequence.state.tokens, chat.messages[-1]
+        tokens, reply = chat._replier.sequence.state.tokens, chat.messages[-1]
         self.said.append((tokens[: len(tokens) - len(reply.tokens)], settings, list(reply.tokens), reply.finish_reason))
 
     def leave_a_chat(self):
