@@ -6,13 +6,13 @@ import contextlib
 import logging
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 import edgespec
 from edgespec import Conversation
 
+from .notices import withheld_notices
 from .profiles import Profile
 
 
@@ -104,20 +104,3 @@ def _configured(chat: edgespec.Chat, shown: Conversation) -> edgespec.Chat:
     if (chat.system, chat.settings) != (shown.system, shown.settings):
         chat.system, chat.settings = shown.system, shown.settings
     return chat
-
-
-@contextlib.contextmanager
-def withheld_notices() -> Iterator[list[logging.LogRecord]]:
-    """Collect this thread's notices, instead of showing them."""
-    logger, thread, withheld = logging.getLogger("edgespec"), threading.get_ident(), []
-
-    def is_shown(record: logging.LogRecord) -> bool:
-        if record.thread == thread:
-            withheld.append(record)
-        return record.thread != thread
-
-    logger.addFilter(is_shown)
-    try:
-        yield withheld
-    finally:
-        logger.removeFilter(is_shown)

@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass, field
 
-from edgespec import Comparison, Conversation, Stats
+from edgespec import Comparison, Conversation, Message, Stats
 
 from .engine import Request
 from .preferences import Unsent
@@ -39,6 +39,19 @@ class Job:
     submitted: bool = False
     taken: bool = False
     question: Question | None = None  # of a tool call that waits for the user
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """Those of its chat, as they will be once the engine has taken the request."""
+        messages, request = self.chat.conversation.messages, self.request
+        if self.taken and messages and messages[-1].role == "tool":  # a call that is running has no result yet
+            return (*messages[: -1 if messages[-1].finish_reason else None], Message("assistant", ""))
+        if request.action in ("compare", "continue"):
+            return messages
+        if not self.taken and (request.text or request.files or request.pictures):
+            kept = messages[: request.index] if request.action == "edit" else messages
+            messages = (*kept, request.message)
+        return (*messages, Message("assistant", "")) if messages and messages[-1].role == "user" else messages
 
     @property
     def sign(self) -> str:

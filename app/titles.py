@@ -15,7 +15,7 @@ from edgespec import Conversation, Message
 
 from .chat_list import ChatList
 from .engine import Engine, ModelHost
-from .held_chats import withheld_notices
+from .notices import withheld_notices
 from .preferences import Preferences
 from .searching import fold
 from .turns import Steps

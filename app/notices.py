@@ -1,0 +1,42 @@
+"""The library's notices, which it logs as warnings."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
+
+
+class Notices(logging.Handler):
+    """Passes each on until it is closed. Those about the server's clients have a place of their own."""
+
+    def __init__(self, show: Callable[[str], None], show_of_client: Callable[[str], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._show, self._show_of_client = show, show_of_client
+        logging.getLogger("edgespec").addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name == "edgespec.server":
+            self._show_of_client(record.getMessage())
+        elif record.name != "edgespec.long_files":  # whose advice is shown above the composer
+            self._show(record.getMessage())
+
+    def close(self) -> None:
+        logging.getLogger("edgespec").removeHandler(self)
+        super().close()
+
+
+@contextlib.contextmanager
+def withheld_notices() -> Iterator[list[logging.LogRecord]]:
+    """Collect this thread's notices, instead of showing them."""
+    logger, thread, withheld = logging.getLogger("edgespec"), threading.get_ident(), []
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        if record.thread == thread:
+            withheld.append(record)
+        return record.thread != thread
+
+    logger.addFilter(is_shown)
+    try:
+        yield withheld
+    finally:
+        logger.removeFilter(is_shown)

@@ -1,0 +1,44 @@
+"""What is stored of a chat that the window opens: its messages, versions, entry and unsent message."""
+
+import contextlib
+
+import edgespec
+from edgespec import SavedChat
+
+from .open_chat import OpenChat
+from .preferences import Preferences
+from .profiles import Profiles
+from .versions import versions_by_message
+
+
+class StoredChats:
+    def __init__(self, library: edgespec.Library, preferences: Preferences, profiles: Profiles) -> None:
+        self._library, self._preferences, self._profiles = library, preferences, profiles
+
+    def open(self, chat_id: int | None) -> OpenChat:
+        chat = OpenChat(chat_id, self._profiles.new_conversation(), self._preferences.unsent(chat_id))
+        self.read(chat)
+        return chat
+
+    def read(self, chat: OpenChat) -> None:
+        if chat.id is not None:
+            chat.revision = self.revision_of(chat)  # first, so that a change in between is noticed later
+            chat.conversation = self._library.load(chat.id)
+            self.read_versions(chat)
+
+    def read_versions(self, chat: OpenChat) -> None:
+        if chat.id is not None:
+            with contextlib.suppress(edgespec.InputError):  # the chat has been erased, or an old version is damaged
+                chat.versions = versions_by_message(chat.conversation, self._library.earlier_versions(chat.id))
+
+    def entry_of(self, chat: OpenChat) -> SavedChat | None:
+        with contextlib.suppress(edgespec.EdgespecError):  # it has been erased, and what is on show is all there is
+            if chat.id is not None:
+                return self._library.get(chat.id)
+        return None
+
+    def revision_of(self, chat: OpenChat) -> int:
+        return saved.revision if (saved := self.entry_of(chat)) else chat.revision
+
+    def title_of(self, chat: OpenChat) -> str:
+        return saved.title if (saved := self.entry_of(chat)) else "New chat"
