@@ -9,6 +9,7 @@ from .text_formats import CELL_PADDING, indent, table_format
 from .theme import theme
 
 _PHRASE, _LONGEST_WORD = 7, 16  # in text sizes: no narrower a column wraps, and no wider a word stays whole
+_MOST_CELLS = 500  # Qt lays out the whole of a table for each new row, so a larger one is drawn as several
 _BAR_HEIGHT, _BAR_GAP, _STEP = 10, 9, 40  # pixels
 
 Cell = list[tuple[str, QTextCharFormat]]
@@ -33,22 +34,27 @@ class _Bar(QScrollBar):
 class Table:
     """Qt would squeeze every column down to a letter, and cannot scroll one part of a document."""
 
-    def __init__(self, first: int, header: Line, cursor: QTextCursor, viewport: QWidget) -> None:
-        self.first = first  # the index of its header's line
+    def __init__(self, first: int, row: Line, cursor: QTextCursor, viewport: QWidget, above: "Table | None") -> None:
+        """It may continue a table `above`, and then its columns begin as wide as those."""
+        self.first = first  # the index of its first row's line
         self.bar = _Bar(viewport)
         self.bar.valueChanged.connect(lambda: self._shift())
-        self._table = cursor.insertTable(1, len(header.cells), table_format())
-        self._indent, self._room = round(indent(header)), 0
+        self._table = cursor.insertTable(1, len(row.cells), table_format())
+        self._indent, self._room = round(indent(row)), 0
         self._needs: list[list[tuple[float, float]]] = []  # each column's least and full width, up to each row
+        self._needs_above: list[tuple[float, float]] = above._needs[-1] if above else [(0.0, 0.0)] * len(row.cells)
         self._widths: list[int] = []
+
+    @property
+    def is_full(self) -> bool:
+        return self._table.rows() * self._table.columns() >= _MOST_CELLS
 
     def add_row(self, cells: list[Cell]) -> list[QTextTableCell]:
         """Make room for these texts, and return the empty cells for them."""
-        needs = list(map(_measure, cells))
         if self._needs:
             self._table.appendRows(1)
-            needs = [(max(a[0], b[0]), max(a[1], b[1])) for a, b in zip(needs, self._needs[-1], strict=True)]
-        self._needs.append(needs)
+        pairs = zip(map(_measure, cells), self._needs[-1] if self._needs else self._needs_above, strict=True)
+        self._needs.append([(max(a[0], b[0]), max(a[1], b[1])) for a, b in pairs])
         return [self._table.cellAt(len(self._needs) - 1, column) for column in range(len(cells))]
 
     def remove_from(self, line: int) -> None:

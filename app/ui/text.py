@@ -29,7 +29,7 @@ from .theme import font, theme
 Sources = tuple[tuple[str, int], ...]  # runs of (source, characters)
 
 _ALIGNMENTS = {"c": Qt.AlignmentFlag.AlignHCenter, "r": Qt.AlignmentFlag.AlignRight}
-_CELLS_AT_ONCE = 350  # of tables. Drawing many more would stall the window
+_CELLS_AT_ONCE = 200  # of tables. Drawing many more would stall the window
 _Move = QTextCursor.MoveOperation
 
 
@@ -164,8 +164,9 @@ class MarkdownView(TextView):
         self._ends.append(self.document().characterCount() - 1)
 
     def _write_row(self, line: Line, cursor: QTextCursor) -> None:
-        if line.kind == "header":
-            self._tables.append(Table(len(self._ends), line, cursor, self.viewport()))
+        above = self._tables[-1] if line.kind == "row" else None
+        if not above or above.is_full:
+            self._tables.append(Table(len(self._ends), line, cursor, self.viewport(), above))
         texts = [[(span.text, self._format(line, span)) for span in spans] for spans in line.cells]
         cells, look = self._tables[-1].add_row(texts), cell_format(line)
         for cell, spans, letter in zip(cells, line.cells, line.label, strict=True):
@@ -300,7 +301,5 @@ class MarkdownView(TextView):
 
 
 def _end_of_step(text: str, drawn: int) -> int:
-    """Steps grow, since Qt lays out the whole of a table in each."""
-    cells = max(_CELLS_AT_ONCE, text.count("|", 0, drawn) // 3)
-    parts = text[drawn:].split("|", cells)
-    return len(text) - len(parts[-1].partition("\n")[2]) if len(parts) > cells else len(text)
+    parts = text[drawn:].split("|", _CELLS_AT_ONCE)
+    return len(text) - len(parts[-1].partition("\n")[2]) if len(parts) > _CELLS_AT_ONCE else len(text)

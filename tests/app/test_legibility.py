@@ -69,6 +69,18 @@ def test_a_large_table_is_drawn_in_steps_but_searched_whole(view, qtbot):
     assert view.highlight("After") is not None
 
 
+def test_a_table_that_streams_past_its_first_part_keeps_every_row_once(view):
+    table = f"{ROW}|{'-|' * 12}\n{ROW * 40}"
+    view.set_text(table)
+    view.highlight("")
+    for end in range(0, len(ROW) * 3, 50):
+        view.set_text(table + (ROW * 3)[:end])
+    view.set_text(f"{table}{ROW * 3}\nAfter")
+    parts = view.document().rootFrame().childFrames()
+    assert [part.rows() for part in parts] == [42, 2]
+    assert view.toPlainText().count("Measurement11") == 44 and view.toPlainText().endswith("After")
+
+
 def test_the_file_dialog_s_arrows_show_in_the_dark(user):
     user.window.restyle(appearance="dark")
     dialog = QFileDialog(user.window, options=QFileDialog.Option.DontUseNativeDialog)
