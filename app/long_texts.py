@@ -1,12 +1,13 @@
-"""The long files of unsent messages. They are written off the GUI thread, and read from the disk at most once."""
+"""The long files of unsent messages. They are written off the GUI thread, and read there once, as the app starts."""
 
 import contextlib
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-_PIECE = 2**20  # characters that are encoded at once, while the window waits for Python's lock
+_PIECE = 2**20  # characters that are encoded or decoded at once, while the window waits for Python's lock
 
 
 class LongTexts:
@@ -15,27 +16,36 @@ class LongTexts:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._known: dict[str, dict[str, str]] = {}  # by owner and name
-        self._writer = ThreadPoolExecutor(1)
+        self._thread = ThreadPoolExecutor(1)
+        owners = {path.name.partition("-")[0] for path in folder.glob("*.txt")}
+        self._reading = {owner: self._thread.submit(self._read, owner) for owner in owners}
 
     def of(self, owner: str) -> dict[str, str]:
         """By their names."""
-        if owner not in self._known:
-            self._known[owner] = {}
-            for path in self._folder.glob(f"{owner}-*.txt"):
-                with contextlib.suppress(OSError, ValueError):
-                    self._known[owner][path.name] = path.read_bytes().decode(errors="surrogatepass")
-        return self._known[owner]
+        if reading := self._reading.pop(owner, None):  # the chat on show at the start does not wait its turn
+            self._known[owner] = self._read(owner) if reading.cancel() else reading.result()
+        return self._known.get(owner, {})
 
     def keep(self, owner: str, texts: Sequence[str]) -> list[str]:
         """Replace the owner's texts, and give their names."""
-        known = {id(text): name for name, text in self._known.get(owner, {}).items()}
+        known = {id(text): name for name, text in self.of(owner).items()}
         names = [known.get(id(text)) or f"{owner}-{uuid.uuid4().hex}.txt" for text in texts]
         self._known[owner] = dict(zip(names, texts, strict=True))
-        self._writer.submit(self._write, owner, self._known[owner])
+        self._thread.submit(self._write, owner, self._known[owner])
         return names
 
     def flush(self) -> None:
-        self._writer.submit(lambda: None).result()
+        self._thread.submit(lambda: None).result()
+
+    def _read(self, owner: str) -> dict[str, str]:
+        texts = {}
+        for path in self._folder.glob(f"{owner}-*.txt"):
+            with (
+                contextlib.suppress(OSError, ValueError),
+                path.open(encoding="utf-8", errors="surrogatepass", newline="") as file,
+            ):
+                texts[path.name] = "".join(iter(partial(file.read, _PIECE), ""))
+        return texts
 
     def _write(self, owner: str, texts: dict[str, str]) -> None:
         """A file that a kill cuts short never gets its name."""
