@@ -1,6 +1,8 @@
 """Files that are too long for the context: what a reply had of them, and what can be done about it."""
 
 from PySide6.QtCore import Qt, Signal
+from PySide6.QtGui import QResizeEvent
+from PySide6.QtWidgets import QBoxLayout
 
 import edgespec
 from edgespec import Excerpts, Passage
@@ -105,8 +107,10 @@ class LongFilesBar(Box):
         self._whole.setToolTip("Answer from notes on every part, as for a summary. It takes longer.")
         self._get = Button("Add Search by Meaning", self._download, "quiet", "search")
         self._get.setToolTip(f"Download {edgespec.SUGGESTED_EMBEDDER}, of about 90 MB.")
-        items = Symbol("info", "accent"), 8, self._text, self._get, self._whole
-        self.setLayout(row(*items, spacing=0, margins=(12, 1, 4, 1), grow=self._text))
+        self._sentence = row(Symbol("info", "accent"), self._text, margins=(8, 6, 0, 6), grow=self._text)
+        self._buttons = row(self._get, self._whole, None, spacing=0)
+        self._layout = column(self._sentence, self._buttons, spacing=0, margins=(4, 1, 4, 1), grow=self._sentence)
+        self.setLayout(self._layout)
         for signal in (self._loader.surveyed, self._loader.downloads.changed, self._loader.downloads.progressed):
             signal.connect(self._present_offer)
         self.hide()
@@ -125,6 +129,15 @@ class LongFilesBar(Box):
         progress = download.progress if download else None
         done = f" {size(progress.done)} of {size(progress.total)}" if progress else ""
         self._text.setText(f"Downloading the model for meaning…{done}" if download else _SENTENCE)
+        self._arrange()
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._arrange()
+
+    def _arrange(self) -> None:
+        """The buttons go under the sentence where they would cut it short."""
+        fits = self._sentence.sizeHint().width() + self._buttons.sizeHint().width() + 16 <= self.width()
+        self._layout.setDirection(QBoxLayout.Direction.LeftToRight if fits else QBoxLayout.Direction.TopToBottom)
 
     def _download(self) -> None:
         self._loader.downloads.start(edgespec.SUGGESTED_EMBEDDER)

@@ -1,3 +1,5 @@
+from PySide6.QtWidgets import QLabel
+
 import edgespec
 from edgespec import Settings
 from tests.app.conftest import LETTERS
@@ -12,6 +14,11 @@ def test_a_long_file_is_searched_its_passages_open_and_it_can_be_read_whole(hub,
     (tmp_path / "log.txt").write_text(SHORT_LOG.text)
     user.drop(str(tmp_path / "log.txt"))
     user.find("Send and Read All")
+    user.window.resize(1, 1)
+    (sentence,) = (label for label in user.window.findChildren(QLabel) if label.text().startswith("Too long"))
+    user.until(lambda: user.all("Add Search by Meaning") and user.window.width() < 800)
+    user.until(lambda: sentence.width() >= sentence.sizeHint().width())
+    user.window.resize(1280, 820)
     user.send("lighthouse?")
     assert user.sees("The model saw only a part of the file log.txt")
     user.click("3 passages")
