@@ -90,6 +90,7 @@ class Files(QObject):
         else:
             unsent = Unsent(pictures=(item,)) if isinstance(item, edgespec.Picture) else Unsent(files=(item,))
             self._workspace.add_unsent(chat.id, unsent)
+            self.done.emit("Attached in the chat that you left")
 
     def _dropped(self, chat: OpenChat, sorted_paths: tuple[list[Path], list[Path]]) -> None:
         chats, others = sorted_paths

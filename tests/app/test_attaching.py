@@ -72,6 +72,6 @@ def test_a_file_goes_to_the_chat_that_it_was_dropped_on(user, tmp_path):
     user.window.files.attach([file])
     user.workspace.show(None)
     user.until(lambda: not user.workspace.reader.busy)
-    assert meant and not user.workspace.chat.unsent
+    assert meant and not user.workspace.chat.unsent and user.sees("Attached in the chat that you left")
     user.workspace.show(meant)
     user.find("Show long.txt")
