@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
@@ -28,6 +29,8 @@ from .stored_chats import StoredChats
 from .titles import Titles
 from .tool_servers import Answer, ToolServers
 from .versions import branch_title
+
+T = TypeVar("T")
 
 _LOOK_EVERY = 1000  # milliseconds, at whether another program has changed the chat on show
 
@@ -221,6 +224,10 @@ class Workspace(QObject):
         if loaded := self.loader.loaded:
             self._engine.read(partial(self._counter.count, loaded.session, messages, unsent), done, lambda _: None)
 
+    def read(self, job: Callable[[], T], done: Callable[[T], None]) -> None:
+        """Run a job that needs no model off the GUI thread."""
+        self._engine.read(job, done, self.failed.emit)
+
     def duplicate(self) -> None:
         assert self.chat.id is not None
         self.chats.duplicate(self.chat.id)
@@ -249,12 +256,14 @@ class Workspace(QObject):
         """Stop and save everything. Returns whether the engine thread ended in time."""
         for job in self.jobs:
             self.jobs.stop(job)
-        self._looking.stop()
         self.titles.give_way()
         self.loader.cancel()
         self.serving.close()
         self.tools.close()
         ended = self._engine.close(seconds)
+        for part in (self, self.ahead, self.titles):  # last, since a job's end starts some of them
+            for timer in part.findChildren(QTimer):
+                timer.stop()
         self._keep_unsent(self.chat)
         self.reader.stop()
         self.preferences.flush()

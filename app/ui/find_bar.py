@@ -4,7 +4,9 @@ from PySide6.QtCore import QEvent, QObject, Qt, QTimer, Signal
 from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QLineEdit
 
-from ..searching import Phrase, has_unsearched, occurrences
+from edgespec import Attachment
+
+from ..searching import FileIndex, Phrase, has_unsearched, long_files, occurrences, places_in
 from ..workspace import Workspace
 from .banners import announce
 from .controls import Box, Button, Label, row
@@ -18,6 +20,8 @@ class FindBar(Box):
         super().__init__()
         self._workspace, self._transcript = workspace, transcript
         self._place: int | None = None  # among the occurrences
+        self._sought: tuple[Phrase, dict[FileIndex, Attachment]] | None = None  # in the long files
+        self._in_files: dict[FileIndex, list[int]] | None = None  # what that has given, once it has ended
         self._field = QLineEdit(placeholderText="Find in this chat")
         self._field.setAccessibleName("Find in this chat")
         self._count = Label(look="caption")
@@ -44,7 +48,10 @@ class FindBar(Box):
         self._pause.stop()
         self.show()
         phrase = Phrase(self._field.text())
-        if found := occurrences(self._workspace.messages, phrase):
+        if (in_files := self._look_in_files(phrase, by)) is None:
+            self._count.setText("Finding…")
+            return
+        if found := occurrences(self._workspace.messages, phrase, in_files):
             self._place = (min(by, 0) if self._place is None else self._place + by) % len(found)
             self._count.setText(f"{self._place + 1:,} of {len(found):,}")
             self._transcript.show_match(phrase, found[self._place])
@@ -52,12 +59,12 @@ class FindBar(Box):
             self._count.setText("No match" if phrase.strip() else "")
             self._transcript.show_match("")
         if phrase.strip() and has_unsearched(self._workspace.messages):
-            self._count.setText(f"{self._count.text()} outside long files")
+            self._count.setText(f"{self._count.text()} outside long messages")
         announce(self, self._count.text())
 
     def end(self) -> None:
         if not self.isHidden():
-            self._place = None
+            self._place = self._sought = None
             self._pause.stop()
             self._transcript.show_match("")
             self.closed.emit()
@@ -78,6 +85,24 @@ class FindBar(Box):
             return True
         return False
 
+    def _look_in_files(self, phrase: Phrase, by: int) -> dict[FileIndex, list[int]] | None:
+        """None while another thread goes through the long files. At its end, that step is taken."""
+        if not (files := long_files(self._workspace.messages)):
+            return {}
+
+        def look() -> dict[FileIndex, list[int]]:
+            return {at: places_in(file.text, phrase, lambda: self._sought is sought) for at, file in files.items()}
+
+        def found(places: dict[FileIndex, list[int]]) -> None:
+            if self._sought is sought:
+                self._in_files = places
+                self.step(by)
+
+        if (sought := (phrase, files)) != self._sought:
+            self._sought, self._in_files = sought, None
+            self._workspace.read(look, found)
+        return self._in_files
+
     def _start_again(self) -> None:
-        self._place = None
+        self._place = self._sought = None
         self._pause.start()

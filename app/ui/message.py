@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QWidget
 from edgespec import Message
 
 from ..engine import Request
-from ..searching import matches
+from ..searching import SHOWN_WHOLE, Occurrence, matches
 from ..trace import drafted_share
 from ..versions import Versions
 from ..wording import counted, model_name
@@ -17,7 +17,7 @@ from .controls import Box, Button, CopyButton, ShortLabel, clear, column, discar
 from .message_parts import AttachmentChip, Pager, TextBox, ViewEdge, clipped
 from .passages import ExcerptsView
 from .pictures import Gallery
-from .plain_text import PlainView, TextView
+from .plain_text import Mark, PlainView, TextView, marks_in
 from .text import MarkdownView
 from .theme import theme
 
@@ -53,17 +53,17 @@ class MessageView(QWidget):
         marked = [(view, view.highlight(query)) for view in self.findChildren(TextView) if not view.isHidden()]
         return min((view.mapTo(self, QPoint(0, top)).y() for view, top in marked if top is not None), default=0)
 
-    def single_out(self, following: int) -> int:
-        """Strengthen the mark that has so many after it, and return how far down it is."""
-        views = [view for view in self.findChildren(TextView) if view.isVisibleTo(self)]
-        tops = {view: view.mapTo(self, QPoint()).y() for view in views}
-        marks = [(view, n) for view in sorted(views, key=tops.__getitem__) for n in range(len(view.extraSelections()))]
-        if not marks:  # the match is in Markdown that is not shown, such as a link's address
+    def single_out(self, query: str, at: Occurrence) -> int:
+        """Strengthen the mark of one occurrence, and return how far down it is."""
+        if not (marks := self._marks_from(query, at)):  # it is in Markdown that is not shown, such as a link's address
             return 0
-        view, number = marks[max(len(marks) - 1 - following, 0)]
-        return tops[view] + view.single_out(number)
+        view, number = marks[0]
+        return view.mapTo(self, QPoint(0, view.single_out(number))).y()
 
-    def reveal(self, query: str) -> None:
+    def _marks_from(self, query: str, at: Occurrence) -> list[Mark]:
+        return marks_in(self)[-1 - at.following :]
+
+    def reveal(self, query: str, at: Occurrence | None) -> None:
         """Unfold any text that hides a search's words."""
 
     def present(self, message: Message, *, last: bool, busy: bool, status: str | None, tinted: bool) -> None:
@@ -116,14 +116,25 @@ class PromptView(MessageView):
         self._show_text(start)
         self._more.setVisible(start != self._typed)
         clear(self._files)
-        for attachment in attachments:
-            self._files.addWidget(AttachmentChip(attachment))
+        self._chips = [AttachmentChip(attachment) for attachment in attachments]
+        for chip in self._chips:
+            self._files.addWidget(chip)
 
-    def reveal(self, query: str) -> None:
+    def reveal(self, query: str, at: Occurrence | None) -> None:
         if matches(self._typed, query):
             self._expand()
-        for chip in self.findChildren(AttachmentChip):
-            chip.reveal(query)
+        for number, chip in enumerate(self._chips):
+            if at and at.in_file and at.in_file[0] == number:
+                chip.reveal_place(at.in_file[1])
+            elif at and len(self.message.files[number].text) > SHOWN_WHOLE:  # whose marks `following` does not count
+                chip.fold()
+            else:
+                chip.reveal(query)
+
+    def _marks_from(self, query: str, at: Occurrence) -> list[Mark]:
+        if at.in_file:
+            return self._chips[at.in_file[0]].mark_at(query, at.in_file[1])
+        return super()._marks_from(query, at)
 
     def _expand(self) -> None:
         self._show_text(self._typed)

@@ -6,15 +6,15 @@ from PySide6.QtCore import Qt, Signal
 
 from edgespec import Attachment
 
-from ..searching import first_place
+from ..searching import SHOWN_WHOLE, first_place, matches
 from ..versions import Versions
 from .controls import Box, Button, CopyButton, Label, ShortLabel, column, discard, row
 from .file_viewer import show_file
 from .keyboard import keep_focus
-from .plain_text import PlainView
+from .plain_text import Mark, PlainView, marks_in
 
 _CLIP_LINES, _CLIP_CHARACTERS = 12, 1200
-_LONGEST = 20_000  # characters that are shown in place; laying out many more would stall the window
+_LEAD = 200  # characters that are shown before a match in a long file
 
 
 class Pager(Box):
@@ -61,7 +61,7 @@ class TextBox(Box):
         self._more.setVisible(clipped(text) != text)
 
     def expand(self) -> None:
-        if len(self._whole) > _LONGEST:
+        if len(self._whole) > SHOWN_WHOLE:
             show_file(self, self._file or Attachment(self._text.accessibleName(), self._whole))
         else:
             self._text.set_text(self._whole)
@@ -70,8 +70,8 @@ class TextBox(Box):
 
     def reveal(self, place: int) -> None:
         """Show the whole text, or of a long one the part around an index."""
-        if len(self._whole) > _LONGEST:
-            self._text.set_text(f"…{self._whole[max(place - 200, 0) : place]}{clipped(self._whole[place:])}")
+        if len(self._whole) > SHOWN_WHOLE:
+            self._text.set_text(f"…{_lead(self._whole, place)}{clipped(self._whole[place : place + SHOWN_WHOLE])}")
         else:
             self.expand()
 
@@ -89,20 +89,36 @@ class AttachmentChip(Box):
 
     def reveal(self, query: str) -> None:
         if (place := first_place(self._attachment.text, query)) is not None:
-            (self._box or self._open()).reveal(place)
+            self.reveal_place(place)
+
+    def reveal_place(self, place: int) -> None:
+        (self._box or self._open()).reveal(place)
+
+    def mark_at(self, phrase: str, place: int) -> list[Mark]:
+        """That of the place that has been revealed and highlighted."""
+        return marks_in(self)[len(matches(_lead(self._attachment.text, place), phrase)) :][:1]
 
     def _toggle(self) -> None:
         if self._box:
-            discard(self._box)
-            self._box = None
+            self.fold()
         else:
             self._open()
+
+    def fold(self) -> None:
+        """Hide the text."""
+        if self._box:
+            discard(self._box)
+            self._box = None
 
     def _open(self) -> TextBox:
         self._box = TextBox(f"Text of {self._attachment.name}", self._attachment.text, self._attachment)
         self._layout.addWidget(self._box)
         self._box.show()
         return self._box
+
+
+def _lead(text: str, place: int) -> str:
+    return text[max(place - _LEAD, 0) : place]
 
 
 def clipped(text: str) -> str:

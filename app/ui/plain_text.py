@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from PySide6.QtCore import QMimeData, QSize, Qt
+from PySide6.QtCore import QMimeData, QPoint, QSize, Qt
 from PySide6.QtGui import (
     QFocusEvent,
     QKeyEvent,
@@ -139,3 +139,13 @@ class PlainView(TextView):
 
     def natural_width(self) -> int:
         return self.fontMetrics().size(Qt.TextFlag.TextExpandTabs, self.toPlainText()[:5000], 80).width() + 4
+
+
+Mark = tuple[TextView, int]  # a highlighted match, by its number in its view
+
+
+def marks_in(widget: QWidget) -> list[Mark]:
+    """From the top down."""
+    views = [view for view in widget.findChildren(TextView) if view.isVisibleTo(widget)]
+    views.sort(key=lambda view: view.mapTo(widget, QPoint()).y())
+    return [(view, number) for view in views for number in range(len(view.extraSelections()))]

@@ -69,12 +69,12 @@ class Transcript(Scroller):
             if not self._views[0].index <= index <= self._views[-1].index:
                 self._clear()
                 self._fill(index, index + _BATCH)
-            self._views[index - self._views[0].index].reveal(query)
+            self._views[index - self._views[0].index].reveal(query, at)
             _settle_layouts()
         for view in self._views:
             top = view.highlight(query)
             if view.index == index:
-                top = view.single_out(at.following) if at else top
+                top = view.single_out(query, at) if at else top
                 self._from_end = None
                 bar = self.verticalScrollBar()
                 bar.setValue(bar.value() + view.mapTo(self.viewport(), QPoint(0, top)).y() - _ABOVE_MATCH)

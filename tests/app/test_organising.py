@@ -108,7 +108,7 @@ def test_a_chat_that_the_terminal_has_carried_on_is_not_forked(chatting, model, 
     user.send("One")
     user.type("Message", "Three")
     if not is_noticed:  # as when it changes just after the message is sent
-        monkeypatch.setattr(user.workspace, "_revision_of", lambda chat: chat.revision)
+        monkeypatch.setattr(user.workspace._stored, "revision_of", lambda chat: chat.revision)
     with Library() as library:
         saved = user.saved()
         library.revert(1, replace(saved, messages=saved.messages + chat_of("Two", "Elsewhere").messages))
