@@ -12,11 +12,12 @@ CHAT = Conversation(messages=(Message("user", "Hi"),))
 
 
 @contextlib.contextmanager
-def full_disk(room=0):
-    """No file can grow past `room` bytes."""
+def full_disk(room=0, *, is_shown=True):
+    """No file can grow past `room` bytes. A quota is not shown in a disk's free space."""
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=room))
+        if is_shown:
+            patch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=room))
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limit[1]))
         try:
             yield

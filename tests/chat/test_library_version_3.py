@@ -1,22 +1,38 @@
 """What version 3 of the library added: pins, groups, long files and search in earlier versions. And the way there."""
 
 import contextlib
+import json
 import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import edgespec
-from edgespec import Attachment, Conversation, InputError, Library, Message, Picture, StateError
+from edgespec import Attachment, Conversation, EdgespecError, InputError, Library, Message, Picture, StateError
+from tests.chat.test_full_disk import full_disk
 from tests.chat.test_version_1 import KILLED_AT
 
 REPORT = Attachment("report.txt", "x" * (2**16 - 4) + " Zürich \ud800 " + "lorem ipsum\n" * 20_000 + "the end")
+UPGRADING = """
+import sqlite3
+import edgespec
+from edgespec.chat.library import database
+
+connect, database.LOCK_SECONDS = sqlite3.connect, 60
+
+def watched(*arguments, **options):
+    connection = connect(*arguments, **options)
+    connection.set_trace_callback(lambda text: text == "BEGIN IMMEDIATE" and print("waiting", flush=True))
+    return connection
+
+sqlite3.connect = watched
+with edgespec.Library() as library:
+    print(library.search("oops")[0].snippet)
+"""
 
 
 def asking(text, *files):
@@ -44,17 +60,35 @@ def assert_upgraded(library):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_several_may_upgrade_a_library_at_once(home, version):
+def test_two_processes_may_upgrade_a_library_at_once(home, version):
     old_library(home, version)
-    together = threading.Barrier(3)
+    with contextlib.closing(sqlite3.connect(home / "chats.sqlite")) as sql:
+        sql.execute("BEGIN IMMEDIATE")  # until both have seen the old version
+        children = [subprocess.Popen([sys.executable, "-c", UPGRADING], stdout=subprocess.PIPE) for _ in range(2)]
+        assert [child.stdout.readline() for child in children] == [b"waiting\n"] * 2
+    for child in children:
+        assert (child.communicate()[0].split()[-1], child.returncode) == (b"Oops", 0)
+    with Library() as library:
+        assert_upgraded(library)
 
-    def use(_):
-        together.wait()
-        with Library() as library:
-            assert_upgraded(library)
 
-    with ThreadPoolExecutor(3) as pool:
-        assert len(list(pool.map(use, range(3)))) == 3
+@pytest.mark.parametrize("room", [0, 40_000, 1_000_000])
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_upgrade_that_fills_the_disk_loses_nothing_and_is_done_once_there_is_room(home, version, room):
+    old_library(home, version)
+    with contextlib.closing(sqlite3.connect(home / "chats.sqlite")) as sql, sql:
+        query = "SELECT chat, dropped, record FROM messages WHERE dropped IS NOT NULL AND position = 1"
+        chat, dropped, record = sql.execute(query).fetchone()
+        record = json.dumps(json.loads(record) | {"content": "x" * 100_000}).encode()
+        rows = [(chat, dropped, record)] * 30  # more than SQLite's cache, so that it writes before the commit
+        sql.executemany("INSERT INTO messages (chat, position, dropped, record) VALUES (?, 1, ?, ?)", rows)
+    with full_disk(room, is_shown=False), Library() as library:
+        before = library.load(chat), library.earlier_versions(chat)
+        with pytest.raises(EdgespecError, match=r"their disk is full.*Free some space"):
+            library.pin(chat)
+    with Library() as library:
+        assert (library.load(chat), library.earlier_versions(chat)) == before
+        assert_upgraded(library)
 
 
 @pytest.mark.parametrize(("version", "statement"), [(1, "INTO earlier"), (2, "COLUMN group_name"), (2, "COMMIT")])

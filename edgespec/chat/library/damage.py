@@ -13,6 +13,7 @@ from edgespec.errors import StateError
 from edgespec.notices import notice_once
 
 _NO_DAMAGE = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_READONLY)
+_UNREADABLE = (sqlite3.SQLITE_IOERR_READ, sqlite3.SQLITE_IOERR_SHORT_READ, sqlite3.SQLITE_IOERR_CORRUPTFS)
 
 
 class DamageError(StateError):
@@ -29,7 +30,7 @@ def detecting(part: str) -> Iterator[None]:
     except StateError as error:
         raise DamageError(f"{part} is not valid") from error
     except sqlite3.DatabaseError as error:
-        if isinstance(error, sqlite3.ProgrammingError) or error.sqlite_errorcode & 0xFF in _NO_DAMAGE:
+        if isinstance(error, sqlite3.ProgrammingError) or not _shows_damage(error.sqlite_errorcode):
             raise
         raise DamageError(f"{part} cannot be read ({error})") from error
 
@@ -60,3 +61,9 @@ def is_sound(sql: Connection, table: str | None = None) -> bool:
 def notice_damage() -> None:
     """Say that damage was read around."""
     notice_once("The file of saved chats is partly damaged. Export the chats that matter, or restore it from a backup.")
+
+
+def _shows_damage(code: int) -> bool:
+    """Even a query can fail to write. SQLite has then rolled its transaction back, so the caller must not go on."""
+    primary = code & 0xFF
+    return code in _UNREADABLE if primary == sqlite3.SQLITE_IOERR else primary not in _NO_DAMAGE

@@ -15,6 +15,14 @@ from edgespec.storage import disk_trouble
 VERSION = 3
 LOCK_SECONDS = 5.0
 _DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
+_NO_ROOM = "their disk is full, over its quota or failing. Free some space"
+_CAUSES = {
+    sqlite3.SQLITE_BUSY: "another program has locked them, to write or to upgrade them. Try again in a moment",
+    sqlite3.SQLITE_FULL: "their disk is full. Free some space",
+    sqlite3.SQLITE_IOERR_WRITE: _NO_ROOM,
+    sqlite3.SQLITE_IOERR_SHMOPEN: _NO_ROOM,
+    sqlite3.SQLITE_IOERR_SHMSIZE: _NO_ROOM,
+}
 
 # Text is held as UTF-8 in BLOBs, because SQLite's TEXT takes no lone surrogate and its functions stop at a NUL.
 _SCHEMA = """
@@ -167,7 +175,7 @@ class Database:
             raise UsageError(f"{failure}: this Library is closed, or belongs to another thread.") from error
         except sqlite3.OperationalError as error:
             trouble = disk_trouble(self.path) if _is_disk_fault(error) else None
-            raise EdgespecError(f"{failure}: {trouble or error}.") from error
+            raise EdgespecError(f"{failure}: {trouble or _CAUSES.get(error.sqlite_errorcode, error)}.") from error
         except sqlite3.DatabaseError as error:
             raise StateError(f"{failure}: {error}. Restore it from a backup, or move it aside.") from error
         except UnicodeDecodeError as error:  # SQLite's message quotes a damaged schema
@@ -229,9 +237,10 @@ def _upgrade(connection: sqlite3.Connection, path: Path) -> None:
         version = _version(connection, path)  # another process may have upgraded it while this one waited
         for statement in ";".join(_UPGRADES[version:]).split(";"):
             connection.execute(statement)
+        # Before any message is read: SQLite rolls back at a bad sector, and would then commit this alone.
+        connection.execute(f"PRAGMA user_version = {VERSION}")
         if version < 3 and is_whole:
             rows.index_earlier_versions(connection)
-        connection.execute(f"PRAGMA user_version = {VERSION}")
 
 
 def _copy_in_memory(path: Path) -> sqlite3.Connection | None:
