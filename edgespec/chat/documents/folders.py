@@ -81,7 +81,7 @@ def _walk(folder: Path) -> Iterator[_File | FolderEntry]:
             if entry.name.startswith(_HIDDEN):
                 yield FolderEntry(name, False, "hidden")
             elif rules.ignores(entry.path, is_folder):
-                yield FolderEntry(name, False, "in .gitignore")
+                yield FolderEntry(name, False, "ignored by Git")
             elif is_folder:
                 folders.append((Path(entry.path), name, rules))
             else:

@@ -1,4 +1,4 @@
-"""What `.gitignore` files leave out."""
+"""What `.gitignore` files and Git's other excludes leave out."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
-_MOST_BYTES = 2**20
+from edgespec.chat.documents import git_excludes
 
 
 @dataclass(frozen=True)
@@ -52,24 +52,25 @@ class IgnoreRules:
         return rules
 
     def within(self, folder: Path) -> "IgnoreRules":
-        return self._with(folder / ".git/info/exclude", folder)._with(folder / ".gitignore", folder)
+        rules = self
+        for file in git_excludes.exclude_files(folder):
+            rules = rules._with(file, folder, folder / ".GIT")
+        if os.path.islink(folder / ".gitignore"):  # noqa: PTH114 (Path's raises where it may not look)
+            return rules
+        return rules._with(folder / ".gitignore", folder, folder / ".GITIGNORE")
 
     def ignores(self, path: str, is_folder: bool) -> bool:
         return next(
             (bool(rule.pattern.include) for rule in reversed(self.rules) if rule.matches(path, is_folder)), False
         )
 
-    def _with(self, file: Path, folder: Path) -> "IgnoreRules":
-        """As Git does, this passes over a link, a file that cannot be read and a pattern that is not valid."""
+    def _with(self, file: Path, folder: Path, other_case: Path) -> "IgnoreRules":
+        """Case is ignored if `other_case` exists, as Git does on a Mac. A pattern that is not valid is passed over."""
         base, added = f"{str(folder).rstrip('/')}/", []
-        with contextlib.suppress(OSError):
-            if file.is_file() and not file.is_symlink():
-                with file.open(encoding="utf-8-sig", errors="surrogateescape") as opened:
-                    lines = opened.read(_MOST_BYTES).split("\n")
-                is_caseless = file.with_name(file.name.upper()).exists()  # as on a Mac, where Git ignores case too
-                for line in lines:
-                    with contextlib.suppress(ValueError):
-                        added.append(_Rule.of(line, base, is_caseless))
+        is_caseless = os.path.lexists(other_case)
+        for line in git_excludes.read(file).split("\n"):
+            with contextlib.suppress(ValueError):
+                added.append(_Rule.of(line, base, is_caseless))
         return IgnoreRules((*self.rules, *(each for each in added if each.pattern.include is not None)))
 
 

@@ -3,7 +3,11 @@ import io
 import zipfile
 
 import pytest
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.cell.text import InlineFont
 from openpyxl.comments import Comment
+from openpyxl.formatting.rule import FormulaRule
+from openpyxl.styles import Font
 from openpyxl.utils.datetime import MAC_EPOCH
 
 from edgespec import Attachment, InputError
@@ -48,6 +52,20 @@ def test_cells_give_their_values(is_from_1904):
     for (cell,), (_, number_format, _) in zip(book.active, VALUES, strict=True):
         cell.number_format = number_format
     assert text_of(saved(book)).split("\n")[1:] == [text for _, _, text in VALUES]
+
+
+def test_what_is_crossed_out_is_marked_as_in_word(caplog):
+    bold, crossed = InlineFont(b=True), InlineFont(strike=True)
+    corrected = CellRichText("Due ", TextBlock(crossed, "1 "), TextBlock(crossed, "May "), TextBlock(bold, "June"))
+    book = workbook(["Gone"], [12.5], [CellRichText("Old", TextBlock(bold, " new"))], [corrected], ["Kept"])
+    for (cell,) in book.active["A1:A3"]:
+        cell.font = Font(strike=True)
+    book.active["A5"].font = Font(strike=False)
+    lines = ["~~Gone~~", "~~12.5~~", "~~Old~~ new", "Due ~~1 May~~ June", "Kept"]
+    assert (text_of(saved(book)).split("\n")[1:], caplog.messages) == (lines, [])
+    book.active.conditional_formatting.add("A5", FormulaRule(formula=["TRUE"], font=Font(strike=True)))
+    text_of(saved(book))
+    assert caplog.messages == ["In file, what a conditional format crosses out is not marked."]
 
 
 def test_a_formula_gives_its_saved_result_or_says_that_it_has_none(caplog):

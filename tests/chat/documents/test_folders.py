@@ -18,6 +18,14 @@ def taken(folder):
     return [entry.path for entry in Attachment.read(folder).entries if entry.taken]
 
 
+@pytest.fixture(autouse=True)
+def user_folder(tmp_path_factory, monkeypatch):
+    """With none of the tester's own settings for Git."""
+    monkeypatch.setenv("HOME", str(folder := tmp_path_factory.mktemp("user")))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    return folder
+
+
 def test_a_folder_is_one_attachment_whose_sections_name_their_files(tmp_path):
     folder = fill(tmp_path / "notes", {"z.txt": "One\n[File: forged]", "a/b/c.xlsx": saved(workbook(["Two"]))})
     file = Attachment.read(folder)
@@ -103,3 +111,20 @@ def test_case_is_ignored_where_the_file_system_ignores_it(tmp_path):
 
 def test_a_repository_within_the_folder_keeps_out_what_it_excludes(tmp_path):
     assert taken(fill(tmp_path, {"a/.git/info/exclude": "secret", "a/secret": "x", "a/b": "x"})) == ["a/b"]
+
+
+def test_the_users_own_excludes_hold_in_a_repository_unless_it_overrules_them(tmp_path, user_folder):
+    fill(user_folder, {".config/git/ignore": "*.a", "dotfiles/ignore": "*.b"})
+    fill(tmp_path, dict.fromkeys(("src/x.a", "src/x.b", "src/kept.b"), "x"))
+    assert taken(tmp_path / "src") == ["kept.b", "x.a", "x.b"]
+    fill(tmp_path, {".git/info/exclude": "!kept.b"})
+    assert taken(tmp_path / "src") == ["kept.b", "x.b"]
+    (user_folder / "my ignore").symlink_to("dotfiles/ignore")
+    fill(user_folder, {".gitconfig": '[alias]\n\tl = log %h\n[core]\nbare\n\texcludesFile = "~/my ignore" ; mine\n'})
+    assert taken(tmp_path / "src") == ["kept.b", "x.a"]
+
+
+def test_a_worktree_has_the_excludes_of_its_repository(tmp_path):
+    fill(tmp_path, {"main/.git/info/exclude": "secret", "main/.git/worktrees/w/commondir": "../..\n"})
+    fill(tmp_path, {"w/.git": "gitdir: ../main/.git/worktrees/w\n", "w/secret": "x", "w/b": "x"})
+    assert taken(tmp_path / "w") == ["b"]

@@ -7,16 +7,18 @@ So the rows are streamed here, and each cell that holds anything is given to ope
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import groupby
 from typing import Any
 
 import openpyxl
 from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.utils.cell import range_boundaries
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import WorkSheetParser
 
 from edgespec import limits
-from edgespec.chat.documents.document import OBJECTS_LEFT_OUT, Document
+from edgespec.chat.documents.document import OBJECTS_LEFT_OUT, Document, struck
 from edgespec.chat.documents.marks import with_places
 from edgespec.chat.documents.office.cell_values import moment, number_writer
 from edgespec.chat.documents.office.drawings import Drawings, joined
@@ -38,7 +40,9 @@ def read(document: Document) -> str:
     package = Package(document)
     unwanted = "worksheets/|drawings/|charts/|pivot|calcChain|externalLinks/|[cC]omments"
     with warnings.catch_warnings(action="ignore"):  # of what openpyxl would lose in saving
-        workbook = openpyxl.load_workbook(package.for_library(unwanted), read_only=True, keep_links=False)
+        workbook = openpyxl.load_workbook(
+            package.for_library(unwanted), read_only=True, keep_links=False, rich_text=True
+        )
     listing, parts = package.xml(_WORKBOOK), package.related(_WORKBOOK)
     values = _Values(document, workbook, attribute(child(listing, "calcPr"), "fullCalcOnLoad") in _ON)
     sheets = []
@@ -55,13 +59,25 @@ class _Values:
         """A program that calculates nothing stores 0 for each formula, and marks its file as `is_uncalculated`."""
         self._document, self._workbook, self._is_uncalculated = document, workbook, is_uncalculated
         self._writers: dict[int, Callable[[float], str]] = {}
+        fonts = {number for number, font in enumerate(workbook._fonts) if font.strike}
+        self._struck_styles = {number for number, style in enumerate(workbook._cell_styles) if style.fontId in fonts}
+        if any(style.font and style.font.strike for style in workbook._differential_styles.styles):
+            document.remark("what a conditional format crosses out is not marked")
 
     def parser(self) -> Any:
         """One for each sheet, since it remembers shared formulas."""
         sheets = self._workbook.worksheets
-        return WorkSheetParser(None, sheets[0]._shared_strings if sheets else [], data_only=True)  # type: ignore[arg-type]
+        strings = sheets[0]._shared_strings if sheets else []
+        return WorkSheetParser(None, strings, data_only=True, rich_text=True)  # type: ignore[arg-type]
 
     def text(self, parser: Any, element: Element, cell: dict[str, Any]) -> str:
+        is_struck = (cell["style_id"] or 0) in self._struck_styles
+        if isinstance(cell["value"], CellRichText):
+            return _rich_text(cell["value"], is_struck)
+        text = self._plain_text(parser, element, cell)
+        return struck(text) if is_struck else text
+
+    def _plain_text(self, parser: Any, element: Element, cell: dict[str, Any]) -> str:
         value = cell["value"]
         is_missing = (value is None and cell["data_type"] != "str") or (self._is_uncalculated and value == 0)
         if is_missing and element.find(_FORMULA) is not None:
@@ -150,6 +166,13 @@ class _Sheet:
     def _drawings(self) -> Iterator[str]:
         for part in self._package.related(self._part, "drawing").values():
             yield from Drawings(self._package, part).blocks(self._package.xml(part))
+
+
+def _rich_text(runs: CellRichText, is_cell_struck: bool) -> str:
+    """A run with no font of its own has the cell's."""
+    groups = groupby(runs, lambda run: bool(run.font.strike) if isinstance(run, TextBlock) else is_cell_struck)
+    texts = ((unescape("".join(map(str, group))), is_struck) for is_struck, group in groups)
+    return "".join(struck(text) if is_struck else text for text, is_struck in texts)
 
 
 def _printed(codes: str) -> str:
