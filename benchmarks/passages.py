@@ -4,11 +4,13 @@ and whether a model finds facts in a file of ten contexts.
     python benchmarks/passages.py [recall] [indexing] [fact] [--model MODEL] [--context N]
 
 The document is Python's language reference, as `help()` has it. The questions in passages.toml are model-labelled, on
-the text of Python 3.11. Only `fact` generates anything, so a small model with the same tokenizer does for the others.
+the text of Python 3.11, but `--questions coreutils` asks about that manual, as Debian 12 installs it. Only `fact`
+generates anything, so a small model with the same tokenizer does for the others.
 """
 
 import argparse
 import contextlib
+import gzip
 import logging
 import time
 import tomllib
@@ -20,6 +22,7 @@ from edgespec import Attachment, Excerpts, Session
 from edgespec.chat.documents.marks import with_places
 
 REFERENCE = "\n\n".join(topics.values())
+COREUTILS = Path("/usr/share/info/coreutils.info.gz")
 PAGE_CHARACTERS = 3000
 FACTS = [  # each with the share of the file that comes before it, its question, and what a right answer says
     (
@@ -50,10 +53,11 @@ def excerpts_for(session: Session, question: str, file: Attachment, embedder: st
 
 def recall(session: Session, options: argparse.Namespace) -> None:
     questions = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())[options.questions]
-    file, whole = Attachment("reference.txt", REFERENCE), " ".join(REFERENCE.split())
+    document = gzip.decompress(COREUTILS.read_bytes()).decode() if options.questions == "coreutils" else REFERENCE
+    file, whole = Attachment("reference.txt", document), " ".join(document.split())
     if missing := [question for question, answers in questions.items() if not any(each in whole for each in answers)]:
-        raise SystemExit(f"This Python's reference lacks the labelled answers to {missing}.")
-    print(f"{len(questions)} questions on {len(session.encode(REFERENCE)):,} tokens")
+        raise SystemExit(f"This version of the document lacks the labelled answers to {missing}.")
+    print(f"{len(questions)} questions on {len(session.encode(document)):,} tokens")
     for method, embedder in (("words", None), ("words and meaning", edgespec.SUGGESTED_EMBEDDER)):
         began = time.perf_counter()
         with session.chat() as chat:  # as while the first question is typed
@@ -108,7 +112,7 @@ if __name__ == "__main__":
     parser.add_argument("measures", nargs="*", default=list(MEASURES))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--context", type=int)
-    parser.add_argument("--questions", choices=["held_out", "tuning"], default="held_out")
+    parser.add_argument("--questions", choices=["held_out", "tuning", "coreutils"], default="held_out")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     with edgespec.load(arguments.model, draft="ngram", context=arguments.context) as loaded:

@@ -1,6 +1,8 @@
 """A file that is longer than the context is searched for each question, or read in parts."""
 
+import textwrap
 import threading
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -9,6 +11,7 @@ import edgespec
 from edgespec import Attachment, InputError, Library, Message, ModelPool
 from edgespec.chat.documents.marks import with_files, with_places
 from edgespec.chat.search.searcher import Searcher
+from edgespec.models import memory
 from tests.chat.test_chat import SETTINGS, last
 from tests.encoders import make_embedder
 
@@ -91,12 +94,31 @@ def test_a_message_has_the_same_files_when_it_is_read_back():
 
 def test_a_large_index_takes_the_place_of_the_others():
     searcher = Searcher()
-    first = searcher.index([LOG], 100)
+    first = weakref.ref(searcher.index([LOG], 100))
     searcher.index([SHORT_LOG], 100)
-    assert searcher.index([LOG], 100) is first
+    assert searcher.index([LOG], 100) is first()
     large = [Attachment("a.txt", "x" * 2**20)] * 100
     assert searcher.index(large, 100) is searcher.index(large, 100)
-    assert searcher.index([LOG], 100) is not first
+    assert first() is None
+
+
+def test_indexes_are_in_the_memory_account_and_give_way_unless_they_are_in_use():
+    searcher = Searcher()
+    memory.evict_all()
+    before = memory.HostBytes.total
+    in_use = searcher.index([SHORT_LOG], 100)
+    assert list(in_use.build()) and list(searcher.index([LOG], 100).build())
+    both = memory.HostBytes.total
+    assert both - before > len(LOG.text) + len(SHORT_LOG.text)
+    assert memory.make_room(memory.held_bytes(), lambda: len(LOG.text))
+    assert before < memory.HostBytes.total < both - len(LOG.text)
+    assert searcher.index([SHORT_LOG], 100) is in_use
+
+
+def test_a_chat_searches_again_after_its_index_has_given_way(chat):
+    assert "log.pdf, Page 7" in given(chat, "Who keeps the lighthouse?", LOG)
+    memory.evict_all()
+    assert "log.pdf, Page 31" in given(chat, "When does the ferry leave?")
 
 
 @pytest.mark.parametrize(
@@ -202,3 +224,27 @@ def test_meaning_is_offered_and_is_added_by_the_pool_once_an_embedder_is_on_disk
     assert len(given(chat, "ferry")) == by_words
     assert "searched by words alone, since the embedding model failed" in caplog.messages[-1]
     pool.close()
+
+
+@pytest.mark.parametrize(
+    ("question", "other", "wanted"),
+    [
+        ("What is //?", "a / b divides.", "a // b rounds down."),
+        ("Is there a guide dog?", "A dog is a guide.", "It is a guide dog."),
+        ("ferry", "# Boat\nA ferry. A boat.", "# Ferry\nA boat. A boat."),
+    ],
+)
+def test_operators_phrases_and_headings_count_in_a_search(question, other, wanted):
+    pages = [other, *[FILLER] * 5, wanted]
+    index = Searcher().index(
+        [Attachment("a.pdf", with_places((f"Page {n}", it) for n, it in enumerate(pages, 1)))], 450
+    )
+    assert list(index.build())
+    assert index.passages[index.search(question)[0]].text == wanted
+
+
+def test_wrapped_prose_is_cut_between_sentences():
+    text = textwrap.fill("The boat left the harbour before the fog had lifted. " * 30, 40)
+    index = Searcher().index([Attachment("a.txt", text)], 200)
+    assert list(index.build())
+    assert {(passage.text[:3], passage.text[-1]) for passage in index.passages} == {("The", ".")}

@@ -1,5 +1,6 @@
 """The passages of some files, and their order for a question. An index is built in short steps, and is disposable."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
@@ -11,11 +12,13 @@ from edgespec.chat.search.meaning import MeaningIndex, quota
 from edgespec.chat.search.splitting import split
 from edgespec.chat.search.words import WordIndex
 from edgespec.interrupts import uninterrupted
+from edgespec.models.memory import HostBytes
 from edgespec.session.results import Reading
 
 _STEP = 256  # passages that are indexed at a time
 _STEPS_IN_QUOTA = 32
 _IDLE_QUOTAS = 32  # the most that is embedded unasked, since a large folder would take hours
+_PASSAGE_BYTES, _VECTOR_BYTES = 160, 200  # that Python needs for each, beside its texts or its values
 _CANDIDATES = 64  # of each search
 _LEAST_SHARE = 0.5  # of the best score. Weaker matches only distract the model, and take time to read
 _FUSION = 4  # the constant of reciprocal rank fusion. It is small, so that the best of each search are sure of a place
@@ -29,6 +32,7 @@ class Index:
         self._pieces = chain.from_iterable(split(file, size) for file in files)
         self.characters, self._indexed = sum(len(file.text) for file in files), 0
         self._words, self._meaning = WordIndex(), MeaningIndex()
+        self._memory, self._passage_bytes = HostBytes(), 0
 
     @property
     def embedded(self) -> int:
@@ -53,6 +57,7 @@ class Index:
             if numbers := [number for number in wanted[start : start + step] if number not in meaning.vectors]:
                 texts = [f"{self._headings[number]}\n{self.passages[number].text}" for number in numbers]
                 meaning.add(embedder, numbers, texts)
+                self._count_memory()
 
     def search(self, question: str, earlier: str = "", embedder: Embedder | None = None) -> list[int]:
         """The numbers of the best passages, best first. With no match, those at the start.
@@ -84,4 +89,11 @@ class Index:
         self.passages += [piece.passage for piece in pieces]
         self._headings += [piece.heading for piece in pieces]
         self._indexed += sum(len(piece.passage.text) for piece in pieces)
+        texts = (text for passage, _ in pieces for text in (passage.text, passage.place))
+        self._passage_bytes += _PASSAGE_BYTES * len(pieces) + sum(map(sys.getsizeof, texts))
+        self._count_memory()
         return bool(pieces)
+
+    def _count_memory(self) -> None:
+        vector_bytes = next((_VECTOR_BYTES + vector.nbytes for vector in self._meaning.vectors.values()), 0)
+        self._memory.set(self._passage_bytes + self._words.nbytes + self.embedded * vector_bytes)

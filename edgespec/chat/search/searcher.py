@@ -1,12 +1,15 @@
 """A session's latest indexes, and the embedding model that they use."""
 
+import threading
 from collections.abc import Callable, Sequence
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
 from edgespec.chat.attachments import Attachment
 from edgespec.chat.embedding import Embedder, load_embedder
 from edgespec.chat.search.index import Index
+from edgespec.models import memory
 from edgespec.models.catalogue.local import checkpoints
 from edgespec.models.loading.hub import without_downloads
 
@@ -14,17 +17,33 @@ _KEPT_INDEXES, _KEPT_CHARACTERS = 4, 2**26  # in all. The latest index is kept w
 
 
 class Searcher:
+    """A tenant of the memory account, whose indexes give way as idle chats' caches do."""
+
+    weight_bytes = 0
+
     def __init__(self) -> None:
         self.borrow: Callable[[str], Embedder] | None = None  # set by a pool, which then holds the embedder
         self._indexes = LRUCache[tuple[object, ...], Index](_KEPT_CHARACTERS, _share_of)
         self._embedder: Embedder | None = None
         self._choice = ""
+        self._living = WeakValueDictionary[tuple[object, ...], Index]()  # with any that was evicted while in use
+        self._lock = threading.Lock()  # a session on another thread may evict
+        memory.add_tenant(self)
 
     def index(self, files: Sequence[Attachment], size: int) -> Index:
         """It may not be built yet."""
-        if (key := (size, *files)) not in self._indexes:
-            self._indexes[key] = Index(files, size)
-        return self._indexes[key]
+        key = (size, *files)
+        with self._lock:
+            index = self._indexes[key] = self._living[key] = self._living.get(key) or Index(files, size)
+        return index
+
+    def evict_prefix(self) -> bool:
+        return False
+
+    def evict_idle(self) -> bool:
+        """Drop the least recently used index. One that is being built or searched lasts until that ends."""
+        with self._lock:
+            return bool(self._indexes and self._indexes.popitem())
 
     def embedder(self, choice: str) -> Embedder | None:
         """The model of that name, or for "auto" the smallest on disk, if there is one. Nothing is downloaded."""
@@ -36,7 +55,8 @@ class Searcher:
         return self._embedder
 
     def close(self) -> None:
-        self._indexes.clear()
+        with self._lock:
+            self._indexes.clear()
         self._let_go()
 
     def _let_go(self) -> None:

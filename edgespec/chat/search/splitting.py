@@ -9,6 +9,8 @@ from edgespec.chat.documents.marks import sections
 from edgespec.chat.excerpts import Passage
 
 _BREAKS = ("\n\n", ".\n", "\n", ". ", "。", " ")
+_PROSE_BREAKS = ("\n\n", ".\n", ". ", "。", "\n", " ")  # a PDF or a plain text ends its lines in mid-sentence
+_WRAPPED_LINE = re.compile(r"\n *[a-z]")
 _HEADING = re.compile(r"^(?:#{1,6} (.{1,200})|(\w.{0,200})\n[=*~-]{3,})$", re.MULTILINE)
 _TABLE_HEADER = re.compile(r"^\|.*\n\|[ :|-]+\n", re.MULTILINE)
 _TABLE_END = re.compile(r"\n[^|]")
@@ -47,7 +49,7 @@ def _end(text: str, start: int, size: int, latest: int) -> int:
     length = len(window) * size // max(size, len(window.encode(errors="replace")))
     if latest <= start + length:
         return latest
-    for mark in _BREAKS:
+    for mark in _PROSE_BREAKS if _WRAPPED_LINE.search(window) else _BREAKS:
         if (found := window.rfind(mark, length // 3, length)) >= 0:
             return start + found + len(mark)
     return start + max(length, 1)

@@ -13,10 +13,13 @@ from itertools import groupby, pairwise
 _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003134f]"
 )
+# FTS5 drops signs, but a question about code may have no other subject than // or ==. So those are spelled as words.
+_OPERATOR = re.compile(r"{0}(?<!{0}.){0}{{1,2}}(?!{0})".format("[-+*/%<>=!&|^~@]"))
 _TABLE = """CREATE VIRTUAL TABLE passages USING fts5 (
     text, context, content = '', tokenize = "porter unicode61 remove_diacritics 2 categories 'L* N* M*'"
 )"""
-_CONTEXT_WEIGHT = 0.5
+_CONTEXT_WEIGHT = 2  # a word of a heading or a file's name says more of the subject than one of the text
+_PAIR_WEIGHT = 0.15  # of two words that follow each other, as in the question
 _NEIGHBOUR_WEIGHT = 0.3  # an answer often follows the paragraph that names its subject
 _CONSIDERED = 4  # matches for each that is returned
 _MOST_TERMS, _MOST_CHARACTERS = 256, 2000  # of a question; and at each of its ends
@@ -36,6 +39,11 @@ class WordIndex:
         self._sql.execute(_TABLE)
         self._count = 0
 
+    @property
+    def nbytes(self) -> int:
+        (size,) = self._sql.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()
+        return int(size)
+
     def add(self, passages: Iterable[tuple[str, str]]) -> None:
         """Each is its text, and words that say where it stands."""
         rows = [(at, _spaced(text), _spaced(context)) for at, (text, context) in enumerate(passages, self._count)]
@@ -45,31 +53,44 @@ class WordIndex:
 
     def search(self, question: str, limit: int, least_share: float = 0) -> list[int]:
         """The passages that score at least that share of the best, and those beside them, best first."""
-        if not (terms := _terms(question)):
-            return []
-        query = "SELECT rowid, -bm25(passages, 1, ?) FROM passages WHERE passages MATCH ? ORDER BY 2 DESC, 1 LIMIT ?"
-        match = " OR ".join(f'"{term}"' for term in terms)
-        own = defaultdict(float, self._sql.execute(query, (_CONTEXT_WEIGHT, match, _CONSIDERED * limit)))
+        words, own = _words(question), defaultdict[int, float](float)
+        for terms, weight in ((_terms(words), 1), (_pairs(words), _PAIR_WEIGHT)):
+            for number, score in self._scores(terms, _CONSIDERED * limit):
+                own[number] += weight * score
         least = least_share * max(own.values(), default=0)
         strong = [number for number, score in own.items() if score >= least]
         near = sorted({number + step for number in strong for step in (-1, 0, 1) if 0 <= number + step < self._count})
         return sorted(near, key=lambda at: -own[at] - _NEIGHBOUR_WEIGHT * max(own[at - 1], own[at + 1]))[:limit]
 
+    def _scores(self, terms: list[str], limit: int) -> Iterable[tuple[int, float]]:
+        query = "SELECT rowid, -bm25(passages, 1, ?) FROM passages WHERE passages MATCH ? ORDER BY 2 DESC, 1 LIMIT ?"
+        match = " OR ".join(f'"{term}"' for term in list(dict.fromkeys(terms))[-_MOST_TERMS:])
+        return self._sql.execute(query, (_CONTEXT_WEIGHT, match, limit)) if terms else ()
+
 
 def _spaced(text: str) -> str:
+    text = _OPERATOR.sub(lambda found: f" op{found[0].encode().hex()} ", text)
     if text.isascii():
         return text
     whole = unicodedata.normalize("NFKC", text).encode(errors="replace").decode()
     return _UNSPACED.sub(r" \g<0> ", whole)
 
 
-def _terms(question: str) -> list[str]:
-    """Words, and pairs of unspaced characters. They hold only letters, digits and marks, so none is FTS5's syntax."""
+def _words(question: str) -> list[str]:
+    """They hold only letters, digits and marks, so none is FTS5's syntax."""
     if len(question) > 2 * _MOST_CHARACTERS:
         question = f"{question[-_MOST_CHARACTERS:]} {question[:_MOST_CHARACTERS]}"
     runs = groupby(_spaced(question).lower(), lambda character: unicodedata.category(character)[0] in "LNM")
-    words = ["".join(run) for is_word, run in runs if is_word]
+    return ["".join(run) for is_word, run in runs if is_word]
+
+
+def _pairs(words: list[str]) -> list[str]:
+    return [" ".join(pair) for pair in pairwise(words) if not _ASKING.issuperset(pair)]
+
+
+def _terms(words: list[str]) -> list[str]:
+    """The telling words, and pairs of unspaced characters."""
     pairs = [
         f"{first} {second}" for first, second in pairwise(words) if _UNSPACED.match(first) and _UNSPACED.match(second)
     ]
-    return list(dict.fromkeys([*pairs, *(word for word in words if word not in _ASKING)]))[-_MOST_TERMS:]
+    return [*pairs, *(word for word in words if word not in _ASKING)]
