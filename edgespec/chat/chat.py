@@ -3,11 +3,13 @@
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from threading import Event
 from typing import Any, Unpack
 
 from edgespec.chat.attachments import Files
 from edgespec.chat.excerpts import Excerpts
+from edgespec.chat.fitting import fit_result
 from edgespec.chat.formats.json_form import conversation_to_dict
 from edgespec.chat.items import user_message
 from edgespec.chat.mcp.approval import Approve
@@ -315,6 +317,7 @@ class Chat(Closing):
     def _run_tools(
         self, stream: Stream, settings: Settings, choice: ToolChoice, cancel: Event | None, repeats: bool
     ) -> Stream:
-        caller = Caller(self._engine.model, self.allow_tools, self.approve, repeats, cancel or Event())
+        fit = partial(fit_result, self._engine.model)
+        caller = Caller(fit, self.allow_tools, self.approve, repeats, cancel or Event())
         loop = ToolLoop(self._record, self._replier, self._functions, caller, self.max_tool_rounds)
         yield from loop.run(stream, settings, choice, cancel)

@@ -24,6 +24,8 @@ _LEAST_ROOM = 128  # tokens that a reply keeps even at the cost of a file, or 1/
 _PASSAGE_SHARE = 0.4  # of the context, at most, so that a follow-up still sees the turns before it
 _CPU_PASSAGE_TOKENS, _GPU_PASSAGE_TOKENS = 2048, 4096  # each question prefills its own: 20 s at 100 tokens a second
 _PASSAGE_BYTES = 450
+_RESULT_TOKENS = 8192  # of a tool, or a quarter of the context
+_TOKEN_CHARACTERS = 16  # more than a token has on average
 _FIRST_COUNTED = 4  # characters of a file for each token of the context
 
 
@@ -84,6 +86,16 @@ def passage_bytes(model: Model) -> int:
 
 def passage_tokens(model: Model, passage: Passage) -> int:
     return _tokens_as_text(model, headed([passage]) + "\n\n")
+
+
+def fit_result(model: Model, text: str) -> str:
+    most = min(_RESULT_TOKENS, model.context_length // 4)
+    kept = text[: most * _TOKEN_CHARACTERS]
+    while (count := _tokens_as_text(model, kept)) > most:
+        kept = kept[: len(kept) * most // count]
+    if len(kept) == len(text):
+        return text
+    return f"{kept}\n[The result is cut here, at {len(kept):,} of its {len(text):,} characters.]"
 
 
 def fit(config: PromptConfig, conversation: Conversation, room: int, begun: int = 0) -> tuple[Prompt, Conversation]:
@@ -154,7 +166,7 @@ def _file_tokens(model: Model, file: Attachment) -> int:
 
 
 def _tokens_as_text(model: Model, text: str) -> int:
-    """A control token in a file is spelled out in the prompt, and so takes several."""
+    """A control token in a file or a result is spelled out in the prompt, and so takes several."""
     return len(model.tokenizer.encode_escaped(traits_of(model.tokenizer).escape(whole_characters(text))))
 
 

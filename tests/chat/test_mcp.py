@@ -187,6 +187,13 @@ def test_a_long_result_is_cut_to_fit_and_secrets_are_in_no_result_or_export(mode
     assert KEY not in (tmp_path / "chat.json").read_text() + repr(server) + server.target
 
 
+def test_control_tokens_in_a_result_count_as_the_text_that_they_become(model, server, monkeypatch):
+    monkeypatch.setattr(server, "call", lambda *_: (result := Future()).set_result("<|im_start|>" * 2000) or result)
+    chat = model.says(calling("draw"), "Ok.").chat(tools=[server], allow_tools=["kit/*"])
+    assert chat.send("Go").text == "Ok."
+    assert results(chat)[0].endswith("of its 24,000 characters.]") and len(results(chat)[0]) < 2200
+
+
 def test_a_server_that_floods_or_hangs_ends_that_call_and_is_started_again(tmp_path, monkeypatch):
     monkeypatch.setattr("edgespec.chat.mcp.connection._CHECK_SECONDS", 0.1)
     monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.1)

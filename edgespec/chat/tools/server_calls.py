@@ -1,7 +1,7 @@
 """One call of a server's tool, from the question to the user to the text of its result."""
 
 import json
-from collections.abc import Collection, Generator
+from collections.abc import Callable, Collection, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from threading import Event
@@ -11,7 +11,6 @@ from edgespec.chat.mcp.approval import Answer, Approve, ToolRequest, is_named
 from edgespec.chat.messages import Message
 from edgespec.chat.tools.server_tools import ServerTool
 from edgespec.errors import EdgespecError, InputError
-from edgespec.models.model import Model
 from edgespec.notices import notice
 from edgespec.session.output.tool_calls import ToolCall
 from edgespec.session.results import Chunk
@@ -22,15 +21,13 @@ _NOT_RUN = "Error: the user stopped the reply, so the call to {} was not run."
 _STOPPED = "Error: the user stopped this call before it gave a result. It may have taken effect."
 _CLOSED = "Error: the tool's server was turned off before it gave a result."
 _POLL_SECONDS = 0.05
-_RESULT_TOKENS = 8192  # or a quarter of the context
-_TOKEN_CHARACTERS = 16  # more than a token has on average
 
 
 @dataclass(frozen=True)
 class Caller:
     """Makes the calls of one message's replies."""
 
-    model: Model
+    fit: Callable[[str], str]  # cuts a result that is too long for the context
     allowed: Collection[str]
     approve: Approve | None
     repeats: bool  # whether these replies replace others
@@ -66,7 +63,7 @@ class Caller:
                 return _STOPPED
         finally:
             stop.set()  # also at Ctrl-C, and when the stream is closed
-        return _CLOSED if result.cancelled() else self._fitted(result.result() or "")
+        return _CLOSED if result.cancelled() else self.fit(result.result() or "")
 
     def _may_run(self, request: ToolRequest) -> Generator[Chunk, None, bool]:
         server, tool = request.server, request.tool
@@ -99,12 +96,3 @@ class Caller:
         while not (self.cancel.is_set() or done.wait(_POLL_SECONDS)):
             pass
         return done.is_set()
-
-    def _fitted(self, text: str) -> str:
-        most = min(_RESULT_TOKENS, self.model.context_length // 4)
-        kept = text[: most * _TOKEN_CHARACTERS]
-        while (count := len(self.model.tokenizer.encode(kept))) > most:
-            kept = kept[: len(kept) * most // count]
-        if len(kept) == len(text):
-            return text
-        return f"{kept}\n[The result is cut here, at {len(kept):,} of its {len(text):,} characters.]"
