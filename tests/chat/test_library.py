@@ -41,6 +41,7 @@ def test_a_conversation_comes_back_equal_in_a_private_file(library, home):
 def test_a_chat_is_configured_without_a_model(library):
     saved = library.add(FULL)
     library.configure(saved.id, system=None, settings=Settings(top_k=3))
+    assert library.configuration(saved.id) == Conversation(settings=Settings(top_k=3))
     assert library.load(saved.id) == replace(FULL, system=None, settings=Settings(top_k=3))
 
 

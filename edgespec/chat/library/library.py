@@ -127,6 +127,12 @@ class Library(Closing):
             if not sql.execute("UPDATE chats SET group_name = ? WHERE group_name = ?", names).rowcount:
                 raise InputError(f"There is no group named {group!r}.")
 
+    def configuration(self, id: int) -> Conversation:
+        """A conversation with only what `configure` sets. It is quick, however long the chat."""
+        with self._reading(id) as (_, row):
+            stored = rows.details_in(row)
+        return Conversation(system=stored.system, settings=stored.settings, kept_defaults=stored.kept_defaults)
+
     def configure(self, id: int, *, system: str | None, settings: Settings, kept_defaults: Iterable[str] = ()) -> None:
         """Set the system prompt and the settings of a saved chat's later replies."""
         details = {"system": system, "settings": settings, "kept_defaults": tuple(kept_defaults)}

@@ -63,7 +63,7 @@ def details_of(conversation: Conversation) -> dict[str, Any]:
 
 
 def change_details(sql: Connection, chat: int, changes: dict[str, Any]) -> None:
-    details = replace(_details(row_to_change(sql, chat)), **changes)
+    details = replace(details_in(row_to_change(sql, chat)), **changes)
     query = "UPDATE chats SET model = ?, details = ?, details_revision = details_revision + 1 WHERE id = ?"
     sql.execute(query, (encode(details.model), _dumps(conversation_to_dict(details)), chat))
 
@@ -234,7 +234,8 @@ def _stored(sql: Connection, chat: int, message: Message) -> tuple[bytes, str]:
     return _dumps(message_to_dict(short) | ({"long_files": cuts} if cuts else {})), searching.text_of(short)
 
 
-def _details(chat: Row) -> Conversation:
+def details_in(chat: Row) -> Conversation:
+    """The conversation without its title and messages."""
     details = loads(chat["details"])
     first_in_view = details.pop("first_in_view", 0)  # which is valid only beside the messages
     return replace(conversation_from_dict(details), first_in_view=first_in_view)
@@ -246,7 +247,7 @@ def _conversation(chat: Row, messages: list[Message]) -> Conversation:
     if is_zeroed or encode(title) != chat["title"]:
         raise DamageError("its title is not valid")
     with detecting("the record of its settings"):
-        return replace(_details(chat), title=title, messages=tuple(messages))
+        return replace(details_in(chat), title=title, messages=tuple(messages))
 
 
 def _row_at(sql: Connection, chat: int, position: int) -> Row:
