@@ -71,7 +71,9 @@ class Tokenizer:
     @cached_property
     def identity(self) -> str:
         """Equal for two tokenizers whose ids stand for the same text."""
-        return hashlib.sha256(ascii(sorted(self.table.items())).encode()).hexdigest()
+        # This is ascii(sorted(table.items())), two calls that would hold the GIL for a third of a second.
+        pairs = ", ".join(f"({name!a}, {self.table[name]})" for name in sorted(self.table))
+        return hashlib.sha256(f"[{pairs}]".encode()).hexdigest()
 
     def encode(self, text: str, *, start: bool = False, most: int = limits.SEQUENCE_TOKENS) -> list[int]:
         """With `start`, the ids begin as the model expects a document to. Text far past `most` ids is refused early."""
