@@ -24,7 +24,8 @@ def number_writer(number_format: str, epoch: datetime.datetime) -> Callable[[flo
     if re.fullmatch(r"0[0 -]*0", code := _shown(first)) and "0" not in "".join(_LITERAL.findall(first)):
         return partial(_coded, code=code)
     is_conditional = bool(re.search(r"\[[<>=]", number_format))
-    positive, negative, zero = (_with_unit(each, is_conditional) for each in [*sections, first, first][:3])
+    write = partial(_with_unit, is_conditional=is_conditional, has_hyphen="-" in _shown(first))
+    positive, negative, zero = map(write, [*sections, first, first][:3])
     return lambda value: positive(value) if value > 0 else f"-{negative(-value)}" if value else zero(0)
 
 
@@ -37,12 +38,16 @@ def moment(value: datetime.date | datetime.time | datetime.timedelta) -> str:
     return text.removesuffix(":00" if text.count(":") == 2 else "")
 
 
-def _with_unit(section: str, is_conditional: bool) -> Callable[[float], str]:
+def _with_unit(section: str, is_conditional: bool, has_hyphen: bool) -> Callable[[float], str]:
     masked = _LITERAL.sub(lambda literal: " " * len(literal[0]), section)
     if not (digits := _DIGITS.search(masked)):
         return _plain
     before, after = _shown(section[: digits.start()]), _shown(section[digits.end() :])
-    before, after = re.sub(r"(?<!\w)[-+(]", "", before), re.sub(r"[-)](?!\w)", "", after)  # signs, and not hyphens
+    if not has_hyphen:  # in the unit of positive values, so that here each is a sign
+        before, after = before.replace("-", ""), after.replace("-", "")
+    before, after = re.sub(r"(?<!\w)[-+]|\((?!.*\))", "", before), re.sub(r"-(?!\w)", "", after)
+    if after.count(")") > after.count("("):  # brackets around the digits are a sign too
+        after = "".join(after.rsplit(")", 1))
     # A unit may be for other values, for thousands or millions, or for digits that the format moves, as 万 is.
     if is_conditional or digits[0].endswith(",") or " " in digits[0] or re.search(r"(?<![\w-])0", after):
         before, after = ("".join(c for c in side if c == "%" or category(c) == "Sc") for side in (before, after))
