@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from itertools import product
 
 _MARKER = "\U000f0000"  # of private use; it is dropped as the text is encoded
-_SPELLED_MARKER = re.compile(rf"(?<=[<\[])(?:{re.escape(ascii(_MARKER)[1:-1])}|{re.escape(json.dumps(_MARKER)[1:-1])})")
+_SPELLINGS = (ascii(_MARKER)[1:-1], json.dumps(_MARKER)[1:-1])
 
 
 def escaper(controls: Iterable[str]) -> Callable[[str], str]:
@@ -25,4 +26,7 @@ def between_markers(text: str) -> list[str]:
 
 def with_markers_restored(prompt: str) -> str:
     """A template that prints a list as Python does, or as JSON in ASCII, spells the marker out for the model to see."""
-    return _SPELLED_MARKER.sub(_MARKER, prompt)
+    if "\\" in prompt:  # far quicker to find than a spelling
+        for opening, spelling in product("<[", _SPELLINGS):
+            prompt = prompt.replace(opening + spelling, opening + _MARKER)
+    return prompt

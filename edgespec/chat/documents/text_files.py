@@ -89,7 +89,7 @@ def one_line(name: str) -> str:
 
 
 def whole_characters(text: str) -> str:
-    return _HALF_CHARACTER.sub("\ufffd", text)
+    return text if text.isascii() else _HALF_CHARACTER.sub("\ufffd", text)
 
 
 def check_unicode(prompt: str) -> None:
