@@ -49,11 +49,27 @@ def pytest_sessionstart():
         pytest.exit(native_problem(), 1)
 
 
-def pytest_collection_finish():
-    """Closing a session collects garbage, and would walk through all that the libraries hold each time."""
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Loading and closing a session collect garbage, and would walk through all that the libraries hold each time."""
+    gc.disable()
     import edgespec.chat.session  # noqa: F401
 
-    gc.freeze()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item, nextitem):
+    """So too for what a file's tests import and keep. Its fixtures have ended by now, and are not frozen."""
+    result = yield
+    if nextitem and nextitem.path != item.path:
+        gc.collect()
+        gc.freeze()
+    return result
 
 
 @pytest.fixture(scope="session", autouse=True)

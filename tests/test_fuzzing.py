@@ -135,8 +135,8 @@ def test_a_reply_in_any_format_of_calls_comes_apart_the_same_however_it_is_cut(r
 
 def test_any_request_is_answered_or_refused(rng, session, tmp_path):
     def answers():
-        requests = [request for _, request in read_requests(tmp_path / "file", {}, {}, raw=False)]
-        return len(list(session.generate(requests, max_tokens=1)))
+        requests = [request for _, request in read_requests(tmp_path / "file", {"max_tokens": 32}, {}, raw=False)]
+        return len(list(session.generate(requests)))
 
     (tmp_path / "file").write_text(json.dumps(REQUESTS))
     assert answers() == len(REQUESTS)

@@ -45,8 +45,8 @@ def chatting(user, model):
     return user
 
 
-@pytest.fixture(scope="module", autouse=True)
-def refrozen():
-    """Unloading a model thaws the garbage collector, which would slow every later test that closes a session."""
-    yield
-    gc.freeze()
+@pytest.fixture(autouse=True)
+def collector(monkeypatch):
+    """The app thaws the collector to unload a model, which here would walk all the tests' libraries for a second."""
+    for name in ("freeze", "unfreeze"):
+        monkeypatch.setattr(gc, name, lambda: None)

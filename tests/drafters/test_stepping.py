@@ -95,6 +95,7 @@ def test_a_long_reply_is_drafted_from_a_bounded_cache(tiny, monkeypatch):
     assert 90 < max(lengths) <= 100 + 3
 
 
+@pytest.mark.real
 def test_a_real_model_quotes_from_text_that_it_skipped(monkeypatch):
     quoted = " The keeper of Vasker light, Ottilie Brandvold, counted 4,172 terns on the skerry of Grimsholm in 1931."
     filler = " ".join(f"Line {number} is blank." for number in range(60))
