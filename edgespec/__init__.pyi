@@ -29,6 +29,7 @@ from .errors import (
     ModelError as ModelError,
     ParseError as ParseError,
     QueueFullError as QueueFullError,
+    RankError as RankError,
     StateError as StateError,
     UsageError as UsageError,
 )

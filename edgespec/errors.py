@@ -38,6 +38,16 @@ class MemoryLimitError(EdgespecError):
     text = ""
 
 
+class RankError(EdgespecError):
+    """A rank of a split model has failed or fallen silent. `rank` is its number, and `text` the reply so far."""
+
+    text = ""
+
+    def __init__(self, message: str, rank: int = 0) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
 class CancelledError(EdgespecError):
     """The caller cancelled a download or a load."""
 

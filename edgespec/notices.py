@@ -9,10 +9,14 @@ logger = logging.getLogger("edgespec")
 said_once: set[str] = set()
 _unasked = ContextVar("unasked", default=False)
 _recipient = ContextVar("recipient", default=logger)
+_collecting: ContextVar[tuple[list[str], bool] | None] = ContextVar("collecting", default=None)
 
 
 def notice(sentence: str) -> None:
-    _recipient.get().warning("%s", sentence)
+    collected, quietly = _collecting.get() or ([], False)
+    collected.append(sentence)
+    if not quietly:
+        _recipient.get().warning("%s", sentence)
 
 
 def notice_once(sentence: str) -> None:
@@ -30,6 +34,17 @@ def client_work() -> Iterator[None]:
         yield
     finally:
         _recipient.reset(token)
+
+
+@contextmanager
+def collected_notices(*, quietly: bool) -> Iterator[list[str]]:
+    """The list gets the notices of this block. Unless `quietly`, they are said too."""
+    collected: list[str] = []
+    token = _collecting.set((collected, quietly))
+    try:
+        yield collected
+    finally:
+        _collecting.reset(token)
 
 
 @contextmanager

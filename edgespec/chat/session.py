@@ -55,6 +55,7 @@ class LoadArguments(TypedDict, total=False):
     disk_cache_gb: float | None
     wire_memory: bool
     exact: bool | None
+    distributed: bool
 
 
 class RequestArguments(SettingsArguments, total=False):
@@ -79,16 +80,27 @@ def load(
     disk_cache_gb: float | None = None,
     wire_memory: bool = False,
     exact: bool | None = None,
+    distributed: bool = False,
 ) -> "Session":
-    """Load a target, by Hub id, folder or GGUF file, and its drafters."""
+    """Load a target, by Hub id, folder or GGUF file, and its drafters.
+
+    With `distributed`, its layers are split over the ranks that `mlx.launch` started. Only rank 0 gets a session: the
+    others work for it until that is closed, and then raise SystemExit.
+    """
     Owner.of_mlx()  # which refuses a forked child
     of_model: Options = {"kv_bits": kv_bits, "adapter": adapter, "control_vectors": control_vectors, "exact": exact}
     of_session: Options = {"context": context, "prefix_cache_bytes": prefix_cache_bytes, "wire_memory": wire_memory}
     of_session["disk_cache_gb"] = disk_cache_gb
-    options = checked_options(of_model | of_session | {"bits": bits, "draft": draft, "draft_bits": draft_bits})
+    others: Options = {"bits": bits, "draft": draft, "draft_bits": draft_bits, "distributed": distributed}
+    options = checked_options(of_model | of_session | others)
     name, bits = target_and_bits(model, bits)
     of_model = {key: options[key] for key in of_model}
-    target = load_model(name, bits=bits, progress=progress or ignore, **of_model)
+    if distributed:
+        from edgespec.models.split.loading import load_split
+
+        target = load_split(name, bits=bits, wire_memory=wire_memory, progress=progress or ignore, **of_model)
+    else:
+        target = load_model(name, bits=bits, progress=progress or ignore, **of_model)
     target.name = lasting_name(name)  # a GGUF has its tag once it is on disk
     session = Session(target, **of_session)
     session.options = options
@@ -120,6 +132,7 @@ class Session(Closing):
             wire_memory=wire_memory,
         )
         self.searcher = Searcher()  # of its chats' long files
+        self._split = model.split
         self.model = model.name
         self.options: Options = {}  # with which `load` makes the same session again
         self.backend = model.backend.name
@@ -160,6 +173,11 @@ class Session(Closing):
     def activity(self) -> Activity:
         """How many submitted requests run, wait or are paused now, and the memory in use."""
         return self._engine.scheduler.activity
+
+    @property
+    def failure(self) -> EdgespecError | None:
+        """Why a split model can answer no more, once a rank is lost. None until then, and for any other model."""
+        return self._split.failure if self._split else None
 
     @property
     def recommended_settings(self) -> Settings:

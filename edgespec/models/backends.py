@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm._version import __version__ as mlx_lm_version
 
-from edgespec.mlx_kernels.backend import MLX_VERSION, backend, on_cuda
+from edgespec.mlx_kernels.backend import MLX_VERSION, backend, native, on_cuda
 from edgespec.models.patches.native_ops import NUMERICS, accelerate, native_ops
 
 
@@ -27,9 +27,14 @@ class Backend:
     @property
     def numerics(self) -> tuple[object, ...]:
         """If any of these differs, the same weights may give other bits."""
-        options = sorted(each for each in os.environ.items() if each[0].startswith("MLX_"))  # TF32 is one
+        options = sorted(each for each in os.environ.items() if _may_change_numbers(each[0]))
         device = str(mx.default_device()), mx.device_info().get("device_name"), platform.mac_ver()[0]
         return self.name, NUMERICS, MLX_VERSION, mlx_lm_version, device, options
+
+    @property
+    def instruction_set(self) -> str | bool:
+        """That of the native kernels, which can be switched at any time. False without them."""
+        return self.native and native().isa
 
 
 BACKENDS = {
@@ -43,3 +48,8 @@ def current_backend() -> Backend:
     """The best back end of this machine, unless EDGESPEC_BACKEND names one."""
     found = BACKENDS[backend()]
     return replace(found, weighs_exactness=True) if on_cuda() else found
+
+
+def _may_change_numbers(variable: str) -> bool:
+    """MLX_ENABLE_TF32 is one. Those that mlx.launch sets are not."""
+    return variable.startswith("MLX_") and variable not in ("MLX_RANK", "MLX_HOSTFILE", "MLX_RING_VERBOSE")

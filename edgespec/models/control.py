@@ -14,6 +14,7 @@ from mlx import nn
 from edgespec.errors import InputError, ModelError
 from edgespec.models.loading.gguf.header import read_header
 from edgespec.models.patches import mix_in
+from edgespec.models.patches.stage import Absent
 from edgespec.models.patches.taps import Steered, Trunk
 from edgespec.notices import notice
 
@@ -65,7 +66,7 @@ def steer(module: nn.Module, name: str, files: Files) -> np.ndarray | None:
         return None
     directions = _combined(files, name, len(module.layers), Trunk(module).embedding(mx.array([0])).shape[-1])
     for layer, direction in zip(module.layers, directions, strict=True):
-        if direction.any():
+        if direction.any() and not isinstance(layer, Absent):
             mix_in(layer, Steered)
             layer["_direction"] = mx.array(direction)
     return directions if directions.any() else None

@@ -21,20 +21,23 @@ class Family:
     gguf: str = ""  # the file and function in loading/gguf/architectures/ that read its GGUF files
     gguf_names: tuple[str, ...] = ()  # what those files call its architecture
     fits_float16: bool = False  # its activations do, so it keeps a GGUF file's float16 and needs no bfloat16
+    splits: bool = False  # its layers hand on nothing but the residual stream, as tests/models/split checks
+    layer_extras: int = 0  # how many more values its layers return beside that stream
 
 
 # By the name of mlx-lm's file, which is the `model_type` unless mlx-lm maps that to another: Mistral is a `llama`.
 FAMILIES = {
     "falcon_h1": Family(recurrent="FalconH1Mixer"),
-    "gemma3": Family(fused="gemma3", vision="gemma3:Gemma3", sees_ahead="everywhere"),
-    "gemma3_text": Family(fused="gemma3", native_exact=True, gguf="gemma:gemma3", gguf_names=("gemma3",)),
+    "gemma3": Family(splits=True, fused="gemma3", vision="gemma3:Gemma3", sees_ahead="everywhere"),
+    "gemma3_text": Family(splits=True, fused="gemma3", native_exact=True, gguf="gemma:gemma3", gguf_names=("gemma3",)),
     "gemma3n": Family(shares_cache=True),
-    "gemma4": Family(fused="gemma4", vision="gemma4:Gemma4", sees_ahead="in windows"),
-    "gemma4_text": Family(fused="gemma4", gguf="gemma:gemma4", gguf_names=("gemma4",)),
-    "gpt_oss": Family(gguf="gpt_oss:gpt_oss", gguf_names=("gpt-oss", "gptoss")),
+    "gemma4": Family(splits=True, fused="gemma4", vision="gemma4:Gemma4", sees_ahead="in windows"),
+    "gemma4_text": Family(splits=True, layer_extras=2, fused="gemma4", gguf="gemma:gemma4", gguf_names=("gemma4",)),
+    "gpt_oss": Family(splits=True, gguf="gpt_oss:gpt_oss", gguf_names=("gpt-oss", "gptoss")),
     "granitemoehybrid": Family(recurrent="GraniteMoeHybridMamba2Mixer"),
-    "idefics3": Family(vision="idefics3:Idefics3", nested_llama=True),
+    "idefics3": Family(splits=True, vision="idefics3:Idefics3", nested_llama=True),
     "lfm2": Family(
+        splits=True,
         fused="lfm2",
         native_exact=True,
         recurrent="ShortConv",
@@ -42,16 +45,24 @@ FAMILIES = {
         gguf_names=("lfm2",),
         fits_float16=True,
     ),
-    "lfm2_moe": Family(recurrent="ShortConv", gguf="lfm2:lfm2_moe", gguf_names=("lfm2moe",)),
-    "llama": Family(fused="llama", native_exact=True, gguf="llama:llama", gguf_names=("llama",), fits_float16=True),
+    "lfm2_moe": Family(splits=True, recurrent="ShortConv", gguf="lfm2:lfm2_moe", gguf_names=("lfm2moe",)),
+    "llama": Family(
+        splits=True, fused="llama", native_exact=True, gguf="llama:llama", gguf_names=("llama",), fits_float16=True
+    ),
     "llama4_text": Family(float_embedding=True),
+    "mamba2": Family(splits=True),
     "minicpm": Family(float_embedding=True),
-    "ministral3": Family(gguf="llama:mistral3", gguf_names=("mistral3",)),
+    "ministral3": Family(splits=True, gguf="llama:mistral3", gguf_names=("mistral3",)),
     "nemotron_h": Family(recurrent="NemotronHMamba2Mixer"),
-    "phi3": Family(gguf="phi:phi3", gguf_names=("phi3",), fits_float16=True),
-    "qwen2": Family(fused="llama", native_exact=True, gguf="qwen:qwen2", gguf_names=("qwen2",), fits_float16=True),
-    "qwen3": Family(fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3",), fits_float16=True),
+    "phi3": Family(splits=True, gguf="phi:phi3", gguf_names=("phi3",), fits_float16=True),
+    "qwen2": Family(
+        splits=True, fused="llama", native_exact=True, gguf="qwen:qwen2", gguf_names=("qwen2",), fits_float16=True
+    ),
+    "qwen3": Family(
+        splits=True, fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3",), fits_float16=True
+    ),
     "qwen3_5": Family(
+        splits=True,
         fused="qwen3_5",
         native_exact=True,
         recurrent="GatedDeltaNet",
@@ -61,6 +72,7 @@ FAMILIES = {
         gguf_names=("qwen35",),
     ),
     "qwen3_5_moe": Family(
+        splits=True,
         fused="qwen3_5",
         vision="qwen3_5:Qwen35",
         rope_sections=(11, 11, 10),
@@ -68,14 +80,14 @@ FAMILIES = {
         gguf_names=("qwen35moe",),
     ),
     "qwen3_moe": Family(
-        fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3moe",), fits_float16=True
+        splits=True, fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3moe",), fits_float16=True
     ),
-    "qwen3_next": Family(recurrent="Qwen3NextGatedDeltaNet"),
+    "qwen3_next": Family(splits=True, recurrent="Qwen3NextGatedDeltaNet"),
     "seed_oss": Family(float_embedding=True),
     "smollm3": Family(
-        fused="llama", native_exact=True, gguf="llama:smollm3", gguf_names=("smollm3",), fits_float16=True
+        splits=True, fused="llama", native_exact=True, gguf="llama:smollm3", gguf_names=("smollm3",), fits_float16=True
     ),
-    "smolvlm": Family(vision="idefics3:Idefics3", nested_llama=True),
+    "smolvlm": Family(splits=True, vision="idefics3:Idefics3", nested_llama=True),
 }
 
 

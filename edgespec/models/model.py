@@ -1,31 +1,25 @@
 """A loaded model: its weights, its tokenizer and the fastest way to run it here."""
 
-import contextlib
 import hashlib
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from edgespec import limits
-from edgespec.errors import InputError, ModelError, cause_of, loading
-from edgespec.mlx_kernels.backend import native
+from edgespec.errors import InputError, ModelError, loading
 from edgespec.models import memory
 from edgespec.models.backends import Backend, current_backend
-from edgespec.models.caches.layered import LayeredCache, Layout
-from edgespec.models.caches.stores import CodedStore, UnpackingStore, flattened
 from edgespec.models.calibration import calibration_tokens
 from edgespec.models.control import ControlVector, read_directions, steer
 from edgespec.models.exactness import exact_runner
 from edgespec.models.exactness.finding import Finding
-from edgespec.models.families import family_of
 from edgespec.models.host import mlx_random_kept
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.files import generation_config, weight_files
@@ -38,22 +32,18 @@ from edgespec.models.loading.weights import ADAPTER_FILES, WeightsLoader, open_w
 from edgespec.models.machine import gpu_working_set, total_memory, usable_memory
 from edgespec.models.patches.configs import corrections, ignored_window
 from edgespec.models.patches.embedded import reads_pictures_whole
-from edgespec.models.patches.exact_layers import uncovered_layer
-from edgespec.models.patches.native_ops import uncovered_formats
-from edgespec.models.patches.recurrence import record_recurrences
 from edgespec.models.patches.rope import ignored_rope_keys
+from edgespec.models.patches.stage import WHOLE, Stage
 from edgespec.models.patches.taps import Trunk
-from edgespec.models.protocols import Rows, Runner, prompt_step
-from edgespec.models.runners.fused import FusedRunner, fused_runner
-from edgespec.models.runners.stock import StockRunner
+from edgespec.models.protocols import Runner, Split, prompt_step
+from edgespec.models.runners.choosing import fastest_runner, is_always_exact, module_arrays, prepared
 from edgespec.models.tokenizer import Tokenizer, same_tokenizer
 from edgespec.models.vision.vision import Vision, tower_bytes
 from edgespec.notices import notice
 
-_REMEDY = "Check that mlx-lm supports it as given."
+REMEDY = "Check that mlx-lm supports it as given."
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 _FLOAT_BITS = {"F32": 32, "F16": 16, "BF16": 16}  # the types that loading can quantize
-_MISFIT = (TypeError, ValueError, AttributeError)  # what a model raises when given a cache that it does not expect
 
 
 @dataclass(eq=False)
@@ -111,11 +101,12 @@ class Model(ModelFiles):
     numerics: tuple[object, ...]  # all that is fixed at loading and changes the numbers in its caches
     max_context: int  # the most tokens in a sequence, as its config says
     context_length: int  # the most that are allowed here, which the engine lowers to what fits
+    split: Split | None = None  # unless this process has all the layers
 
     @property
     def identity(self) -> str:
         """Two models with the same one fill their caches with the same numbers."""
-        return hashlib.sha256(repr((self.numerics, self.backend.native and native().isa)).encode()).hexdigest()
+        return hashlib.sha256(repr((self.numerics, self.backend.instruction_set)).encode()).hexdigest()
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -151,6 +142,7 @@ def load_model(
     control_vectors: tuple[ControlVector, ...] = (),
     target: Model | None = None,
     kind: KindName = "model",
+    stage: Stage = WHOLE,
     progress: Report,
 ) -> Model:
     """With `exact` None, rows are exact if that costs little here.
@@ -158,11 +150,12 @@ def load_model(
     A draft model has no use for them. It shares the tokenizer of its `target` if it has the same one.
     """
     backend = current_backend()
-    adapter_folder = _adapter_folder(adapter)
+    tuning = adapter_folder(adapter)
     vectors = [(vector.path, read_directions(vector)) for vector in control_vectors]
     beside = memory.weight_bytes()  # a draft model's target is among them, since its session is open by now
-    folder = _folder_with_weights(name, kind, progress)
-    require_fit(name, needed := loaded_bytes(folder, bits), beside)
+    folder = folder_with_weights(name, kind, progress)
+    needed = stage.nbytes or loaded_bytes(folder, bits)
+    require_fit(name, needed, beside, could_split=kind == "model" and not (target or stage.layers))
     if beside + needed > 0.9 * (gpu_working_set() or math.inf):
         notice(
             f"{name} needs more memory than the GPU can keep resident with room to spare, so it may be slow or fail."
@@ -170,34 +163,37 @@ def load_model(
     memory.make_room(usable_memory(), lambda: needed)
     gguf = describe(folder)
 
-    def report(stage: Any, done: int, total: int) -> None:
-        progress(Progress(stage=stage, model=name, done=done, total=total))
+    def report(step: Any, done: int, total: int) -> None:
+        progress(Progress(stage=step, model=name, done=done, total=total))
 
-    with loading(name, _REMEDY):
-        fingerprint = content_hash([folder / "config.json", *weight_files(folder)], partial(report, "hash"))
+    with loading(name, REMEDY):
+        fingerprint = fingerprint_of(name, folder, progress)
         loader = WeightsLoader(
-            folder, bits=bits, adapter=adapter_folder, fingerprint=fingerprint, packed=backend.native
+            folder, bits=bits, adapter=tuning, fingerprint=fingerprint, packed=backend.native, stage=stage
         )
         tokenizer = target.tokenizer if target and same_tokenizer(folder, target.folder) else Tokenizer(folder)
         calibration = partial(calibration_tokens, tokenizer, context_length(with_text_config(read_config(folder))))
         module, config = loader.load(report, calibration)
         for sentence in gguf.notices(name) if gguf and not target else ():
             notice(sentence)
-        tuned = adapter_folder and content_hash(adapter_folder.glob("adapter*"))
+        tuned = tuning and content_hash(tuning.glob("adapter*"))
         corrected = sorted((corrections(read_config(folder), module) | ignored_rope_keys(config)).items())
-        rounding = (bits or gguf) and (quantizing.VERSION, quantizing.calibration_digest(module, bits))
+        rounding = (bits or gguf) and (
+            quantizing.VERSION,
+            stage.gather(quantizing.calibration_digest(module, bits))[-1],
+        )
         weights = (fingerprint, bits, rounding, kv_bits, tuned, *corrected)
         directions = steer(module, name, vectors)
-        layout = _prepared(name, module, backend, kv_bits)
-        runner, width = _runner(name, layout, directions)
-        always_exact = isinstance(runner, FusedRunner) or (backend.native and _has_native_exact_rows(module))
+        layout = prepared(name, module, backend, kv_bits)
+        runner, width = fastest_runner(name, layout, directions, stage)
+        always_exact = stage.everywhere(is_always_exact(runner, layout))
         finding, config = None, with_text_config(config)
         context = context_length(config)
         if kind == "model" and context < _declared_length(config):
             notice(f"The context of {name} is {context:,} tokens, since mlx-lm does not apply its sliding window.")
         if not always_exact:
             step = partial(report, "check")
-            found = exact_runner(name, layout, wanted=exact, weights=weights, context=context, step=step)
+            found = exact_runner(name, layout, wanted=exact, weights=weights, context=context, step=step, stage=stage)
             runner, finding = found or (runner, None)
         runner.new_cache().bytes_for(1)  # the first price measures the stores
     mx.clear_cache()
@@ -223,7 +219,7 @@ def load_model(
         trimmable=runner.new_cache().trimmable,
         numerics=(weights, steering, pixels, backend.numerics, type(runner).__name__, finding and finding.numerics),
         width=width,
-        nbytes=tower + sum(array.nbytes for array in _arrays(module)),
+        nbytes=tower * stage.is_first + sum(array.nbytes for array in module_arrays(module)),
         max_context=context,
         context_length=context,
     )
@@ -231,8 +227,8 @@ def load_model(
 
 def open_model(name: str, folder: Path, bits: int | None, adapter: str | None = None) -> ModelFiles:
     """Take the steps of `load_model` that follow `check_model` and read no weights."""
-    with loading(name, _REMEDY):
-        module, config = open_weights(folder, bits, _adapter_folder(adapter))
+    with loading(name, REMEDY):
+        module, config = open_weights(folder, bits, adapter_folder(adapter))
         tokenizer, config = Tokenizer(folder), with_text_config(config)
     width = config.get("vocab_size") or tokenizer.size
     return ModelFiles(name, bits, folder, config, module, tokenizer, width, loaded_bytes(folder, bits))
@@ -240,12 +236,12 @@ def open_model(name: str, folder: Path, bits: int | None, adapter: str | None = 
 
 def check_model(name: str, *, bits: int | None, beside: int, progress: Report, kind: KindName = "model") -> Path:
     """The folder of a model whose weights fit in memory beside `beside` bytes of others. It is not loaded."""
-    folder = _folder_with_weights(name, kind, progress)
-    require_fit(name, loaded_bytes(folder, bits), beside)
+    folder = folder_with_weights(name, kind, progress)
+    require_fit(name, loaded_bytes(folder, bits), beside, could_split=kind == "model")
     return folder
 
 
-def _folder_with_weights(name: str, kind: KindName, progress: Report) -> Path:
+def folder_with_weights(name: str, kind: KindName, progress: Report) -> Path:
     folder = fetch(name, progress, pickled=False)
     read_config(folder)  # which refuses a folder that holds no model
     require_kind(name, folder, kind)
@@ -254,13 +250,23 @@ def _folder_with_weights(name: str, kind: KindName, progress: Report) -> Path:
     return folder
 
 
-def require_fit(name: str, needed: int, beside: int) -> None:
+def fingerprint_of(name: str, folder: Path, progress: Report) -> str:
+    """Names the content of a model's weights and config."""
+
+    def report(done: int, total: int) -> None:
+        progress(Progress(stage="hash", model=name, done=done, total=total))
+
+    return content_hash([folder / "config.json", *weight_files(folder)], report)
+
+
+def require_fit(name: str, needed: int, beside: int, *, could_split: bool = False) -> None:
     """Refuse weights that are too big for this machine. Caches are not counted, since they give way."""
     if beside + needed > 0.9 * total_memory():
         others = f" beside the {beside / 1e9:.1f} GB already loaded" if beside >= 1e8 else ""
+        splitting = " With --distributed, several machines can share it." if could_split else ""
         raise ModelError(
             f"{name} needs {needed / 1e9:.1f} GB for its weights{others}, and this machine has "
-            f"{total_memory() / 1e9:.1f} GB. Choose a smaller model, or fewer bits."
+            f"{total_memory() / 1e9:.1f} GB. Choose a smaller model, or fewer bits.{splitting}"
         )
 
 
@@ -285,62 +291,7 @@ def _declared_length(config: dict[str, Any]) -> int:
     return min(length, limits.SEQUENCE_TOKENS)
 
 
-def _prepared(name: str, module: nn.Module, backend: Backend, kv_bits: int | None) -> Layout:
-    """Patch the module for this back end, and say how its caches are made."""
-    backend.patch(module)
-    if backend.native and (formats := "; ".join(sorted(uncovered_formats(module)))):
-        notice(f"The native kernels do not cover some layers of {name} ({formats}), which run many times slower.")
-    mx.eval(_arrays(module))
-    return Layout(module=module, backend=backend, kv_bits=kv_bits, recorded=record_recurrences(module))
-
-
-def _arrays(module: nn.Module) -> list[mx.array]:
-    """Each one once, with those that mlx-lm keeps outside the parameters, such as RoPE's frequencies."""
-    return list({id(leaf): leaf for leaf in flattened(module).values() if isinstance(leaf, mx.array)}.values())
-
-
-def _runner(name: str, layout: Layout, directions: np.ndarray | None) -> tuple[Runner, int]:
-    """The fastest runner that works for this model, and the width of its logits."""
-    unquantized, stores = replace(layout, kv_bits=None), LayeredCache(layout).stores
-    if layout.kv_bits and not any(isinstance(store, UnpackingStore | CodedStore) for store in stores):
-        notice(f"{name} has no full-attention layers, so its cache is not quantized.")
-        layout = unquantized
-    try:
-        fused = fused_runner(layout.module, directions, layout.kv_bits) if layout.backend.native else None
-        width = _first_pass(runner := fused or StockRunner(layout))
-    except _MISFIT as error:
-        if not layout.kv_bits:
-            raise
-        _first_pass(StockRunner(unquantized))  # which raises if the cache is not to blame
-        raise ModelError(f"The cache of {name} cannot be quantized ({cause_of(error)}). Leave out kv_bits.") from error
-    if layout.kv_bits and not layout.backend.native:
-        return _without_unpacking(name, layout) or runner, width
-    return runner, width
-
-
-def _has_native_exact_rows(module: nn.Module) -> bool:
-    return family_of(module).native_exact and not uncovered_formats(module) and not uncovered_layer(module)
-
-
-def _without_unpacking(name: str, layout: Layout) -> Runner | None:
-    """Many of mlx-lm's models cannot attend to a quantized cache as it is, and only trying tells which."""
-    with contextlib.suppress(*_MISFIT):
-        _first_pass(direct := StockRunner(replace(layout, unpacks=False)))
-        return direct
-    notice(f"{name} must unpack its quantized cache at each step, which saves memory but costs time.")
-    return None
-
-
-def _first_pass(runner: Runner) -> int:
-    """One token shows that the model runs, and pays the costs of a first pass before anything is timed."""
-    logits = runner.run([Rows(mx.array([0]), runner.new_cache(), 1)]).logits
-    assert logits is not None
-    if not isinstance(runner, FusedRunner):  # whose passes compile nothing, and can fail only as they are built
-        mx.eval(logits)
-    return logits.shape[-1]
-
-
-def _adapter_folder(adapter: str | None) -> Path | None:
+def adapter_folder(adapter: str | None) -> Path | None:
     if adapter is None:
         return None
     folder = Path(adapter).expanduser()

@@ -1,13 +1,14 @@
 """What the decoding loop asks of a way to run a model, and of the cache that goes with it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, Self
 
 import mlx.core as mx
 import numpy as np
 
 from edgespec import limits
+from edgespec.errors import EdgespecError
 
 Arrays = Mapping[str, mx.array]
 
@@ -30,13 +31,18 @@ class Mark:
     """A place to which a cache can return. It holds only what later rows would overwrite."""
 
     length: int
-    arrays: Arrays = field(default_factory=dict)
+    arrays: Arrays = field(default_factory=dict)  # those that this process holds
+
+    def export(self) -> Arrays:
+        """All its arrays, from which a `Mark` can be made again."""
+        return self.arrays
 
 
 class Cache(Protocol):
     """What a model has computed from the first `length` tokens of one sequence."""
 
-    length: int
+    @property
+    def length(self) -> int: ...
 
     @property
     def trimmable(self) -> bool:
@@ -94,6 +100,38 @@ class Rows:
     embeddings: mx.array | None = None  # [n, hidden], in place of the tokens' own
     positions: np.ndarray | None = None  # [3, n], unless each row's position is its index in the sequence
     prefill: bool = False  # a chunk of a prompt, which need not round as decoding rows do
+    continues: bool = False  # more of its prompt follows, so nobody waits for these rows
+    hidden: mx.array | None = None  # [n, hidden]: the residual stream, for a stage after the first
+
+
+@dataclass(frozen=True)
+class LateRows:
+    """Rows that other ranks are still working on. They can be sliced, and only reading them waits."""
+
+    fetch: Callable[[], mx.array]
+    rows: range
+    columns: range
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.columns)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.rows) * len(self.columns) * mx.float32.size
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: slice | tuple[slice, slice]) -> "LateRows":
+        rows, columns = index if isinstance(index, tuple) else (index, slice(None))
+        return replace(self, rows=self.rows[rows], columns=self.columns[columns])
+
+    def read(self) -> mx.array:
+        return self.fetch()[self.rows.start : self.rows.stop, self.columns.start : self.columns.stop]
+
+
+FeatureRows = mx.array | LateRows
 
 
 @dataclass(frozen=True)
@@ -101,7 +139,8 @@ class Output:
     """The lazy results of a pass, with the rows of all its sequences in order."""
 
     logits: mx.array | None  # [scored rows, width]; None if no row is scored
-    features: mx.array | None  # [rows, taps × hidden]; None without taps
+    features: FeatureRows | None  # [rows, taps × hidden]; None without taps
+    hidden: mx.array | None = None  # [rows, hidden]: the residual stream that a stage hands on
 
 
 class Runner(Protocol):
@@ -114,4 +153,57 @@ class Runner(Protocol):
     def new_cache(self) -> Cache: ...
 
     def run(self, batch: Sequence[Rows], taps: Sequence[int] = ()) -> Output:
-        """Append each sequence's rows to its cache. Nothing is evaluated or read by the host."""
+        """Append each sequence's rows to its cache. In one process, nothing is evaluated or read by the host."""
+
+
+# A model that is split over several ranks
+
+
+class Segment(NamedTuple):
+    """The arrays of an export whose names begin with `name`, up to any dot."""
+
+    name: str
+    is_full: bool  # they are full attention's rows
+    kind: str = ""  # in a whole model's export, the stages' segments of one kind are joined along the first axis
+    size: int = 0  # along that axis
+
+
+class StageCache(Cache, Protocol):
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether `restore` can keep some rows of a round."""
+
+    @property
+    def segments(self) -> list[Segment]: ...
+
+    def segment_rows(
+        self, names: Sequence[str], arrays: Mapping[str, Any], held: range, wanted: range
+    ) -> dict[str, Any]:
+        """As `full_rows`, for the segments of these names."""
+
+
+class StageRunner(Runner, Protocol):
+    """A runner of one process's own layers, which may be all of them."""
+
+    def new_cache(self) -> StageCache: ...
+
+    def run(self, batch: Sequence[Rows], taps: Sequence[int] = (), *, hands_on: bool = False) -> Output:
+        """With `hands_on`, the output has the residual stream after its last layer, unrounded."""
+
+    def head(self, hidden: mx.array) -> mx.array:
+        """The logits of rows of the residual stream, as the model's last layer left it."""
+
+    def final_norm(self, hidden: mx.array) -> mx.array:
+        """The tap `FINAL` of such rows."""
+
+
+class Split(Protocol):
+    """Rank 0's hold on the other ranks."""
+
+    layers: list[range]  # of each rank
+    cache_bytes: int  # the most that rank 0's caches may take, so that every other rank's fit too
+
+    @property
+    def failure(self) -> EdgespecError | None: ...
+
+    def close(self) -> None: ...

@@ -8,7 +8,7 @@ import mlx.core as mx
 from edgespec.drafters.protocol import Drafter
 from edgespec.models.caches.features import Features
 from edgespec.models.model import Model
-from edgespec.models.protocols import Mark
+from edgespec.models.protocols import FeatureRows, Mark
 
 _MOST_MARKS = 48
 _MARK_BYTES = 2**29
@@ -110,7 +110,7 @@ class Caches:
         had_any, self.marks = len(self.marks) > _LATEST_MARKS, self.marks[-_LATEST_MARKS:]
         return had_any
 
-    def store_features(self, position: int, rows: mx.array) -> None:
+    def store_features(self, position: int, rows: FeatureRows) -> None:
         """Give each drafter its columns of the tapped rows. They stay unevaluated until it reads them."""
         per_tap, column = rows.shape[1] // len(self.taps), 0
         for name, drafter in self.drafters.items():

@@ -47,8 +47,11 @@ class Decoder:
     """Where a sync is not cheap, the next round is already in flight when `advance` returns."""
 
     def __init__(self, model: Model) -> None:
-        self.pacer = Pacer(model.identity, pads=model.runner.pads)
-        self._clock = Clock(self.pacer, cheap_sync=model.backend.cheap_sync)
+        # A split has costs of its own. Its passes wait for the other ranks, so nothing can be queued behind one.
+        self.pacer = Pacer(
+            f"{model.identity} {model.split.layers}" if model.split else model.identity, pads=model.runner.pads
+        )
+        self._clock = Clock(self.pacer, cheap_sync=model.backend.cheap_sync or model.split is not None)
         self._pending: PendingRound | None = None
         self._rounds = 0
 

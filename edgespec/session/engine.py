@@ -150,6 +150,8 @@ class Engine:
             return
         self.check_usable().close()
         self.scheduler.pacer.save()
+        if self.model.split:
+            self.model.split.close()
         self._scheduler, self.weight_bytes = None, 0
         _free_memory()
         self._wired.release()
@@ -159,6 +161,8 @@ class Engine:
         model, scheduler = self.model, self.scheduler
         usable, weights = usable_memory(), memory.weight_bytes()
         scheduler.budget_bytes = max(usable, weights + int(_LEAST_CACHE_SHARE * usable))
+        if model.split:
+            scheduler.budget_bytes = min(scheduler.budget_bytes, weights + model.split.cache_bytes)
         room = _CONTEXT_SHARE * (scheduler.budget_bytes - weights) - _PADDING
         price = Caches(model, scheduler.drafters).whole_bytes
         fitting = bisect_right(range(1, self._wanted_context + 1), room, key=price)

@@ -11,7 +11,7 @@ from edgespec import limits
 from edgespec.drafters.protocol import Context, Drafter
 from edgespec.models.model import Model
 from edgespec.models.prompt import shared_length
-from edgespec.models.protocols import Mark, Rows
+from edgespec.models.protocols import FeatureRows, Mark, Rows
 from edgespec.session.caches import Caches
 from edgespec.session.output.parser import Parsed
 from edgespec.session.output.recorder import StatsRecorder
@@ -157,7 +157,10 @@ class SequenceState:
         start = self.caches.length
         rows = self.rows(mx.array(self.tokens[start:end]), scored=0)
         return replace(
-            rows, embeddings=self.request.prompt.embeddings(start, end), prefill=not self._was_decoded(start)
+            rows,
+            embeddings=self.request.prompt.embeddings(start, end),
+            prefill=not self._was_decoded(start),
+            continues=end < len(self.tokens) - 1,
         )
 
     def rows(self, tokens: mx.array, *, scored: int) -> Rows:
@@ -170,7 +173,7 @@ class SequenceState:
         self._round_is_latest_pass = False
         return self.caches.target.mark(brief=True)
 
-    def commit_prompt_rows(self, mark: Mark, features: mx.array | None) -> None:
+    def commit_prompt_rows(self, mark: Mark, features: FeatureRows | None) -> None:
         self._round_start = None
         pinned = self.model.pinned_chunks and self.caches.length == self._pinned_end(mark.length)
         pinned = pinned and not self._was_decoded(mark.length)
@@ -184,7 +187,7 @@ class SequenceState:
         self.sampler.advance([token])
         return self.writer.add(token, logprobs)
 
-    def commit_rows(self, mark: Mark, passed: int, kept: int, features: mx.array | None) -> None:
+    def commit_rows(self, mark: Mark, passed: int, kept: int, features: FeatureRows | None) -> None:
         """End a round that began at `mark` and ran `passed` rows, of which one for each appended token is kept."""
         self._round_start, self._round_is_latest_pass = mark, True
         if self.model.pinned_chunks:

@@ -51,7 +51,7 @@ def test_a_model_too_big_for_memory_is_refused_unless_it_is_quantized(tiny, monk
     size = (tiny() / "model.safetensors").stat().st_size // 2
     monkeypatch.setattr("edgespec.models.model.total_memory", lambda: size)
     monkeypatch.setattr("edgespec.models.memory.weight_bytes", lambda: 0)
-    with pytest.raises(ModelError, match="Choose a smaller model, or fewer bits"):
+    with pytest.raises(ModelError, match=r"Choose a smaller model, or fewer bits\. With --distributed, several"):
         edgespec.load(tiny())
     assert edgespec.load(tiny(), bits=8).model
     monkeypatch.setattr("edgespec.models.memory.weight_bytes", lambda: 2 * 10**9)

@@ -119,7 +119,7 @@ def test_models_that_multiply_by_their_embedding_weights_still_work(tmp_path, fa
 @pytest.mark.parametrize(("dtype", "bits"), [(mx.float32, None), (mx.bfloat16, None), (mx.bfloat16, 8)], ids=str)
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gemma3", "lfm2", "qwen3_5", "moe"])
 def test_op_by_op_logits_do_not_depend_on_how_many_rows_run_together(tmp_path, monkeypatch, kind, dtype, bits):
-    monkeypatch.setattr("edgespec.models.model.fused_runner", lambda *arguments: None)
+    monkeypatch.setattr("edgespec.models.runners.choosing.fused_runner", lambda *arguments: None)
     folder = make_model(tmp_path, dtype=dtype, **({"kind": kind} if kind in KINDS else {"model_type": kind}))
     runner, tokens = load_model(str(folder), bits=bits, progress=ignore).runner, ids(42)
 

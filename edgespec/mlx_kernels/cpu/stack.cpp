@@ -36,7 +36,7 @@ class Runner {
     for (int row = 0; row < count_; ++row) {
       if (step_.rows[row].scored()) scored.push_back(row);
     }
-    if (scored.empty() && pass_.taps.empty()) last_ = last_writer(stack_);
+    if (scored.empty() && pass_.taps.empty() && !pass_.hidden) last_ = last_writer(stack_);
     embed();
     if (stack_.layer_embedding.table.outputs) embed_for_layers(stack_.layer_embedding);
     for (const Layer& layer : stack_.layers) {
@@ -49,6 +49,7 @@ class Runner {
       ++step_.layer;
     }
     tap(step_.layer);
+    if (pass_.hidden) std::copy_n(residual_[0], size_t(count_) * hidden_, pass_.hidden);
     parallel_for(count_, [&](int row) { step_.read(residual_[row], stack_.norm, residual_[row]); });
     tap(kFinalTap);
     score(scored);
@@ -66,12 +67,14 @@ class Runner {
   void embed() {
     parallel_for(count_, [&](int row) {
       const auto& [part, index] = step_.rows[row];
-      if (part->embeddings) {
+      if (part->hidden) {
+        std::copy_n(part->hidden + ptrdiff_t(index) * hidden_, hidden_, residual_[row]);
+      } else if (part->embeddings) {
         convert<I>(part->embeddings + ptrdiff_t(index) * hidden_, residual_[row], hidden_);
       } else {
         look_up_token(stack_.embedding, part->tokens[index], residual_[row]);
       }
-      scale<I>(residual_[row], stack_.embedding_scale, hidden_);
+      if (!part->hidden) scale<I>(residual_[row], stack_.embedding_scale, hidden_);
       Place place;
       for (int axis = 0; axis < kAxes; ++axis) {
         place[axis] = part->places ? part->places[axis * part->rows + index] : step_.rows[row].position();

@@ -23,9 +23,10 @@ struct Part {
   int position;                           // of its first row
   std::vector<std::vector<void*>> pages;  // of each pool, up to its last row. Those before a window may be null.
   States states = {};
-  float* tape = nullptr;        // [rows][tape width], to be filled for `replay`, or null
-  Numbers embeddings = {};      // [rows][hidden] in place of the tokens' own, or null
-  const int* places = nullptr;  // [kAxes][rows] for RoPE in place of the positions, or null
+  float* tape = nullptr;          // [rows][tape width], to be filled for `replay`, or null
+  Numbers embeddings = {};        // [rows][hidden] in place of the tokens' own, or null
+  const int* places = nullptr;    // [kAxes][rows] for RoPE in place of the positions, or null
+  const float* hidden = nullptr;  // [rows][hidden]: the residual stream from an earlier stage, or null
 };
 
 struct Pass {
@@ -33,6 +34,7 @@ struct Pass {
   std::vector<int> taps;  // i reads the residual stream after i layers
   float* logits;          // [scored rows][head outputs]
   Numbers features;       // [rows][taps][hidden]
+  float* hidden;          // [rows][hidden]: the residual stream after the layers, for a later stage, or null
 };
 
 // Writes the rows' keys and values into the pages. A token outside the embedding gives NaN.

@@ -73,13 +73,13 @@ class BufferQueue {
 
 // One sequence's part of a pass, as `Part` in models/runners/fused/runner.py has it.
 using GivenPart = std::tuple<mx::array, int, int, std::vector<Arrays>, mx::array, std::optional<mx::array>, bool,
-                             std::optional<mx::array>, std::vector<int>>;
+                             std::optional<mx::array>, std::vector<int>, std::optional<mx::array>>;
 
 // What a kernel must remember of that. Its arrays arrive as buffers.
 struct PartShape {
   int rows, scored, position;
   std::vector<int> pages_held;
-  bool recurrent, taped, embedded;
+  bool recurrent, taped, embedded, continued;
   std::vector<int> places;
 
   Part bind(BufferQueue& in, BufferQueue& out) const {
@@ -89,6 +89,7 @@ struct PartShape {
     if (recurrent) part.states = {in.take().as<float>(), out.take().as<float>()};
     if (taped) part.tape = out.take().as<float>();
     if (embedded) part.embeddings = in.take().numbers();
+    if (continued) part.hidden = in.take().as<float>();
     if (!places.empty()) part.places = places.data();
     return part;
   }

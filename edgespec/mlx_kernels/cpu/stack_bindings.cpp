@@ -15,9 +15,9 @@ class FusedModel {
     for (const LayerPool& pool : stack_->pools) pools.emplace_back(pool);
   }
 
-  // Logits, features, an array that is ready once the pages are written, and then each part's state and tape, if it
-  // has them. The pages must be row-major.
-  Arrays step(const std::vector<GivenPart>& batch, const std::vector<int>& taps) const {
+  // Logits, features, the residual stream if it `hands_on`, an array that is ready once the pages are written, and then
+  // each part's state and tape, if it has them. The pages must be row-major.
+  Arrays step(const std::vector<GivenPart>& batch, const std::vector<int>& taps, bool hands_on) const {
     for (int tap : taps) {
       require(tap >= kFinalTap && tap <= int(stack_->layers.size()), "The model has no such layer to tap.");
     }
@@ -31,10 +31,12 @@ class FusedModel {
     }
     const Result logits{{scored, stack_->head.outputs}, mx::float32};
     const Result features{{rows, int(taps.size()) * stack_->embedding.inputs}, stack_->dtype};
-    results.insert(results.begin(), {logits, features, {{}, mx::bool_}});
-    auto kernel = [stack = stack_, parts, taps](const Buffers& inputs, const Buffers& outputs) {
+    const Result hidden{{hands_on ? rows : 0, stack_->embedding.inputs}, mx::float32};
+    results.insert(results.begin(), {logits, features, hidden, {{}, mx::bool_}});
+    auto kernel = [stack = stack_, parts, taps, hands_on](const Buffers& inputs, const Buffers& outputs) {
       BufferQueue in(inputs), out(outputs);
-      Pass pass{{}, taps, out.take().as<float>(), out.take().numbers()};
+      Pass pass{{}, taps, out.take().as<float>(), out.take().numbers(), out.take().as<float>()};
+      if (!hands_on) pass.hidden = nullptr;
       *out.take().as<bool>() = true;
       for (const PartShape& part : parts) pass.parts.push_back(part.bind(in, out));
       run(*stack, pass);
@@ -82,13 +84,14 @@ class FusedModel {
 
  private:
   PartShape add_part(const GivenPart& given, Arrays& inputs, std::vector<Result>& results) const {
-    const auto& [tokens, scored, position, pages, written, state, taped, embeddings, places] = given;
+    const auto& [tokens, scored, position, pages, written, state, taped, embeddings, places, hidden] = given;
     const int rows = tokens.size();
     require(rows > 0 && scored >= 0 && scored <= rows && position >= 0, "The rows do not fit their counts.");
     require(places.empty() || places.size() == size_t(kAxes) * rows, "The positions do not fit the rows.");
     require(pages.size() == pools.size() && state.has_value() == (stack_->sizes.tape > 0) && (state || !taped),
             "The cache does not fit the model.");
-    PartShape part{rows, scored, position, {}, state.has_value(), taped, embeddings.has_value(), places};
+    PartShape part{rows,  scored, position, {}, state.has_value(), taped, embeddings.has_value(), hidden.has_value(),
+                   places};
     inputs.insert(inputs.end(), {written, mx::contiguous(mx::astype(tokens, mx::int32))});
     for (size_t i = 0; i < pools.size(); ++i) {
       pools[i].check(pages[i], position, position + rows);
@@ -105,6 +108,11 @@ class FusedModel {
       require(is_float(*embeddings) && embeddings->shape() == mx::Shape{rows, stack_->embedding.inputs},
               "The embeddings do not fit the rows.");
       inputs.push_back(mx::contiguous(*embeddings));
+    }
+    if (hidden) {
+      require(hidden->dtype() == mx::float32 && hidden->shape() == mx::Shape{rows, stack_->embedding.inputs},
+              "The residual stream does not fit the rows.");
+      inputs.push_back(mx::contiguous(*hidden));
     }
     return part;
   }
@@ -133,7 +141,7 @@ const Bindings bindings([](nb::module_& m) {
       .def_prop_ro(
           "pools", [](const FusedModel& self) { return self.pools; }, nb::rv_policy::move)
       .def_prop_ro("state_size", &FusedModel::state_size)
-      .def("step", &FusedModel::step, "batch"_a, "taps"_a)
+      .def("step", &FusedModel::step, "batch"_a, "taps"_a, "hands_on"_a)
       .def("replay", &FusedModel::replay_rows, "state"_a, "tape"_a, "rows"_a)
       .def("pool_of", &FusedModel::pool_of, "layer"_a)
       .def("attended", &FusedModel::attended, "layer"_a, "pages"_a, "written"_a, "length"_a);

@@ -4,6 +4,8 @@ from collections import deque
 
 import mlx.core as mx
 
+from edgespec.models.protocols import FeatureRows, LateRows
+
 WINDOW = 2048
 
 
@@ -13,7 +15,7 @@ class Features:
     def __init__(self, window: int = WINDOW) -> None:
         self.window = window
         self.start = self.end = 0
-        self._blocks: deque[mx.array] = deque()
+        self._blocks: deque[FeatureRows] = deque()
 
     @property
     def nbytes(self) -> int:
@@ -23,7 +25,7 @@ class Features:
         """The most rows that it gains up to the position `end`, from blocks of up to `block` rows."""
         return max(0, min(end - self.start, self.window + block) - (self.end - self.start))
 
-    def write(self, position: int, rows: mx.array) -> None:
+    def write(self, position: int, rows: FeatureRows) -> None:
         """Store [n, width] rows from `position` on, in place of any that were there or later."""
         self.rewind(position)
         if position > self.end:
@@ -55,7 +57,7 @@ class Features:
             blocks.append(block[position - reached :] if reached < position else block)
             if reached <= position:
                 break
-        return mx.concatenate(blocks[::-1])
+        return mx.concatenate([block.read() if isinstance(block, LateRows) else block for block in reversed(blocks)])
 
     def fork(self) -> "Features":
         copy = Features(self.window)

@@ -1,7 +1,7 @@
 """The cache of an mlx-lm model: one store for each of the caches that the model asks for."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,7 +22,8 @@ from edgespec.models.caches.stores import (
     UnpackingStore,
     WindowStore,
 )
-from edgespec.models.protocols import ROUND_ROWS, Arrays, Mark
+from edgespec.models.patches.stage import own_layers
+from edgespec.models.protocols import ROUND_ROWS, Arrays, Mark, Segment
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,16 @@ class Layout:
             alike.setdefault((type(store), store.measure(sum(passes))), []).append(index)
         return {places[0]: Size(*(len(places) * part for part in size)) for (_, size), places in alike.items()}
 
+    @cached_property
+    def absent(self) -> frozenset[int]:
+        """The places of the model's caches that belong to other ranks' layers. A pass leaves those empty."""
+        if len(own_layers(self.module)) == len(self.module.layers):
+            return frozenset()
+        caches = make_prompt_cache(self.module)
+        with self.backend.ops():
+            self.module(mx.zeros((1, 1), mx.int32), cache=caches)  # never evaluated
+        return frozenset(place for place, cache in enumerate(caches) if cache is not None and cache.empty())
+
     def store_for(self, original: Any) -> Store:
         kind = type(original)  # a subclass may do anything
         if kind is KVCache and self.kv_bits is None:
@@ -62,20 +73,25 @@ class Layout:
 
 
 class LayeredCache:
-    """`layers` is what the model is called with. The methods are those of `Cache`."""
+    """`layers` is what the model is called with. The methods are those of `StageCache`."""
 
     def __init__(self, layout: Layout) -> None:
         self.length = 0
         self.stores: list[Store] = []
         self._layout = layout
-        self.layers = [self._adopt(original) for original in make_prompt_cache(layout.module)]
+        self.layers = self._adopt_all(make_prompt_cache(layout.module))
         self.trimmable = all(store.trimmable for store in self.stores)
+        self.keeps_rows = all(store.keeps_rows for store in self.stores)
         self.snapshots = [store for store in self.stores if isinstance(store, SnapshotStore)]
         self._sharers = weakref.WeakSet([self])  # the forks that hold the same buffers
 
     @property
     def mark_bytes(self) -> int:
         return sum(size.mark + size.growth * self.length for size in self._layout.sizes.values())
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [Segment(str(index), store.trimmable) for index, store in enumerate(self.stores)]
 
     def bytes_for(self, rows: int) -> int:
         if rows <= self.length:
@@ -97,7 +113,7 @@ class LayeredCache:
         return Mark(self.length, {} if self.trimmable else _joined([store.save(brief) for store in self.stores]))
 
     def restore(self, mark: Mark, rows: int = 0) -> None:
-        rows = rows if all(store.keeps_rows for store in self.stores) else 0
+        rows = rows if self.keeps_rows else 0
         for store, saved in self._each(mark.arrays):
             store.restore(saved, mark.length, rows)
         self.length = mark.length + rows
@@ -119,24 +135,38 @@ class LayeredCache:
         return _joined([store.export() for store in self.stores])
 
     def full_rows(self, arrays: Mapping[str, Any], held: range, wanted: range) -> dict[str, Any]:
-        rows = slice(wanted.start - held.start, wanted.stop - held.start)
-        full = {str(index) for index, store in enumerate(self.stores) if store.trimmable and wanted}
+        return self.segment_rows([each.name for each in self.segments if each.is_full], arrays, held, wanted)
+
+    def segment_rows(
+        self, names: Sequence[str], arrays: Mapping[str, Any], held: range, wanted: range
+    ) -> dict[str, Any]:
+        rows, full = slice(wanted.start - held.start, wanted.stop - held.start), set(names if wanted else ())
         return {path: array[:, :, rows] for path, array in arrays.items() if path.partition(".")[0] in full}
 
     def load(self, arrays: Arrays, length: int) -> None:
-        if length and not arrays:
+        if length and self.stores and not arrays:
             raise ValueError("the cache holds no arrays")
         for store, own in self._each(arrays):
             store.load(own, length)
         self.length = length
 
-    def _adopt(self, original: Any) -> Any:
+    def _adopt_all(self, originals: list[Any]) -> list[Any]:
+        """A model makes each mask from the first cache of a kind. So an absent layer is given a present one's."""
+        absent = self._layout.absent
+        own = {place: self._adopt(each, self.stores) for place, each in enumerate(originals) if place not in absent}
+        alike = {_kind(originals[place]): handle for place, handle in own.items()} if absent else {}
+        for place in absent:
+            kind = _kind(originals[place])
+            own[place] = alike[kind] if kind in alike else self._adopt(originals[place], [])
+        return [own[place] for place in range(len(originals))]
+
+    def _adopt(self, original: Any, stores: list[Store]) -> Any:
         if original is None:
             return None
         if isinstance(original, CacheList):
-            return CacheList(*map(self._adopt, original.caches))
-        self.stores.append(self._layout.store_for(original))
-        return self.stores[-1].handle
+            return CacheList(*(self._adopt(each, stores) for each in original.caches))
+        stores.append(self._layout.store_for(original))
+        return stores[-1].handle
 
     def _each(self, arrays: Arrays) -> Iterator[tuple[Store, Arrays]]:
         parts: dict[str, dict[str, mx.array]] = {str(index): {} for index in range(len(self.stores))}
@@ -144,6 +174,12 @@ class LayeredCache:
             index, _, name = path.partition(".")
             parts[index][name] = array
         return zip(self.stores, parts.values(), strict=True)
+
+
+def _kind(original: Any) -> object:
+    if isinstance(original, CacheList):
+        return tuple(map(_kind, original.caches))
+    return type(original), getattr(original, "max_size", None)
 
 
 def _joined(parts: list[Arrays]) -> Arrays:

@@ -6,11 +6,12 @@ it, and a page that a fork or an export also holds is copied before it is writte
 
 import copy
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any, Self
 
 import mlx.core as mx
 
-from edgespec.models.protocols import LIVE_STATES, ROUND_ROWS, UNDOABLE_ROWS, Arrays, Mark, prompt_step
+from edgespec.models.protocols import LIVE_STATES, ROUND_ROWS, UNDOABLE_ROWS, Arrays, Mark, Segment, prompt_step
 
 PAGE = 64  # positions, as in the native extension
 _PADDING = 64  # bytes that the extension adds to each array, to align it
@@ -26,7 +27,9 @@ class Pages:
     def __init__(self, pool: Any, name: str) -> None:
         self._pool, self._name = pool, name
         self.window: int = pool.window
-        self.page_bytes: int = pool.new_page().nbytes + _PADDING
+        page = pool.new_page()
+        self.page_bytes: int = page.nbytes + _PADDING
+        self.segment = Segment(name, not self.window, f"pages of {page.shape[1:]} in {self.window}", page.shape[0])
         self.held: list[mx.array] = []
         self._first = 0  # the number of the first page held
         self._shared = 0  # pages with a lower number than this are not ours to write
@@ -73,14 +76,6 @@ class Pages:
             arrays[f"{self._name}.{number}"] = page if filled >= PAGE else page[:, :, :, :filled]
         return arrays
 
-    def rows(self, arrays: Mapping[str, Any], held: range, wanted: range) -> dict[str, Any]:
-        parts = {}
-        for number in range(wanted.start // PAGE, _pages_in(wanted.stop)):
-            name, first = f"{self._name}.{number}", max(number * PAGE, held.start)
-            end = min(wanted.stop, (number + 1) * PAGE)
-            parts[name] = arrays[name][:, :, :, max(wanted.start - first, 0) : end - first]
-        return parts
-
     def load(self, arrays: Arrays, length: int) -> None:
         first, pages = self._first_needed(length), []
         for number in range(first, _pages_in(length)):
@@ -95,7 +90,9 @@ class Pages:
 
 
 class PagedCache:
-    """The methods are those of `Cache`. A state is never changed: each pass makes a new one."""
+    """The methods are those of `StageCache`. A state is never changed: each pass makes a new one."""
+
+    keeps_rows = True
 
     def __init__(self, model: Any) -> None:
         self.length = 0
@@ -109,6 +106,11 @@ class PagedCache:
         windows = [(_pages_in(pages.window) + 1) * pages.page_bytes for pages in self._pages if pages.window]
         self.mark_bytes = self._state_bytes + sum(windows)
         self.trimmable = not self.mark_bytes
+
+    @property
+    def segments(self) -> list[Segment]:
+        state = [] if self.state is None else [Segment("state", False, "state", self.state.size)]
+        return [*state, *(pages.segment for pages in self._pages)]
 
     def bytes_for(self, rows: int) -> int:
         if rows <= self.length:
@@ -162,8 +164,16 @@ class PagedCache:
         return self._exported(self._pages)
 
     def full_rows(self, arrays: Mapping[str, Any], held: range, wanted: range) -> dict[str, Any]:
-        full = [pages for pages in self._pages if not pages.window]
-        return {name: part for pages in full for name, part in pages.rows(arrays, held, wanted).items()}
+        return self.segment_rows([each.name for each in self.segments if each.is_full], arrays, held, wanted)
+
+    def segment_rows(
+        self, names: Sequence[str], arrays: Mapping[str, Any], held: range, wanted: range
+    ) -> dict[str, Any]:
+        parts = {}
+        for name, number in product(names, range(wanted.start // PAGE, _pages_in(wanted.stop))):
+            path, first, end = f"{name}.{number}", max(number * PAGE, held.start), min(wanted.stop, (number + 1) * PAGE)
+            parts[path] = arrays[path][:, :, :, max(wanted.start - first, 0) : end - first]
+        return parts
 
     def load(self, arrays: Arrays, length: int) -> None:
         if self.state is not None:

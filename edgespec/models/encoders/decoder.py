@@ -31,7 +31,7 @@ class DecoderNetwork:
                 for text, cache in zip(texts, caches, strict=True)
             ]
             hidden = self._runner.run(batch, [FINAL]).features
-            assert hidden is not None
+            assert isinstance(hidden, mx.array)
             mx.eval(hidden, [cache.arrays() for cache in caches])
             chunks.append(hidden)
             yield

@@ -1,5 +1,7 @@
 """Whether a model runs with exact rows on this machine, and by which methods. See docs/exact.md."""
 
+from dataclasses import replace
+
 from mlx import nn
 
 from edgespec.errors import ModelError
@@ -10,6 +12,7 @@ from edgespec.models.exactness.checks import Step
 from edgespec.models.exactness.finding import Finding, remembered_finding
 from edgespec.models.patches.attention import attend_by_plan
 from edgespec.models.patches.exact_layers import follow_plans, uncovered_layer
+from edgespec.models.patches.stage import WHOLE, Stage, own_layers
 from edgespec.models.protocols import Runner
 from edgespec.models.runners.stock import StockRunner
 from edgespec.notices import notice
@@ -18,12 +21,28 @@ _RISK = "a drafter or a batch can change a token"
 
 
 def exact_runner(
-    name: str, layout: Layout, *, wanted: bool | None, weights: object, context: int, step: Step
+    name: str, layout: Layout, *, wanted: bool | None, weights: object, context: int, step: Step, stage: Stage = WHOLE
 ) -> tuple[Runner, Finding] | None:
-    """None if the fast path is to run.
+    """None if the fast path is to run. Each stage is checked on its own rank, and rows are exact on all or on none.
 
     `weights` names the model's content, `context` is its most tokens, and `step` hears of a check's progress.
     """
+    found = _own_exact_runner(name, layout, wanted, (weights, stage.layers) if stage.layers else weights, context, step)
+    if not stage.everywhere(found) or not found:
+        return None
+    runner, finding = found
+    methods: dict[str, str] = {}
+    for start, own in stage.gather([own_layers(layout.module).start, finding.methods]):
+        # A shape keeps its own name if all ranks agree, so that a cache serves one machine and a split alike.
+        methods |= {
+            shape if methods.get(shape, how) == how else f"{shape} from {start}": how for shape, how in own.items()
+        }
+    return runner, replace(finding, methods=methods)
+
+
+def _own_exact_runner(
+    name: str, layout: Layout, wanted: bool | None, weights: object, context: int, step: Step
+) -> tuple[Runner, Finding] | None:
     if wanted is False or (wanted is None and not layout.backend.weighs_exactness):
         return None
     stock = StockRunner(layout)

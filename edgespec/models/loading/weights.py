@@ -15,7 +15,6 @@ from mlx_lm.tuner.dora import DoRAEmbedding, DoRALinear
 from mlx_lm.tuner.lora import LoRAEmbedding, LoRALinear, LoRASwitchLinear
 
 from edgespec.errors import ModelError
-from edgespec.mlx_kernels.backend import native
 from edgespec.models.backends import current_backend
 from edgespec.models.deferred_imports import private_copy
 from edgespec.models.host import harmless_imports
@@ -35,6 +34,7 @@ from edgespec.models.patches.native_layers import convert
 from edgespec.models.patches.native_ops import accelerate
 from edgespec.models.patches.nested import loading_options
 from edgespec.models.patches.rope import mend_rope
+from edgespec.models.patches.stage import WHOLE, Stage
 from edgespec.models.protocols import Arrays
 from edgespec.notices import notice
 
@@ -52,12 +52,20 @@ class WeightsLoader:
 
     `fingerprint` names the content of the folder's weights. If `packed`, each layer is made native as soon as it is
     read. The next is then read into the memory that its arrays leave, which is much faster than into new memory.
+    Only the weights of the `stage` are read.
     """
 
     def __init__(
-        self, folder: Path, *, bits: int | None, adapter: Path | None, fingerprint: str, packed: bool = False
+        self,
+        folder: Path,
+        *,
+        bits: int | None,
+        adapter: Path | None,
+        fingerprint: str,
+        packed: bool = False,
+        stage: Stage = WHOLE,
     ) -> None:
-        self._folder, self._gguf, self._packed = folder, describe(folder), packed
+        self._folder, self._gguf, self._packed, self._stage = folder, describe(folder), packed, stage
         # A GGUF file's weights are kept as they are converted, unless they are floats to be quantized.
         self._converts = self._gguf is not None and (not bits or bool(self._gguf.plan.schemes))
         self._later_adapter = adapter if self._converts else None  # which is applied to the kept weights
@@ -65,8 +73,8 @@ class WeightsLoader:
         self._open = partial(open_weights, folder, bits, adapter)
         self._bits = bits = None if self._converts else bits
         tuned = adapter and content_hash(file for name in ADAPTER_FILES if (file := adapter / name).is_file())
-        recipe = [fingerprint, bits, quantizing.VERSION, current_backend().native and native().isa, tuned]
-        key = hashlib.sha256(repr(recipe).encode()).hexdigest()
+        recipe = [fingerprint, bits, quantizing.VERSION, current_backend().instruction_set, tuned]
+        key = hashlib.sha256(repr([*recipe, stage.layers] if stage.layers else recipe).encode()).hexdigest()
         self._new_kept = partial(PackedWeights if packed else KeptWeights, key)
         self._kept = self._new_kept()
         self._kept.read_ahead()
@@ -75,7 +83,7 @@ class WeightsLoader:
         """The evaluated module and its config. `calibration` is called only if the weights must be quantized now."""
         module, config = self._open()
         if not self._converts and (not self._bits or config.get("quantization")):
-            for _, layer in _reporting("load", quantizing.leaves(module), report):
+            for _, layer in _reporting("load", self._own(module, quantizing.leaves(module)), report):
                 mx.eval(layer.parameters())
                 if self._packed:
                     accelerate(layer)
@@ -84,6 +92,7 @@ class WeightsLoader:
         elif not _restore(self._kept_layers(module, self._planned(module)), self._kept, report):
             notice("The quantized weights kept on disk were damaged, so they are being made again.")
             module = self._make(self._open()[0], report, calibration)
+        self._stage.cut(module)
         if self._gguf:
             note_kept(self._folder, self._kept.path)
         if self._later_adapter:
@@ -94,7 +103,7 @@ class WeightsLoader:
 
     def _planned(self, module: nn.Module) -> Layers:
         """The module's layers in their quantized form, with nothing evaluated yet."""
-        layers = quantizing.quantized_layers(module, self._bits) if self._bits else _holders(module)
+        layers = self._own(module, quantizing.quantized_layers(module, self._bits) if self._bits else _holders(module))
         if self._packed:
             for layer in layers.values():
                 convert(layer)
@@ -102,7 +111,11 @@ class WeightsLoader:
 
     def _kept_layers(self, module: nn.Module, quantized: Layers) -> Layers:
         """All of a GGUF file's are kept, its norms too, so that a later start need not open it."""
-        return _holders(module) if self._gguf else quantized
+        return self._own(module, _holders(module)) if self._gguf else quantized
+
+    def _own(self, module: nn.Module, layers: Layers) -> Layers:
+        is_own = self._stage.selector(module)
+        return {path: layer for path, layer in layers.items() if is_own(path)}
 
     def _make(self, module: nn.Module, report: Report, calibration: Calibration) -> nn.Module:
         """Make the weights that a later start will find kept, and return the module that has them."""
@@ -119,7 +132,8 @@ class WeightsLoader:
         if not self._bits:
             return {}
         patch = convert if self._packed else lambda layer: None
-        return quantizing.quantize(module, self._bits, calibration, patch=patch, report=partial(report, "quantize"))
+        wanted, report_bytes = self._stage.selector(module), partial(report, "quantize")
+        return quantizing.quantize(module, self._bits, calibration, patch=patch, report=report_bytes, wanted=wanted)
 
     def _from_gguf(self, gguf: Description, module: nn.Module, report: Report) -> nn.Module:
         """A module with the file's weights in place of placeholders. Those to be quantized are read on use."""
@@ -131,7 +145,7 @@ class WeightsLoader:
         weights = GgufWeights(gguf, module)
         if gguf.plan.cost:
             notice(gguf.plan.cost)
-        for path, layer in _reporting("convert", _holders(module), report):
+        for path, layer in _reporting("convert", self._own(module, _holders(module)), report):
             layer.update(weights.read(path, _arrays(layer)))
             if self._packed:
                 convert(layer)

@@ -62,6 +62,11 @@ class Trunk:
                 return self.module[name]
         raise ModelError("This model's embedding cannot be found, so it takes no trained drafter or control vector.")
 
+    @property
+    def final_norm(self) -> Any:
+        holder, name = self._place(FINAL)
+        return holder[name]
+
     @contextlib.contextmanager
     def tapped(self, taps: Sequence[int]) -> Iterator[list[mx.array]]:
         """After the model has been called in this block, the list holds one [batch, rows, hidden] array per tap."""

@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import TypeVar
 
 import mlx.core as mx
 
 from edgespec.mlx_kernels import Claim, RowSettings, Verdict, Verdicts, logprobs, probes_for, sample, verify
-from edgespec.models.protocols import Cache, Mark, Rows
+from edgespec.models.protocols import Cache, FeatureRows, Mark, Rows
 from edgespec.session.results import Logprobs
 from edgespec.session.round.drafting import Draft
 from edgespec.session.state import SequenceState
+
+AnyRows = TypeVar("AnyRows", mx.array, FeatureRows)
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Part:
     mark: Mark  # where they begin
     tokens: mx.array  # the anchor and the draft, or the chunk
     rows: slice  # their place in the pass
-    features: mx.array | None
+    features: FeatureRows | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,5 +182,5 @@ def _claim(part: Part, draft: Draft) -> Claim:
     )
 
 
-def _rows_of(array: mx.array, rows: slice) -> mx.array:
+def _rows_of(array: AnyRows, rows: slice) -> AnyRows:
     return array if rows.stop - rows.start == len(array) else array[rows]

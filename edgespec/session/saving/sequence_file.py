@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from edgespec.drafters.protocol import Drafter
-from edgespec.errors import StateError
+from edgespec.errors import MemoryLimitError, RankError, StateError
 from edgespec.models.caches.features import Features
 from edgespec.models.memory import make_room
 from edgespec.models.model import Model
@@ -48,7 +48,12 @@ def save_state(
         sequence["text"] = tokenizer.decode(state.tokens)
         sequence["begun"] = request.begun
         sequence["logprobs"] = [(row.logprob, row.top) for row in state.reply.logprobs]
-    write_state(path, record | {"sequence": sequence}, _sections(state) if caches and state.caches.length else {})
+    try:
+        sections = _sections(state) if caches and state.caches.length else {}
+    except (MemoryLimitError, RankError) as error:  # of a split, whose caches must first be fetched
+        notice(f"The text is saved without its cache. {error}")
+        sections = {}
+    write_state(path, record | {"sequence": sequence}, sections)
 
 
 def load_state(
@@ -130,7 +135,7 @@ def _sections(state: SequenceState) -> dict[str, Section]:
     info = {"weights": state.model.identity, "length": state.caches.length, "decoded": decoded}
     sections = {"target": Section(info, state.caches.target.export())}
     for mark in state.caches.marks[-_SAVED_MARKS:]:
-        sections[f"mark:{mark.length}"] = Section({"length": mark.length}, mark.arrays)
+        sections[f"mark:{mark.length}"] = Section({"length": mark.length}, mark.export())
     for name in state.caches.drafters:
         sections |= drafter_sections(state, name)
     return sections

@@ -41,7 +41,7 @@ class PendingWrite:
         self._key = prefix_key(state, rows)
         self._target = state.caches.target.fork()  # so that the sequence prices the copy that its next pass makes
         self._exported = on_host(self._target.export())
-        self._marks = {mark.length: on_host(mark.arrays) for mark in state.caches.marks}
+        self._marks = {mark.length: on_host(mark.export()) for mark in state.caches.marks}
         if not self._target.trimmable:
             held = range(self._target.length)
             full = self._target.full_rows(self._exported, held, held)

@@ -20,7 +20,7 @@ import mlx.core as mx
 from edgespec import limits
 from edgespec.closing import Closing
 from edgespec.drafters.protocol import Drafter
-from edgespec.errors import MemoryLimitError, QueueFullError, UsageError, cause_of, is_out_of_memory
+from edgespec.errors import MemoryLimitError, QueueFullError, RankError, UsageError, cause_of, is_out_of_memory
 from edgespec.models import memory
 from edgespec.models.model import Model
 from edgespec.notices import notice_once
@@ -330,6 +330,8 @@ class Scheduler:
     def _deliver(self, sequence: ScheduledSequence, result: list[Chunk] | Exception) -> None:
         if isinstance(result, Exception) or result[-1].token is not None:
             sequence.forget_setbacks()
+        if isinstance(result, RankError):
+            result.text = sequence.state.reply.text
         if sequence.state.finished:
             self._most_running = min(self._most_running + 1, limits.LIVE_SEQUENCES)
         if not sequence.handle and (sequence.state.finished or isinstance(result, Exception)):

@@ -31,36 +31,45 @@ def quantize(
     *,
     patch: Callable[[nn.Module], None] = lambda layer: None,
     report: Callable[[int, int], None] = lambda done, total: None,
+    wanted: Callable[[str], bool] = lambda path: True,
 ) -> Layers:
     """Quantize the layers that can be, in place and one at a time. Those that already are stay as they are.
 
     Below 8 bits, the model reads the tokens from `calibration` to find what matters in each matrix.
     `patch` may change each layer before it is evaluated. `report` is told how many float bytes are done of how many.
+    A layer that is not `wanted` is quantized only if the calibration passes through it, and is emptied afterwards.
     """
     floats = {path: layer.weight for path, layer, _ in plan(module, bits)}
     widest = max((weights.shape[-1] for weights in floats.values()), default=0)
-    left = {path: weights.nbytes for path, weights in floats.items()}
-    layers, total = quantized_layers(module, bits), sum(left.values())
+    layers = quantized_layers(module, bits)
+    waiting = [path for path, layer in layers.items() if calibration and bits < 8 and _is_product(layer)]
+    embeddings = [path for path, layer in layers.items() if waiting and isinstance(layer, nn.QuantizedEmbedding)]
+    passed = {*waiting, *embeddings}
+    left = {path: weights.nbytes for path, weights in floats.items() if wanted(path) or path in passed}
+    total, spent = sum(left.values()), list[nn.Module]()
 
     def finish(path: str) -> None:
+        while spent:  # the model has called it by now
+            spent.pop().clear()
         patch(layers[path])
         mx.eval(layers[path].parameters())
         del left[path]
         report(total - sum(left.values()), total)
+        if not (wanted(path) or path in embeddings):
+            spent.append(layers[path])
 
-    waiting = [path for path, layer in layers.items() if calibration and bits < 8 and _is_product(layer)]
     for path in waiting:
         calibrating.wait_for_inputs(layers[path], floats.pop(path), partial(finish, path))
     floats.clear()
     if calibration and waiting:
-        for path in [path for path, layer in layers.items() if isinstance(layer, nn.QuantizedEmbedding)]:
+        for path in embeddings:
             finish(path)
         calibrating.read_text(module, calibration(), widest)
     for path in list(left):
         if path in waiting:  # the model never called it
             calibrating.stop_waiting(layers[path])
         finish(path)
-    return layers
+    return {path: layer for path, layer in layers.items() if wanted(path)}
 
 
 def quantized_layers(module: nn.Module, bits: int) -> Layers:

@@ -1,7 +1,9 @@
 """The runner, which hands a pass to the native extension."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple, cast
 
 import mlx.core as mx
 import numpy as np
@@ -11,7 +13,8 @@ import edgespec.models.runners.fused.stacks as stacks
 from edgespec.mlx_kernels.backend import native
 from edgespec.models.caches.paged import PagedCache
 from edgespec.models.families import family_of
-from edgespec.models.protocols import ROUND_ROWS, Output, Rows
+from edgespec.models.protocols import FINAL, ROUND_ROWS, Output, Rows
+from edgespec.models.runners.fused.layers import Layer, Stack
 
 
 class Part(NamedTuple):
@@ -26,14 +29,15 @@ class Part(NamedTuple):
     taped: bool  # whether some of the rows may be kept and the rest dropped
     embeddings: mx.array | None
     positions: list[int]  # [3 × rows], or none
+    hidden: mx.array | None
 
 
 class FusedRunner:
     pads = False
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._empty = PagedCache(model)
+    def __init__(self, stack: Stack, directions: mx.array | None = None, kv_bits: int = 0) -> None:
+        self._stack, self._model = stack, native().FusedModel(stack, directions, kv_bits)
+        self._empty = PagedCache(self._model)
         mx.eval(self._empty.arrays())  # every cache shares them, on whichever thread
         self.run([Rows(mx.array([0, 0]), probe := self.new_cache(), 0)])  # never evaluated
         self._empty.tape_row_bytes = 0 if probe.tape is None else probe.tape.nbytes // 2
@@ -41,14 +45,28 @@ class FusedRunner:
     def new_cache(self) -> PagedCache:
         return self._empty.fork()
 
-    def run(self, batch: Sequence[Rows], taps: Sequence[int] = ()) -> Output:
+    def run(self, batch: Sequence[Rows], taps: Sequence[int] = (), *, hands_on: bool = False) -> Output:
         parts = [_part(rows) for rows in batch]
-        logits, features, written, *recurrent = self._model.step(parts, taps)
+        logits, features, hidden, written, *recurrent = self._model.step(parts, taps, hands_on)
         for rows, part in zip(batch, parts, strict=True):
             state = None if part.state is None else recurrent.pop(0)
             tape = recurrent.pop(0) if part.taped else None
             cast(PagedCache, rows.cache).advance(part.tokens.size, part.pages, written, state, tape)
-        return Output(logits if logits.size else None, features if taps else None)
+        return Output(logits if logits.size else None, features if taps else None, hidden if hands_on else None)
+
+    def head(self, hidden: mx.array) -> mx.array:
+        return cast(mx.array, self._after_layers(hidden, len(hidden), ()).logits)
+
+    def final_norm(self, hidden: mx.array) -> mx.array:
+        return cast(mx.array, self._after_layers(hidden, 0, [FINAL]).features)
+
+    def _after_layers(self, hidden: mx.array, scored: int, taps: Sequence[int]) -> Output:
+        runner = self._without_layers
+        return runner.run([Rows(mx.zeros(len(hidden), mx.int32), runner.new_cache(), scored, hidden=hidden)], taps)
+
+    @cached_property
+    def _without_layers(self) -> "FusedRunner":
+        return FusedRunner(replace(self._stack, layers=[Layer([])]))
 
 
 def fused_runner(
@@ -64,7 +82,7 @@ def fused_runner(
         stack = getattr(stacks, describer)(module)
     except stacks.NotFusedError:
         return None
-    return FusedRunner(native().FusedModel(stack, None if directions is None else mx.array(directions), kv_bits or 0))
+    return FusedRunner(stack, None if directions is None else mx.array(directions), kv_bits or 0)
 
 
 def _part(rows: Rows) -> Part:
@@ -79,4 +97,5 @@ def _part(rows: Rows) -> Part:
         taped=cache.state is not None and not rows.prefill and 1 < count <= ROUND_ROWS,
         embeddings=rows.embeddings,
         positions=[] if rows.positions is None else rows.positions.ravel().tolist(),
+        hidden=rows.hidden,
     )

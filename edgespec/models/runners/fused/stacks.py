@@ -1,6 +1,6 @@
 """Describing mlx-lm's models to the fused step. The family table names the function for each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -12,6 +12,7 @@ from mlx_lm.models.rope_utils import Llama3RoPE, ProportionalRoPE, SuScaledRoPE,
 from edgespec.models.patches.embedded import reads_pictures_whole, rope_axes, rope_sections
 from edgespec.models.patches.native_layers import Native
 from edgespec.models.patches.native_ops import rope_frequencies
+from edgespec.models.patches.stage import Absent
 from edgespec.models.runners.fused.layers import (
     Activation,
     Attention,
@@ -46,7 +47,7 @@ def llama(model: nn.Module) -> Stack:
         mixer = attention(own.self_attn, model.args.num_attention_heads, window=window)
         return Layer([sublayer(own.input_layernorm, mixer), _feed_forward(own)])
 
-    return stack(model, [layer(own) for own in model.layers])
+    return stack(model, layer)
 
 
 def _feed_forward(layer: nn.Module) -> Sublayer:
@@ -70,7 +71,7 @@ def qwen3_5(module: nn.Module) -> Stack:
         mixer = attention(own.self_attn, model.args.num_attention_heads, gated=True, rope=turning)
         return Layer([sublayer(own.input_layernorm, mixer), _feed_forward(own)])
 
-    return stack(model, [layer(own) for own in model.layers])
+    return stack(model, layer)
 
 
 def _gated_delta(net: nn.Module) -> GatedDelta:
@@ -104,7 +105,7 @@ def lfm2(model: nn.Module) -> Stack:
         dense = Mlp(gate=matrix(block.w1), up=matrix(block.w3), down=matrix(block.w2))
         return Layer([sublayer(own.operator_norm, mixer(own)), sublayer(own.ffn_norm, dense)])
 
-    return stack(model, [layer(own) for own in model.layers])
+    return stack(model, layer)
 
 
 def gemma3(module: nn.Module) -> Stack:
@@ -117,7 +118,7 @@ def gemma3(module: nn.Module) -> Stack:
         return Layer([sublayer(own.input_layernorm, mixer, after=own.post_attention_layernorm), _gemma_mlp(own)])
 
     scale = float(mx.array(args.hidden_size**0.5, mx.bfloat16))  # it was trained with this rounding
-    return stack(model, [layer(own) for own in model.layers], embedding_scale=scale)
+    return stack(model, layer, embedding_scale=scale)
 
 
 def _gemma_mlp(layer: nn.Module) -> Sublayer:
@@ -127,14 +128,15 @@ def _gemma_mlp(layer: nn.Module) -> Sublayer:
 def gemma4(module: nn.Module) -> Stack:
     model = _text_model(module)
     args, body = model.args, model.model
+    sources = {id(own): source for own, source in zip(model.layers, body.previous_kvs, strict=True)}
 
-    def layer(own: nn.Module, source: int) -> Layer:
+    def layer(own: nn.Module) -> Layer:
         sliding = own.self_attn.is_sliding
         mixer = attention(
             own.self_attn,
             args.num_attention_heads,
             value_norm=True,
-            source=source,
+            source=sources[id(own)],
             window=args.sliding_window if sliding else 0,
             sees_ahead=sliding and reads_pictures_whole(module),
         )
@@ -153,7 +155,7 @@ def gemma4(module: nn.Module) -> Stack:
         layer_embedding = LayerEmbedding(table, projection, gain(body.per_layer_projection_norm))
     return stack(
         model,
-        [layer(own, source) for own, source in zip(model.layers, body.previous_kvs, strict=True)],
+        layer,
         embedding_scale=body.embed_scale,
         layer_embedding=layer_embedding,
         logit_cap=args.final_logit_softcapping or 0.0,
@@ -245,14 +247,15 @@ def sublayer(before: nn.Module | None, *operations: Any, after: nn.Module | None
     return Sublayer([Branch(gain(before), operation) for operation in operations], gain(after))
 
 
-def stack(model: nn.Module, layers: list[Layer], **differences: Any) -> Stack:
+def stack(model: nn.Module, layer: Callable[[nn.Module], Layer], **differences: Any) -> Stack:
+    """A layer that another rank runs does nothing here, and keeps its number."""
     body = model.model
     norm = body.get("norm") or body.embedding_norm
     return Stack(
         embedding=matrix(body.embed_tokens),
-        layers=layers,
+        layers=[Layer([]) if isinstance(own, Absent) else layer(own) for own in model.layers],
         norm=gain(norm),
-        head=matrix(model.get("lm_head") or body.embed_tokens),
+        head=matrix(model.get("lm_head", body.embed_tokens)),
         epsilon=norm.eps,
         **differences,
     )

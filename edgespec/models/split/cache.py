@@ -1,0 +1,132 @@
+"""A sequence's cache over all the ranks: rank 0's own part, and the id under which the others hold theirs."""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import mlx.core as mx
+
+from edgespec.errors import MemoryLimitError
+from edgespec.models import memory
+from edgespec.models.machine import usable_memory
+from edgespec.models.protocols import Arrays, Mark, StageCache
+from edgespec.models.split.commands import Commands
+from edgespec.models.split.segments import SegmentMap
+
+_EXPORT_COPIES = 2  # the ranks' parts, and the arrays that join them
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranks:
+    """What rank 0 knows of all the stages."""
+
+    commands: Commands
+    layers: list[range]
+    segments: SegmentMap
+    trimmable: bool
+    keeps_rows: bool
+    cache_ratio: float  # the most that all the ranks' caches hold, for each byte of rank 0's
+
+    @property
+    def others(self) -> range:
+        return range(1, len(self.layers))
+
+    def joined(self, own: Arrays, action: str, held_as: int) -> Arrays:
+        """Rank 0's arrays with those of the others, who are asked in turn so that none holds another's for long."""
+        needed = int(_EXPORT_COPIES * self.cache_ratio * sum(array.nbytes for array in own.values()))
+        if not memory.make_room(usable_memory(), lambda: needed):
+            raise MemoryLimitError(f"Rank 0 has no room for all the ranks' caches, up to {needed / 1e6:,.0f} MB.")
+        theirs = [self.commands.ask(action, rank=rank, id=held_as).arrays for rank in self.others]
+        return self.segments.join([own, *theirs])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SplitMark(Mark):
+    """`arrays` are rank 0's."""
+
+    ranks: Ranks
+    id: int
+
+    def __post_init__(self) -> None:
+        _free_with(self, self.ranks.commands, self.id)
+
+    def export(self) -> Arrays:
+        return self.ranks.joined(self.arrays, "export_mark", self.id)
+
+
+class SplitCache:
+    """The methods are those of `Cache`. Prices are rank 0's, and its budget is lowered to what the others can match."""
+
+    def __init__(self, ranks: Ranks, own: StageCache, source: int | None = None) -> None:
+        self.own, self.id, self.trimmable = own, ranks.commands.new_id(), ranks.trimmable
+        self._ranks, self._commands = ranks, ranks.commands
+        self._commands.change("new", self.id, source)
+        _free_with(self, self._commands, self.id)
+
+    @property
+    def length(self) -> int:
+        return self.own.length
+
+    @property
+    def mark_bytes(self) -> int:
+        return self.own.mark_bytes
+
+    def bytes_for(self, rows: int) -> int:
+        return self.own.bytes_for(rows)
+
+    def mark(self, *, brief: bool = False) -> Mark:
+        if self.trimmable:
+            return Mark(self.length)
+        mark = self._new_mark(self.own.mark(brief=brief))
+        self._commands.change("mark", mark.id, self.id, brief)
+        return mark
+
+    def restore(self, mark: Mark, rows: int = 0) -> None:
+        if mark.arrays and not isinstance(mark, SplitMark):
+            mark = self._shared_out(mark)
+        self.own.restore(mark, rows if self._ranks.keeps_rows else 0)
+        held_as = mark.id if isinstance(mark, SplitMark) else None
+        self._commands.change("restore", self.id, held_as, mark.length, rows if self._ranks.keeps_rows else 0)
+
+    def fork(self) -> Self:
+        return type(self)(self._ranks, self.own.fork(), self.id)
+
+    def attended(self, layer: int) -> tuple[mx.array, mx.array]:
+        rank = next(rank for rank, layers in enumerate(self._ranks.layers) if layer in layers)
+        if not rank:
+            return self.own.attended(layer)
+        arrays = self._commands.ask("attended", rank=rank, id=self.id, layer=layer).arrays
+        return arrays["keys"], arrays["values"]
+
+    def arrays(self) -> list[mx.array]:
+        return self.own.arrays()
+
+    def export(self) -> Arrays:
+        return self._ranks.joined(self.own.export(), "export", self.id)
+
+    def full_rows(self, arrays: Mapping[str, Any], held: range, wanted: range) -> dict[str, Any]:
+        return self.own.segment_rows(self._ranks.segments.full_names, arrays, held, wanted)
+
+    def load(self, arrays: Arrays, length: int) -> None:
+        share = self._ranks.segments.share
+        self.own.load(share(arrays, 0), length)
+        for rank in self._ranks.others:
+            reply = self._commands.ask("load", share(arrays, rank), rank=rank, id=self.id, length=length)
+            if "misfit" in reply.info:
+                raise ValueError(reply.info["misfit"])
+
+    def _new_mark(self, own: Mark) -> SplitMark:
+        return SplitMark(own.length, own.arrays, ranks=self._ranks, id=self._commands.new_id())
+
+    def _shared_out(self, loaded: Mark) -> SplitMark:
+        """A mark from a file has the arrays of every rank."""
+        share = self._ranks.segments.share
+        mark = self._new_mark(Mark(loaded.length, share(loaded.arrays, 0)))
+        for rank in self._ranks.others:
+            self._commands.send("load_mark", share(loaded.arrays, rank), rank=rank, id=mark.id, length=mark.length)
+        return mark
+
+
+def _free_with(holder: object, commands: Commands, held_as: int) -> None:
+    weakref.finalize(holder, commands.change, "free", held_as).atexit = False
