@@ -237,7 +237,7 @@ def open_model(name: str, folder: Path, bits: int | None, adapter: str | None = 
 def check_model(name: str, *, bits: int | None, beside: int, progress: Report, kind: KindName = "model") -> Path:
     """The folder of a model whose weights fit in memory beside `beside` bytes of others. It is not loaded."""
     folder = folder_with_weights(name, kind, progress)
-    require_fit(name, loaded_bytes(folder, bits), beside, could_split=kind == "model")
+    require_fit(name, loaded_bytes(folder, bits), beside, could_split=kind == "model" and not beside)
     return folder
 
 
