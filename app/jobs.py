@@ -11,6 +11,7 @@ from .engine import Engine, Update
 from .loader import Loader
 from .open_chat import Job, OpenChat
 from .profiles import Profile
+from .stored_chats import StoredChats
 from .tool_servers import Answer, Question, ToolServers
 from .trace import Trace
 
@@ -25,9 +26,9 @@ class Jobs(QObject):
     failed = Signal(object, str)  # an OpenChat, and a sentence
     noticed = Signal(str)
 
-    def __init__(self, engine: Engine, loader: Loader, tools: ToolServers) -> None:
+    def __init__(self, engine: Engine, loader: Loader, tools: ToolServers, chats: StoredChats) -> None:
         super().__init__()
-        self._engine, self._loader, self._tools = engine, loader, tools
+        self._engine, self._loader, self._tools, self._chats = engine, loader, tools, chats
         self._jobs: list[Job] = []
         loader.changed.connect(self._submit_waiting)
 
@@ -75,7 +76,9 @@ class Jobs(QObject):
         self.changed.emit()
 
     def _submit(self, job: Job) -> None:
-        job.submitted = True
+        if self._chats.revision_of(job.chat) != job.chat.revision:  # since it began to wait for the model
+            self._chats.read_profile(job.chat)
+        job.submitted, job.profile = True, Profile.of(job.chat.conversation)
         chat_id, shown = job.chat.id, job.chat.conversation
         report, failed = partial(self._engine.post, partial(self._update, job)), partial(self._fail, job)
         loaded = self._loader.loaded if job.request.action == "regenerate" and not job.request.whole else None

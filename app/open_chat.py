@@ -7,6 +7,7 @@ from edgespec import Comparison, Conversation, Message, Stats
 
 from .engine import Request
 from .preferences import Unsent
+from .profiles import Profile
 from .tool_servers import Question
 from .trace import Trace
 from .versions import Versions
@@ -37,6 +38,7 @@ class Job:
     unsent: Unsent  # goes back to the composer, unless the engine takes it
     cancel: threading.Event = field(default_factory=threading.Event)
     submitted: bool = False
+    profile: Profile | None = None  # with which it was submitted
     taken: bool = False
     question: Question | None = None  # of a tool call that waits for the user
 

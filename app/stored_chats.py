@@ -7,7 +7,7 @@ from edgespec import SavedChat
 
 from .open_chat import OpenChat
 from .preferences import Preferences
-from .profiles import Profiles
+from .profiles import Profile, Profiles
 from .versions import versions_by_message
 
 
@@ -25,6 +25,12 @@ class StoredChats:
             chat.revision = self.revision_of(chat)  # first, so that a change in between is noticed later
             chat.conversation = self._library.load(chat.id)
             self.read_versions(chat)
+
+    def read_profile(self, chat: OpenChat, unless: Profile | None = None) -> None:
+        """Take its system prompt and settings, which may have been changed elsewhere, `unless` they are still these."""
+        with contextlib.suppress(edgespec.EdgespecError):  # the chat has been erased, or is damaged
+            if chat.id is not None and (stored := Profile.of(self._library.configuration(chat.id))) != unless:
+                chat.conversation = stored.applied_to(chat.conversation)
 
     def read_versions(self, chat: OpenChat) -> None:
         if chat.id is not None:

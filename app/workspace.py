@@ -58,14 +58,14 @@ class Workspace(QObject):
         self.chats.forget_unsent_of_erased()
         self.tools = ToolServers(self.library.folder, self._engine.read)
         self.tools.failed.connect(self.failed)
-        self.jobs = Jobs(self._engine, self.loader, self.tools)
+        self._stored = StoredChats(self.library, self.preferences, self.profiles)
+        self.jobs = Jobs(self._engine, self.loader, self.tools, self._stored)
         self.jobs.changed.connect(self.changed)
         self.jobs.noticed.connect(self.noticed)
         self.jobs.stored.connect(self._chat_stored)
         self.jobs.grew.connect(self._reply_grew)
         self.jobs.ended.connect(self._job_ended)
         self.jobs.failed.connect(self._job_failed)
-        self._stored = StoredChats(self.library, self.preferences, self.profiles)
         self._unread: dict[int, OpenChat] = {}  # those whose reply ended out of sight, with its plots
         self.chat = self._stored.open(None)
         self.ahead = ReadAhead(
@@ -319,6 +319,7 @@ class Workspace(QObject):
             if job.request.action != "send":
                 self._stored.read_versions(chat)
             chat.revision = self._stored.revision_of(chat)
+            self._stored.read_profile(chat, unless=job.profile)
             self.titles.want(chat.id, chat.conversation)
             if chat is not self.chat:
                 self._unread[chat.id] = chat

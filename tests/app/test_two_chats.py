@@ -6,7 +6,7 @@ import pytest
 from PySide6.QtCore import Qt
 
 from app.turns import REST
-from edgespec import Settings
+from edgespec import Library, Settings
 from tests.app.conftest import LETTERS
 
 
@@ -95,3 +95,31 @@ def test_a_new_chat_can_begin_while_the_first_message_of_another_waits_for_the_m
     user.until_idle()
     assert signs(user) == {"One": "New reply", "Two": "New reply"} and not workspace.preferences.chats_with_unsent()
     assert [len(workspace.library.load(id).messages[1].content) for id in (1, 2)] == [2, 2]
+
+
+def test_settings_that_the_terminal_changes_during_a_reply_hold_after_it(chatting):
+    chat, settings = begin(chatting, "One"), Settings(max_tokens=2, logit_bias=LETTERS)
+    with Library() as library:
+        library.configure(chat.id, system="Be brief.", settings=settings)
+    chatting.click("Stop")
+    chatting.until_idle()
+    chatting.send("Two")
+    assert (chatting.saved().system, chatting.saved().settings, len(chatting.replies()[1])) == (
+        "Be brief.",
+        settings,
+        2,
+    )
+
+
+def test_settings_that_the_terminal_changes_while_a_message_waits_for_the_model_are_used(user, model):
+    user.workspace.configure(None, Settings(max_tokens=4, logit_bias=LETTERS))
+    user.workspace._engine.worker.call((go := threading.Event()).wait)
+    try:
+        user.load(model, wait=False)
+        user.send("One", wait=False)
+        with Library() as library:
+            library.configure(1, system=None, settings=Settings(max_tokens=2, logit_bias=LETTERS))
+    finally:
+        go.set()
+    user.until_idle()
+    assert (user.saved().settings.max_tokens, len(user.replies()[0])) == (2, 2)
