@@ -117,9 +117,11 @@ def test_settings_that_the_terminal_changes_while_a_message_waits_for_the_model_
     try:
         user.load(model, wait=False)
         user.send("One", wait=False)
+        user.press("Ctrl+N")  # which stores the chat
         with Library() as library:
             library.configure(1, system=None, settings=Settings(max_tokens=2, logit_bias=LETTERS))
     finally:
         go.set()
     user.until_idle()
-    assert (user.saved().settings.max_tokens, len(user.replies()[0])) == (2, 2)
+    saved = user.workspace.library.load(1)
+    assert (saved.settings.max_tokens, len(saved.messages[1].content)) == (2, 2)
