@@ -14,7 +14,7 @@ from tests.metal import EMULATOR_VARIABLE, STARTUP, adjust_metal
 
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or the newest Macs multiply float32 matrices with fewer bits
-if "PYTEST_XDIST_WORKER" in os.environ:  # each process has one core; the tests of threads start their own
+if "PYTEST_XDIST_WORKER" in os.environ:  # each process has a core at most; the tests of threads start their own
     for name in ("EDGESPEC_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, "1")
 if sys.platform == "linux":
@@ -62,6 +62,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, or one process would be left with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_builds.py")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item, nextitem):
     """So too for what a file's tests import and keep. Its fixtures have ended by now, and are not frozen."""
@@ -70,6 +75,19 @@ def pytest_runtest_protocol(item, nextitem):
         gc.collect()
         gc.freeze()
     return result
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """Returns a folder that all the processes of this run share. A file must appear there whole."""
+    own = tmp_path_factory.getbasetemp()
+
+    def folder(name):
+        path = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / name
+        path.mkdir(exist_ok=True)
+        return path
+
+    return folder
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -87,15 +105,14 @@ def shared_home(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def home(request, tmp_path_factory, monkeypatch, shared_home):
+def home(request, tmp_path_factory, monkeypatch, shared_home, made_once):
     folder = tmp_path_factory.mktemp("home")
     for checked in shared_home.glob("kernels.json"):
         (folder / "cache").mkdir()
         shutil.copy(checked, folder / "cache")
     if request.node.get_closest_marker("real"):  # so that the model is quantized once
-        (shared_home / "weights").mkdir(parents=True, exist_ok=True)
         (folder / "cache").mkdir(exist_ok=True)
-        (folder / "cache" / "weights").symlink_to(shared_home / "weights")
+        (folder / "cache" / "weights").symlink_to(made_once("weights"))
     monkeypatch.setenv("EDGESPEC_HOME", str(folder))
     return folder
 

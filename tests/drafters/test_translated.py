@@ -154,6 +154,7 @@ def test_it_drafts_after_pictures(pieces, tmp_path):
     assert replies[1].stats.drafted
 
 
+@pytest.mark.real
 def test_a_real_model_goes_on_from_inside_a_word_or_an_indent(tiny, pieces):
     text = "def théorie():\n    return 12 wonders.\n"
     for target in (tiny(), pieces):

@@ -20,10 +20,10 @@ def forget_kernels():
 
 
 @pytest.fixture(scope="session")
-def built_emulator(tmp_path_factory):
+def built_emulator(made_once):
     if not (CLANG and GCC):
         skip_outside_ci("the Metal emulator needs g++ and clang-19")
-    return Emulator(tmp_path_factory.mktemp("emulator"))
+    return Emulator(made_once("emulator"))
 
 
 @pytest.fixture

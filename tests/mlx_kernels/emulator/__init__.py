@@ -48,7 +48,9 @@ class Emulator:
         self._folder = folder
         self._runtime = folder / "runtime.o"
         if not self._runtime.exists():
-            _run([GCC, "-std=c++20", "-O2", "-c", HERE / "runtime.cpp", "-o", self._runtime])
+            own = folder / f"runtime.{os.getpid()}"  # other processes may share the folder
+            _run([GCC, "-std=c++20", "-O2", "-c", HERE / "runtime.cpp", "-o", own])
+            own.replace(self._runtime)
 
     def metal_kernel(self, name, input_names, ensure_row_contiguous=True, **definition):
         kernel = _metal_kernel(name=name, input_names=input_names, **definition)
@@ -79,7 +81,7 @@ class Emulator:
     def _program(self, text):
         built = self._folder / hashlib.sha256(repr((text, self.contracting)).encode()).hexdigest()
         if not built.exists():
-            program = built.with_suffix(f".{os.getpid()}")  # other processes may share the folder
+            program = built.with_suffix(f".{os.getpid()}")
             header = ["-include", HERE / "metal.h", "-"]
             _run([CLANG, *_AS_OPENCL.split(), *header], _as_opencl(text).encode())
             flags = f"-x c++ -c {_AS_METAL} {_CONTRACTING if self.contracting else _CHECKED}".split()
