@@ -6,7 +6,7 @@ import inspect
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack, cast
 
 from edgespec.chat.embedding import Embedder
 from edgespec.chat.model_kinds import LANGUAGE_MODEL, CheckedModel, Kind, Pooled, kind_of
@@ -22,7 +22,7 @@ from edgespec.models.loading.gguf_summary import summary_of
 from edgespec.models.loading.hub import fetch, read_config, without_downloads
 from edgespec.models.loading.presets import lasting_name, target_and_bits
 from edgespec.models.loading.progress import Progress, Report, ignore
-from edgespec.models.model import check_model, loaded_bytes, open_model, require_fit
+from edgespec.models.model import check_model, folder_with_weights, loaded_bytes, open_model, require_fit
 from edgespec.notices import notice
 from edgespec.session.scheduling.worker import Owner
 from edgespec.session.turns import TimeShare
@@ -77,13 +77,19 @@ class ModelPool:
         """Every model that is in memory now, by name."""
         return {resident.name: resident.model for resident in self.residents}
 
+    @property
+    def split(self) -> Session | None:
+        """The loaded model that is split over ranks, if any. The pool loads no other language model meanwhile."""
+        return next((cast(Session, resident.model) for resident in self.residents if resident.is_split), None)
+
     def options_for(self, model: Name) -> Options:
         """The first model's options, less what suits it alone: an adapter, vectors and a named drafter."""
         name = lasting_name(os.fspath(model))
         for known in (self._main, self._first):
             if known and known.name == name:
                 return _completed(known.options)
-        options = _completed(self._first.options if self._first else {}) | {"adapter": None, "control_vectors": ()}
+        options = _completed(self._first.options if self._first else {})
+        options |= {"adapter": None, "control_vectors": (), "distributed": False}
         if options["draft"]:
             options["draft"] = [drafter for drafter in options["draft"] if drafter in _FOR_ANY_MODEL] or "auto"
         return options | {"bits": None} if options["bits"] and _is_stored_quantized(name) else options
@@ -115,6 +121,7 @@ class ModelPool:
         """The session of a language model with these options of `edgespec.load`, in place of the main model."""
         name, options = _name_and_options(model, given)
         if not (resident := self._adapted(name, options, progress)):
+            self._require_no_split()
             checked = self._checked(model, name, options, progress) if self.loaded else None
             if checked and checked.kind:
                 raise ModelError(f"{name} is not a language model, so it cannot reply. Choose another.")
@@ -144,7 +151,8 @@ class ModelPool:
             return resident.model
         if self.loaded or isinstance(model, CheckedModel):
             checked = self._checked(model, name, options, progress)
-            kind = checked.kind
+            if not (kind := checked.kind):
+                self._require_no_split()
             if awaited := self.residents.make_room(checked.weight_bytes):
                 busy = ", ".join(resident.name for resident in awaited if resident.in_use)
                 raise UsageError(f"{name} does not fit in memory beside {busy}. Try again when that is idle.")
@@ -182,7 +190,15 @@ class ModelPool:
             self.residents.unload(resident, even_in_use=True)
         self._replaced = False
 
+    def _require_no_split(self) -> None:
+        if split := self.split:
+            raise ModelError(f"The ranks hold {split.model}, and can load no other model. To change it, launch again.")
+
     def _check_language_model(self, name: str, bits: int | None, options: Options, progress: Report) -> int:
+        self._require_no_split()
+        if options["distributed"]:  # only the ranks together can tell whether it fits, and what this one's share is
+            folder_with_weights(name, "model", progress)
+            return 0
         folder = check_model(name, bits=bits, beside=0, progress=progress)
         if self._load:  # which has options of its own, so these can only suggest the model's size
             open_model(name, folder, None)

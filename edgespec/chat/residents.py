@@ -33,6 +33,11 @@ class Resident:
         return bool(self.users or self.model.busy)
 
     @property
+    def is_split(self) -> bool:
+        """Its other ranks exit when it closes, so it gives way to nothing and never expires."""
+        return isinstance(self.model, Session) and bool(self.model.options.get("distributed"))
+
+    @property
     def lacks_memory(self) -> bool:
         """Whether all its replies are paused, until other models' have ended."""
         with contextlib.suppress(UsageError):  # it has just been closed
@@ -136,4 +141,4 @@ class Residents:
         return [resident for resident in self._in_order_of_leaving() if not resident.model.busy]
 
     def _in_order_of_leaving(self) -> list[Resident]:
-        return sorted(self, key=lambda resident: (resident.in_use, resident.used))
+        return sorted((each for each in self if not each.is_split), key=lambda each: (each.in_use, each.used))

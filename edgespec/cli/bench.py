@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from statistics import geometric_mean, median
 from typing import Annotated, Any
 
+import typer
+
 import edgespec
 from edgespec.cli import terminal
 from edgespec.cli.bench_prompts import PROMPTS
@@ -20,6 +22,7 @@ _INEXACT = "Rows are not exact: rounding can change a token. --exact prevents th
 @grouped
 def bench(
     *,
+    command_line: typer.Context,
     model: ModelOptions,
     settings: SettingOptions,
     kinds: Annotated[
@@ -29,6 +32,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time plain against speculative decoding, and compare the tokens."""
+    command_line.with_resource(model.on_first_rank())
     given: dict[str, Any] = {"max_tokens": 128, "seed": 1} | settings.given()
     if unknown := [kind for kind in kinds or () if kind not in PROMPTS]:
         raise InputError(f"--kind must be one of {', '.join(PROMPTS)}, not {unknown[0]!r}.")

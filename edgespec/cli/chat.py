@@ -43,6 +43,7 @@ def chat(
     settings: SettingOptions,
 ) -> None:
     """Chat in the terminal. Type /help there for its commands."""
+    command_line.with_resource(model.on_first_rank())
     from edgespec.chat.library.library import Library
     from edgespec.chat.tools.definitions import read_definitions
     from edgespec.cli.attached import Attached
@@ -74,7 +75,8 @@ def chat(
 
     servers.start()
     with Room(model, servers, store=not no_store) as room:
-        terminal.remark(f"{room.caption}. /help lists the commands; Ctrl-D leaves.", dim=True)
+        leave = "/quit" if model.distributed else "Ctrl-D"  # mlx.launch never closes standard input
+        terminal.remark(f"{room.caption}. /help lists the commands; {leave} leaves.", dim=True)
         if resume:
             room.resume(resume)
         elif saved is not None:

@@ -13,9 +13,10 @@ from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
-from edgespec import limits
+from edgespec import Session, limits
 from edgespec.chat.documents.text_files import decode_text, read_at_most, too_big
 from edgespec.cli import terminal
+from edgespec.cli.signals import polling
 
 IdleWork = Callable[[str], bool]  # takes a short step for the text so far, and says whether more remain
 
@@ -24,6 +25,22 @@ _PAUSE = 0.4  # seconds without a key, after which the text counts as changed
 
 def messages(commands: Iterable[str], work: IdleWork) -> Iterator[str]:
     return _typed(commands, work) if sys.stdin.isatty() else _piped()
+
+
+def forwarded(split: Session) -> Iterator[str]:
+    """Until a rank is lost. mlx.launch passes on whole lines, so there is no editor even if ssh shows a terminal."""
+
+    def require_ranks() -> None:
+        if split.failure:
+            raise split.failure
+
+    lines = _piped()
+    while True:
+        with polling(require_ranks):
+            line = next(lines, None)
+        if line is None:
+            return
+        yield line
 
 
 def _typed(commands: Iterable[str], work: IdleWork) -> Iterator[str]:

@@ -14,7 +14,8 @@ _ALIASES = {"?": "help", "exit": "quit", "bye": "quit", "clear": "new", "reset":
 
 
 def converse(room: Room) -> None:
-    for line in chat_input.messages(COMMANDS, partial(_read_ahead, room)):
+    split = room.pool.split
+    for line in chat_input.forwarded(split) if split else chat_input.messages(COMMANDS, partial(_read_ahead, room)):
         try:
             if command := _COMMAND.fullmatch(line.strip()):
                 name = _ALIASES.get(command[1], command[1])
@@ -29,6 +30,8 @@ def converse(room: Room) -> None:
             return
         except (EdgespecError, KeyboardInterrupt) as error:
             if not room.pool.session:  # neither the new model nor the old one could be loaded
+                raise
+            if split and (split.failure or isinstance(error, KeyboardInterrupt)):  # after which no input is forwarded
                 raise
             say(str(error) or "Interrupted.")
 

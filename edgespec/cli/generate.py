@@ -27,7 +27,7 @@ from edgespec.cli.options import (
 from edgespec.cli.replies import show_passages, show_reply, show_sources
 from edgespec.cli.signals import Cancel, cancelling
 from edgespec.cli.thinking import default_budget, settings_of
-from edgespec.errors import InputError
+from edgespec.errors import InputError, RankError
 
 if TYPE_CHECKING:
     from edgespec import Chat, Chunk, Picture, Sequence, Session
@@ -84,10 +84,11 @@ def generate(
     settings: JsonSettingOptions,
 ) -> None:
     """Answer one prompt, or a file of them."""
+    command_line.with_resource(model.on_first_rank())
     from edgespec.chat.tools.definitions import read_definitions, take_choice
     from edgespec.cli.attached import Attached
     from edgespec.cli.destination import Destination
-    from edgespec.cli.prompts import Prompt
+    from edgespec.cli.prompts import NEVER_CLOSED, Prompt
     from edgespec.cli.requests import answer_all, read_requests
     from edgespec.cli.saved import is_chat, origin_of, save_state
     from edgespec.cli.tool_servers import ToolServers
@@ -103,6 +104,8 @@ def generate(
     if not (resume or input or mcp):  # which may bring tools of their own
         take_choice({"tool_choice": tool_choice}, definitions or ())
     if input:
+        if model.distributed and str(input) == "-":
+            raise InputError(NEVER_CLOSED)
         requests = read_requests(input, given, offered, raw=raw)
         with model.load(remember=True) as session:
             for _, request in requests:
@@ -120,13 +123,13 @@ def generate(
             remedy = "raw text; leave out --system, --image and --mcp" if was_raw else "a chat; leave out --raw"
             raise InputError(f"{resume} holds {remedy}.")
         raw = was_raw
-    source = Prompt(arguments, raw=raw)
+    source = Prompt(arguments, raw=raw, distributed=model.distributed)
     attached = Attached().adding(files, images)
     pictures = attached.pictures
     if raw and pictures:
         raise InputError("Raw text cannot hold a picture. Leave out --raw, or the picture.")
     if source.is_empty and not (resume or attached):
-        raise InputError(_NO_PROMPT)
+        raise InputError(NEVER_CLOSED if model.distributed else _NO_PROMPT)
 
     servers.start()
     with model.load(remember=True) as session:
@@ -153,6 +156,10 @@ def generate(
                     show_passages(excerpts)
                 show_sources(excerpts, passages="--passages", whole="--whole")
                 terminal.remark(terminal.figures(reply.stats), dim=True)
+            except RankError as error:
+                if as_json:
+                    terminal.write_json({"error": str(error), "text": error.text})
+                raise
             finally:
                 if destination:
                     destination.write(partial(save_state, holder))

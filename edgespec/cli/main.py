@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import edgespec
-from edgespec.cli import collector, terminal
+from edgespec.cli import collector, ranks, terminal
 from edgespec.cli.app import app
 from edgespec.cli.bench import bench
 from edgespec.cli.cache import cache
@@ -44,6 +44,7 @@ def main() -> None:
             stream.flush()
         except OSError:  # Python would try again as it exits, and complain
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    ranks.exit_at_once(status)
     sys.exit(status)
 
 

@@ -1,11 +1,12 @@
 """The flags that several commands share. A command takes a group of them as one parameter, under `@grouped`."""
 
+import contextlib
 import functools
 import inspect
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,8 +14,10 @@ from typing import Annotated, Any
 from typer import Option
 
 import edgespec
-from edgespec.cli import collector, terminal
+from edgespec.cli import collector, ranks, terminal
 from edgespec.errors import InputError
+
+_CHOSEN_WITH_MODEL = ("kv_bits", "adapter", "control_vectors")  # as by a saved chat, which only rank 0 reads
 
 
 def flag(metavar: str | None, help: str, *names: str) -> Any:
@@ -80,6 +83,9 @@ class ModelOptions:
         bool,
         flag(None, "Keep macOS from paging the weights in a reply. Default: off.", "--wire-memory/--no-wire-memory"),
     ] = False
+    distributed: Annotated[
+        bool, flag(None, "Split the model over the ranks that mlx.launch started.", "--distributed")
+    ] = False
 
     def arguments(self) -> dict[str, Any]:
         """Those of `edgespec.load`."""
@@ -91,15 +97,31 @@ class ModelOptions:
         return arguments
 
     def load(self, pool: "edgespec.ModelPool | None" = None, *, remember: bool = False) -> "edgespec.Session":
-        """Load the session, showing its progress. With `remember`, its model becomes the default."""
+        """Load the session, showing its progress. With `remember`, a model that is not split becomes the default."""
         arguments = self.arguments()
+        if self.distributed:
+            ranks.announce(self.model, self.bits, **{name: vars(self)[name] for name in _CHOSEN_WITH_MODEL})
         with terminal.loading() as progress:
             load = (pool or edgespec).load  # which imports all that it needs
             collector.resume()
             session = load(**arguments, progress=progress)
-        if remember:
+        if remember and not self.distributed:
             edgespec.set_default_model(session.model)
         return session
+
+    @contextlib.contextmanager
+    def on_first_rank(self) -> Iterator[None]:
+        """Around a whole command. With --distributed, later ranks never enter it: they only follow, and then exit."""
+        with (
+            ranks.joined(lambda chosen: self.following(**chosen).load())
+            if self.distributed
+            else contextlib.nullcontext()
+        ):
+            yield
+
+    def require_one_machine(self, command: str) -> None:
+        if self.distributed:
+            raise InputError(f"`{command}` cannot start ranks. Run `edgespec serve --distributed` under mlx.launch.")
 
     def following(self, model: str = "", **saved: Any) -> "ModelOptions":
         """With what a saved chat was loaded with as the defaults, unless another model was asked for."""

@@ -10,6 +10,7 @@ from edgespec.cli import terminal
 from edgespec.errors import InputError
 
 _PATIENCE_SECONDS = 1.0
+NEVER_CLOSED = "--distributed cannot read standard input, which mlx.launch never closes. Give an argument or a file."
 
 
 class Prompt:
@@ -19,12 +20,16 @@ class Prompt:
     gets the time that the model takes to load to show which.
     """
 
-    def __init__(self, arguments: list[str], *, raw: bool) -> None:
+    def __init__(self, arguments: list[str], *, raw: bool, distributed: bool) -> None:
         self._parts = [argument for argument in arguments if argument != "-"]
         check_unicode("".join(self._parts))
         self._raw = raw
         self._undecided = not sys.stdin.isatty()
-        if "-" in arguments or (self._undecided and (not arguments or _has_input(0))):
+        if distributed:
+            if "-" in arguments or (self._undecided and _has_input(0) and sys.stdin.buffer.read(1)):
+                raise InputError(NEVER_CLOSED)
+            self._undecided = False
+        elif "-" in arguments or (self._undecided and (not arguments or _has_input(0))):
             self._read()
 
     @property

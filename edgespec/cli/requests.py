@@ -13,7 +13,7 @@ from edgespec.chat.formats.importing import after_gap
 from edgespec.chat.items import read_item
 from edgespec.cli import terminal
 from edgespec.cli.prompts import standard_input
-from edgespec.errors import EdgespecError, InputError
+from edgespec.errors import EdgespecError, InputError, RankError
 from edgespec.notices import notice_once
 from edgespec.server.dialects.chat import ChatBody
 from edgespec.server.dialects.completions import CompletionsBody
@@ -76,7 +76,8 @@ def answer_all(session: "edgespec.Session", requests: Requests, **options: Any) 
         if isinstance(result, EdgespecError):
             failures.append((line, result))
             named = {"id": request["id"]} if "id" in request else {}
-            terminal.write_json({"line": line, "error": str(result)} | named)
+            begun = {"text": result.text} if isinstance(result, RankError) else {}
+            terminal.write_json({"line": line, "error": str(result)} | begun | named)
         else:
             terminal.write_json(result.to_dict())
             tokens += result.stats.generated_tokens

@@ -37,7 +37,10 @@ class ServerOptions:
 @grouped
 def serve(loading: ServedModelOptions, settings: SettingOptions, serving: ServerOptions) -> None:
     """Serve the OpenAI, Anthropic and Ollama APIs. The settings are the defaults of every request."""
-    run_server(loading, settings, serving, remember=True)
+    with loading.on_first_rank():
+        if loading.distributed and serving.idle_unload is not None:
+            raise InputError("--idle-unload cannot be used with --distributed, since the ranks load only once.")
+        run_server(loading, settings, serving, remember=not loading.distributed)
 
 
 def run_server(
@@ -60,7 +63,9 @@ def run_server(
 
 
 def _load(pool: "edgespec.ModelPool", loading: ServedModelOptions) -> int:
-    """Load the main model, which may be of any kind, and return its context."""
+    """Load the main model, which may be of any kind unless it is split, and return its context."""
+    if loading.distributed:
+        return loading.load(pool).context_length
     arguments = loading.arguments()
     with terminal.loading() as progress:
         collector.resume()

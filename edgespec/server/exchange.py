@@ -1,8 +1,10 @@
 """One request to a model, from its parsed body to its last byte."""
 
 import asyncio
+import copy
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -112,13 +114,19 @@ class BaseExchange(ABC):
 
     async def _refuse_when_stopping(self) -> None:
         await self._service.stopping.wait()
+        if (split := self._service.models.pool.split) and split.failure:
+            raise copy.copy(split.failure)
         raise Failure(503, "unavailable", "The server is shutting down.")
+
+    def _partial(self) -> Json:
+        """What an error's body keeps of an answer that was not streamed."""
+        return {}
 
     def _fail(self, failure: Failure) -> None:
         opened = self._outbox.opened
         if not opened:
             self._outbox.open(failure.status, failure.headers)
-        self._outbox.write([encoded(self._spell(failure))])
+        self._outbox.write([encoded(self._spell(failure) | self._partial())])
         self._outbox.end(broken=opened)
 
 
@@ -139,6 +147,7 @@ class Exchange(BaseExchange):
         self._writer = body.writer()
         self._writer.model = public_name(model)
         self._jobs: list[Job] = []
+        self._texts = defaultdict[int, list[str]](list)  # by choice
 
     async def _work(self) -> None:
         async with self._service.models.using(self._model, self._keep_alive) as session:
@@ -168,6 +177,7 @@ class Exchange(BaseExchange):
             if chunk.reply and chunk.reply.finish_reason == "cancelled":
                 raise Failure(503, "unavailable", "The model was closed before it had answered.")
             self._stats[choice] = chunk.reply.stats if chunk.reply else chunk.stats
+            self._texts[choice].append(chunk.text)
             self._tell(job, chunk)
             self._emit(self._writer.add(choice, chunk, spelling))
 
@@ -194,6 +204,10 @@ class Exchange(BaseExchange):
     def _rest(self) -> str:
         self._emit(self._writer.end())
         return "" if self._body.stream else encoded(self._writer.whole())
+
+    def _partial(self) -> Json:
+        texts = ["".join(self._texts[choice]) for choice in range(len(self._jobs))]
+        return {"partial_texts": texts} if any(texts) else {}
 
     def _fail(self, failure: Failure) -> None:
         if not (self._body.stream and (self._outbox.opened or self._writer.wants_in_stream(failure))):

@@ -68,7 +68,7 @@ class Leases:
     def seconds_left(self, resident: Resident) -> float | None:
         """Until it is unloaded, if no other request comes. None if only a lack of memory would unload it."""
         keep_alive = self._idle_unload if resident.keep_alive is None else resident.keep_alive
-        if keep_alive is None or not 0 <= keep_alive < FOREVER_SECONDS:
+        if resident.is_split or keep_alive is None or not 0 <= keep_alive < FOREVER_SECONDS:
             return None
         return keep_alive if resident.in_use else max(0.0, resident.used + keep_alive - time.monotonic())
 

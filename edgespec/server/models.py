@@ -45,7 +45,8 @@ class ServedModels:
 
     def names(self) -> list[str]:
         """What a request may name: the main model, the others that are loaded, and then those on disk."""
-        return list(self._known() | (_kinds(local_models()) if self._switches else {}))
+        on_disk = _kinds(local_models()) if self._switches else {}
+        return list(self._known() | {name: kind for name, kind in on_disk.items() if self._may_load(kind)})
 
     def loaded(self) -> list[LoadedModel]:
         leases = self._leases
@@ -64,7 +65,7 @@ class ServedModels:
         named = next((each for each in known.items() if _compared(name) == _compared(public_name(each[0]))), None)
         named = named or await run_in_threadpool(_named_on_disk, name, known)
         found, its_kind = named or (self.pool.model, self.pool.kind)
-        if found != self.pool.model and not self._switches:
+        if found != self.pool.model and not self._may_load(its_kind):
             raise invalid("model", f"this server answers only with {public_name(self.pool.model)}.")
         if kind and kind != its_kind:
             cause = f"this route takes {_a(kind)}, and {public_name(found)} is {_a(its_kind)}"
@@ -85,8 +86,13 @@ class ServedModels:
     def unload(self, model: str) -> None:
         """Unload a model as soon as it is idle."""
         if self._switches and (resident := self.pool.residents.get(model)):
+            if resident.is_split:
+                raise invalid("keep_alive", f"{public_name(model)} is split over ranks, so it cannot be unloaded.")
             resident.keep_alive = 0
             self._leases.poll()
+
+    def _may_load(self, kind: str) -> bool:
+        return self._switches and not (kind == LANGUAGE_MODEL and self.pool.split)
 
     def _known(self) -> dict[str, str]:
         """The kinds of the main model, which is first, and of the others that are loaded."""

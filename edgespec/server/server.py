@@ -8,12 +8,13 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Self, Unpack
 
+import anyio
 import uvicorn
 
 from edgespec.chat.pool import ModelPool
 from edgespec.chat.session import Session
 from edgespec.closing import Closing
-from edgespec.errors import InputError, UsageError
+from edgespec.errors import EdgespecError, InputError, UsageError
 from edgespec.notices import client_work
 from edgespec.server.connections import accept
 from edgespec.server.exchange import Service, Watch
@@ -63,6 +64,9 @@ class Server(Closing):
             raise InputError(f"idle_unload must be a number of seconds, of at least 0, not {idle_unload!r}.")
         if idle_unload is not None and not self._switches:
             raise UsageError("idle_unload needs a pool or `load`, with which to load the model again.")
+        self._split = self._pool.split
+        if idle_unload is not None and self._split:
+            raise UsageError("A split model cannot be loaded again, so leave out idle_unload.")
         self._log, self._watch, self._settings = log, watch, dict(settings)
         self._socket: socket.socket = listen(host, port)
         self._closing = threading.Event()
@@ -74,6 +78,8 @@ class Server(Closing):
         self._require_unstarted()
 
         def unload() -> None:
+            if self._failure:
+                self._log(str(self._failure))
             with contextlib.suppress(UsageError):  # a worker that has ended has closed its sessions
                 worker.call(self._unload_own)
 
@@ -81,7 +87,10 @@ class Server(Closing):
         return self
 
     def run(self, cancel: threading.Event | None = None) -> None:
-        """Serve on the thread that loaded the session, until `cancel` is set or `close` is called."""
+        """Serve on the thread that loaded the session, until `cancel` is set or `close` is called.
+
+        If a split model loses a rank, it ends the open requests and raises `RankError`.
+        """
         self._require_unstarted()
         dispatcher = Dispatcher()
         self._start(dispatcher, cancel or self._closing, afterwards=dispatcher.stop)
@@ -90,6 +99,8 @@ class Server(Closing):
         finally:
             self.close()
             self._unload_own()
+        if self._failure:
+            raise self._failure
 
     def close(self) -> None:
         """End the open requests, each with an error, and free the port."""
@@ -97,6 +108,10 @@ class Server(Closing):
         if self._thread:
             self._thread.join()
         self._socket.close()
+
+    @property
+    def _failure(self) -> EdgespecError | None:
+        return self._split.failure if self._split else None
 
     def _require_unstarted(self) -> None:
         if self._thread or self._closing.is_set():
@@ -142,12 +157,15 @@ class Server(Closing):
         http = uvicorn.Server(config)
         serving = asyncio.create_task(http.serve(sockets=[]))
         accepting = asyncio.create_task(accept(self._socket, http, self._log))
-        while not (cancel.is_set() or self._closing.is_set() or serving.done() or accepting.done()):
+        while not (cancel.is_set() or self._closing.is_set() or self._failure or serving.done() or accepting.done()):
             leases.poll()
             await asyncio.sleep(0.1)
         accepting.cancel()
         await asyncio.wait([accepting])
         self._socket.close()
+        with anyio.move_on_after(_GRACE_SECONDS):  # a lost rank fails each request by itself, after its last text
+            while self._failure and any(resident.is_split and resident.in_use for resident in self._pool.residents):
+                await asyncio.sleep(0.01)
         service.stopping.set()
         http.should_exit = True
         await serving

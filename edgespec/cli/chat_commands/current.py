@@ -41,7 +41,7 @@ def _reply(room: Room, start: Callable[..., Generator[Chunk, None, None]]) -> No
     show_sources(room.chat.conversation.excerpts, passages="/passages", whole="/whole")
     remark(f"{figures(reply.stats)}{ending}\n", dim=True)
     room.show_view()
-    if cancel.number != signal.SIGINT:
+    if cancel.number != signal.SIGINT or room.pool.split:  # Ctrl-C ends mlx.launch too
         cancel.exit_if_signalled()
 
 

@@ -41,6 +41,7 @@ def launch(
     ] = None,
 ) -> None:
     """Start a coding agent against a local model, on a running server or a new one."""
+    loading.require_one_machine("launch")
     if name not in AGENTS:
         raise InputError(f"There is no agent {name!r}. Choose one of {', '.join(AGENTS)}.")
     if not (program := shutil.which(name)):

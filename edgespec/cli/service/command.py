@@ -52,6 +52,7 @@ def _run(options: ServeOptions) -> None:
     """Nobody watches a login, so it downloads nothing and leaves the user's default model alone."""
     from edgespec.models.loading.hub import without_downloads
 
+    options.group(ServedModelOptions).require_one_machine("service")
     with without_downloads():
         run_server(*map(options.group, (ServedModelOptions, SettingOptions, ServerOptions)), remember=False)
 
@@ -59,6 +60,7 @@ def _run(options: ServeOptions) -> None:
 def _install(manager: Manager, options: ServeOptions) -> None:
     """Whatever can be known to fail is refused here, and not in a log at each login."""
     values = options.values
+    options.group(ServedModelOptions).require_one_machine("service")
     options.group(SettingOptions).given()
     key = options.group(ServerOptions).arguments()["api_key"]
     del values["api_key"]  # which goes in the environment

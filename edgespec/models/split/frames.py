@@ -20,7 +20,8 @@ _MAGIC = int.from_bytes(b"edgespec", "little")
 _MOST_TEXT = 2**24  # bytes
 _MOST_AXES = 8
 _FLOATS = (mx.float16, mx.bfloat16, mx.float32)
-_DTYPES = {str(dtype): dtype for dtype in (*_FLOATS, mx.bool_, mx.uint8, mx.uint32, mx.int32, mx.int64)}
+_INTEGERS = (mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64)
+_DTYPES = {str(dtype): dtype for dtype in (*_FLOATS, *_INTEGERS, mx.bool_)}
 
 
 class Kind(IntEnum):
@@ -49,20 +50,21 @@ def encode(frame: Frame) -> list[mx.array]:
 def decode(receive: Receive) -> Frame:
     """Receive one frame. Raises ValueError, before it allocates anything, if a size is not to be believed."""
     magic, kind, length, sent = np.asarray(receive((4,), mx.int64)).tolist()
-    if magic != _MAGIC or not 0 <= length <= _MOST_TEXT:
+    if magic != _MAGIC or kind not in list(Kind) or not 0 <= length <= _MOST_TEXT:
         raise ValueError("its header is not edgespec's")
     try:
         info, listed = json.loads(np.asarray(receive((length,), mx.uint8)).tobytes()) if length else ({}, [])
-        forms = {name: (_checked_shape(shape), _DTYPES[dtype]) for name, dtype, shape in listed}
-        info = {**info}
-    except (KeyError, TypeError, RecursionError) as error:
+        forms = {name: (tuple(shape), _DTYPES[dtype]) for name, dtype, shape in listed}
+        if not isinstance(info, dict) or len(forms) < len(listed) or not all(type(name) is str for name in forms):
+            raise TypeError
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise ValueError("its list of arrays is malformed") from error
+    if not all(_is_possible(shape) for shape, _ in forms.values()):
+        raise ValueError("an array has an impossible shape")
     if forms and sum(math.prod(shape) * dtype.size for shape, dtype in forms.values()) > total_memory():
         raise ValueError("its arrays are larger than this machine's memory")
     return Frame(info, {name: receive(*form) for name, form in forms.items()}, Kind(kind), sent / 1e6)
 
 
-def _checked_shape(shape: list[Any]) -> tuple[int, ...]:
-    if len(shape) > _MOST_AXES or not all(type(size) is int and 0 <= size < 2**31 for size in shape):
-        raise ValueError("an array has an impossible shape")
-    return tuple(shape)
+def _is_possible(shape: tuple[Any, ...]) -> bool:
+    return len(shape) <= _MOST_AXES and all(type(size) is int and 0 <= size < 2**31 for size in shape)

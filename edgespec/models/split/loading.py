@@ -2,11 +2,11 @@
 
 import contextlib
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn, cast
 
-from edgespec.errors import EdgespecError, InputError, ModelError, RankError, cause_of, loading
+from edgespec.errors import InputError, ModelError, RankError, loading
 from edgespec.models.backends import current_backend
 from edgespec.models.loading.progress import Progress, Report
 from edgespec.models.machine import WiredMemory, total_memory, usable_memory
@@ -17,7 +17,7 @@ from edgespec.models.split import matching, sharing
 from edgespec.models.split.cache import Ranks
 from edgespec.models.split.commands import Commands
 from edgespec.models.split.follower import Follower
-from edgespec.models.split.ring import Ring, RingClosedError
+from edgespec.models.split.ring import RELAUNCH, Ring, RingClosedError
 from edgespec.models.split.runner import SplitRunner
 from edgespec.models.split.segments import SegmentMap
 from edgespec.notices import collected_notices, notice
@@ -27,14 +27,31 @@ _LEAST_CACHE_SHARE = 0.1  # of a rank's usable memory: what its caches may have 
 
 def load_split(name: str, *, wire_memory: bool, progress: Report, **options: Any) -> Model:
     """`options` are those of `load_model`. On a rank after the first it raises SystemExit, once the ring has ended."""
-    ring = Ring()
+    ring = Ring.for_model()
     if ring.rank:
-        _follow(ring, name, options, wire_memory)
+        follow(ring, lambda: _serve(ring, name, options, wire_memory))
     try:
         return _lead(ring, name, options, progress)
     except BaseException:
         ring.close()
         raise
+
+
+def follow(ring: Ring, work: Callable[[], object]) -> NoReturn:
+    """Do the work of a rank after the first. Rank 0 is told how it ends, and only its own loss is raised here."""
+    try:
+        work()
+    except RingClosedError:
+        ring.close()
+    except InputError as error:
+        ring.close(ModelError(f"On rank {ring.rank}: {error}"))
+    except Exception as error:
+        ring.fail(error)
+    finally:
+        ring.close(RankError(f"Rank {ring.rank} was stopped. {RELAUNCH}", ring.rank))  # unless it has ended already
+    if isinstance(ring.failure, RankError) and ring.failure.rank == 0:
+        raise ring.failure
+    raise SystemExit(0)  # even after a failure, or mlx.launch would kill rank 0 before that has said why
 
 
 def _lead(ring: Ring, name: str, options: dict[str, Any], progress: Report) -> Model:
@@ -65,31 +82,14 @@ def _lead(ring: Ring, name: str, options: dict[str, Any], progress: Report) -> M
     return replace(model, runner=runner, split=runner, trimmable=ranks.trimmable, numerics=numerics)
 
 
-def _follow(ring: Ring, name: str, options: dict[str, Any], wire_memory: bool) -> NoReturn:
-    with _reported_to_first_rank(ring):
-        model = _load_stage(ring, name, options, lambda step: ring.require_open())[0]
-        wired = WiredMemory(enabled=wire_memory)
-        wired.hold()
-        Follower(model, ring).follow()
-    if isinstance(ring.failure, RankError) and ring.failure.rank == 0:
-        raise ring.failure
-    raise SystemExit(0)  # even after a failure, or mlx.launch would kill rank 0 before that has said why
-
-
-@contextlib.contextmanager
-def _reported_to_first_rank(ring: Ring) -> Iterator[None]:
+def _serve(ring: Ring, name: str, options: dict[str, Any], wire_memory: bool) -> None:
+    model = _load_stage(ring, name, options, lambda step: ring.require_open())[0]
+    wired = WiredMemory(enabled=wire_memory)  # which holds for as long as it lives
+    wired.hold()
     try:
-        yield
-    except RingClosedError:
-        ring.close()
-    except InputError as error:
-        ring.close(ModelError(f"On rank {ring.rank}: {error}"))
-    except Exception as error:
-        cause = str(error) if isinstance(error, EdgespecError) else cause_of(error)
-        ring.close(RankError(f"Rank {ring.rank} failed ({cause}). Launch the ranks again.", ring.rank))
-    except BaseException:
-        ring.close(RankError(f"Rank {ring.rank} was stopped. Launch the ranks again.", ring.rank))
-        raise
+        Follower(model, ring).follow()
+    except InputError as error:  # by now no fault of the model's or the user's
+        ring.fail(error)
 
 
 def _load_stage(

@@ -14,12 +14,15 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cache
 from queue import Empty, SimpleQueue
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import mlx.core as mx
 
-from edgespec.errors import EdgespecError, InputError, ModelError, RankError, UsageError, cause_of
+from edgespec.errors import EdgespecError, InputError, ModelError, RankError, UsageError, cause_of, is_out_of_memory
 from edgespec.models.split.frames import Frame, Kind, decode, encode
+
+RELAUNCH = "Launch the ranks again."
+_HOW = "Start two or more with mlx.launch --backend ring, as docs/distributed.md shows."
 
 _DEADLINE = 30.0  # seconds of silence after which a rank is lost, unless EDGESPEC_RANK_DEADLINE says otherwise
 _DEADLINES_A_COMMAND = 20  # after which a rank that is still at one command stops its heartbeats
@@ -27,18 +30,18 @@ _HEARTBEAT = 0.1  # seconds apart
 _EAGER = 1.0  # seconds for which a wait keeps a receive posted. MLX's socket thread spins on a core meanwhile
 _EARLY = 0.002  # seconds by which a receive is posted before a heartbeat is due
 _DRIFT = 1.001  # the most by which this machine's clock can outrun another's
-_FAREWELL = 2.0  # seconds for which closing waits for each thread
+_FAREWELL = 2.0  # seconds for which a rank that has ended waits for its end to come round the ring
 
 
 class Ring:
-    _in_use: ClassVar[bool] = False
+    _current: ClassVar["Ring | None"] = None  # a process has one pair of connections
 
     def __init__(self) -> None:
         """Wait until all the ranks have started."""
-        if Ring._in_use:
+        if Ring._current:
             raise UsageError("These ranks hold another model, or have lost a rank. A launch runs one model at a time.")
         self._deadline, self._group = _deadline(), _group()
-        Ring._in_use = True
+        Ring._current, self._has_model = self, False
         self.rank, self.size = self._group.rank(), self._group.size()
         self.failure: EdgespecError | None = None
         self._previous, self._next = (self.rank - 1) % self.size, (self.rank + 1) % self.size
@@ -46,11 +49,28 @@ class Ring:
         self._wanted, self._ended = threading.Event(), threading.Event()
         self._lock = threading.Lock()  # of ending
         self._silent_beats = 0  # counted and not timed, so that a machine that has slept blames nobody
-        self._stuck_at = math.inf
+        self._stuck_at = self._deaf_at = math.inf
         self._is_drained = False
-        self._sender, self._receiver = _started(self._send_all), _started(self._receive_all)
-        threading.Thread(target=self._watch, name="edgespec-ring", daemon=True).start()
+        self._sender, self._receiver = self._started(self._send_all), self._started(self._receive_all)
+        threading.Thread(target=self._watch, name="edgespec-deadline", daemon=True).start()
         atexit.register(self.close)
+
+    @classmethod
+    def for_model(cls) -> "Ring":
+        """A new ring, unless one was made ahead of the load, as the command line does."""
+        ring = cls._current if cls._current and not cls._current._has_model else cls()
+        ring._has_model = True
+        return ring
+
+    @property
+    def delay(self) -> float:
+        """The most seconds that news of a rank's death takes to go round an idle ring, with some to spare."""
+        return (self.size + 2) * _HEARTBEAT
+
+    @property
+    def is_blocked(self) -> bool:
+        """After `close`: whether a thread still waits in MLX for a rank that is silent."""
+        return self._sender.is_alive() or self._receiver.is_alive()
 
     def send(self, frame: Frame) -> None:
         """It returns once the arrays are evaluated, and they are sent meanwhile."""
@@ -67,6 +87,8 @@ class Ring:
         except Empty:
             self._wanted.clear()
             frame = self._inbox.get()
+        finally:
+            self._wanted.clear()  # the receiver may have done so just before it was set
         self.require_open()
         assert frame is not None
         return frame
@@ -76,14 +98,24 @@ class Ring:
         values, held = {}, value
         for hops in range(1, self.size + 1):  # the last brings this rank's own value home
             self.send(Frame({"value": held}))
-            held = values[(self.rank - hops) % self.size] = self.receive().info["value"]
+            if "value" not in (info := self.receive().info):
+                self.reject("a message out of turn")
+            held = values[(self.rank - hops) % self.size] = info["value"]
         return [values[rank] for rank in range(self.size)]
 
+    def reject(self, what: str) -> NoReturn:
+        """End the ring, since the previous rank has sent this."""
+        self._lose_previous(f"sent {what}")
+        raise self._cause()
+
+    def fail(self, error: Exception) -> None:
+        """End the ring, since this rank cannot go on."""
+        cause = str(error) if isinstance(error, EdgespecError) else cause_of(error)
+        self._end(RankError(f"Rank {self.rank} failed ({cause}). {RELAUNCH}", self.rank))
+
     def require_open(self) -> None:
-        if self.failure:
-            raise copy.copy(self.failure).with_traceback(None)  # or one traceback would grow with every request
         if self._ended.is_set():
-            raise RingClosedError("This session is closed. Load the model again.")
+            raise self._cause()
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -97,12 +129,16 @@ class Ring:
     def close(self, failure: EdgespecError | None = None) -> None:
         """End the ring for every rank. If nobody is lost, the ranks can then make another."""
         self._end(failure)
-        self._sender.join(_FAREWELL)
-        if not self._is_silent:
-            self._receiver.join(_FAREWELL)
+        for thread in (self._sender,) if self._is_silent else (self._sender, self._receiver):
+            thread.join(self._deaf_at + 2 * _HEARTBEAT - time.monotonic())
         atexit.unregister(self.close)
-        if self._is_drained and not self._sender.is_alive():
-            Ring._in_use = self._is_drained = False
+        is_sound = self._is_drained and not (self.is_blocked or isinstance(self.failure, RankError))
+        if is_sound and Ring._current is self:
+            Ring._current = None
+
+    def _cause(self) -> EdgespecError:
+        """A copy, since each request notes its own text and traceback in it."""
+        return copy.copy(self.failure) or RingClosedError("This session is closed. Load the model again.")
 
     @property
     def _is_silent(self) -> bool:
@@ -113,7 +149,7 @@ class Ring:
         with self._lock:
             if self._ended.is_set():
                 return
-            self.failure = failure
+            self.failure, self._deaf_at = failure, time.monotonic() + _FAREWELL
             self._ended.set()
         info = {"reason": str(failure), "of_model": isinstance(failure, InputError)} if failure else {}
         if isinstance(failure, RankError):
@@ -123,9 +159,22 @@ class Ring:
         self._wanted.set()
 
     def _lose_previous(self, how: str) -> None:
-        self._end(RankError(f"Rank {self._previous} {how}. Launch the ranks again.", self._previous))
+        self._end(RankError(f"Rank {self._previous} {how}. {RELAUNCH}", self._previous))
 
     # The threads
+
+    def _started(self, work: Callable[[], None]) -> threading.Thread:
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                self.fail(error)
+            finally:
+                mx.clear_streams()
+
+        thread = threading.Thread(target=run, name="edgespec-ring", daemon=True)
+        thread.start()
+        return thread
 
     def _send_all(self) -> None:
         frame, due = Frame(), time.monotonic()
@@ -146,12 +195,14 @@ class Ring:
     def _receive_all(self) -> None:
         """Unless a message is wanted, a receive is posted only when a heartbeat is about to end it."""
         sent, arrived = 0.0, math.inf  # of the latest heartbeat: when it came, even if it was read later
-        while True:
+        while time.monotonic() < self._deaf_at:  # Python aborts if a thread comes out of MLX while it is exiting
             if arrived < math.inf and not self._ended.is_set():
                 self._wanted.wait(arrived + _HEARTBEAT - _EARLY - time.monotonic())
             try:
                 frame = decode(self._read)
-            except RuntimeError:
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 return self._lose_previous("has stopped, or its connection broke")
             except ValueError as error:
                 return self._lose_previous(f"sent a frame that cannot be read ({cause_of(error)})")
@@ -164,6 +215,7 @@ class Ring:
                 self._wanted.clear()
                 self._inbox.put(frame)
             del frame
+        return None
 
     def _read(self, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
         if math.prod(shape):
@@ -196,9 +248,6 @@ def _group() -> Any:
         raise InputError(f"The ranks could not connect ({cause_of(error)}). {_HOW}") from error
 
 
-_HOW = "Start two or more with mlx.launch --backend ring, as docs/distributed.md shows."
-
-
 def _deadline() -> float:
     given = os.environ.get("EDGESPEC_RANK_DEADLINE") or _DEADLINE
     with contextlib.suppress(ValueError):
@@ -212,17 +261,3 @@ def _failure_in(end: Frame) -> EdgespecError | None:
         return None
     reason = str(end.info["reason"])
     return ModelError(reason) if end.info.get("of_model") else RankError(reason, end.info.get("rank", 0))
-
-
-def _started(work: Callable[[], None]) -> threading.Thread:
-    """A thread that uses MLX."""
-
-    def run() -> None:
-        try:
-            work()
-        finally:
-            mx.clear_streams()
-
-    thread = threading.Thread(target=run, name="edgespec-ring", daemon=True)
-    thread.start()
-    return thread
