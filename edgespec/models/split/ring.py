@@ -51,6 +51,9 @@ class Ring:
         self._silent_beats = 0  # counted and not timed, so that a machine that has slept blames nobody
         self._stuck_at = self._deaf_at = math.inf
         self._is_drained = False
+        # With no GPU, `mx.clear_cache` holds the GIL until every stream is idle, unless that cache is empty. A posted
+        # receive would stall it and the heartbeats with it, and two ranks could wait for each other for ever.
+        self._cache_limit = None if mx.is_available(mx.gpu) else mx.set_cache_limit(0)
         self._sender, self._receiver = self._started(self._send_all), self._started(self._receive_all)
         threading.Thread(target=self._watch, name="edgespec-deadline", daemon=True).start()
         atexit.register(self.close)
@@ -135,6 +138,8 @@ class Ring:
         is_sound = self._is_drained and not (self.is_blocked or isinstance(self.failure, RankError))
         if is_sound and Ring._current is self:
             Ring._current = None
+            if self._cache_limit is not None:
+                mx.set_cache_limit(self._cache_limit)
 
     def _cause(self) -> EdgespecError:
         """A copy, since each request notes its own text and traceback in it."""
