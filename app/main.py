@@ -31,8 +31,6 @@ class Application(QApplication):
         self._open: Callable[[Path], None] = self._waiting.append
         # macOS sends Python's own arguments as files to open. Qt drops those that it finds among these.
         super().__init__(["edgespec", *sys.orig_argv[1:]])
-        # Each row that the window reads gives up the GIL, and it would wait 5 ms for a busy thread to hand that back.
-        sys.setswitchinterval(0.001)
         self.setStyle(Style())
         self.setWindowIcon(QIcon(QPixmap.fromImage(logo(256))))
         self.styleHints().setTabFocusBehavior(Qt.TabFocusBehavior.TabFocusAllControls)  # a Mac would skip buttons
