@@ -22,9 +22,11 @@ class LongTexts:
 
     def of(self, owner: str) -> dict[str, str]:
         """By their names."""
-        if reading := self._reading.pop(owner, None):  # the chat on show at the start does not wait its turn
-            self._known[owner] = self._read(owner) if reading.cancel() else reading.result()
-        return self._known.get(owner, {})
+        if owner not in self._known:
+            reading = self._reading.pop(owner, None)  # none if another window has written them since the start
+            # The chat on show at the start does not wait its turn.
+            self._known[owner] = self._read(owner) if not reading or reading.cancel() else reading.result()
+        return self._known[owner]
 
     def keep(self, owner: str, texts: Sequence[str]) -> list[str]:
         """Replace the owner's texts, and give their names."""

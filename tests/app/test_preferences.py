@@ -29,6 +29,14 @@ def test_a_long_file_is_kept_beside_the_preferences_until_it_is_sent(tmp_path):
     assert not list((tmp_path / "unsent").iterdir())
 
 
+def test_a_long_file_that_another_window_has_left_since_the_start_is_found(tmp_path):
+    unsent = Unsent("Read", (Attachment("long.txt", "word " * 10**4),))
+    first, second = Preferences(tmp_path), Preferences(tmp_path)
+    second.set_unsent(3, unsent)
+    second.flush()
+    assert first.unsent(3) == unsent
+
+
 def test_a_picture_that_was_cut_short_is_left_out_and_written_again(tmp_path):
     preferences = Preferences(tmp_path)
     unsent = Unsent("Look", (Attachment("a.txt", "Text"),), (Picture(saved(drawing())),))
