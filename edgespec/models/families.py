@@ -21,23 +21,22 @@ class Family:
     gguf: str = ""  # the file and function in loading/gguf/architectures/ that read its GGUF files
     gguf_names: tuple[str, ...] = ()  # what those files call its architecture
     fits_float16: bool = False  # its activations do, so it keeps a GGUF file's float16 and needs no bfloat16
-    splits: bool = False  # its layers hand on nothing but the residual stream, as tests/models/split checks
-    layer_extras: int = 0  # how many more values its layers return beside that stream
+    layer_extras: int = 0  # how many more values its layers return beside the residual stream
 
 
 # By the name of mlx-lm's file, which is the `model_type` unless mlx-lm maps that to another: Mistral is a `llama`.
 FAMILIES = {
     "falcon_h1": Family(recurrent="FalconH1Mixer"),
-    "gemma3": Family(splits=True, fused="gemma3", vision="gemma3:Gemma3", sees_ahead="everywhere"),
-    "gemma3_text": Family(splits=True, fused="gemma3", native_exact=True, gguf="gemma:gemma3", gguf_names=("gemma3",)),
+    "gemma3": Family(fused="gemma3", vision="gemma3:Gemma3", sees_ahead="everywhere"),
+    "gemma3_text": Family(fused="gemma3", native_exact=True, gguf="gemma:gemma3", gguf_names=("gemma3",)),
     "gemma3n": Family(shares_cache=True),
-    "gemma4": Family(splits=True, fused="gemma4", vision="gemma4:Gemma4", sees_ahead="in windows"),
-    "gemma4_text": Family(splits=True, layer_extras=2, fused="gemma4", gguf="gemma:gemma4", gguf_names=("gemma4",)),
-    "gpt_oss": Family(splits=True, gguf="gpt_oss:gpt_oss", gguf_names=("gpt-oss", "gptoss")),
+    "gemma4": Family(fused="gemma4", vision="gemma4:Gemma4", sees_ahead="in windows"),
+    "gemma4_text": Family(fused="gemma4", gguf="gemma:gemma4", gguf_names=("gemma4",), layer_extras=2),
+    "gpt_oss": Family(gguf="gpt_oss:gpt_oss", gguf_names=("gpt-oss", "gptoss")),
     "granitemoehybrid": Family(recurrent="GraniteMoeHybridMamba2Mixer"),
-    "idefics3": Family(splits=True, vision="idefics3:Idefics3", nested_llama=True),
+    "hunyuan": Family(layer_extras=1),
+    "idefics3": Family(vision="idefics3:Idefics3", nested_llama=True),
     "lfm2": Family(
-        splits=True,
         fused="lfm2",
         native_exact=True,
         recurrent="ShortConv",
@@ -45,24 +44,16 @@ FAMILIES = {
         gguf_names=("lfm2",),
         fits_float16=True,
     ),
-    "lfm2_moe": Family(splits=True, recurrent="ShortConv", gguf="lfm2:lfm2_moe", gguf_names=("lfm2moe",)),
-    "llama": Family(
-        splits=True, fused="llama", native_exact=True, gguf="llama:llama", gguf_names=("llama",), fits_float16=True
-    ),
+    "lfm2_moe": Family(recurrent="ShortConv", gguf="lfm2:lfm2_moe", gguf_names=("lfm2moe",)),
+    "llama": Family(fused="llama", native_exact=True, gguf="llama:llama", gguf_names=("llama",), fits_float16=True),
     "llama4_text": Family(float_embedding=True),
-    "mamba2": Family(splits=True),
     "minicpm": Family(float_embedding=True),
-    "ministral3": Family(splits=True, gguf="llama:mistral3", gguf_names=("mistral3",)),
+    "ministral3": Family(gguf="llama:mistral3", gguf_names=("mistral3",)),
     "nemotron_h": Family(recurrent="NemotronHMamba2Mixer"),
-    "phi3": Family(splits=True, gguf="phi:phi3", gguf_names=("phi3",), fits_float16=True),
-    "qwen2": Family(
-        splits=True, fused="llama", native_exact=True, gguf="qwen:qwen2", gguf_names=("qwen2",), fits_float16=True
-    ),
-    "qwen3": Family(
-        splits=True, fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3",), fits_float16=True
-    ),
+    "phi3": Family(gguf="phi:phi3", gguf_names=("phi3",), fits_float16=True),
+    "qwen2": Family(fused="llama", native_exact=True, gguf="qwen:qwen2", gguf_names=("qwen2",), fits_float16=True),
+    "qwen3": Family(fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3",), fits_float16=True),
     "qwen3_5": Family(
-        splits=True,
         fused="qwen3_5",
         native_exact=True,
         recurrent="GatedDeltaNet",
@@ -72,7 +63,6 @@ FAMILIES = {
         gguf_names=("qwen35",),
     ),
     "qwen3_5_moe": Family(
-        splits=True,
         fused="qwen3_5",
         vision="qwen3_5:Qwen35",
         rope_sections=(11, 11, 10),
@@ -80,21 +70,39 @@ FAMILIES = {
         gguf_names=("qwen35moe",),
     ),
     "qwen3_moe": Family(
-        splits=True, fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3moe",), fits_float16=True
+        fused="llama", native_exact=True, gguf="qwen:qwen3", gguf_names=("qwen3moe",), fits_float16=True
     ),
-    "qwen3_next": Family(splits=True, recurrent="Qwen3NextGatedDeltaNet"),
+    "qwen3_next": Family(recurrent="Qwen3NextGatedDeltaNet"),
     "seed_oss": Family(float_embedding=True),
     "smollm3": Family(
-        splits=True, fused="llama", native_exact=True, gguf="llama:smollm3", gguf_names=("smollm3",), fits_float16=True
+        fused="llama", native_exact=True, gguf="llama:smollm3", gguf_names=("smollm3",), fits_float16=True
     ),
-    "smolvlm": Family(splits=True, vision="idefics3:Idefics3", nested_llama=True),
+    "smolvlm": Family(vision="idefics3:Idefics3", nested_llama=True),
 }
+
+# The families that can be split over several ranks, since a layer reads nothing of the earlier ones but the residual
+# stream. Each has a case in tests/models/split/test_stages.py. Mistral 3 and the like are known by their outer file.
+SPLITTABLE = frozenset({
+    "apertus", "bailing_moe", "cohere", "cohere2", "deepseek_v2", "deepseek_v3", "deepseek_v32", "dots1", "ernie4_5",
+    "ernie4_5_moe", "exaone4", "exaone_moe", "falcon_h1", "gemma2", "gemma3", "gemma3_text", "gemma4", "gemma4_text",
+    "glm4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "gpt_oss", "granite", "granitemoe", "granitemoehybrid",
+    "hunyuan", "hunyuan_v1_dense", "kimi_k25", "kimi_linear", "lfm2", "lfm2_moe", "llama", "llama4", "longcat_flash",
+    "mamba2", "mimo_v2_flash", "minimax", "ministral3", "mistral3", "mistral4", "mixtral", "nemotron_h", "olmo2",
+    "olmo3", "olmoe", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next",
+    "qwen3_vl", "qwen3_vl_moe", "seed_oss", "smollm3", "step3p5",
+})  # fmt: skip
+# Unless its config sets one of these, as Gemma 4's small models do, or Hunyuan-Large.
+UNSPLITTABLE_KEYS = ("num_kv_shared_layers", "hidden_size_per_layer_input", "use_cla")
 
 
 def family_named(model_type: object) -> Family:
     return FAMILIES.get(str(model_type), Family())
 
 
+def family_name(layer: object) -> str:
+    """Of a model or one of its layers: the file that defines it."""
+    return type(layer).__module__.removeprefix("mlx_lm.models.")
+
+
 def family_of(layer: object) -> Family:
-    """Of a model or one of its layers, by the file that defines it."""
-    return family_named(type(layer).__module__.removeprefix("mlx_lm.models."))
+    return family_named(family_name(layer))

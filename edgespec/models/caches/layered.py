@@ -25,6 +25,8 @@ from edgespec.models.caches.stores import (
 from edgespec.models.patches.stage import own_layers
 from edgespec.models.protocols import ROUND_ROWS, Arrays, Mark, Segment
 
+_ATTENTION = (KVCache, RotatingKVCache)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
@@ -151,13 +153,21 @@ class LayeredCache:
         self.length = length
 
     def _adopt_all(self, originals: list[Any]) -> list[Any]:
-        """A model makes each mask from the first cache of a kind. So an absent layer is given a present one's."""
+        """A model makes each mask from the first cache of a kind. So an absent layer is given a present one's.
+
+        If none is present the mask goes unused, but Ministral still reads the position there.
+        """
         absent = self._layout.absent
         own = {place: self._adopt(each, self.stores) for place, each in enumerate(originals) if place not in absent}
         alike = {_kind(originals[place]): handle for place, handle in own.items()} if absent else {}
+        positioned = [handle for place, handle in own.items() if type(originals[place]) in _ATTENTION]
         for place in absent:
-            kind = _kind(originals[place])
-            own[place] = alike[kind] if kind in alike else self._adopt(originals[place], [])
+            if (kind := _kind(originals[place])) in alike:
+                own[place] = alike[kind]
+            elif positioned and type(originals[place]) in _ATTENTION:
+                own[place] = positioned[0]
+            else:
+                own[place] = self._adopt(originals[place], [])
         return [own[place] for place in range(len(originals))]
 
     def _adopt(self, original: Any, stores: list[Store]) -> Any:

@@ -92,11 +92,11 @@ class WeightsLoader:
         elif not _restore(self._kept_layers(module, self._planned(module)), self._kept, report):
             notice("The quantized weights kept on disk were damaged, so they are being made again.")
             module = self._make(self._open()[0], report, calibration)
-        self._stage.cut(module)
         if self._gguf:
             note_kept(self._folder, self._kept.path)
         if self._later_adapter:
             _adapt(module, self._later_adapter, merge=not config.get("quantization"))
+        self._stage.cut(module)  # only now, since an adapter must find all its layers
         mx.eval(module.parameters())
         mx.clear_cache()
         return module, config

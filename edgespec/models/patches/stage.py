@@ -89,6 +89,10 @@ class _AbsentEmbedding(Native):
         self._width, self._dtype = like.shape[-1], like.dtype
 
     @property
+    def weight(self) -> mx.array:
+        return self(mx.arange(self._width))
+
+    @property
     def matrix(self) -> Any:
         return native().Weights(self(mx.arange(native().PANEL)))
 

@@ -10,7 +10,7 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 
 from edgespec.errors import ModelError
 from edgespec.models.caches.stores import flattened
-from edgespec.models.families import family_of
+from edgespec.models.families import SPLITTABLE, UNSPLITTABLE_KEYS, family_name
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.hub import read_config
 from edgespec.models.loading.weights import open_weights
@@ -18,8 +18,6 @@ from edgespec.models.protocols import Cache
 from edgespec.models.vision.vision import tower_bytes
 
 _MOST_OF_MEMORY = 0.9  # that weights may take, as on one machine
-# Gemma 4's small models have these. Each makes a layer read more than the one before it hands on.
-_CROSSING_KEYS = ("num_kv_shared_layers", "hidden_size_per_layer_input")
 _SAMPLED_MARKS = (0, 48)
 
 
@@ -78,9 +76,9 @@ def cache_ratio(prices: Sequence[int], first_prices: Sequence[int]) -> float:
 def _planned_module(name: str, folder: Path, bits: int | None) -> nn.Module:
     """In the form that loading will give it. No weight is read."""
     module, config = open_weights(folder, bits, None)
-    crossing = next((key for key in _CROSSING_KEYS if getattr(_text_arguments(module), key, 0)), None)
-    if crossing or not family_of(module).splits:
-        family = f"{config['model_type']} family" + (f" with {crossing}" if crossing else "")
+    crossing = next((key for key in UNSPLITTABLE_KEYS if getattr(_text_arguments(module), key, 0)), None)
+    if crossing or family_name(module) not in SPLITTABLE:
+        family = f"{read_config(folder)['model_type']} family" + (f" with {crossing}" if crossing else "")
         raise ModelError(f"{name} is of the {family}, which cannot be split. Run it on one machine.")
     if bits and not config.get("quantization"):
         quantizing.quantized_layers(module, bits)

@@ -82,7 +82,10 @@ def fused_runner(
         stack = getattr(stacks, describer)(module)
     except stacks.NotFusedError:
         return None
-    return FusedRunner(stack, None if directions is None else mx.array(directions), kv_bits or 0)
+    if directions is None:
+        return FusedRunner(stack, None, kv_bits or 0)
+    is_own = np.array([bool(layer.sublayers) for layer in stack.layers])  # or every stage would add them all
+    return FusedRunner(stack, mx.array(directions * is_own[:, None]), kv_bits or 0)
 
 
 def _part(rows: Rows) -> Part:
