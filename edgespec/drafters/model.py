@@ -42,7 +42,7 @@ class ModelDrafter:
         self.identity, self.nbytes = model.identity, model.nbytes
         dense = [layer for layer in leaves(model.module).values() if not hasattr(layer, "num_experts")]
         arrays = [array for layer in dense for array in layer.values() if isinstance(array, mx.array)]
-        self.size = sum(array.nbytes for array in arrays) / target.nbytes  # it errs low, since experts are left out
+        self.size = sum(array.nbytes for array in arrays) / target.whole_bytes  # it errs low: experts are left out
 
     def begin(self) -> DraftState:
         return ModelState(DraftCache(self.model), self._end_tokens)

@@ -25,9 +25,9 @@ _LEAST_BYTES, _MOST_BYTES = 30_000_000, 2_000_000_000  # anything smaller was ma
 def small_models(target: ModelFiles, bits: int | None) -> list[str]:
     """Those that suit, if loaded at `bits`; the likeliest to pay first."""
     ranked = []
-    if target.nbytes * _MOST_IN_FAMILY < _LEAST_BYTES:
+    if target.whole_bytes * _MOST_IN_FAMILY < _LEAST_BYTES:
         return []
-    most = min(_MOST_BYTES, _MOST_IN_FAMILY * target.nbytes)  # the header of a larger file is not read
+    most = min(_MOST_BYTES, _MOST_IN_FAMILY * target.whole_bytes)  # the header of a larger file is not read
     ggufs = (model for model in stored_ggufs() if unread_gguf(model).size_bytes <= most)
     for local in (*checkpoints(), *loadable_ggufs(ggufs)):
         with contextlib.suppress(ModelError, OSError):  # a damaged one is reported when someone asks for it
@@ -44,7 +44,7 @@ def gguf_copy(name: str) -> str | None:
 
 
 def suits_suggested(target: ModelFiles, bits: int | None) -> bool:
-    return _SUGGESTED_WEIGHTS * (bits or 16) / 8 <= _MOST_OTHERWISE * target.nbytes
+    return _SUGGESTED_WEIGHTS * (bits or 16) / 8 <= _MOST_OTHERWISE * target.whole_bytes
 
 
 def _rank(local: LocalModel, target: ModelFiles, bits: int | None) -> tuple[float, ...] | None:
@@ -55,7 +55,7 @@ def _rank(local: LocalModel, target: ModelFiles, bits: int | None) -> tuple[floa
     is_namesake = _series(local.name) == _series(target.name)
     size = summary_of(local.file).plan.loaded_bytes(bits) if local.file else loaded_bytes(local.folder, bits)
     share = _MOST_IN_FAMILY if is_alike or is_namesake else _MOST_OTHERWISE
-    if not _LEAST_BYTES <= size <= min(_MOST_BYTES, share * target.nbytes):
+    if not _LEAST_BYTES <= size <= min(_MOST_BYTES, share * target.whole_bytes):
         return None
     chats = summary_of(local.file).has_template if local.file else _has_template(local.folder)
     sees = not local.file and tower_bytes(local.folder, stored) > 0

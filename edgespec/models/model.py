@@ -64,6 +64,11 @@ class ModelFiles:
         """Ids from this one on are never drawn."""
         return min(self.width, self.tokenizer.size)
 
+    @cached_property
+    def whole_bytes(self) -> int:
+        """Of its weights on all the machines, against which a drafter's size is judged."""
+        return self.nbytes
+
     @property
     def depth(self) -> int:
         return len(self.module.layers)
@@ -112,6 +117,10 @@ class Model(ModelFiles):
     def origin(self) -> dict[str, Any]:
         """What a saved chat records, so that it can be carried on with the same model."""
         return {"model": self.name, "bits": self.bits, "adapter": self.adapter, "control_vectors": self.control_vectors}
+
+    @cached_property
+    def whole_bytes(self) -> int:
+        return loaded_bytes(self.folder, self.bits) if self.split else self.nbytes
 
     @property
     def prompt_step(self) -> int:

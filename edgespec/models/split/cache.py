@@ -97,6 +97,9 @@ class SplitCache:
         if not rank:
             return self.own.attended(layer)
         arrays = self._commands.ask("attended", rank=rank, id=self.id, layer=layer).arrays
+        shapes = {arrays[name].shape[:-1] if name in arrays else () for name in ("keys", "values")}
+        if len(shapes) > 1 or len(shape := shapes.pop()) != 3 or not 0 < shape[2] <= self.length:
+            self._commands.ring.reject("keys and values that do not fit the cache")
         return arrays["keys"], arrays["values"]
 
     def arrays(self) -> list[mx.array]:

@@ -10,7 +10,7 @@ from edgespec.models.model import Model
 from edgespec.models.patches.stage import own_layers
 from edgespec.models.protocols import Arrays, Mark, Rows, StageCache, StageRunner
 from edgespec.models.split.frames import Frame
-from edgespec.models.split.passes import HIDDEN, run_stage
+from edgespec.models.split.passes import HIDDEN, are_rows, run_stage
 from edgespec.models.split.ring import Ring
 
 Info = dict[str, Any]
@@ -86,8 +86,8 @@ class Follower:
 
     def _batch(self, parts: list[Info], arrays: Arrays) -> list[Rows]:
         hidden, batch, first = arrays[HIDDEN], [], 0
-        if hidden.shape != (sum(part["count"] for part in parts), self._hidden_size):
-            raise ValueError(f"rows of shape {hidden.shape} do not fit the pass")
+        if not are_rows(hidden, (sum(part["count"] for part in parts), self._hidden_size)):
+            self._ring.reject("rows that do not fit the pass")
         for index, part in enumerate(parts):
             cache, count, positions = self._caches[part["id"]], part["count"], arrays.get(f"positions.{index}")
             if part["start"] != cache.length or not 0 < count <= self._context:
@@ -116,7 +116,7 @@ class Follower:
         """A file may be damaged, which is no failure of this rank."""
         try:
             self._caches[info["id"]].load(arrays, info["length"])
-        except (ValueError, KeyError) as error:
+        except (LookupError, TypeError, ValueError) as error:
             info["misfit"] = str(error)
         return {}
 

@@ -13,6 +13,11 @@ def tap_name(tap: int) -> str:
     return f"tap.{tap}"
 
 
+def are_rows(array: mx.array | None, shape: tuple[int, ...]) -> bool:
+    """Whether another rank has sent floats of this shape."""
+    return array is not None and array.shape == shape and mx.issubdtype(array.dtype, mx.floating)
+
+
 def run_stage(
     runner: StageRunner, layers: range, batch: Sequence[Rows], taps: Sequence[int], *, hands_on: bool
 ) -> dict[str, mx.array]:

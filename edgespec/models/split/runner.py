@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from itertools import accumulate
 from typing import cast
 
@@ -12,7 +12,7 @@ from edgespec.errors import EdgespecError
 from edgespec.models.protocols import FINAL, Arrays, LateRows, Output, Rows, StageRunner
 from edgespec.models.split.cache import Ranks, SplitCache
 from edgespec.models.split.commands import Receipt
-from edgespec.models.split.passes import HIDDEN, run_stage, tap_name
+from edgespec.models.split.passes import HIDDEN, are_rows, run_stage, tap_name
 
 
 class SplitRunner:
@@ -46,23 +46,28 @@ class SplitRunner:
             for index, rows in enumerate(batch)
             if rows.positions is not None
         }
-        receipt = self._commands.send(
-            "run", {HIDDEN: hidden, **positions}, parts=parts, taps=taps, returns=scores or FINAL in taps
-        )
-        if not scores and all(rows.continues for rows in batch):
-            return Output(None, self._late_features(own, receipt, taps, hidden.shape) if taps else None)
-        returned = self._commands.wait(receipt).arrays
-        logits = self._stage.head(_scored_rows(returned[HIDDEN], batch)) if scores else None
-        return Output(logits, self._features({**own, **returned}, taps) if taps else None)
+        returns = scores or FINAL in taps
+        receipt = self._commands.send("run", {HIDDEN: hidden, **positions}, parts=parts, taps=taps, returns=returns)
+        names = [HIDDEN] * returns + [tap_name(tap) for tap in taps if tap != FINAL]
+        results = partial(self._results, own, receipt, names, hidden.shape)
+        if scores or not all(rows.continues for rows in batch):
+            arrays = results()
+            logits = self._stage.head(_scored_rows(arrays[HIDDEN], batch)) if scores else None
+            return Output(logits, self._features(arrays, taps) if taps else None)
+        mx.eval(own)
+        late = LateRows(lambda: self._features(results(), taps), range(len(hidden)), range(len(taps) * hidden.shape[1]))
+        return Output(None, late if taps else None)
+
+    def _results(self, own: Arrays, receipt: Receipt, names: Sequence[str], shape: tuple[int, ...]) -> Arrays:
+        """Wait for a pass, and add what the other ranks made of it to rank 0's own taps."""
+        arrays = {**self._commands.wait(receipt).arrays, **own}
+        if not all(are_rows(arrays.get(name), shape) for name in names):
+            self._commands.ring.reject("rows that do not fit the pass")
+        return arrays
 
     def _features(self, arrays: Arrays, taps: Sequence[int]) -> mx.array:
         columns = [self._stage.final_norm(arrays[HIDDEN]) if tap == FINAL else arrays[tap_name(tap)] for tap in taps]
         return mx.concatenate(columns, axis=1)
-
-    def _late_features(self, own: Arrays, receipt: Receipt, taps: Sequence[int], shape: tuple[int, ...]) -> LateRows:
-        mx.eval(own)
-        fetch = cache(lambda: self._features({**own, **self._commands.wait(receipt).arrays}, taps))
-        return LateRows(fetch, range(shape[0]), range(len(taps) * shape[1]))
 
 
 def _described(rows: Rows) -> dict[str, object]:
