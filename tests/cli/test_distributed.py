@@ -60,7 +60,8 @@ def test_a_chat_resumes_under_mlx_launch_with_the_model_that_only_rank_0_knows(e
     alone = answer("Go on", "--kv-bits", 8, "--resume", "first.edgespec", *LETTER)
     edgespec("generate", "-m", tiny(seed=1), "--max-tokens", 1, "Another model is now the default")
     with mlx_launch("chat", "--distributed", "--resume", "first.edgespec", *LETTER) as launcher:
-        out, err = launcher.communicate(f"/model {tiny(seed=1)}\nGo on\n/save split.edgespec\n/quit\n", ranks.SECONDS)
+        print(f"/model {tiny(seed=1)}\nGo on\n/save split.edgespec\n/quit", file=launcher.stdin, flush=True)
+        _, out, err = end_of(launcher)
     assert out == alone["text"] + "\n", err
     assert f"({alone['stats']['cached_tokens']} cached)" in err
     assert (err.count("The model is split"), err.count("can load no other model"), err.count("WARN")) == (1, 1, 0)

@@ -28,7 +28,7 @@ _DEADLINE = 30.0  # seconds of silence after which a rank is lost, unless EDGESP
 _DEADLINES_A_COMMAND = 20  # after which a rank that is still at one command stops its heartbeats
 _HEARTBEAT = 0.1  # seconds apart
 _EAGER = 1.0  # seconds for which a wait keeps a receive posted. MLX's socket thread spins on a core meanwhile
-_EARLY = 0.002  # seconds by which a receive is posted before a heartbeat is due
+_TIMED_EVERY = 300  # heartbeats, one is awaited with a receive posted, which shows when they really arrive
 _DRIFT = 1.001  # the most by which this machine's clock can outrun another's
 _FAREWELL = 2.0  # seconds for which a rank that has ended waits for its end to come round the ring
 
@@ -68,7 +68,7 @@ class Ring:
     @property
     def delay(self) -> float:
         """The most seconds that news of a rank's death takes to go round an idle ring, with some to spare."""
-        return (self.size + 2) * _HEARTBEAT
+        return 2 * self.size * _HEARTBEAT
 
     @property
     def is_blocked(self) -> bool:
@@ -198,11 +198,12 @@ class Ring:
             mx.eval(mx.distributed.send(array, self._next, group=self._group, stream=mx.cpu))
 
     def _receive_all(self) -> None:
-        """Unless a message is wanted, a receive is posted only when a heartbeat is about to end it."""
-        sent, arrived = 0.0, math.inf  # of the latest heartbeat: when it came, even if it was read later
+        """Unless a message is wanted, a receive is posted only when a heartbeat is due, which ends it at once."""
+        sent, arrived = 0.0, math.inf  # of the latest heartbeat: by when it had come, even if it was read later
+        beats = 0
         while time.monotonic() < self._deaf_at:  # Python aborts if a thread comes out of MLX while it is exiting
-            if arrived < math.inf and not self._ended.is_set():
-                self._wanted.wait(arrived + _HEARTBEAT - _EARLY - time.monotonic())
+            if beats % _TIMED_EVERY and not self._ended.is_set():
+                self._wanted.wait(arrived + _HEARTBEAT - time.monotonic())
             try:
                 frame = decode(self._read)
             except RuntimeError as error:
@@ -216,6 +217,7 @@ class Ring:
                 return self._end(_failure_in(frame))
             if frame.kind == Kind.HEARTBEAT:
                 sent, arrived = frame.sent, min(time.monotonic(), arrived + (frame.sent - sent) * _DRIFT)
+                beats += 1
             else:
                 self._wanted.clear()
                 self._inbox.put(frame)
