@@ -1,12 +1,12 @@
 """The flags that several commands share. A command takes a group of them as one parameter, under `@grouped`."""
 
-import contextlib
 import functools
 import inspect
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -109,15 +109,9 @@ class ModelOptions:
             edgespec.set_default_model(session.model)
         return session
 
-    @contextlib.contextmanager
-    def on_first_rank(self) -> Iterator[None]:
+    def on_first_rank(self) -> AbstractContextManager[None]:
         """Around a whole command. With --distributed, later ranks never enter it: they only follow, and then exit."""
-        with (
-            ranks.joined(lambda chosen: self.following(**chosen).load())
-            if self.distributed
-            else contextlib.nullcontext()
-        ):
-            yield
+        return ranks.joined(lambda chosen: self.following(**chosen).load()) if self.distributed else nullcontext()
 
     def require_one_machine(self, command: str) -> None:
         if self.distributed:
