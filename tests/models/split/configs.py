@@ -1,6 +1,12 @@
 """A tiny config of each family that can be split. Its layers are of every kind that the family has."""
 
+import json
+import re
+
+import mlx.core as mx
+
 from tests.models.test_families import FAMILIES, STATE_SPACE
+from tests.seeing import make_seeing_model
 from tests.tiny import _COMMON, KINDS, write_model
 
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -120,3 +126,17 @@ CONFIGS = {
 def make_family(folder, name, *arguments, **overrides):
     """`arguments` are the seed and the type of `write_model`."""
     return write_model(folder, USUAL | CONFIGS[name] | {"model_type": name} | overrides, *arguments)
+
+
+def make_deep_seeing_model(folder, family, dtype=mx.float32):
+    """With its two layers twice over, since what a picture's rows see in the last layer changes nothing."""
+    weights = mx.load(str(make_seeing_model(folder, family, dtype) / "model.safetensors"))
+    text_layers = {name: each for name, each in weights.items() if "vision" not in name}
+    weights |= {re.sub(r"(?<=layers\.)\d", lambda n: str(int(n[0]) + 2), name): x for name, x in text_layers.items()}
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    config = json.loads((folder / "config.json").read_text())
+    text = config["text_config"]
+    text |= {"num_hidden_layers": 4} | ({"layer_types": text["layer_types"] * 2} if "layer_types" in text else {})
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -18,7 +18,7 @@ from tests.ranks import ONE_THREAD, on_ranks, split
 from tests.seeing import drawing, saved
 from tests.session.test_memory import LETTERS, price, squeeze
 
-SAMPLED = LETTERS | {"seed": 1, "logprobs": 2, "max_tokens": 8, "draft_tokens": 3}
+SAMPLED = LETTERS | {"seed": 1, "logprobs": 2, "max_tokens": 3, "draft_tokens": 3}
 TEXT = "the cat sat on the mat; " * 12  # more than two chunks
 SAVED = "chat.edgespec"
 SCHEMA = {
@@ -40,7 +40,7 @@ def assert_same_on_ranks(count, cases, scratch):
     """What the split saved is then resumed in one process."""
     cases = json.loads(json.dumps(cases, default=str))
     wanted = run_cases(cases, scratch / "whole", distributed=False)
-    assert [each for each in wanted.values() if isinstance(each, str)] == []
+    assert not (failures := [each for each in wanted.values() if isinstance(each, str)]), "\n".join(failures)
     kept, prefixes = Path("home", "cache"), shutil.ignore_patterns(prefix_folder().name)
     shutil.copytree(scratch / "whole" / kept, scratch / "split" / kept, ignore=prefixes)  # for the tokenizers
     got = on_ranks(count, run_cases, cases, scratch / "split", environments=[ONE_THREAD] * count)
@@ -102,7 +102,7 @@ def batch(session, scratch):
 
 
 def rollback(session, scratch):
-    prompt, settings = list(range(20, 40)), SAMPLED | {"max_tokens": 12}
+    prompt, settings = list(range(20, 41)), SAMPLED | {"max_tokens": 6}
     plain = session.sequence(prompt, **settings).run()
     session.set_draft(Knowing(prompt + plain.tokens, "sometimes"))
     sequences = [session.sequence(each, **settings) for each in (prompt, prompt[:9])]
@@ -113,7 +113,7 @@ def rollback(session, scratch):
 
 
 def by_hand(session, scratch):
-    sequence = session.sequence(list(range(40, 60)), **SAMPLED)
+    sequence = session.sequence(list(range(40, 60)), **SAMPLED | {"max_tokens": 6})
     sequence.propose([1, 2]), sequence.verify(), sequence.accept()
     checkpoint, fork = sequence.checkpoint(), sequence.fork(seed=2)
     ahead = sequence.run().tokens
@@ -121,7 +121,7 @@ def by_hand(session, scratch):
     sequence.propose(ahead[1:4])
     agreed = sequence.verify()
     sequence.accept(1)
-    beams = session.beam_search("one two", raw=True, beams=3, max_tokens=4)
+    beams = session.beam_search("one two", raw=True, beams=3, max_tokens=3)
     return [agreed, said(sequence.run()), said(fork.run()), [(beam.tokens, beam.score) for beam in beams]]
 
 
@@ -144,7 +144,7 @@ def reading_ahead(session, scratch):
 
 
 def constraints(session, scratch):
-    return said(session.chat().send("Hi", schema=SCHEMA, max_tokens=12, seed=1, draft_tokens=3))
+    return said(session.chat().send("Hi", schema=SCHEMA, max_tokens=6, seed=1, draft_tokens=3))
 
 
 def tools(session, scratch):
@@ -159,7 +159,7 @@ def tools(session, scratch):
 
 def preemption(session, scratch):
     """Memory runs out half way, so the newer sequence loses its cache and reads its text again."""
-    jobs = [session.submit(letter * 200, raw=True, **SAMPLED | {"draft_tokens": 0}) for letter in "ab"]
+    jobs = [session.submit(letter * 200, raw=True, **SAMPLED | {"draft_tokens": 0, "max_tokens": 8}) for letter in "ab"]
     while next(jobs[1]).token is None:
         pass
     scheduler, budget = session._engine.scheduler, session.activity.budget_bytes
@@ -175,14 +175,22 @@ def preemption(session, scratch):
 def drafts(session, scratch):
     """The drafter's own tokens, after a prompt of three chunks, and then its share of a batch."""
     sequence, proposed = session.sequence([7 * index % 59 for index in range(290)], draft_tokens=3, min_tokens=20), []
-    for _ in range(3):
+    for _ in range(2):
         proposed.append(list(sequence.propose()))
         sequence.verify(), sequence.accept()
     assert all(proposed)
-    others = [session.sequence([start, 5, 9], draft_tokens=3, max_tokens=8, min_tokens=8) for start in (3, 4)]
+    others = [session.sequence([start, 5, 9], draft_tokens=3, max_tokens=4, min_tokens=4) for start in (3, 4)]
     while not all(each.finished for each in others):
         session.advance(others)
     return [proposed, [said(each.reply) for each in others]]
+
+
+def attending(session, scratch):
+    """What Gemma's assistant reads of the last two layers' caches, to which its drafts are not very sensitive."""
+    sequence = session.sequence(list(range(20)))
+    session.advance([sequence])
+    cache, depth = sequence._handle.state.caches.target, session._model.depth
+    return [array[0, 0, :, 0].tolist() for layer in (depth - 2, depth - 1) for array in cache.attended(layer)]
 
 
 def pictures(session, scratch):

@@ -52,6 +52,18 @@ def test_a_stage_never_holds_the_weights_of_the_others(tiny, tmp_path, monkeypat
     assert stage.nbytes < 0.25 * load_model(str(folder), bits=bits, progress=ignore).nbytes
 
 
+def test_calibration_lets_go_of_the_layers_that_it_passes_on_the_way_to_a_stage(tiny):
+    folder, held = tiny(num_hidden_layers=16, max_position_embeddings=16), []
+
+    def watch(step):
+        if step.stage == "quantize":
+            held.append(mx.get_active_memory())
+
+    stage = load_model(str(folder), bits=4, stage=Stage(range(12, 16)), progress=watch)
+    first, twelfth = held[8], held[8 + 11 * 7]  # at the same one of a layer's seven matrices
+    assert twelfth - first < stage.nbytes / 2
+
+
 def crowded(folder, report):
     """The last rank has most of the layers and little room. It reports what it holds after each pass."""
     held, send = [], Ring.send

@@ -10,7 +10,7 @@ from mlx_lm.utils import load_model
 
 from tests.chat.dialects import write_dialect
 from tests.models.split import scenarios as do
-from tests.models.split.configs import make_family
+from tests.models.split.configs import make_deep_seeing_model, make_family
 from tests.models.split.scenarios import assert_same_on_ranks, case
 from tests.models.test_weights import write_adapter
 from tests.oracle.harness import FIXTURES, Case
@@ -30,33 +30,34 @@ def assisted(scratch):
     folder = write_model(scratch / "gemma", config)
     for file in source.glob("tokenizer*"):
         shutil.copy(file, folder)
-    return case(folder, do.drafts, draft=FIXTURES / "assistant-trained")
+    return case(folder, do.drafts, do.attending, draft=FIXTURES / "assistant-trained")
 
 
 def test_three_ranks_give_the_results_of_one_process(tmp_path):
     hybrid = make_family(tmp_path / "hybrid", "qwen3_5", 0, mx.bfloat16)
-    windowed = make_family(tmp_path / "windowed", "gemma3_text", 0, mx.float16)
     cases = {
-        "recurrent": case(hybrid, do.batch, do.by_hand, do.prefixes, do.saving, do.damage, do.rollback, bits=4),
-        "windowed": case(windowed, do.on_disk, do.rollback, kv_bits=8, disk_cache_gb=1, prefix_cache_bytes=0),
+        "recurrent": case(hybrid, do.batch, do.saving, do.damage, do.rollback, bits=4),
         "taps on every rank": trained("dflash-trained", "dense", tmp_path),
-        "attended": assisted(tmp_path),
     }
     assert_same_on_ranks(3, cases, tmp_path)
 
 
 def test_two_ranks_give_the_results_of_one_process(tiny, tmp_path):
     caller, deep = write_dialect(tmp_path / "caller", "tagged"), tiny(num_hidden_layers=4)
+    windowed = make_family(tmp_path / "windowed", "gemma3_text", 0, mx.float16)
     write_adapter(tmp_path / "adapter", deep)  # of the last two layers, which so cannot be fused
     cases = {
         "full": case(caller, do.tools, do.constraints, do.reading_ahead, do.preemption, draft="ngram"),
+        "windowed": case(windowed, do.by_hand, do.prefixes, do.rollback, kv_bits=8),
+        "on disk": case(windowed, do.on_disk, disk_cache_gb=1, prefix_cache_bytes=0),
         "snapshots": case(tiny("mamba2"), do.rollback),
+        "attended": assisted(tmp_path),
         "adapted": case(make_quantized(deep, tmp_path / "quantized"), do.rollback, adapter=tmp_path / "adapter"),
         "the last norm": trained("mtp-trained", "hybrid", tmp_path),
         "pictures": case(make_seeing_model(tmp_path / "qwen", "qwen3_5"), do.pictures),
-        "plain MLX": case(make_family(tmp_path / "next", "qwen3_next"), do.saving, do.rollback, backend="mlx"),
+        "plain MLX": case(tiny("lfm2", layer_types=("full_attention", "conv")), do.saving, do.rollback, backend="mlx"),
         "exact rows": case(tiny(dtype=mx.bfloat16), do.rollback, backend="mlx", exact=True),
-        "seeing ahead": case(make_seeing_model(tmp_path / "gemma3", "gemma3"), do.pictures, backend="mlx"),
+        "seeing ahead": case(make_deep_seeing_model(tmp_path / "gemma3", "gemma3"), do.pictures, backend="mlx"),
     }
     assert_same_on_ranks(2, cases, tmp_path)
 

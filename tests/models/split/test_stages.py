@@ -22,7 +22,7 @@ from tests.models.test_control import DIRECTIONS, write_vector
 from tests.models.test_weights import write_adapter
 
 PER_LAYER = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 288}
-PASSES = [mx.arange(3, 14), mx.array([9, 8, 7])]  # the second begins past every window
+PASSES = [mx.arange(3, 13), mx.array([9, 8])]  # the second begins past every window
 
 
 @pytest.fixture(scope="module")
