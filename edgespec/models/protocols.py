@@ -206,4 +206,7 @@ class Split(Protocol):
     @property
     def failure(self) -> EdgespecError | None: ...
 
+    def make_room_to_load(self, rows: int) -> bool:
+        """Whether rank 0 can read a stored cache of so many rows, which has the other ranks' parts too."""
+
     def close(self) -> None: ...

@@ -69,6 +69,7 @@ class Absent(nn.Module):
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
         vars(self)["_layer"] = layer  # and not an item, where MLX would look for parameters
+        self._extras = family_of(layer).layer_extras
 
     def __getattr__(self, name: str) -> Any:
         if "_layer" not in vars(self):
@@ -77,8 +78,7 @@ class Absent(nn.Module):
 
     def __call__(self, x: mx.array, *arguments: Any, **options: Any) -> Any:
         hidden = x if (given := entering.get()) is None else given
-        extras = family_of(self._layer).layer_extras
-        return (hidden, *[None] * extras) if extras else hidden
+        return (hidden, *[None] * self._extras) if self._extras else hidden
 
 
 class _AbsentEmbedding(Native):

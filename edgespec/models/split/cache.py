@@ -14,7 +14,7 @@ from edgespec.models.protocols import Arrays, Mark, StageCache
 from edgespec.models.split.commands import Commands
 from edgespec.models.split.segments import SegmentMap
 
-_EXPORT_COPIES = 2  # the ranks' parts, and the arrays that join them
+_COPIES = 2  # the ranks' parts, and the arrays that join them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +32,14 @@ class Ranks:
     def others(self) -> range:
         return range(1, len(self.layers))
 
+    def make_room_for_all(self, own_bytes: int) -> bool:
+        """Whether rank 0 can hold every rank's part of a cache for a while, if its own takes so much."""
+        return memory.make_room(usable_memory(), lambda: int(_COPIES * self.cache_ratio * own_bytes))
+
     def joined(self, own: Arrays, action: str, held_as: int) -> Arrays:
         """Rank 0's arrays with those of the others, who are asked in turn so that none holds another's for long."""
-        needed = int(_EXPORT_COPIES * self.cache_ratio * sum(array.nbytes for array in own.values()))
-        if not memory.make_room(usable_memory(), lambda: needed):
-            raise MemoryLimitError(f"Rank 0 has no room for all the ranks' caches, up to {needed / 1e6:,.0f} MB.")
+        if not self.make_room_for_all(sum(array.nbytes for array in own.values())):
+            raise MemoryLimitError("Rank 0 has no room for all the ranks' caches.")
         theirs = [self.commands.ask(action, rank=rank, id=held_as).arrays for rank in self.others]
         return self.segments.join([own, *theirs])
 

@@ -32,6 +32,9 @@ class SplitRunner:
     def close(self) -> None:
         self._commands.ring.close()
 
+    def make_room_to_load(self, rows: int) -> bool:
+        return self._ranks.make_room_for_all(self._stage.new_cache().bytes_for(rows))
+
     def new_cache(self) -> SplitCache:
         return SplitCache(self._ranks, self._stage.new_cache())
 

@@ -93,7 +93,7 @@ def load_state(
         if not state.finished:
             state.append(token, its_logprobs)
     if saved["tokenizer"] == model.tokenizer.identity:
-        if file.sections and not make_room(budget_bytes, lambda: state.caches.whole_bytes(len(state.tokens))):
+        if file.sections and not _make_room(state, budget_bytes):
             _notice_rebuild("does not fit in the memory that is free")
         elif _load_target(file, state):
             _load_extras(file, state)
@@ -139,6 +139,13 @@ def _sections(state: SequenceState) -> dict[str, Section]:
     for name in state.caches.drafters:
         sections |= drafter_sections(state, name)
     return sections
+
+
+def _make_room(state: SequenceState, budget_bytes: int) -> bool:
+    rows, split = len(state.tokens), state.model.split
+    if split and not split.make_room_to_load(rows):
+        return False
+    return make_room(budget_bytes, lambda: state.caches.whole_bytes(rows))
 
 
 def _load_target(file: StateFile, state: SequenceState) -> bool:

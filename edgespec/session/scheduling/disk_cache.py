@@ -58,6 +58,9 @@ class DiskCache:
             rows = max((length for length in marks if length <= rows), default=0)
         if rows < state.caches.length + LEAST_GAIN:
             return
+        if (split := state.model.split) and not split.make_room_to_load(rows):
+            notice_once("Rank 0 has no room for all the ranks' caches, so a prompt on disk is read again.")
+            return
         caches = state.caches.fork()  # first, so that the room includes a copy of the rows that it holds
         if not make_room(state):
             del self._looked_up[state.caches]

@@ -84,12 +84,38 @@ def crowded(folder, report):
                 memory.evict_all()
     if rank():
         Path(report).write_text(json.dumps(held))
+    for session in split(folder, draft="none", disk_cache_gb=1, prefix_cache_bytes=0):
+        return with_no_room_to_gather(session, Path(report).parent)
+    return None
 
 
-def test_the_other_ranks_stay_within_their_memory_and_free_what_rank_0_does(tiny, tmp_path):
+def with_no_room_to_gather(session, scratch):
+    """The rows found cached: from a file and from the disk, with room and without, and from a file saved without."""
+
+    def cached(name):
+        with session.resume_sequence(scratch / name) as resumed:
+            return resumed.reply.stats.cached_tokens
+
+    def from_disk():
+        session._engine.scheduler.disk.writer.flush()
+        return session.submit("y" * 41, raw=True, max_tokens=1).result().stats.cached_tokens
+
+    sequence = session.sequence("y" * 41, max_tokens=1)
+    sequence.run()
+    sequence.save(scratch / "whole")
+    found = [cached("whole"), from_disk()]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("edgespec.models.split.cache.usable_memory", lambda: 0)
+        sequence.save(scratch / "text")
+        found += [cached("whole"), from_disk()]
+    return [*found, cached("text")]
+
+
+def test_every_rank_stays_within_its_memory_and_the_others_free_what_rank_0_does(tiny, tmp_path):
     folder = tiny("gemma3", num_hidden_layers=8, **WIDE)
     whole = load_model(str(folder), progress=ignore)  # which also keeps the tokenizer for the ranks
-    on_ranks(2, crowded, folder, tmp_path / "held.json", environments=[ONE_THREAD] * 2)
+    cached = on_ranks(2, crowded, folder, tmp_path / "held.json", environments=[ONE_THREAD] * 2)
     first, *between, last = json.loads((tmp_path / "held.json").read_text())
     assert 0.5 * USABLE < max(between) < USABLE + whole.nbytes / 4  # it has a quarter more than half the weights
     assert last == pytest.approx(first, abs=1000)
+    assert cached == [41, 40, 0, 0, 0]
