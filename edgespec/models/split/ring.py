@@ -46,7 +46,8 @@ class Ring:
         self.failure: EdgespecError | None = None
         self._previous, self._next = (self.rank - 1) % self.size, (self.rank + 1) % self.size
         self._outbox, self._inbox = SimpleQueue[Frame](), SimpleQueue[Frame | None]()
-        self._wanted, self._ended = threading.Event(), threading.Event()
+        self._wanted, self._sent, self._ended = threading.Event(), threading.Event(), threading.Event()
+        self._sent.set()
         self._lock = threading.Lock()  # of ending
         self._silent_beats = 0  # counted and not timed, so that a machine that has slept blames nobody
         self._stuck_at = self._deaf_at = math.inf
@@ -79,11 +80,13 @@ class Ring:
         """It returns once the arrays are evaluated, and they are sent meanwhile."""
         self.require_open()
         mx.eval(dict(frame.arrays))
+        self._sent.clear()
         self._outbox.put(frame)
 
     def receive(self) -> Frame:
         self.require_open()
         if self._inbox.empty():
+            self._sent.wait(_HEARTBEAT)  # or the spinning receive could take the core that the send needs
             self._wanted.set()
         try:
             frame = self._inbox.get(timeout=_EAGER)
@@ -192,6 +195,7 @@ class Ring:
                 with contextlib.suppress(Empty):
                     self._write(frame := self._outbox.get(timeout=max(0, due - time.monotonic())))
                     frame = Frame(kind=frame.kind)  # which lets go of its arrays
+                    self._sent.set()
 
     def _write(self, frame: Frame) -> None:
         for array in encode(frame):  # one at a time, since MLX may evaluate several in any order
