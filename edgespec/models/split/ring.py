@@ -11,6 +11,7 @@ import math
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache
 from queue import Empty, SimpleQueue
@@ -28,6 +29,8 @@ _DEADLINE = 30.0  # seconds of silence after which a rank is lost, unless EDGESP
 _DEADLINES_A_COMMAND = 20  # after which a rank that is still at one command stops its heartbeats
 _HEARTBEAT = 0.1  # seconds apart
 _EAGER = 1.0  # seconds for which a wait keeps a receive posted. MLX's socket thread spins on a core meanwhile
+_UNPOSTED_SHARE, _RECENT_WAITS = 0.8, 8  # of the shortest recent wait: how long the next goes without that
+_LEAD = 0.002  # seconds less, since posting takes time, and a wait that was late would make the next one late
 _TIMED_EVERY = 300  # heartbeats, one is awaited with a receive posted, which shows when they really arrive
 _DRIFT = 1.001  # the most by which this machine's clock can outrun another's
 _FAREWELL = 2.0  # seconds for which a rank that has ended waits for its end to come round the ring
@@ -48,6 +51,7 @@ class Ring:
         self._outbox, self._inbox = SimpleQueue[Frame](), SimpleQueue[Frame | None]()
         self._wanted, self._sent, self._ended = threading.Event(), threading.Event(), threading.Event()
         self._sent.set()
+        self._waits = deque([0.0], maxlen=_RECENT_WAITS)  # seconds
         self._lock = threading.Lock()  # of ending
         self._silent_beats = 0  # counted and not timed, so that a machine that has slept blames nobody
         self._stuck_at = self._deaf_at = math.inf
@@ -84,17 +88,14 @@ class Ring:
         self._outbox.put(frame)
 
     def receive(self) -> Frame:
+        """A receive is posted only from shortly before the frame is expected, so that it spins for little time."""
         self.require_open()
-        if self._inbox.empty():
-            self._sent.wait(_HEARTBEAT)  # or the spinning receive could take the core that the send needs
-            self._wanted.set()
+        began = time.monotonic()
         try:
-            frame = self._inbox.get(timeout=_EAGER)
+            frame = self._inbox.get(timeout=max(0, _UNPOSTED_SHARE * min(self._waits) - _LEAD))
         except Empty:
-            self._wanted.clear()
-            frame = self._inbox.get()
-        finally:
-            self._wanted.clear()  # the receiver may have done so just before it was set
+            frame = self._receive_eagerly()
+        self._waits.append(time.monotonic() - began)
         self.require_open()
         assert frame is not None
         return frame
@@ -143,6 +144,17 @@ class Ring:
             Ring._current = None
             if self._cache_limit is not None:
                 mx.set_cache_limit(self._cache_limit)
+
+    def _receive_eagerly(self) -> Frame | None:
+        self._sent.wait(_HEARTBEAT)  # or the spinning receive could take the core that the send needs
+        self._wanted.set()
+        try:
+            return self._inbox.get(timeout=_EAGER)
+        except Empty:
+            self._wanted.clear()
+            return self._inbox.get()
+        finally:
+            self._wanted.clear()  # the receiver may have done so just before it was set
 
     def _cause(self) -> EdgespecError:
         """A copy, since each request notes its own text and traceback in it."""
