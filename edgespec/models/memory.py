@@ -19,6 +19,8 @@ from edgespec.models.host import setting
 T = TypeVar("T")
 Eviction = Callable[[], bool]  # frees a little memory, and says whether it had any to free
 
+_LEAST_CACHE_SHARE = 0.1  # of the usable memory: what caches may have even if the weights take it all
+
 
 class Tenant(Protocol):
     """A session's engine, as a holder of memory."""
@@ -92,6 +94,11 @@ def used_bytes() -> int:
 def weight_bytes() -> int:
     """Of all the loaded models, but for any that are `giving_way`."""
     return sum(tenant.weight_bytes for tenant in _live(_tenants)) - _giving_way.get()()
+
+
+def cache_room(usable: int, weights: int) -> int:
+    """The bytes that caches may take beside these weights."""
+    return max(usable - weights, int(_LEAST_CACHE_SHARE * usable))
 
 
 def make_room(limit: int, needed: Callable[[], int], *last_resorts: Eviction) -> bool:

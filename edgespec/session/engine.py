@@ -23,7 +23,6 @@ from edgespec.session.scheduling.scheduler import Scheduler
 from edgespec.session.scheduling.worker import Owner
 
 _SAVE_COSTS_EVERY = 2.0  # seconds
-_LEAST_CACHE_SHARE = 0.1  # of the usable memory: what caches may have even if the weights take it all
 _CONTEXT_SHARE = 0.95  # of what the weights leave, for one sequence; the rest is for pictures and small arrays
 _PADDING = 2**23  # bytes beside the weights that are not counted with them: a file of them starts on a huge page
 _LEAST_CONTEXT = 256
@@ -160,7 +159,7 @@ class Engine:
         """Set the memory budget, and the longest context that fits in it beside all the weights."""
         model, scheduler = self.model, self.scheduler
         usable, weights = usable_memory(), memory.weight_bytes()
-        scheduler.budget_bytes = max(usable, weights + int(_LEAST_CACHE_SHARE * usable))
+        scheduler.budget_bytes = weights + memory.cache_room(usable, weights)
         if model.split:
             scheduler.budget_bytes = min(scheduler.budget_bytes, weights + model.split.cache_bytes)
         room = _CONTEXT_SHARE * (scheduler.budget_bytes - weights) - _PADDING

@@ -127,7 +127,7 @@ def with_room(session, room, monkeypatch):
     memory.evict_all()
     usable = memory.held_bytes() + room
     monkeypatch.setattr("edgespec.session.engine.usable_memory", lambda: usable)
-    monkeypatch.setattr("edgespec.session.engine._LEAST_CACHE_SHARE", 0)
+    monkeypatch.setattr("edgespec.models.memory._LEAST_CACHE_SHARE", 0)
     session.set_draft("ngram")
     return session
 

@@ -34,7 +34,9 @@ class Ranks:
 
     def make_room_for_all(self, own_bytes: int) -> bool:
         """Whether rank 0 can hold every rank's part of a cache for a while, if its own takes so much."""
-        return memory.make_room(usable_memory(), lambda: int(_COPIES * self.cache_ratio * own_bytes))
+        weights, needed = memory.weight_bytes(), int(_COPIES * self.cache_ratio * own_bytes)
+        room = memory.cache_room(usable_memory(), weights)
+        return needed <= room and memory.make_room(weights + room, lambda: needed)  # nothing is evicted in vain
 
     def joined(self, own: Arrays, action: str, held_as: int) -> Arrays:
         """Rank 0's arrays with those of the others, who are asked in turn so that none holds another's for long."""
@@ -86,7 +88,7 @@ class SplitCache:
         return mark
 
     def restore(self, mark: Mark, rows: int = 0) -> None:
-        if mark.arrays and not isinstance(mark, SplitMark):
+        if not (self.trimmable or isinstance(mark, SplitMark)):
             mark = self._shared_out(mark)
         self.own.restore(mark, rows if self._ranks.keeps_rows else 0)
         held_as = mark.id if isinstance(mark, SplitMark) else None
@@ -115,23 +117,24 @@ class SplitCache:
         return self.own.segment_rows(self._ranks.segments.full_names, arrays, held, wanted)
 
     def load(self, arrays: Arrays, length: int) -> None:
-        share = self._ranks.segments.share
-        self.own.load(share(arrays, 0), length)
-        for rank in self._ranks.others:
-            reply = self._commands.ask("load", share(arrays, rank), rank=rank, id=self.id, length=length)
-            if "misfit" in reply.info:
-                raise ValueError(reply.info["misfit"])
+        self.own.load(self._ranks.segments.share(arrays, 0), length)
+        self._give_others("load", arrays, id=self.id, length=length)
 
     def _new_mark(self, own: Mark) -> SplitMark:
         return SplitMark(own.length, own.arrays, ranks=self._ranks, id=self._commands.new_id())
 
     def _shared_out(self, loaded: Mark) -> SplitMark:
-        """A mark from a file has the arrays of every rank."""
-        share = self._ranks.segments.share
-        mark = self._new_mark(Mark(loaded.length, share(loaded.arrays, 0)))
-        for rank in self._ranks.others:
-            self._commands.send("load_mark", share(loaded.arrays, rank), rank=rank, id=mark.id, length=mark.length)
+        """A mark from a file has the arrays of every rank. Each tries its part on a fork, so all go back or none."""
+        mark = self._new_mark(Mark(loaded.length, self._ranks.segments.share(loaded.arrays, 0)))
+        self.own.fork().restore(mark)
+        self._give_others("load_mark", loaded.arrays, id=mark.id, length=mark.length, cache=self.id)
         return mark
+
+    def _give_others(self, action: str, arrays: Arrays, **info: int) -> None:
+        for rank in self._ranks.others:
+            reply = self._commands.ask(action, self._ranks.segments.share(arrays, rank), rank=rank, **info)
+            if "misfit" in reply.info:
+                raise ValueError(reply.info["misfit"])
 
 
 def _free_with(holder: object, commands: Commands, held_as: int) -> None:

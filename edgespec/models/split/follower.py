@@ -1,6 +1,7 @@
 """A rank after the first. It holds one stage and its caches, and carries out rank 0's commands."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, cast
 
 import mlx.core as mx
@@ -113,13 +114,29 @@ class Follower:
         return {"keys": keys, "values": values}
 
     def _load(self, info: Info, arrays: Arrays) -> Arrays:
-        """A file may be damaged, which is no failure of this rank."""
-        try:
-            self._caches[info["id"]].load(arrays, info["length"])
-        except (LookupError, TypeError, ValueError) as error:
-            info["misfit"] = str(error)
+        cache = self._caches[info["id"]]
+        with _noting_misfit(info):
+            cache.load(arrays, info["length"])
+            self._try_pass(cache.fork())
         return {}
 
     def _load_mark(self, info: Info, arrays: Arrays) -> Arrays:
-        self._marks[info["id"]] = Mark(info["length"], arrays)
+        mark = self._marks[info["id"]] = Mark(info["length"], arrays)
+        fork = self._caches[info["cache"]].fork()
+        with _noting_misfit(info):
+            fork.restore(mark)
+            self._try_pass(fork)
         return {}
+
+    def _try_pass(self, fork: StageCache) -> None:
+        """Only the layers can tell whether some arrays fit them. The pass is never evaluated."""
+        self._runner.run([Rows(mx.array([0]), fork, 0)])
+
+
+@contextlib.contextmanager
+def _noting_misfit(info: Info) -> Iterator[None]:
+    """A file may be damaged, which is no failure of this rank."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        info["misfit"] = str(error)

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn, cast
 
+import psutil
+
 from edgespec.errors import InputError, ModelError, RankError, loading
 from edgespec.models.backends import current_backend
 from edgespec.models.loading.progress import Progress, Report
 from edgespec.models.machine import WiredMemory, total_memory, usable_memory
+from edgespec.models.memory import cache_room
 from edgespec.models.model import REMEDY, Model, folder_with_weights, load_model
 from edgespec.models.patches.stage import Stage
 from edgespec.models.protocols import Segment, StageRunner
@@ -21,8 +24,6 @@ from edgespec.models.split.ring import RELAUNCH, Ring, RingClosedError
 from edgespec.models.split.runner import SplitRunner
 from edgespec.models.split.segments import SegmentMap
 from edgespec.notices import collected_notices, notice
-
-_LEAST_CACHE_SHARE = 0.1  # of a rank's usable memory: what its caches may have even if the weights take it all
 
 
 def load_split(name: str, *, wire_memory: bool, progress: Report, **options: Any) -> Model:
@@ -101,13 +102,14 @@ def _load_stage(
         folder = folder_with_weights(name, "model", progress)
         facts = matching.model_facts(name, folder, options, progress)
         matching.require_same(ring, facts, "Give every rank the same model and options.")
-        hosts, memories = zip(*ring.gather((platform.node(), total_memory())), strict=True)
+        own = platform.node(), psutil.boot_time()  # two Macs may well have one name
+        hosts, memories = zip(*ring.gather((own, total_memory())), strict=True)
         memories = tuple(memory // hosts.count(host) for host, memory in zip(hosts, memories, strict=True))
         with loading(name, REMEDY):
             planned = None if ring.rank else sharing.share_layers(name, folder, options["bits"], memories)
         shares = [sharing.Share(*share) for share in ring.gather(planned)[0]]
         if ring.rank == 0:
-            notice(sharing.describe(shares, hosts))
+            notice(sharing.describe(shares, [host for host, _ in hosts]))
         stage = Stage(shares[ring.rank].layers, shares[ring.rank].nbytes, ring.gather)
         model = load_model(name, stage=stage, progress=progress, **options)
     here = [share.nbytes for share, host in zip(shares, hosts, strict=True) if host == hosts[ring.rank]]
@@ -116,14 +118,14 @@ def _load_stage(
 
 def _report(model: Model, weights_here: list[int]) -> dict[str, Any]:
     """`weights_here` are the bytes of each rank on this machine."""
-    cache, usable = cast(StageRunner, model.runner).new_cache(), usable_memory()
+    cache = cast(StageRunner, model.runner).new_cache()
     return {
         "segments": cache.segments,
         "trimmable": cache.trimmable,
         "keeps_rows": cache.keeps_rows,
         "pads": model.runner.pads,
         "prices": sharing.cache_prices(cache, model.max_context),
-        "room": max(usable - sum(weights_here), _LEAST_CACHE_SHARE * usable) / len(weights_here),
+        "room": cache_room(usable_memory(), sum(weights_here)) / len(weights_here),
         "machine": repr((current_backend().numerics, current_backend().instruction_set)),
     }
 

@@ -31,6 +31,7 @@ class SplitRunner:
 
     def close(self) -> None:
         self._commands.ring.close()
+        del self._stage  # and its weights, since a closed session keeps this for its `failure`
 
     def make_room_to_load(self, rows: int) -> bool:
         return self._ranks.make_room_for_all(self._stage.new_cache().bytes_for(rows))

@@ -1,5 +1,6 @@
 """Things to do with a session, whose results must not depend on whether its model is split."""
 
+import contextlib
 import gc
 import json
 import os
@@ -41,8 +42,8 @@ def assert_same_on_ranks(count, cases, scratch):
     cases = json.loads(json.dumps(cases, default=str))
     wanted = run_cases(cases, scratch / "whole", distributed=False)
     assert not (failures := [each for each in wanted.values() if isinstance(each, str)]), "\n".join(failures)
-    kept, prefixes = Path("home", "cache"), shutil.ignore_patterns(prefix_folder().name)
-    shutil.copytree(scratch / "whole" / kept, scratch / "split" / kept, ignore=prefixes)  # for the tokenizers
+    kept, prefixes = Path("home", "cache"), shutil.ignore_patterns(prefix_folder().name)  # for the tokenizers
+    shutil.copytree(scratch / "whole" / kept, scratch / "split" / kept, ignore=prefixes, dirs_exist_ok=True)
     got = on_ranks(count, run_cases, cases, scratch / "split", environments=[ONE_THREAD] * count)
     assert_alike(got, wanted, "case")
     saved_by_split = {name: each | {"scenarios": ["resuming"]} for name, each in cases.items() if "saving" in got[name]}
@@ -220,19 +221,35 @@ def resumed(session, path):
 
 
 def damage(session, scratch):
-    """The last of the arrays, which the last rank is given, has lost a row."""
     with session.sequence(list(range(60, 90)), **SAMPLED) as sequence:
         session.advance([sequence])
-        sequence.save(path := scratch / "damaged.edgespec")
+        sequence.save(path := scratch / "sound.edgespec")
         wanted = sequence.run().tokens
-    file = read_state(path)
-    arrays = dict(file.read("target"))
-    name = max(arrays)
-    arrays[name] = arrays[name][:, :, 1:] if arrays[name].ndim > 1 else arrays[name][1:]
-    write_state(path, file.record, {"target": Section(file.sections["target"].info, arrays)})
-    reply = session.resume_sequence(path).run()
+    reply = session.resume_sequence(damaged(path, "target")).run()
     assert reply.tokens == wanted
     return said(reply)
+
+
+def hidden_damage(session, scratch):
+    """After `saving`, for a model whose last cache takes any arrays. A request may fail, but the session goes on."""
+    with pytest.raises(ValueError, match="concatenate"), session.resume(damaged(scratch / SAVED, "mark")) as chat:
+        list(chat.edit(0, "Five"))
+    with contextlib.suppress(ValueError), session.resume(damaged(scratch / SAVED, "target")) as chat:
+        chat.send("Six")
+    return session.submit("Seven", **SAMPLED).result().tokens
+
+
+def damaged(path, kind):
+    """A copy with sound checksums. In each section of this kind, the last rank's last array is a little short."""
+    file, sections = read_state(path), {}
+    for section, stored in file.sections.items():
+        arrays = dict(file.read(section))
+        if section.startswith(kind):
+            last = arrays[name := max(arrays)]
+            arrays[name] = last[:, :, 1:] if last.ndim > 1 else last[1:]
+        sections[section] = Section(stored.info, arrays)
+    write_state(copy := path.with_stem(kind), file.record, sections)
+    return copy
 
 
 def on_disk(session, scratch):

@@ -43,8 +43,13 @@ def mismatches(model, other):
     seen["model"] = loading(other if rank == 1 else model)
     seen["options"] = loading(kv_bits=8 if rank == 1 else None)
     seen["missing"] = loading(f"{model}/absent" if rank == 1 else model)
-    with mock.patch("edgespec.models.split.loading.total_memory", lambda: 100_000):
-        seen["too big"] = loading()
+    with (
+        mock.patch("edgespec.models.split.loading.total_memory", lambda: 10**9),
+        mock.patch("edgespec.models.split.sharing._MOST_OF_MEMORY", 0),
+    ):
+        seen["one machine"] = loading()
+        with mock.patch("psutil.boot_time", lambda: rank):
+            seen["namesakes"] = loading()
     return seen
 
 
@@ -113,8 +118,9 @@ def test_a_mismatch_names_the_rank(seen, case, words):
     assert seen[case].startswith(words)
 
 
-def test_a_model_too_big_for_all_the_ranks_is_refused(seen):
-    assert "these 2 ranks have" in seen["too big"]
+def test_a_model_too_big_for_all_the_ranks_is_refused_with_each_machine_counted_once(seen):
+    assert "these 2 ranks have 1.0 GB" in seen["one machine"]
+    assert "these 2 ranks have 2.0 GB" in seen["namesakes"]
 
 
 def test_a_pool_takes_a_split_that_is_too_big_for_one_machine(seen):

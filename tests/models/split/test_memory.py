@@ -84,13 +84,18 @@ def crowded(folder, report):
                 memory.evict_all()
     if rank():
         Path(report).write_text(json.dumps(held))
+    else:
+        assert mx.get_active_memory() < 1000, "a closed session holds its weights"
     for session in split(folder, draft="none", disk_cache_gb=1, prefix_cache_bytes=0):
         return with_no_room_to_gather(session, Path(report).parent)
     return None
 
 
 def with_no_room_to_gather(session, scratch):
-    """The rows found cached: from a file and from the disk, with room and without, and from a file saved without."""
+    """The rows found cached: from a file and from the disk, with room and without.
+
+    Then those in a file saved without room, and in one saved later, when the weights take all the usable memory.
+    """
 
     def cached(name):
         with session.resume_sequence(scratch / name) as resumed:
@@ -108,7 +113,11 @@ def with_no_room_to_gather(session, scratch):
         patch.setattr("edgespec.models.split.cache.usable_memory", lambda: 0)
         sequence.save(scratch / "text")
         found += [cached("whole"), from_disk()]
-    return [*found, cached("text")]
+        patch.setattr(memory, "weight_bytes", lambda: GB)
+        patch.setattr(memory, "held_bytes", lambda: GB + mx.get_active_memory())
+        patch.setattr("edgespec.models.split.cache.usable_memory", lambda: GB)
+        sequence.save(scratch / "tight")
+    return [*found, cached("text"), cached("tight")]
 
 
 def test_every_rank_stays_within_its_memory_and_the_others_free_what_rank_0_does(tiny, tmp_path):
@@ -118,4 +127,4 @@ def test_every_rank_stays_within_its_memory_and_the_others_free_what_rank_0_does
     first, *between, last = json.loads((tmp_path / "held.json").read_text())
     assert 0.5 * USABLE < max(between) < USABLE + whole.nbytes / 4  # it has a quarter more than half the weights
     assert last == pytest.approx(first, abs=1000)
-    assert cached == [41, 40, 0, 0, 0]
+    assert cached == [41, 40, 0, 0, 0, 41]

@@ -33,7 +33,8 @@ def assisted(scratch):
     return case(folder, do.drafts, do.attending, draft=FIXTURES / "assistant-trained")
 
 
-def test_three_ranks_give_the_results_of_one_process(tmp_path):
+def test_three_ranks_and_two_give_the_results_of_one_process(tiny, tmp_path):
+    """The two resume a chat that the three saved."""
     hybrid = make_family(tmp_path / "hybrid", "qwen3_5", 0, mx.bfloat16)
     cases = {
         "recurrent": case(hybrid, do.batch, do.saving, do.damage, do.rollback, bits=4),
@@ -41,12 +42,12 @@ def test_three_ranks_give_the_results_of_one_process(tmp_path):
     }
     assert_same_on_ranks(3, cases, tmp_path)
 
-
-def test_two_ranks_give_the_results_of_one_process(tiny, tmp_path):
     caller, deep = write_dialect(tmp_path / "caller", "tagged"), tiny(num_hidden_layers=4)
     windowed = make_family(tmp_path / "windowed", "gemma3_text", 0, mx.float16)
+    convolving = tiny("lfm2", layer_types=("full_attention", "conv"))
     write_adapter(tmp_path / "adapter", deep)  # of the last two layers, which so cannot be fused
     cases = {
+        "recurrent": case(hybrid, do.resuming, bits=4),
         "full": case(caller, do.tools, do.constraints, do.reading_ahead, do.preemption, draft="ngram"),
         "windowed": case(windowed, do.by_hand, do.prefixes, do.rollback, kv_bits=8),
         "on disk": case(windowed, do.on_disk, disk_cache_gb=1, prefix_cache_bytes=0),
@@ -55,7 +56,7 @@ def test_two_ranks_give_the_results_of_one_process(tiny, tmp_path):
         "adapted": case(make_quantized(deep, tmp_path / "quantized"), do.rollback, adapter=tmp_path / "adapter"),
         "the last norm": trained("mtp-trained", "hybrid", tmp_path),
         "pictures": case(make_seeing_model(tmp_path / "qwen", "qwen3_5"), do.pictures),
-        "plain MLX": case(tiny("lfm2", layer_types=("full_attention", "conv")), do.saving, do.rollback, backend="mlx"),
+        "plain MLX": case(convolving, do.saving, do.hidden_damage, do.rollback, backend="mlx"),
         "exact rows": case(tiny(dtype=mx.bfloat16), do.rollback, backend="mlx", exact=True),
         "seeing ahead": case(make_deep_seeing_model(tmp_path / "gemma3", "gemma3"), do.pictures, backend="mlx"),
     }
