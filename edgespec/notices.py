@@ -1,22 +1,20 @@
 """One-sentence notices of fallbacks and rebuilds, sent to the `edgespec` logger."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 
 logger = logging.getLogger("edgespec")
 said_once: set[str] = set()
 _unasked = ContextVar("unasked", default=False)
-_recipient = ContextVar("recipient", default=logger)
-_collecting: ContextVar[tuple[list[str], bool] | None] = ContextVar("collecting", default=None)
+_log: Callable[[str], None] = partial(logger.warning, "%s")
+_recipient = ContextVar("recipient", default=_log)
 
 
 def notice(sentence: str) -> None:
-    collected, quietly = _collecting.get() or ([], False)
-    collected.append(sentence)
-    if not quietly:
-        _recipient.get().warning("%s", sentence)
+    _recipient.get()(sentence)
 
 
 def notice_once(sentence: str) -> None:
@@ -29,22 +27,22 @@ def notice_once(sentence: str) -> None:
 @contextmanager
 def client_work() -> Iterator[None]:
     """In this block notices go to `edgespec.server`, so that a program which also chats can tell them from its own."""
-    token = _recipient.set(logger.getChild("server"))
-    try:
+    with _sent_to(partial(logger.getChild("server").warning, "%s")):
         yield
-    finally:
-        _recipient.reset(token)
 
 
 @contextmanager
 def collected_notices(*, quietly: bool) -> Iterator[list[str]]:
     """The list gets the notices of this block. Unless `quietly`, they are said too."""
-    collected: list[str] = []
-    token = _collecting.set((collected, quietly))
-    try:
+    collected, say = list[str](), _recipient.get()
+
+    def collect(sentence: str) -> None:
+        collected.append(sentence)
+        if not quietly:
+            say(sentence)
+
+    with _sent_to(collect):
         yield collected
-    finally:
-        _collecting.reset(token)
 
 
 @contextmanager
@@ -55,3 +53,12 @@ def unasked_work() -> Iterator[None]:
         yield
     finally:
         _unasked.reset(token)
+
+
+@contextmanager
+def _sent_to(recipient: Callable[[str], None]) -> Iterator[None]:
+    token = _recipient.set(recipient)
+    try:
+        yield
+    finally:
+        _recipient.reset(token)

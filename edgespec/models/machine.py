@@ -14,6 +14,7 @@ import psutil
 
 Fit = Literal["fits", "tight", "too big"]
 
+MOST_WEIGHTS_SHARE = 0.9  # of memory, past which a model is refused
 _SPARE_SHARE = 0.1  # of memory, left to other programs and to the passing arrays of a round
 _LEAST_SPARE = 2**28
 _wired_before: list[int] = []  # the wired limit that each holder found
@@ -45,7 +46,7 @@ def total_memory() -> int:
 def fit_of(memory_bytes: int) -> Fit:
     """Loading refuses weights past 90% of the memory, and macOS may let the GPU hold as little as two thirds of it."""
     share = memory_bytes / total_memory()
-    return "too big" if share > 0.9 else "tight" if share > 2 / 3 else "fits"
+    return "too big" if share > MOST_WEIGHTS_SHARE else "tight" if share > 2 / 3 else "fits"
 
 
 def gpu_working_set() -> int | None:

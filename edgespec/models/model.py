@@ -29,7 +29,7 @@ from edgespec.models.loading.kinds import require_kind
 from edgespec.models.loading.progress import Progress, Report
 from edgespec.models.loading.recognising import KindName
 from edgespec.models.loading.weights import ADAPTER_FILES, WeightsLoader, open_weights
-from edgespec.models.machine import gpu_working_set, total_memory, usable_memory
+from edgespec.models.machine import MOST_WEIGHTS_SHARE, gpu_working_set, total_memory, usable_memory
 from edgespec.models.patches.configs import corrections, ignored_window
 from edgespec.models.patches.embedded import reads_pictures_whole
 from edgespec.models.patches.rope import ignored_rope_keys
@@ -185,7 +185,7 @@ def load_model(
         module, config = loader.load(report, calibration)
         for sentence in gguf.notices(name) if gguf and not target else ():
             notice(sentence)
-        tuned = tuning and content_hash(tuning.glob("adapter*"))
+        tuned = tuning and adapter_hash(tuning)
         corrected = sorted((corrections(read_config(folder), module) | ignored_rope_keys(config)).items())
         rounding = (bits or gguf) and (
             quantizing.VERSION,
@@ -270,7 +270,7 @@ def fingerprint_of(name: str, folder: Path, progress: Report) -> str:
 
 def require_fit(name: str, needed: int, beside: int, *, could_split: bool = False) -> None:
     """Refuse weights that are too big for this machine. Caches are not counted, since they give way."""
-    if beside + needed > 0.9 * total_memory():
+    if beside + needed > MOST_WEIGHTS_SHARE * total_memory():
         others = f" beside the {beside / 1e9:.1f} GB already loaded" if beside >= 1e8 else ""
         splitting = " With --distributed, several machines can share it." if could_split else ""
         raise ModelError(
@@ -308,6 +308,10 @@ def adapter_folder(adapter: str | None) -> Path | None:
         if not (folder / name).is_file():
             raise ModelError(f"{adapter} is not an adapter from mlx-lm: it has no {name}.")
     return folder
+
+
+def adapter_hash(folder: Path) -> str:
+    return content_hash(folder.glob("adapter*"))
 
 
 def loaded_bytes(folder: Path, bits: int | None) -> int:

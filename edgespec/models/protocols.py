@@ -17,6 +17,8 @@ FINAL = -1
 ROUND_ROWS = limits.DRAFT_TOKENS + 1  # the most in a pass that can be kept in part
 UNDOABLE_ROWS = ROUND_ROWS + 1  # kept beyond a window, so that the pass before the latest can be undone too
 LIVE_STATES = 3  # of a state that each pass replaces: the newest, and those of the two brief marks that still serve
+MOST_MARKS = 48  # that a sequence keeps
+TIDY_EVERY = 256  # rounds between returning MLX's spare buffers, which otherwise grow with the context
 
 
 def prompt_step(*, pinned: bool = False) -> int:

@@ -8,9 +8,8 @@ import mlx.core as mx
 from edgespec.drafters.protocol import Drafter
 from edgespec.models.caches.features import Features
 from edgespec.models.model import Model
-from edgespec.models.protocols import FeatureRows, Mark
+from edgespec.models.protocols import MOST_MARKS, FeatureRows, Mark
 
-_MOST_MARKS = 48
 _MARK_BYTES = 2**29
 _LATEST_MARKS = 3  # those of the latest turn, which are never given up
 
@@ -100,7 +99,7 @@ class Caches:
         by_length = {mark.length: mark for mark in (*marks, *self.marks)}
         self.marks = [by_length[length] for length in sorted(by_length)]
         size = max((sum(array.nbytes for array in mark.arrays.values()) for mark in self.marks[-1:]), default=0)
-        while len(self.marks) > max(_LATEST_MARKS + 1, min(_MOST_MARKS, _MARK_BYTES // max(size, 1))):
+        while len(self.marks) > max(_LATEST_MARKS + 1, min(MOST_MARKS, _MARK_BYTES // max(size, 1))):
             lengths = [0, *(mark.length for mark in self.marks)]
             rows_saved = [lengths[index + 1] - lengths[index] for index in range(len(self.marks) - _LATEST_MARKS)]
             del self.marks[rows_saved.index(min(rows_saved))]

@@ -9,6 +9,7 @@ import mlx.core as mx
 from edgespec.errors import EdgespecError, cause_of, is_device_error
 from edgespec.mlx_kernels import Verdict
 from edgespec.models.model import Model
+from edgespec.models.protocols import TIDY_EVERY
 from edgespec.notices import notice_once
 from edgespec.session.pacing.clock import Clock, Stopwatch
 from edgespec.session.pacing.pacer import Pacer
@@ -22,7 +23,6 @@ from edgespec.session.state import SequenceState
 Results = dict[SequenceState, list[Chunk] | Exception]
 
 _BY_HAND = "caller"  # the source of tokens that the caller proposed
-_TIDY_EVERY = 256  # rounds between returning MLX's spare buffers, which otherwise grow with the context
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +151,7 @@ class Decoder:
         elif self._pending:
             self._pending.watch.restart()  # the device turns to it only now
         self._rounds += 1
-        if self._rounds % _TIDY_EVERY == 0:
+        if self._rounds % TIDY_EVERY == 0:
             mx.clear_cache()
         return results
 

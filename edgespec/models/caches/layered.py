@@ -157,9 +157,10 @@ class LayeredCache:
 
         If none is present the mask goes unused, but Ministral still reads the position there.
         """
-        absent = self._layout.absent
+        if not (absent := self._layout.absent):
+            return [self._adopt(original, self.stores) for original in originals]
         own = {place: self._adopt(each, self.stores) for place, each in enumerate(originals) if place not in absent}
-        alike = {_kind(originals[place]): handle for place, handle in own.items()} if absent else {}
+        alike = {_kind(originals[place]): handle for place, handle in own.items()}
         positioned = [handle for place, handle in own.items() if type(originals[place]) in _ATTENTION]
         for place in absent:
             if (kind := _kind(originals[place])) in alike:

@@ -9,14 +9,12 @@ import numpy as np
 
 from edgespec.models.model import Model
 from edgespec.models.patches.stage import own_layers
-from edgespec.models.protocols import Arrays, Mark, Rows, StageCache, StageRunner
+from edgespec.models.protocols import TIDY_EVERY, Arrays, Mark, Rows, StageCache, StageRunner
 from edgespec.models.split.frames import Frame
 from edgespec.models.split.passes import HIDDEN, are_rows, run_stage
 from edgespec.models.split.ring import Ring
 
 Info = dict[str, Any]
-
-_TIDY_EVERY = 256  # passes between returning MLX's spare buffers, which otherwise grow with the context
 
 
 class Follower:
@@ -81,7 +79,7 @@ class Follower:
         made = run_stage(self._runner, self._layers, batch, info["taps"], hands_on=hands_on)
         mx.eval(made, [rows.cache.arrays() for rows in batch if rows.prefill or not hands_on])
         self._passes += 1
-        if any(rows.prefill for rows in batch) or self._passes % _TIDY_EVERY == 0:
+        if any(rows.prefill for rows in batch) or self._passes % TIDY_EVERY == 0:
             mx.clear_cache()
         return {name: array for name, array in arrays.items() if name != HIDDEN} | made
 

@@ -10,9 +10,8 @@ from edgespec.errors import ModelError
 from edgespec.mlx_kernels.backend import MLX_VERSION
 from edgespec.models.backends import current_backend, mlx_lm_version
 from edgespec.models.control import read_directions
-from edgespec.models.loading.hub import content_hash
 from edgespec.models.loading.progress import Report
-from edgespec.models.model import adapter_folder, fingerprint_of
+from edgespec.models.model import adapter_folder, adapter_hash, fingerprint_of
 from edgespec.models.split.ring import Ring
 
 Facts = dict[str, object]  # by the words that an error uses for each
@@ -32,7 +31,7 @@ def model_facts(name: str, folder: Path, options: Mapping[str, Any], progress: R
     steering = repr([[(layer, row.tobytes()) for layer, row in each] for each in directions]).encode()
     return {
         "the model files": fingerprint_of(name, folder, progress)[:_HASH_DIGITS],
-        "the adapter": adapter and content_hash(adapter.glob("adapter*"))[:_HASH_DIGITS],
+        "the adapter": adapter and adapter_hash(adapter)[:_HASH_DIGITS],
         "the control vectors": hashlib.sha256(steering).hexdigest()[:_HASH_DIGITS] if directions else None,
         **{key: options[key] for key in ("bits", "kv_bits", "exact")},
     }

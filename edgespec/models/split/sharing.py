@@ -14,11 +14,9 @@ from edgespec.models.families import SPLITTABLE, UNSPLITTABLE_KEYS, family_name
 from edgespec.models.loading import quantizing
 from edgespec.models.loading.hub import read_config
 from edgespec.models.loading.weights import open_weights
-from edgespec.models.protocols import Cache
+from edgespec.models.machine import MOST_WEIGHTS_SHARE
+from edgespec.models.protocols import MOST_MARKS, Cache
 from edgespec.models.vision.vision import tower_bytes
-
-_MOST_OF_MEMORY = 0.9  # that weights may take, as on one machine
-_SAMPLED_MARKS = (0, 48)
 
 
 class Share(NamedTuple):
@@ -45,7 +43,7 @@ def share_layers(name: str, folder: Path, bits: int | None, memories: Sequence[i
         distances = {end: abs(before[end] / before[-1] - memory / sum(memories)) for end in range(earliest, latest + 1)}
         ends.append(min(distances, key=distances.__getitem__))
     shares = [Share(start, end, before[end] - before[start]) for start, end in pairwise([*ends, len(sizes)])]
-    if any(share.nbytes > _MOST_OF_MEMORY * memory for share, memory in zip(shares, memories, strict=True)):
+    if any(share.nbytes > MOST_WEIGHTS_SHARE * memory for share, memory in zip(shares, memories, strict=True)):
         raise ModelError(
             f"{name} needs {before[-1] / 1e9:.1f} GB for its weights, and these {len(memories)} ranks have "
             f"{sum(memories) / 1e9:.1f} GB between them. Add a machine, or choose a smaller model or fewer bits."
@@ -65,7 +63,7 @@ def describe(shares: Sequence[Share], hosts: Sequence[str]) -> str:
 def cache_prices(cache: Cache, context: int) -> list[int]:
     """What a stage's cache costs at lengths from one row to the context, with no marks and with the most."""
     lengths = [*(4**power for power in range(context.bit_length() // 2)), context]
-    return [cache.bytes_for(rows) + marks * cache.mark_bytes for rows in lengths for marks in _SAMPLED_MARKS]
+    return [cache.bytes_for(rows) + marks * cache.mark_bytes for rows in lengths for marks in (0, MOST_MARKS)]
 
 
 def cache_ratio(prices: Sequence[int], first_prices: Sequence[int]) -> float:

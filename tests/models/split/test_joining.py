@@ -45,7 +45,7 @@ def mismatches(model, other):
     seen["missing"] = loading(f"{model}/absent" if rank == 1 else model)
     with (
         mock.patch("edgespec.models.split.loading.total_memory", lambda: 10**9),
-        mock.patch("edgespec.models.split.sharing._MOST_OF_MEMORY", 0),
+        mock.patch("edgespec.models.split.sharing.MOST_WEIGHTS_SHARE", 0),
     ):
         seen["one machine"] = loading()
         with mock.patch("psutil.boot_time", lambda: rank):
