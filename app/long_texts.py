@@ -20,17 +20,15 @@ class LongTexts:
         owners = {path.name.partition("-")[0] for path in folder.glob("*.txt")}
         self._reading = {owner: self._thread.submit(self._read, owner) for owner in owners}
 
-    def of(self, owner: str) -> dict[str, str]:
-        """By their names."""
-        if owner not in self._known:
-            reading = self._reading.pop(owner, None)  # none if another window has written them since the start
-            # The chat on show at the start does not wait its turn.
-            self._known[owner] = self._read(owner) if not reading or reading.cancel() else reading.result()
-        return self._known[owner]
+    def text(self, owner: str, name: str) -> str | None:
+        """None if its file is gone."""
+        if name not in (known := self._of(owner)):  # another window may have written it since
+            self._known[owner] = known = self._read(owner) | known
+        return known.get(name)
 
     def keep(self, owner: str, texts: Sequence[str]) -> list[str]:
         """Replace the owner's texts, and give their names."""
-        known = {id(text): name for name, text in self.of(owner).items()}
+        known = {id(text): name for name, text in self._of(owner).items()}
         names = [known.get(id(text)) or f"{owner}-{uuid.uuid4().hex}.txt" for text in texts]
         self._known[owner] = dict(zip(names, texts, strict=True))
         self._thread.submit(self._write, owner, self._known[owner])
@@ -38,6 +36,13 @@ class LongTexts:
 
     def flush(self) -> None:
         self._thread.submit(lambda: None).result()
+
+    def _of(self, owner: str) -> dict[str, str]:
+        """Those that were there at the start, or that this window has had since, by their names."""
+        if reading := self._reading.pop(owner, None):
+            # The chat on show at the start does not wait its turn.
+            self._known[owner] = self._read(owner) if reading.cancel() else reading.result()
+        return self._known.get(owner, {})
 
     def _read(self, owner: str) -> dict[str, str]:
         texts = {}

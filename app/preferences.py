@@ -104,13 +104,13 @@ class Preferences:
         return [path for path in self._beside.glob(f"{chat_id or 'new'}-*") if not path.suffix]
 
     def _read_files(self, chat_id: int | None, stored: object) -> tuple[Attachment, ...]:
-        whole, found = self._long.of(str(chat_id or "new")), []
+        owner, found = str(chat_id or "new"), []
         for each in stored if isinstance(stored, list) else ():
             match each:
                 case [str(name), str(text)]:
                     found.append(Attachment(name, text))
-                case {"name": str(name), "kept": str(kept)} if kept in whole:
-                    found.append(Attachment(name, whole[kept]))
+                case {"name": str(name), "kept": str(kept)} if long := self._long.text(owner, kept):
+                    found.append(Attachment(name, long))
         return tuple(found)
 
     def _read_pictures(self, chat_id: int | None, names: object) -> tuple[Picture, ...]:

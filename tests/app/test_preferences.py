@@ -37,6 +37,17 @@ def test_a_long_file_that_another_window_has_left_since_the_start_is_found(tmp_p
     assert first.unsent(3) == unsent
 
 
+def test_a_long_file_that_another_window_has_left_since_the_last_visit_is_found(tmp_path):
+    first, second = Preferences(tmp_path), Preferences(tmp_path)
+    assert not first.unsent(3)
+    for word in ("one ", "other "):
+        second.set_unsent(3, unsent := Unsent("Read", (Attachment("long.txt", word * 10**4),)))
+        second.flush()
+        first.set_unsent(3, first.unsent(3))
+        first.flush()
+        assert Preferences(tmp_path).unsent(3) == unsent
+
+
 def test_a_picture_that_was_cut_short_is_left_out_and_written_again(tmp_path):
     preferences = Preferences(tmp_path)
     unsent = Unsent("Look", (Attachment("a.txt", "Text"),), (Picture(saved(drawing())),))
