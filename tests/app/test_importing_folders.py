@@ -20,7 +20,10 @@ def test_jans_folder_is_imported_and_its_newest_chat_is_shown(user, tmp_path):
 
 def test_both_files_of_a_thread_give_one_chat(user, tmp_path):
     shutil.unpack_archive(zipped(tmp_path / "export.zip", EXPORTS["jan"][0]), tmp_path, "zip")
+    said = []
+    user.window.files.done.connect(said.append)
     for name in ("thread.json", "messages.jsonl"):
         user.drop(tmp_path / "threads" / "t" / name)
-    user.until(lambda: user.sees("Imported 0 chats; 1 here already"))
+    user.until(lambda: len(said) == 2)  # in either order, since each import has its own thread
+    assert sorted(said) == ["Imported 0 chats; 1 here already", "Imported 1 chat"] and user.sees(said[-1])
     assert user.titles() == ["Tides"]
