@@ -53,6 +53,7 @@ class Request:
     files: tuple[edgespec.Attachment, ...] = ()
     max_tokens: int | None = None  # of a reply that continues after a pause
     used_tokens: int = 0  # how many of those it has written
+    used_rounds: int = 0  # of tools, before that reply
 
     @cached_property
     def message(self) -> edgespec.Message:
@@ -135,12 +136,13 @@ class ModelHost:
             chat = self._open(chat_id, shown)
             chat.batched = True
             tools.equip(chat)
-            chunks, written = self._start(chat, request, cancel), request.used_tokens
+            chunks, written, rounds = self._start(chat, request, cancel), request.used_tokens, request.used_rounds
             try:
                 with self._chats.answering(chat):
                     report(self._update(chat))
                     for chunk in self.pool.take_turns(chunks):
                         written = 0 if chunk.reply else written + (chunk.token is not None)
+                        rounds += chunk.reply is not None  # only a reply that calls tools is followed by another
                         report(self._update(chat, None if chunk.awaits else chunk))
                         yield None
                         while chunk.awaits and not (chunk.awaits.done() or cancel.is_set()):
@@ -153,7 +155,7 @@ class ModelHost:
                 report(last := self._update(chat))
             report(replace(last, is_paused=True))
             limit = request.max_tokens or self._settings(chat).get("max_tokens")
-            request = Request("continue", max_tokens=limit, used_tokens=written)
+            request = Request("continue", max_tokens=limit, used_tokens=written, used_rounds=rounds)
             chat_id, shown = last.chat_id, last.conversation
             while self._is_another_model_in_use() and not cancel.is_set():
                 yield REST
@@ -221,7 +223,9 @@ class ModelHost:
             case "regenerate":
                 return chat.regenerate(cancel=cancel, **settings)
         limit: dict[str, Any] = {"max_tokens": request.max_tokens} if request.max_tokens else {}
-        return chat.continue_reply(used_tokens=request.used_tokens, cancel=cancel, **limit)  # with its own settings
+        return chat.continue_reply(  # with its own settings
+            used_tokens=request.used_tokens, used_rounds=request.used_rounds, cancel=cancel, **limit
+        )
 
     def _is_another_model_in_use(self) -> bool:
         return any(resident.in_use for resident in self.pool.residents if resident.name != self.pool.model)

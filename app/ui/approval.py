@@ -62,6 +62,6 @@ class Approval(Box):
         self._arguments.setFixedHeight(min(lines, _MOST_LINES) * self._arguments.fontMetrics().lineSpacing() + 22)
         more = "Scroll to read all of the arguments." if lines > _MOST_LINES else ""
         repeats = self._question and self._question.request.repeats
-        again = "The reply that this one replaces may have made the call already." if repeats else ""
+        again = "An earlier reply may have made the call already." if repeats else ""
         self._note.setText(f"{again} {more}".strip())
         self._note.setVisible(bool(again or more))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from threading import Event
 from typing import Any, Unpack
 
@@ -52,6 +53,7 @@ class Chat(Closing):
         self.allow_tools: Collection[str] = ()  # the tools of MCP servers that run unasked
         self.approve: Approve | None = None  # asked about each call of any other
         self._functions: dict[str, Function | ServerTool] = {}
+        self._repeats = True  # whether the last replies may replace others, which a stored chat does not say
         self._engine = engine
         self._record = Record(conversation)
         self._replier = Replier(engine, self._record, searcher)
@@ -230,21 +232,31 @@ class Chat(Closing):
         return self._answer((*earlier, message), settings, cancel)
 
     def continue_reply(
-        self, *, used_tokens: int = 0, cancel: Event | None = None, **settings: Unpack[ReplyArguments]
+        self,
+        *,
+        used_tokens: int = 0,
+        used_rounds: int = 0,
+        cancel: Event | None = None,
+        **settings: Unpack[ReplyArguments],
     ) -> Stream:
         """Stream more of the last reply, with its own settings and choice of tool: what it would have gone on to say.
 
         After the results of tools, stream the reply to those. `used_tokens` count against the last reply's
-        `max_tokens`, and not against those of the replies to its tools' results.
+        `max_tokens`, and not against those of the replies to its tools' results. `used_rounds` count against
+        `max_tool_rounds`.
         """
+        for name, count in (("used_tokens", used_tokens), ("used_rounds", used_rounds)):
+            if not isinstance(count, Integral) or count < 0:
+                raise InputError(f"{name} must be a whole number from 0, not {count!r}.")
         self._replier.end_stream()
         if self.messages and self.messages[-1].role == "tool":
             if waiting := self.conversation.pending_calls:
                 raise UsageError(f"The call to {waiting[0]['function']['name']} has no result yet. Add that first.")
-            return self._answer(self.messages, settings, cancel)
+            return self._answer(self.messages, settings, cancel, used_rounds=used_rounds)
         if len(self.messages) < 2 or self.messages[-1].role != "assistant":
             raise UsageError("There is no reply to continue.")
-        return self._answer(self.messages[:-1], settings, cancel, begun=self.messages[-1], used_tokens=used_tokens)
+        earlier, begun = self.messages[:-1], self.messages[-1]
+        return self._answer(earlier, settings, cancel, begun, used_tokens=used_tokens, used_rounds=used_rounds)
 
     def branch(self, count: int | None = None) -> "Chat":
         """A new chat with the first `count` messages and a copy of the cache."""
@@ -310,6 +322,7 @@ class Chat(Closing):
         begun: Message | None = None,
         earlier: Excerpts | None = None,
         used_tokens: int = 0,
+        used_rounds: int = 0,
     ) -> Stream:
         """The `given` arguments go over the chat's settings, or over those of a reply that is `begun`.
 
@@ -321,18 +334,21 @@ class Chat(Closing):
         choice = take_choice(changes, self.tools, begun.tool_choice if begun else ToolChoice())
         settings = begun.settings if begun and begun.settings else self.settings
         settings = settings.replace(max_tokens=self.settings.max_tokens).replace(**changes)
-        repeats = not begun and messages[: len(self.messages)] != self.messages  # an edit or a regeneration
-        if (limit := settings.max_tokens) and not 0 <= used_tokens < limit:
+        goes_on = begun or messages[-1].role == "tool"
+        replaces = messages[: len(self.messages)] != self.messages  # an edit or a regeneration
+        if (limit := settings.max_tokens) and used_tokens >= limit:
             raise InputError(f"used_tokens must be from 0 to {limit - 1}, below max_tokens, not {used_tokens}.")
         first = settings.replace(max_tokens=limit and limit - used_tokens)
         stream = self._replier.reply(messages, first, choice, cancel, begun, earlier, whole)
+        if not goes_on:
+            self._repeats = replaces
         later = ToolChoice(parallel=choice.parallel)  # a forced call holds for the first reply only
-        return self._run_tools(stream, settings, later, cancel, repeats) if self._functions else stream
+        return self._run_tools(stream, settings, later, cancel, used_rounds) if self._functions else stream
 
     def _run_tools(
-        self, stream: Stream, settings: Settings, choice: ToolChoice, cancel: Event | None, repeats: bool
+        self, stream: Stream, settings: Settings, choice: ToolChoice, cancel: Event | None, used_rounds: int
     ) -> Stream:
         fit = partial(fit_result, self._engine.model)
-        caller = Caller(fit, self.allow_tools, self.approve, repeats, cancel or Event())
-        loop = ToolLoop(self._record, self._replier, self._functions, caller, self.max_tool_rounds)
+        caller = Caller(fit, self.allow_tools, self.approve, self._repeats, cancel or Event())
+        loop = ToolLoop(self._record, self._replier, self._functions, caller, self.max_tool_rounds, used_rounds)
         yield from loop.run(stream, settings, choice, cancel)

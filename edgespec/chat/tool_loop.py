@@ -27,12 +27,13 @@ class ToolLoop:
     functions: Mapping[str, Function | ServerTool]
     caller: Caller
     max_rounds: int
+    used_rounds: int  # before the first of these replies
 
     def run(self, stream: Stream, settings: Settings, choice: ToolChoice, cancel: Event | None) -> Stream:
         """Yield a reply's chunks, run the tools that it calls, and reply to their results, until it calls none."""
         record, functions = self.record, self.functions
         run_by_user = {tool["function"]["name"] for tool in record.conversation.tools} - functions.keys()
-        for rounds in itertools.count():
+        for rounds in itertools.count(self.used_rounds):
             ended = None
             with contextlib.closing(stream):
                 for chunk in stream:

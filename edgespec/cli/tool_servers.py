@@ -96,7 +96,7 @@ class ToolServers(Closing):
 
 def _ask(request: ToolRequest) -> Answer:
     """Ctrl-C only sets `cancel` while a reply runs, so the keyboard is polled."""
-    again = " The reply that this one replaces may have made the call already." if request.repeats else ""
+    again = " An earlier reply may have made the call already." if request.repeats else ""
     termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the question is no answer to it
     terminal.say(f"The model wants to call {request.label} with {request.shown_arguments}{again}")
     terminal.prompt("[y] Allow, [a] Always for this tool, [N] Deny: ")

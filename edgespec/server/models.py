@@ -24,8 +24,6 @@ from edgespec.notices import notice_once
 from edgespec.server.failures import Failure, invalid
 from edgespec.server.leases import Leases
 
-_OWNER_OR_TAG = re.compile("[^/:]+[/:]")
-
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -66,13 +64,12 @@ class ServedModels:
     async def find(self, name: str, kind: str | None = LANGUAGE_MODEL, *, strict: bool = False) -> str:
         """The model that a request names, or else the main one. It must be of any `kind` that is given.
 
-        If `strict`, a name with an owner or a tag must be found: one embedder's vectors would spoil an index of
-        another's. The name is compared, and never opened.
+        If `strict`, the main one stands in for no other. The name is compared, and never opened.
         """
         known = self._known()
         named = next((each for each in known.items() if _compared(name) == _compared(public_name(each[0]))), None)
         named = named or await run_in_threadpool(_named_on_disk, name, known)
-        if not named and strict and _OWNER_OR_TAG.match(name):
+        if name and not named and strict:
             message = f"The model {name!r} was not found. `edgespec models` lists them, and `models pull` gets one."
             raise Failure(404, "model_not_found", message, "model")
         found, its_kind = named or (self.pool.model, self.pool.kind)
@@ -115,6 +112,10 @@ class ServedModels:
 def public_name(model: str) -> str:
     """A Hub id, or a path's last name: clients learn nothing of this machine's paths."""
     return Path(model).name if Path(model).is_absolute() else model
+
+
+def has_owner_or_tag(name: str) -> bool:
+    return bool(re.match("[^/:]+[/:]", name))
 
 
 def _compared(name: str) -> str:

@@ -30,7 +30,7 @@ from edgespec.server.encoding import EncodingExchange
 from edgespec.server.exchange import Exchange, RoutedRequest, Service
 from edgespec.server.failures import Failure, failure_of
 from edgespec.server.guards import Access
-from edgespec.server.models import public_name
+from edgespec.server.models import has_owner_or_tag, public_name
 
 UPLOAD_SECONDS = 60.0
 _KEYLESS = ("/", "/health")
@@ -143,7 +143,8 @@ class Routes:
 
     async def _encode(self, kind: type[EncodingBody], request: Request) -> ASGIApp:
         body = await _read(kind, request, self._service.responses)
-        model = await self._service.models.find(body.model, body.KIND, strict=True)
+        # One embedder's vectors would spoil an index of another's.
+        model = await self._service.models.find(body.model, body.KIND, strict=has_owner_or_tag(body.model))
         keep_alive = body.keep_alive if isinstance(body, OllamaEncodingBody) else None
         return EncodingExchange(self._service, self._routed(request, model, keep_alive), body)
 
@@ -163,7 +164,7 @@ class Routes:
         if not body.is_empty:
             model = await models.find(body.model)
             return Exchange(self._service, self._routed(request, model, body.keep_alive), body)
-        model, writer = await models.find(body.model, kind=None), body.writer()
+        model, writer = await models.find(body.model, kind=None, strict=body.keep_alive == 0), body.writer()
         writer.model = public_name(model)
         if body.keep_alive == 0:
             models.unload(model)

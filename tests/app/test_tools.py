@@ -91,18 +91,25 @@ def test_an_imported_chat_keeps_its_own_tools_and_a_call_of_one_runs_nothing(use
     assert user.saved().tools == (own,)
 
 
-def test_a_pause_for_memory_does_not_shorten_the_reply_to_a_tool_s_result(user, actor, tmp_path, monkeypatch):
+def pause_once(actor, monkeypatch, when=lambda: True):
+    """Memory runs short in mid-reply, while a client's model is in use. The list fills once that has happened."""
+
     def make_room(*arguments):
-        is_short = not asked and any(len(each.state.writer.tokens) > 4 for each in arguments[0])
+        is_short = not asked and when() and any(len(each.state.writer.tokens) > 4 for each in arguments[0])
         return not is_short and real_make_room(*arguments)
 
     def is_another_model_in_use(_):
         asked.append(True)
         return len(asked) == 1
 
-    scheduler, asked, call = actor.session._engine.scheduler, [], "Let me see. " + calling("echo", text="hi")
+    scheduler, asked = actor.session._engine.scheduler, []
     real_make_room, scheduler._make_room = scheduler._make_room, make_room
     monkeypatch.setattr("app.model_host.ModelHost._is_another_model_in_use", is_another_model_in_use)
+    return asked
+
+
+def test_a_pause_for_memory_does_not_shorten_the_reply_to_a_tool_s_result(user, actor, tmp_path, monkeypatch):
+    asked, call = pause_once(actor, monkeypatch), "Let me see. " + calling("echo", text="hi")
     limit = len(actor.session.encode(call)) + 2
     user.workspace.configure(None, Settings(think=False, max_tokens=limit))
     user.workspace.tools.add(json.dumps({"kit": entry(tmp_path)}))
@@ -114,6 +121,35 @@ def test_a_pause_for_memory_does_not_shorten_the_reply_to_a_tool_s_result(user, 
     user.click("Allow")
     user.until_idle()
     assert asked and len(user.saved().messages[-1].tokens) == limit
+
+
+def allow_always(user, actor, tmp_path):
+    user.workspace.tools.add(json.dumps({"kit": entry(tmp_path)}))
+    user.until(lambda: user.workspace.tools.servers)
+    actor.says(calling("echo", text="hi"), "Done.")
+    user.send("Go", wait=False)
+    user.until(lambda: user.sees("Run kit/echo?"))
+    user.click("Always for this tool")
+    user.until_idle()
+
+
+def test_a_regeneration_still_asks_after_a_pause_for_memory(user, actor, tmp_path, monkeypatch):
+    allow_always(user, actor, tmp_path)
+    paused = pause_once(actor, monkeypatch)
+    actor.says("Let me see. " + calling("echo", text="hi"))
+    user.click("Regenerate")
+    user.until(lambda: user.sees("may have made the call already") or len(calls(tmp_path)) > 1)
+    assert paused and calls(tmp_path) == ["echo"]
+    user.click("Deny")
+    user.until_idle()
+
+
+def test_a_pause_for_memory_gives_no_more_rounds_of_tools(user, actor, tmp_path, monkeypatch):
+    allow_always(user, actor, tmp_path)
+    paused = pause_once(actor, monkeypatch, when=lambda: len(calls(tmp_path)) > 3)
+    actor.says(*["Hm, so. " + calling("echo", text="hi")] * 15)
+    user.send("Again")
+    assert paused and len(calls(tmp_path)) == 1 + 10
 
 
 def test_an_edit_of_the_stored_file_by_hand_is_never_written_over(user):

@@ -106,6 +106,28 @@ def test_always_holds_for_one_definition_until_withdrawn_but_not_for_a_regenerat
     assert (asked, len(ran())) == ([False, True, False], 3)
 
 
+@pytest.mark.parametrize(("how", "asks"), [("sent", False), ("regenerated", True), ("reopened", True)])
+def test_a_continued_reply_asks_if_it_may_replace_another(model, server, ran, how, asks):
+    asked, line = [], "Let me see. " + calling("draw")
+    options = {"tools": [server], "approve": lambda request: asked.append(request.repeats) or "always"}
+    chat = model.session.chat(**options)
+    model.says(line, "Ok.")
+    chat.send("Go")
+    model.says(line)
+    list(chat.stream("Again", max_tokens=3) if how == "sent" else chat.regenerate(max_tokens=3))
+    if how == "reopened":
+        chat = model.session.chat(chat.conversation, **options)
+    list(chat.continue_reply())
+    assert (asked, len(ran())) == ([False] + [True] * asks, 2)
+
+
+@pytest.mark.parametrize("name", ["used_tokens", "used_rounds"])
+@pytest.mark.parametrize("count", [None, -1, 1.5])
+def test_what_a_reply_has_used_must_be_a_count(model, name, count):
+    with pytest.raises(InputError, match=f"{name} must be a whole number"):
+        model.session.chat().continue_reply(**{name: count})
+
+
 def test_a_tool_cannot_take_the_leave_of_another_servers_by_its_name(model, tmp_path):
     with MCPServer("other", entry(tmp_path, TOOLS='[{"name": "kit/echo"}, {"name": "kit/*"}]')) as other:
         lines = calling("kit_echo") + calling("kit__"), "Ok."

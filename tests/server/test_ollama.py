@@ -247,6 +247,15 @@ def test_keep_alive_loads_keeps_and_unloads(hub, new_rig, client, tiny):
     until(lambda: minutes_left() is None)
 
 
+@pytest.mark.parametrize("name", ["mistyped", "us/mistyped"])
+def test_stopping_an_unknown_model_unloads_no_other(new_rig, client, name):
+    connected = client(new_rig(load=edgespec.load))
+    for stop in (connected.generate, connected.chat):
+        with pytest.raises(ollama.ResponseError, match=f"'{name}' was not found") as refusal:
+            stop(name, keep_alive=0)
+        assert refusal.value.status_code == 404 and len(connected.ps().models) == 1
+
+
 def test_embed_gives_unit_vectors_and_cuts_only_if_asked(hub, new_rig, client, tmp_path):
     folder = make_embedder(tmp_path / "embedder")
     (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 20}')

@@ -19,7 +19,7 @@ class ToolRequest:
     server: MCPServer
     tool: str  # as the server names it
     arguments: dict[str, Any]
-    repeats: bool  # whether its reply replaces another, which may have made the call already
+    repeats: bool  # whether its reply may replace another, which may have made the call already
     cancel: Event  # set when the reply is stopped, after which no answer is needed
 
     @property

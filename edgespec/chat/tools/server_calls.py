@@ -30,7 +30,7 @@ class Caller:
     fit: Callable[[str], str]  # cuts a result that is too long for the context
     allowed: Collection[str]
     approve: Approve | None
-    repeats: bool  # whether these replies replace others
+    repeats: bool  # whether these replies may replace others
     cancel: Event
 
     def run(self, call: ToolCall, tool: ServerTool) -> Generator[Chunk | Message, None, None]:
