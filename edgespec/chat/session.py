@@ -94,7 +94,7 @@ def load(
     others: Options = {"bits": bits, "draft": draft, "draft_bits": draft_bits, "distributed": distributed}
     options = checked_options(of_model | of_session | others)
     name, bits = target_and_bits(model, bits)
-    of_model = {key: options[key] for key in of_model}
+    of_model = {key: options[key] for key in (*of_model, "context")}
     if distributed:
         from edgespec.models.split.loading import load_split
 

@@ -33,7 +33,7 @@ from edgespec.models.machine import MOST_WEIGHTS_SHARE, gpu_working_set, total_m
 from edgespec.models.patches.configs import corrections, ignored_window
 from edgespec.models.patches.embedded import reads_pictures_whole
 from edgespec.models.patches.mends import needed_mend
-from edgespec.models.patches.rope import ignored_rope_keys
+from edgespec.models.patches.rope import ignored_rope_keys, short_context, use_short_factors
 from edgespec.models.patches.stage import WHOLE, Stage
 from edgespec.models.patches.taps import Trunk
 from edgespec.models.protocols import Runner, Split, prompt_step
@@ -104,7 +104,7 @@ class Model(ModelFiles):
     finding: Finding | None  # the methods that make it so, unless the native kernels do
     trimmable: bool  # its cache can go back to any length
     numerics: tuple[object, ...]  # all that is fixed at loading and changes the numbers in its caches
-    max_context: int  # the most tokens in a sequence, as its config says
+    max_context: int  # the most tokens in a sequence, as its config and its RoPE allow
     context_length: int  # the most that are allowed here, which the engine lowers to what fits
     split: Split | None = None  # unless this process has all the layers
 
@@ -148,6 +148,7 @@ def load_model(
     kv_bits: int | None = None,
     adapter: str | None = None,
     exact: bool | None = False,
+    context: int | None = None,
     control_vectors: tuple[ControlVector, ...] = (),
     target: Model | None = None,
     kind: KindName = "model",
@@ -157,6 +158,7 @@ def load_model(
     """With `exact` None, rows are exact if that costs little here.
 
     A draft model has no use for them. It shares the tokenizer of its `target` if it has the same one.
+    `context` is the one that the user asked for, which only LongRoPE needs to know of before the engine does.
     """
     backend = current_backend()
     tuning = adapter_folder(adapter)
@@ -186,7 +188,8 @@ def load_model(
         for sentence in gguf.notices(name) if gguf and not target else ():
             notice(sentence)
         tuned = tuning and adapter_hash(tuning)
-        corrected = _corrections(folder, module, config)
+        max_context, factors = _choose_context(name, module, config, context, quiet=kind != "model" or bool(target))
+        corrected = _corrections(folder, module, config) + factors
         rounding = (bits or gguf) and (
             quantizing.VERSION,
             stage.gather(quantizing.calibration_digest(module, bits))[-1],
@@ -197,12 +200,13 @@ def load_model(
         runner, width = fastest_runner(name, layout, directions, stage)
         always_exact = stage.everywhere(is_always_exact(runner, layout))
         finding, config = None, with_text_config(config)
-        context = context_length(config)
-        if kind == "model" and context < _declared_length(config):
-            notice(f"The context of {name} is {context:,} tokens, since mlx-lm does not apply its sliding window.")
+        if kind == "model" and context_length(config) == max_context < _declared_length(config):
+            notice(f"The context of {name} is {max_context:,} tokens, since mlx-lm does not apply its sliding window.")
         if not always_exact:
             step = partial(report, "check")
-            found = exact_runner(name, layout, wanted=exact, weights=weights, context=context, step=step, stage=stage)
+            found = exact_runner(
+                name, layout, wanted=exact, weights=weights, context=max_context, step=step, stage=stage
+            )
             runner, finding = found or (runner, None)
         runner.new_cache().bytes_for(1)  # the first price measures the stores
     mx.clear_cache()
@@ -229,9 +233,29 @@ def load_model(
         numerics=(weights, steering, pixels, backend.numerics, type(runner).__name__, finding and finding.numerics),
         width=width,
         nbytes=tower * stage.is_first + sum(array.nbytes for array in module_arrays(module)),
-        max_context=context,
-        context_length=context,
+        max_context=max_context,
+        context_length=max_context,
     )
+
+
+def _choose_context(
+    name: str, module: nn.Module, config: dict[str, Any], wanted: int | None, *, quiet: bool
+) -> tuple[int, list[tuple[str, object]]]:
+    """The most tokens in a sequence, and a correction if the module is given LongRoPE's short factors.
+
+    Transformers changes to the long ones when a text outgrows the short ones, and reads it all again. A KV cache that is
+    shared and saved needs one set, so the long ones are used only if a longer context is `wanted`.
+    """
+    most, short = context_length(with_text_config(config)), short_context(config)
+    if short is None or min(wanted or short, most) > short:
+        return most, []
+    use_short_factors(module, config)
+    if short < most and not (wanted or quiet):
+        notice(
+            f"The context of {name} is {short:,} tokens. With a larger --context, up to {most:,}, it uses LongRoPE's "
+            "long factors, which suit short texts less."
+        )
+    return min(short, most), [("rope_factors", "short")]
 
 
 def _corrections(folder: Path, module: nn.Module, config: dict[str, Any]) -> list[tuple[str, object]]:

@@ -49,12 +49,12 @@ def respell(folder, **newer):
     return folder
 
 
-def load(folder):
-    return load_model(str(folder), progress=lambda _: None)
+def load(folder, **options):
+    return load_model(str(folder), progress=lambda _: None, **options)
 
 
-def logits(folder):
-    runner = load(folder).runner
+def logits(folder, **options):
+    runner = load(folder, **options).runner
     return np.array(runner.run([Rows(mx.arange(24), runner.new_cache(), 24)]).logits)
 
 
@@ -128,6 +128,36 @@ def test_a_mended_rope_changes_the_identity_only_with_the_numbers(tmp_path, monk
         monkeypatch.setattr(f"edgespec.models.{reader}.ignored_rope_keys", lambda config: {})
     assert (load(tmp_path).identity != mended) == changes
     assert np.array_equal(logits(tmp_path), expected) != changes
+
+
+def with_longrope(folder, family, short, long):
+    """`short` and `long` each give a set of factors and PhiMoE's gain. The short ones are for 32 tokens."""
+    scaling = {"type": "longrope", "original_max_position_embeddings": 32}
+    for name, value in (("short", short), ("long", long)):
+        scaling |= {f"{name}_factor": np.linspace(1, value, 16).tolist(), f"{name}_mscale": 1 + value / 10}
+    sizes = {"original_max_position_embeddings": 32, "max_position_embeddings": 256, "num_local_experts": 4}
+    return make_model(folder, model_type=family, rope_scaling=scaling, **sizes)
+
+
+@pytest.mark.parametrize("family", ["phi3", "phimoe", "llama"])
+def test_longrope_has_its_short_factors_unless_a_longer_context_is_asked_for(tmp_path, family, either_backend):
+    both, short, long = (
+        with_longrope(tmp_path / str(factors), family, *factors) for factors in ((2, 9), (2, 2), (9, 9))
+    )
+    assert not np.allclose(logits(short), logits(long), atol=1e-2)
+    for context, same, most in ((None, short, 32), (32, short, 32), (33, long, 256)):
+        np.testing.assert_allclose(logits(both, context=context), logits(same), atol=1e-4)
+        assert load(both, context=context).max_context == most
+    assert load(both).identity != load(both, context=33).identity and load(short).max_context == 256
+
+
+def test_the_user_is_told_how_to_get_longrope_s_longer_context(tmp_path, notices):
+    folder = with_longrope(tmp_path, "phi3", 2, 9)
+    for context, length in ((None, 32), (20, 20), (100, 100)):
+        with edgespec.load(folder, draft="none", context=context) as session:
+            assert session.context_length == length
+    (said,) = notices()
+    assert "is 32 tokens. With a larger --context, up to 256," in said
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ class File:
         return write_gguf(self.folder / name, self.architecture, keys | tokenizer_metadata() | metadata, tensors)
 
     def load(self, name="model.gguf"):
-        return load_model(str(model_folder(self.write(name))), progress=lambda _: None)
+        return load_model(str(model_folder(self.write(name))), context=len(TOKENS), progress=lambda _: None)
 
     def dequantized(self):
         return replace(self, tensors={name: tensor.values for name, tensor in self.tensors.items()})

@@ -1,10 +1,10 @@
-"""What mlx-lm ignores of RoPE's scaling: all of it in some families, and two keys of YaRN in every one."""
+"""What mlx-lm ignores of RoPE's scaling: all of it in some families, two keys of YaRN, and LongRoPE's short factors."""
 
 import math
 
 import mlx.core as mx
 from mlx import nn
-from mlx_lm.models.rope_utils import YarnRoPE, initialize_rope
+from mlx_lm.models.rope_utils import SuScaledRoPE, YarnRoPE, initialize_rope
 
 from edgespec.models.patches.configs import Config, older_keys
 
@@ -41,6 +41,25 @@ def ignored_rope_keys(config: Config) -> Config:
     if is_scaled and text.get("model_type") in _UNSCALED:
         keys["rope_scaling"] = text["rope_scaling"]
     return keys
+
+
+def short_context(config: Config) -> int | None:
+    """The most tokens for which LongRoPE has other numbers than the long ones, which are all that mlx-lm uses."""
+    text = _text(config)
+    if _kind(text) not in ("longrope", "su"):
+        return None
+    scaling, key = text["rope_scaling"], "original_max_position_embeddings"
+    differs = any(scaling.get(f"short_{part}") != scaling.get(f"long_{part}") for part in ("factor", "mscale"))
+    return text.get(key) or scaling.get(key, 4096) if differs else None
+
+
+def use_short_factors(module: nn.Module, config: Config) -> None:
+    """For a model that is held to its `short_context`."""
+    scaling = _text(config)["rope_scaling"]
+    for rope in (layer for layer in module.modules() if isinstance(layer, SuScaledRoPE)):
+        rope._freqs = rope._freqs / mx.array(scaling["long_factor"]) * mx.array(scaling["short_factor"])
+        if config["model_type"] == "phimoe":  # the only family with gains of its own
+            rope._scale = scaling["short_mscale"]
 
 
 def _mscales(yarn: Config) -> tuple[float, float]:

@@ -33,7 +33,7 @@ def model_facts(name: str, folder: Path, options: Mapping[str, Any], progress: R
         "the model files": fingerprint_of(name, folder, progress)[:_HASH_DIGITS],
         "the adapter": adapter and adapter_hash(adapter)[:_HASH_DIGITS],
         "the control vectors": hashlib.sha256(steering).hexdigest()[:_HASH_DIGITS] if directions else None,
-        **{key: options[key] for key in ("bits", "kv_bits", "exact")},
+        **{key: options[key] for key in ("bits", "kv_bits", "exact", "context")},
     }
 
 

@@ -39,7 +39,6 @@ def _unscaled(sources: Sources, context: int) -> Config:
 
 
 def _longrope(sources: Sources, context: int, rotated: int) -> Config:
-    """The factors are chosen by the model's context, as in llama.cpp. Transformers goes by the length of the text."""
     metadata = sources.metadata
     original = max(rope.original_context(metadata, context), 2)
     metadata.require("rope.scaling.attn_factor", math.sqrt(1 + math.log(max(context / original, 1), original)))
@@ -48,6 +47,6 @@ def _longrope(sources: Sources, context: int, rotated: int) -> Config:
     short, long = (sources.factors(name, rotated // 2) for name in _FACTORS)
     return {
         "rope_theta": rope.base(metadata),
-        "rope_scaling": rope.longrope(short, long if context > original else short, original),
+        "rope_scaling": rope.longrope(short, long, original),
         "original_max_position_embeddings": original,
     }
