@@ -35,6 +35,7 @@ class Engine(QObject):
         super().__init__()
         self.worker, self._aside, self._host = edgespec.Worker(), edgespec.Worker(), ModelHost()
         self._turns, self._searcher = Turns(self.worker), edgespec.Worker()
+        self._writer = edgespec.Worker()
         self._searched: edgespec.Library | None = None  # which belongs to the searcher's thread
         self._closing = self._closed = False
         self._finished = threading.Event()
@@ -74,6 +75,11 @@ class Engine(QObject):
         """Run a job that needs no model on a thread of its own, so that it waits for no download or reply."""
         threading.Thread(target=self._run, args=(job, done, failed), daemon=True).start()
 
+    def write(self, job: Callable[[], Any], done: Done, failed: Failed) -> None:
+        """As `read`, for a job that must be finished before the app quits."""
+        if not self._closing:
+            self._writer.call(self._run, job, done, failed)
+
     def search(self, job: Callable[[edgespec.Library], Any], done: Done, failed: Failed) -> None:
         """Run a job on the saved chats, on a thread that does nothing else."""
 
@@ -95,7 +101,7 @@ class Engine(QObject):
             self._turns.add(_one_step(self._finished.set))
             self._searcher.call(lambda: self._searched.close() if self._searched else None)
             self._closing = True
-        workers = self.worker, self._aside, self._searcher
+        workers = self.worker, self._aside, self._searcher, self._writer
         ended = self._finished.wait(seconds) and all(worker.close(seconds) for worker in workers)
         QCoreApplication.sendPostedEvents(self)  # the jobs' last results
         self._closed = ended

@@ -247,9 +247,14 @@ class Workspace(QObject):
         else:
             self.chats.add(replace(shown, messages=shown.messages[:count], title=title, first_in_view=0))
 
-    def save_with_caches(self, path: Path, done: Callable[[], None]) -> None:
+    def export(self, path: Path, kind: str, done: Callable[[], None]) -> None:
+        """`kind` is a format of `export_conversation`, or "caches"."""
         chat_id, shown = self.chat.id, replace(self.chat.conversation, title=self.title)
-        self._engine.submit(lambda host: host.save(chat_id, shown, path), lambda _: done(), self.failed.emit)
+        if kind == "caches":
+            self._engine.submit(lambda host: host.save(chat_id, shown, path), lambda _: done(), self.failed.emit)
+        else:
+            write = partial(edgespec.export_conversation, shown, path, format=kind)
+            self._engine.write(write, lambda _: done(), self.failed.emit)
 
     def close(self, seconds: float = 30) -> bool:
         """Stop and save everything. Returns whether the engine thread ended in time."""

@@ -33,6 +33,7 @@ _MEDIA_TYPES = {
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 _ORIENTATION = 0x0112  # the Exif tag
 _SIDEWAYS = (5, 6, 7, 8)
+_METADATA = ("exif", "xmp", "photoshop", "comment", "metadata")  # Pillow's keys. The third is IPTC, and the last HEIC's
 _TOO_MANY_PIXELS = f"the limit of {limits.PICTURE_PIXELS // 10**6} megapixels. Make it smaller."
 
 
@@ -96,6 +97,21 @@ class Picture:
             shown = _as_shown(image)
         shown.thumbnail((side, side))
         return _png(shown)
+
+
+def without_metadata(picture: Picture) -> Picture:
+    """The picture itself if its file has no Exif or the like, which can hold a place or a name. Or else its pixels."""
+    with _opened(picture.data) as image:
+        texts = image.text if image.format == "PNG" else {}  # type: ignore[attr-defined]
+        if not texts and not any(image.info.get(key) for key in _METADATA):
+            return picture
+        shown = _as_shown(image)
+    shown.info.clear()  # or Pillow would write some of it again
+    if picture.media_type not in ("image/jpeg", "image/heic"):
+        return Picture(_png(shown))
+    file = io.BytesIO()
+    shown.save(file, "JPEG", quality=95)
+    return Picture(file.getvalue())
 
 
 def data_in_url(url: object) -> bytes:

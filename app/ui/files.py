@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -56,15 +55,7 @@ class Files(QObject):
         name, _ = QFileDialog.getSaveFileName(self._window, "Export Chat", str(offered), f"*{suffix}")
         if not self._folder.chosen([name]):
             return
-        path, confirmation = Path(name), f"Exported {Path(name).name}"
-        if kind == "caches":
-            workspace.save_with_caches(path, lambda: self.done.emit(confirmation))
-            return
-        try:
-            edgespec.export_conversation(replace(workspace.chat.conversation, title=title), path, format=kind)
-            self.done.emit(confirmation)
-        except edgespec.EdgespecError as error:
-            workspace.failed.emit(str(error))
+        workspace.export(Path(name), kind, partial(self.done.emit, f"Exported {Path(name).name}"))
 
     def drop(self, data: QMimeData) -> None:
         if paths := [Path(url.toLocalFile()) for url in data.urls() if url.isLocalFile()]:

@@ -1,6 +1,7 @@
 """What the window does with no model loaded."""
 
 import json
+import time
 import sys
 import threading
 
@@ -163,6 +164,7 @@ def test_an_export_imports_again(user, tmp_path, item, name):
     add(user, "Owls", "Tell me", "They hunt 🦉")
     user.will_pick(tmp_path / name)
     user.choose(item)
+    user.until(lambda: user.sees(f"Exported {name}"))
     user.press("Ctrl+O")
     user.until(lambda: user.titles() == ["Owls", "Owls"])
     assert user.replies() == ["They hunt 🦉"]
@@ -195,10 +197,22 @@ def test_markdown_is_exported_and_a_failed_export_is_reported(user, tmp_path):
     add(user, "Owls", "Tell me", "They hunt")
     user.will_pick(tmp_path / "owls.md")
     user.choose("Markdown…")
+    user.until(lambda: user.sees("Exported owls.md"))
     assert "They hunt" in (tmp_path / "owls.md").read_text()
     user.will_pick(tmp_path / "missing" / "owls.md")
     user.choose("Markdown…")
-    assert user.sees("missing")
+    user.until(lambda: user.sees("missing"))
+
+
+def test_an_export_is_finished_before_the_app_quits(user, tmp_path, monkeypatch):
+    export = edgespec.export_conversation
+    monkeypatch.setattr(
+        "edgespec.export_conversation", lambda *given, **named: time.sleep(0.5) or export(*given, **named)
+    )
+    add(user, "Owls", "Tell me", "They hunt")
+    user.will_pick(tmp_path / "owls.md")
+    user.choose("Markdown…")
+    assert user.workspace.close() and "They hunt" in (tmp_path / "owls.md").read_text()
 
 
 def test_dropped_chats_are_imported_and_other_text_is_attached(user, tmp_path):

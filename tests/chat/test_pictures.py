@@ -1,16 +1,19 @@
 import json
+import re
 import shutil
 import sqlite3
 import threading
 from pathlib import Path
 
+import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import edgespec
 from edgespec import Conversation, Library, Message, Picture
 from edgespec.models.vision.encoder import Encoder
 from tests.seeing import IMAGE, drawing, make_seeing_model, saved
+from tests.test_pictures import distance
 from tests.tiny import END
 
 ONE, TWO = (Picture.read(saved(drawing(seed))) for seed in (0, 1))
@@ -278,6 +281,47 @@ def test_a_state_file_and_markdown_hold_each_picture_once(name, tmp_path):
     edgespec.export_conversation(SHOWN, tmp_path / name)
     held = (tmp_path / name).read_bytes()
     assert [held.count(picture.data_url.partition(",")[2].encode()) for picture in (ONE, TWO)] == [1, 1]
+
+
+def exif_with(place):
+    exif = Image.Exif()
+    exif[0x0112], exif[0x8825] = 6, {0x001C: place}  # on its side, and the GPS area's name
+    return exif.tobytes()
+
+
+def png_text(place):
+    info = PngImagePlugin.PngInfo()
+    info.add_text("Location", place.decode())
+    return info
+
+
+PLACE = b"Rue Secrete"
+
+
+@pytest.mark.parametrize(
+    ("format", "metadata"),
+    [
+        *((format, {"exif": exif_with(PLACE)}) for format in ("JPEG", "PNG", "WEBP", "HEIF")),
+        *((format, {"xmp": b"<x>%s</x>" % PLACE}) for format in ("JPEG", "WEBP", "HEIF")),
+        *((format, {"comment": PLACE}) for format in ("JPEG", "GIF")),
+        ("PNG", {"pnginfo": png_text(PLACE)}),
+    ],
+)
+def test_markdown_and_json_leave_out_where_a_picture_was_taken(format, metadata, tmp_path):
+    if format == "HEIF":
+        pillow_heif.from_pillow(drawing(size=(160, 96))).save(tmp_path / "a.heic", **metadata)
+        picture = Picture.read(tmp_path / "a.heic")
+    else:
+        picture = Picture.read(saved(drawing(size=(160, 96)), format, **metadata))
+    assert PLACE in picture.data
+    conversation = Conversation(messages=[Message("user", "").with_parts(["See ", picture, " here"])])
+    for name in ("a.md", "a.json"):
+        edgespec.export_conversation(conversation, tmp_path / name)
+        (shared,) = map(Picture.from_data_url, re.findall(r'data:image[^"\s]+', (tmp_path / name).read_text()))
+        assert PLACE not in shared.data and shared.size == picture.size and distance(shared, picture.pixels()) < 3
+    assert edgespec.import_conversations(tmp_path / "a.json")[0][0].messages[0].parts == ["See ", shared, " here"]
+    edgespec.export_conversation(conversation, tmp_path / "a.edgespec")
+    assert edgespec.import_conversations(tmp_path / "a.edgespec") == ([conversation], [])
 
 
 def test_a_saved_chat_outlives_the_file_of_its_picture_and_keeps_its_cache(session, tmp_path):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from edgespec.chat.formats.json_form import conversation_to_dict, excerpts_to_di
 from edgespec.chat.messages import Conversation
 from edgespec.chat.openai_form import message_to_openai
 from edgespec.errors import EdgespecError, InputError
-from edgespec.pictures import Picture
+from edgespec.pictures import Picture, without_metadata
 from edgespec.session.output.tool_calls import call_text
 from edgespec.session.saving.state_file import check_replaceable, check_state_path, write_state, writing
 
@@ -68,6 +69,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def to_json(conversation: Conversation, *, indent: int | None = 2) -> str:
+    conversation = _for_sharing(conversation)
     messages: list[dict[str, Any]] = (
         [] if conversation.system is None else [{"role": "system", "content": conversation.system}]
     )
@@ -80,6 +82,7 @@ def to_json(conversation: Conversation, *, indent: int | None = 2) -> str:
 
 
 def to_markdown(conversation: Conversation) -> str:
+    conversation = _for_sharing(conversation)
     blocks = [f"# {' '.join(conversation.title.split())}"] if conversation.title else []
     if conversation.system:
         blocks += ["## System", _closed(conversation.system)]
@@ -95,6 +98,13 @@ def to_markdown(conversation: Conversation) -> str:
             blocks.append(fenced("\n\n".join([excerpts.notice, *passages])))
     blocks += [f"[{_label(picture)}]: {picture.data_url}" for picture in conversation.pictures.values()]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _for_sharing(conversation: Conversation) -> Conversation:
+    """Its pictures do not tell where or by whom they were taken."""
+    plain = {digest: without_metadata(picture) for digest, picture in conversation.pictures.items()}
+    messages = (replace(each, images=tuple(plain[it.digest] for it in each.images)) for each in conversation.messages)
+    return replace(conversation, messages=tuple(messages))
 
 
 def _is_markdown_chat(path: Path) -> bool:
