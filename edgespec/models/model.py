@@ -243,8 +243,8 @@ def _choose_context(
 ) -> tuple[int, list[tuple[str, object]]]:
     """The most tokens in a sequence, and a correction if the module is given LongRoPE's short factors.
 
-    Transformers changes to the long ones when a text outgrows the short ones, and reads it all again. A KV cache that is
-    shared and saved needs one set, so the long ones are used only if a longer context is `wanted`.
+    Transformers changes to the long ones when a text outgrows the short ones, and reads it all again. A KV cache that
+    is shared and saved needs one set, so the long ones are used only if a longer context is `wanted`.
     """
     most, short = context_length(with_text_config(config)), short_context(config)
     if short is None or min(wanted or short, most) > short:

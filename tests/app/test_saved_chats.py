@@ -1,9 +1,9 @@
 """What the window does with no model loaded."""
 
 import json
-import time
 import sys
 import threading
+import time
 
 import pytest
 from PySide6.QtCore import Qt, QUrl

@@ -82,6 +82,39 @@ def test_a_formula_gives_its_saved_result_or_says_that_it_has_none(caplog):
     assert "formulas with no saved value" in caplog.text
 
 
+def with_cells(cells):
+    """A workbook whose one row has this XML."""
+    return changed(saved(workbook([1])), "sheet1", b'<c r="A1" t="n"><v>1</v></c>', cells.encode())
+
+
+@pytest.mark.parametrize(
+    ("cell", "text"),
+    [
+        ('<c t="inlineStr"><is><t>a</t><r><t>b</t></r><rPh><t>guide</t></rPh></is></c>', "ab"),
+        ('<c t="str"><f>A2</f><v>a_x0009_b_x005F_x0009_</v></c>', "a\tb_x0009_"),
+        ('<c t="d"><v>2024-03-01T14:30:00Z</v></c>', "2024-03-01 14:30"),
+        ('<c t="d"><v>14:30:05</v></c>', "14:30:05"),
+        ('<c t="b"><v>0</v></c>', "FALSE"),
+        ('<c s="99"><v>12345678901234567890</v></c>', "12345678901234567890"),
+        ("<c><v>-1.5E-3</v></c>", "-0.0015"),
+    ],
+)
+def test_cells_as_other_programs_write_them(cell, text):
+    assert text_of(with_cells(cell)) == f"[Sheet: Sheet]\n{text}"
+
+
+@pytest.mark.parametrize(("days", "text"), [(1, "1900-01-01"), (59, "1900-02-28"), (61, "1900-03-01"), (0.25, "06:00")])
+def test_days_are_counted_as_in_excel_which_has_a_leap_day_in_1900(days, text):
+    book = workbook([days])
+    book.active["A1"].number_format = "mm-dd-yy"  # a built-in one, which the file names by its id alone
+    assert text_of(saved(book)) == f"[Sheet: Sheet]\n{text}"
+
+
+def test_a_shared_formula_with_no_result_says_for_which_cell_it_is_written():
+    cells = '<c r="Z1"><f t="shared" si="0">Z2*2</f><v>4</v></c><c r="AA1"><f t="shared" si="0"/></c>'
+    assert "| 4 | =Z2*2 (filled from Z1, not calculated) |" in text_of(with_cells(cells))
+
+
 def test_sheets_keep_their_names_titles_merged_cells_and_comments():
     book = workbook(["Report"], [], ["Site", None, "Units"], ["North", None, 1], [None, None, 2])
     book.active.title = "Q1 & Q2"

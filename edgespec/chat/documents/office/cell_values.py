@@ -1,26 +1,34 @@
 """A spreadsheet's values as text: with all their digits, and with what a number format says that they are."""
 
+import contextlib
 import datetime
 import re
 from collections.abc import Callable
 from functools import partial
 from unicodedata import category
 
-from openpyxl.styles.numbers import is_date_format, is_timedelta_format
-from openpyxl.utils.datetime import from_excel
-
+# By their ids. The others show a plain number, and all dates and times are written alike.
+BUILT_IN_FORMATS = {
+    **dict.fromkeys((5, 6, 7, 8, 42, 44), '"$"0'),
+    **dict.fromkeys((9, 10), "0%"),
+    **dict.fromkeys((*range(14, 23), *range(27, 37), 45, 47, *range(50, 59)), "yyyy-mm-dd"),
+    46: "[h]:mm:ss",
+}
+_DURATION = re.compile(r"\[(?:h+|m+|s+)\]", re.IGNORECASE)
+_DAY_MILLISECONDS = 86_400_000
 _LITERAL = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]')
 _SECTION = re.compile(rf"(?:{_LITERAL.pattern}|[^;])+")  # for positive values, negative ones and zero
 _CURRENCY = re.compile(r"\[\$([^\]-]*)")
 _DIGITS = re.compile(r"general|[0#?](?:.*[0#?])?[.,]*|@", re.IGNORECASE)
 
 
-def number_writer(number_format: str, epoch: datetime.datetime) -> Callable[[float], str]:
+def number_writer(number_format: str, is_from_1904: bool) -> Callable[[float], str]:
     """Rounding and thousands separators are not copied, since they lose digits and differ by locale."""
     sections = _SECTION.findall(number_format) or ["General"]
     first = sections[0]
-    if is_date_format(first) and _LITERAL.sub("", first).lower() != "general":
-        return partial(_date, epoch=epoch, is_duration=is_timedelta_format(first))
+    is_duration = any(map(_DURATION.fullmatch, _LITERAL.findall(first)))
+    if is_duration or re.search("[dmyhs]", _LITERAL.sub("", first), re.IGNORECASE):
+        return partial(_date, is_from_1904=is_from_1904, is_duration=is_duration)
     if re.fullmatch(r"0[0 -]*0", code := _shown(first)) and "0" not in "".join(_LITERAL.findall(first)):
         return partial(_coded, code=code)
     is_conditional = bool(re.search(r"\[[<>=]", number_format))
@@ -29,7 +37,15 @@ def number_writer(number_format: str, epoch: datetime.datetime) -> Callable[[flo
     return lambda value: positive(value) if value > 0 else f"-{negative(-value)}" if value else zero(0)
 
 
-def moment(value: datetime.date | datetime.time | datetime.timedelta) -> str:
+def iso_moment(text: str) -> str:
+    """Strict files store a date or a time as text. Anything else, such as a duration, is left as it is."""
+    for kind in (datetime.datetime, datetime.time):
+        with contextlib.suppress(ValueError):
+            return _moment(kind.fromisoformat(text.removesuffix("Z")))
+    return text
+
+
+def _moment(value: datetime.date | datetime.time | datetime.timedelta) -> str:
     """In ISO 8601's order, with no zeros for a time or for seconds that it does not have."""
     if isinstance(value, datetime.timedelta):
         minutes, seconds = divmod(abs(value.total_seconds()), 60)
@@ -80,8 +96,13 @@ def _plain(value: float) -> str:
     return str(value) if isinstance(value, int) else f"{value:.15g}"  # Excel keeps 15 digits
 
 
-def _date(value: float, epoch: datetime.datetime, is_duration: bool) -> str:
+def _date(days: float, is_from_1904: bool, is_duration: bool) -> str:
     try:
-        return moment(from_excel(value, epoch, timedelta=is_duration))
+        elapsed = datetime.timedelta(milliseconds=round(days * _DAY_MILLISECONDS))
+        if is_duration:
+            return _moment(elapsed)
+        # Excel takes 1900 for a leap year, so its days before that March begin one later.
+        epoch = datetime.datetime(1904, 1, 1) if is_from_1904 else datetime.datetime(1899, 12, 30 + (0 < days < 60))
+        return _moment((epoch + elapsed).time() if elapsed.days == 0 else epoch + elapsed)
     except (OverflowError, ValueError):  # no such date
-        return _plain(value)
+        return _plain(days)

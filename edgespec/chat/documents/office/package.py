@@ -17,18 +17,13 @@ from edgespec.chat.documents.text_files import too_big
 
 Element = Any  # lxml has no type hints
 
-_TYPES = "[Content_Types].xml"
 _PIECE_BYTES = 2**16
 _ROW_BYTES = 8 * 2**20  # of XML between two elements that are streamed
 _XML_BYTES = 256 * 2**20  # of all the parts that are parsed whole
-# A file saved as "Strict Open XML" differs in its namespaces, and the libraries know only the usual ones.
+# A file saved as "Strict Open XML" differs only in its namespaces.
 _STRICT = re.compile(rb'"http://purl\.oclc\.org/ooxml/(\w+)/')
 _USUAL = rb'"http://schemas.openxmlformats.org/\1/2006/'
-# The libraries refuse templates, slide shows and files with macros by their content type alone.
-_MAIN_TYPES = {
-    rb'"[^"]*(?:wordprocessingml|ms-word)[^"]*\.main\+xml"': b"wordprocessingml.document",
-    rb'"[^"]*(?:presentationml|ms-powerpoint)[^"]*\.main\+xml"': b"presentationml.presentation",
-}
+_OFF = ("0", "false", "off")
 
 
 class Package:
@@ -42,23 +37,11 @@ class Package:
             raise ValueError("Office files are only deflated")
         self._tags = self._bytes = 0
 
-    def for_library(self, unwanted: str) -> io.BytesIO:
-        """A copy in which the media and the parts that match are blank, since a library holds all of it in memory."""
-        copy = io.BytesIO()
-        listed = (each.get("PartName").lstrip("/") for each in self.xml(_TYPES).iter("{*}Override"))
-        spelled = {_key(name): name for name in listed}
-        with zipfile.ZipFile(copy, "w") as written:
-            for key, member in self._members.items():
-                name = spelled.get(key) or member.filename.replace("\\", "/")
-                is_wanted = name.endswith(".rels") or (name.endswith(".xml") and not re.search(unwanted, name))
-                data = self._read(name) if is_wanted else b"<blank/>"
-                if name == _TYPES:
-                    for pattern, usual in _MAIN_TYPES.items():
-                        data = re.sub(
-                            pattern, b'"application/vnd.openxmlformats-officedocument.%s.main+xml"' % usual, data
-                        )
-                written.writestr(name, data)
-        return copy
+    @property
+    def main(self) -> str:
+        """The part that leads to all the others, such as a Word file's body."""
+        (part,) = self.related("", "officeDocument").values()
+        return part
 
     def xml(self, part: str) -> Element:
         return etree.fromstring(self._read(part), etree.XMLParser(resolve_entities=False))
@@ -93,6 +76,11 @@ class Package:
             if kind in ("", each.get("Type").rpartition("/")[2])
         }
 
+    def related_xml(self, part: str, kind: str) -> Element:
+        """The one part of this kind that a part refers to, or None. Office overlooks a reference to a missing one."""
+        names = (name for name in self.related(part, kind).values() if _key(name) in self._members)
+        return next(map(self.xml, names), None)
+
     def _read(self, part: str) -> bytes:
         pieces = []
         for piece in self._pieces(part):
@@ -108,7 +96,7 @@ class Package:
         """Read in pieces, a member that understates its size fails its checksum before it fills the memory."""
         with self._zip.open(self._members[_key(part)]) as file:
             while piece := file.read(_PIECE_BYTES):
-                if b"<!ENTITY" in piece:  # the parsers would drop the text that follows each use of it
+                if b"<!ENTITY" in piece:  # the parser would drop the text that follows each use of it
                     raise ValueError("Office files declare no entities")
                 yield piece
 
@@ -132,6 +120,11 @@ def attribute(element: Element, name: str, default: str = "") -> str:
 def setting(element: Element, path: str, default: str = "") -> str:
     """The `val` of the element at a path such as "pPr/pStyle"."""
     return attribute(child(element, path), "val", default)
+
+
+def is_on(switch: Element) -> bool:
+    """Whether an element such as <strike/> is there, and its `val` does not turn it off."""
+    return switch is not None and attribute(switch, "val") not in _OFF
 
 
 def child(element: Element, path: str) -> Element:

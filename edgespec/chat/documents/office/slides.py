@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 
-import pptx
-from pptx.slide import Slide
-
 from edgespec.chat.documents.document import Document
 from edgespec.chat.documents.marks import with_places
 from edgespec.chat.documents.office.drawings import Drawings, joined
@@ -18,29 +15,22 @@ _NOT_NOTES = ("sldNum", "sldImg", "hdr", "ftr", "dt")
 
 def read(document: Document) -> str:
     package = Package(document)
-    presentation = pptx.Presentation(package.for_library("charts/|diagrams/|notesSlides/|comments/"))
-    # python-pptx renames the parts of the slides when they are first asked for.
-    parts = package.related(presentation.part.partname)
-    names = [parts[each.get(_ID)] for each in presentation.element.iterfind("{*}sldIdLst/{*}sldId")]
-    slides = [
-        _slide(package, name, slide, number)
-        for number, (name, slide) in enumerate(zip(names, presentation.slides, strict=True), 1)
-    ]
+    parts, listed = package.related(package.main), package.xml(package.main).iterfind("{*}sldIdLst/{*}sldId")
+    slides = [_slide(package, parts[each.get(_ID)], number) for number, each in enumerate(listed, 1)]
     return (
         with_places(slides) if any(title != f"Slide {n}" or text for n, (title, text) in enumerate(slides, 1)) else ""
     )
 
 
-def _slide(package: Package, part: str, slide: Slide, number: int) -> tuple[str, str]:
-    """The shapes are read as XML, since python-pptx gives no SmartArt, equations or comments."""
-    drawings, title, blocks = Drawings(package, part), "", []
-    for shape in slide.shapes.element:
+def _slide(package: Package, part: str, number: int) -> tuple[str, str]:
+    slide, drawings, title, blocks = package.xml(part), Drawings(package, part), "", []
+    for shape in child(slide, "cSld/spTree"):
         text = joined(drawings.blocks(shape))
         if _placeholder(shape) in _TITLES and not title:
             title = one_line(text)
         elif _placeholder(shape) != "sldNum":
             blocks.append(text)
-    if slide.element.get("show") in ("0", "false"):
+    if slide.get("show") in ("0", "false"):
         blocks.insert(0, "(This slide is hidden.)")
     text = joined([*blocks, *_notes(package, part), *_comments(package, part)])
     package.document.spend(len(text))

@@ -1,34 +1,27 @@
-"""The text of a Word file, as Markdown: its headers, body, footers, notes and comments.
-
-python-docx opens the file. Its paragraphs leave out tracked insertions, content controls, text boxes, equations and
-notes, so their XML is read here.
-"""
+"""The text of a Word file, as Markdown: its headers, body, footers, notes and comments."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import docx
-
 from edgespec.chat.documents.document import OBJECTS_LEFT_OUT, Document, raised, struck
 from edgespec.chat.documents.office.drawings import Drawings, equation, joined, linked
 from edgespec.chat.documents.office.numbering import Numbering
-from edgespec.chat.documents.office.package import Element, Package, attribute, child, setting, tag_of
+from edgespec.chat.documents.office.package import Element, Package, attribute, child, is_on, setting, tag_of
 from edgespec.chat.documents.tables import Table
 
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 _NOTE_MARKS = {"footnote": "", "endnote": "e", "comment": "c"}  # what precedes the number of each kind
 _TRACKED = "tracked changes are read as accepted"
-_OFF = ("0", "false", "off")
 
 
 def read(document: Document) -> str:
     package = Package(document)
-    opened = docx.Document(package.for_library(r"word/(?!document|styles)"))
-    main = opened.part.partname
+    main = package.main
     numbering = Numbering([package.xml(part) for part in package.related(main, "numbering").values()])
-    shared = _Shared(package, _styles(opened.styles.element), numbering, {kind: {} for kind in _NOTE_MARKS})
-    body = _Story(shared, main).text(opened.element.body)
+    styles = _styles(package.related_xml(main, "styles"))
+    shared = _Shared(package, styles, numbering, {kind: {} for kind in _NOTE_MARKS})
+    body = _Story(shared, main).text(child(package.xml(main), "body"))
     return joined([*_margins(shared, main, "header"), body, *_margins(shared, main, "footer"), *_notes(shared, main)])
 
 
@@ -103,7 +96,7 @@ class _Story:
                 return ""
             case "ins" | "moveTo":
                 self._document.remark(_TRACKED)
-            case "r" if _is_on(child(element, "rPr/vanish")):
+            case "r" if is_on(child(element, "rPr/vanish")):
                 self._document.remark("hidden text is left out")
                 return ""
             case "footnoteReference" | "endnoteReference" | "commentReference":
@@ -116,7 +109,7 @@ class _Story:
                 return self._symbol(element)
             case "checkBox":
                 state = child(element, "checked")
-                return "[x]" if _is_on(child(element, "default") if state is None else state) else "[ ]"
+                return "[x]" if is_on(child(element, "default") if state is None else state) else "[ ]"
             case "ddList":
                 entries = [attribute(entry, "val") for entry in element.iter("{*}listEntry")]
                 return "".join(entries[int(setting(element, "result", "0")) :][:1])
@@ -187,7 +180,7 @@ def _notes(shared: _Shared, main: str) -> Iterator[str]:
 
 
 def _styles(part: Element) -> dict[str, _Style]:
-    elements = {attribute(each, "styleId"): each for each in part.iterchildren("{*}style")}
+    elements = {} if part is None else {attribute(each, "styleId"): each for each in part.iterchildren("{*}style")}
 
     def resolved(key: str, seen: tuple[str, ...]) -> _Style:
         if key not in elements or key in seen:
@@ -216,8 +209,4 @@ def _as_it_looks(text: str, look: Element) -> str:
         return text
     is_higher = setting(look, "position", "0")[0] not in "-0" and bool(setting(look, "sz"))
     text = raised(text) if is_higher or setting(look, "vertAlign") == "superscript" else text
-    return struck(text) if any(map(_is_on, look.iterchildren("{*}strike", "{*}dstrike"))) else text
-
-
-def _is_on(switch: Element) -> bool:
-    return switch is not None and attribute(switch, "val") not in _OFF
+    return struck(text) if any(map(is_on, look.iterchildren("{*}strike", "{*}dstrike"))) else text
