@@ -29,6 +29,15 @@ def changed(data, part, old, new):
     return file.getvalue()
 
 
+def with_part(data, part, content):
+    """A copy with this part in place of any that it has, or without it if the content is None."""
+    with zipfile.ZipFile(io.BytesIO(data)) as source, zipfile.ZipFile(file := io.BytesIO(), "w") as copy:
+        for name, each in ({name: source.read(name) for name in source.namelist()} | {part: content}).items():
+            if each is not None:
+                copy.writestr(name, each)
+    return file.getvalue()
+
+
 def word(body=""):
     document = docx.Document()
     for element in parse_xml(f"<w:body {nsdecls('w', 'm', 'r')}>{body}</w:body>"):

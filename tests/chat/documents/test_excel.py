@@ -9,9 +9,10 @@ from openpyxl.comments import Comment
 from openpyxl.formatting.rule import FormulaRule
 from openpyxl.styles import Font
 from openpyxl.utils.datetime import MAC_EPOCH
+from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from edgespec import Attachment, InputError
-from tests.office_files import changed, saved, text_of, workbook
+from tests.office_files import changed, saved, text_of, with_part, workbook
 
 VALUES = [
     (0.1 + 0.2, "General", "0.3"),
@@ -94,7 +95,12 @@ def with_cells(cells):
         ('<c t="str"><f>A2</f><v>a_x0009_b_x005F_x0009_</v></c>', "a\tb_x0009_"),
         ('<c t="d"><v>2024-03-01T14:30:00Z</v></c>', "2024-03-01 14:30"),
         ('<c t="d"><v>14:30:05</v></c>', "14:30:05"),
+        ('<c t="d"><v>14:29:59.99999979</v></c>', "14:30"),
+        ('<c t="str"><v>_xD83D__xDE00_</v></c>', "😀"),
         ('<c t="b"><v>0</v></c>', "FALSE"),
+        ('<c t="b"><v>-1</v></c>', "TRUE"),
+        ('<c t="b"><f>A2</f><v>false</v></c>', "FALSE"),
+        ("<c><v>NaN</v></c>", "NaN"),
         ('<c s="99"><v>12345678901234567890</v></c>', "12345678901234567890"),
         ("<c><v>-1.5E-3</v></c>", "-0.0015"),
     ],
@@ -110,9 +116,49 @@ def test_days_are_counted_as_in_excel_which_has_a_leap_day_in_1900(days, text):
     assert text_of(saved(book)) == f"[Sheet: Sheet]\n{text}"
 
 
+def test_cells_give_the_strings_that_excel_shares_among_them():
+    strings = [
+        "<t>plain<!-- a comment --> text</t>",
+        "<t/>",
+        "<r><t>Due </t></r><r><rPr><strike/></rPr><t>May</t></r>",
+        *(f"<t>string {number}</t>" for number in range(3, 9000)),  # which are read in several pieces
+    ]
+    xml = "".join(f"<si>{each}</si>" for each in strings)
+    data = with_cells("".join(f'<c t="s"><v>{index}</v></c>' for index in (2, 1, 0, 8999)))
+    data = with_part(data, "xl/sharedStrings.xml", f'<sst xmlns="{SHEET_MAIN_NS}">{xml}</sst>')
+    assert text_of(data).split("\n")[1] == "| Due ~~May~~ | plain text | string 8999 |"
+
+
+@pytest.mark.parametrize(
+    ("ids", "text"),
+    [
+        ((0, 1, 2, 3, 4, 11, 12, 13, 37, 38, 39, 40, 41, 43, 48, 49), "61.5"),
+        ((5, 6, 7, 8, 42, 44), "$61.5"),
+        ((9, 10), "6150%"),
+        ((14, 22, 27, 36, 45, 47, 50, 58), "1900-03-01 12:00"),
+        ((46,), "1476:00:00"),
+    ],
+)
+def test_the_built_in_formats_are_known_by_their_ids(ids, text):
+    styles = "".join(f'<xf numFmtId="{each}"/>' for each in ids)
+    for index in range(len(ids)):
+        assert text_of(with_styles(styles, f'<c s="{index}"><v>61.5</v></c>')) == f"[Sheet: Sheet]\n{text}"
+
+
+def with_styles(styles, cells):
+    xml = f'<styleSheet xmlns="{SHEET_MAIN_NS}"><cellXfs>{styles}</cellXfs></styleSheet>'
+    return with_part(with_cells(cells), "xl/styles.xml", xml)
+
+
+def test_a_style_in_two_versions_counts_once_and_styles_may_be_missing():
+    both = '<AlternateContent><Choice><xf own="1"/></Choice><Fallback><xf/></Fallback></AlternateContent>'
+    data = with_styles(both + '<xf numFmtId="9"/>', '<c s="1"><v>0.5</v></c>')
+    assert text_of(data).endswith("\n50%") and text_of(with_part(data, "xl/styles.xml", None)).endswith("\n0.5")
+
+
 def test_a_shared_formula_with_no_result_says_for_which_cell_it_is_written():
-    cells = '<c r="Z1"><f t="shared" si="0">Z2*2</f><v>4</v></c><c r="AA1"><f t="shared" si="0"/></c>'
-    assert "| 4 | =Z2*2 (filled from Z1, not calculated) |" in text_of(with_cells(cells))
+    cells = '<c r="Z1"><f t="shared" si="0">Z2*2</f></c><c r="AA1"><f t="shared" si="0"/></c>'
+    assert "| =Z2*2 (not calculated) | =Z2*2 (filled from Z1, not calculated) |" in text_of(with_cells(cells))
 
 
 def test_sheets_keep_their_names_titles_merged_cells_and_comments():

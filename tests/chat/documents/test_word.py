@@ -1,4 +1,5 @@
 import io
+import zipfile
 
 import pytest
 from docx.opc.packuri import PackURI
@@ -6,8 +7,8 @@ from docx.opc.part import Part
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
 
-from tests.office_files import changed, saved, text_of, word
-from tests.seeing import drawing, saved as picture_file
+from tests.office_files import changed, saved, text_of, with_part, word
+from tests.seeing import drawing, saved as picture_bytes, saved as picture_file
 
 
 def run(text, look=""):
@@ -101,3 +102,21 @@ def test_what_is_crossed_out_does_not_read_as_if_it_stood():
     for text, is_struck in (("1", True), ("00 ", True), ("200", False)):
         paragraph.add_run(text).font.strike = is_struck
     assert text_of(saved(document)) == "Pay ~~100~~ 200"
+
+
+@pytest.mark.parametrize(
+    ("part", "text"), [("styles.xml", "Hi"), ("numbering.xml", "# Hi"), ("media/image1.png", "# Hi")]
+)
+def test_a_missing_part_that_holds_no_text_is_overlooked(part, text):
+    document = word()
+    document.add_heading("Hi")
+    document.add_picture(io.BytesIO(picture_bytes(drawing())))
+    assert text_of(with_part(saved(document), f"word/{part}", None)) == text
+
+
+def test_a_part_s_name_may_be_percent_encoded():
+    document = word()
+    document.add_heading("Hi")
+    data = changed(saved(document), "document.xml.rels", b'"styles.xml"', b'"my%20styles.xml"')
+    styles = zipfile.ZipFile(io.BytesIO(data)).read("word/styles.xml")
+    assert text_of(with_part(with_part(data, "word/styles.xml", None), "word/my%20styles.xml", styles)) == "# Hi"

@@ -1,6 +1,5 @@
 """A spreadsheet's values as text: with all their digits, and with what a number format says that they are."""
 
-import contextlib
 import datetime
 import re
 from collections.abc import Callable
@@ -39,10 +38,13 @@ def number_writer(number_format: str, is_from_1904: bool) -> Callable[[float], s
 
 def iso_moment(text: str) -> str:
     """Strict files store a date or a time as text. Anything else, such as a duration, is left as it is."""
-    for kind in (datetime.datetime, datetime.time):
-        with contextlib.suppress(ValueError):
-            return _moment(kind.fromisoformat(text.removesuffix("Z")))
-    return text
+    is_time = text[2:3] == ":"
+    try:
+        moment = datetime.datetime.fromisoformat("2000-01-01T" * is_time + text.removesuffix("Z"))
+        moment += datetime.timedelta(microseconds=round(moment.microsecond, -3) - moment.microsecond)
+    except (OverflowError, ValueError):
+        return text
+    return _moment(moment.time() if is_time else moment)
 
 
 def _moment(value: datetime.date | datetime.time | datetime.timedelta) -> str:

@@ -1,86 +1,95 @@
 """The text of a workbook's cells, from their XML and the strings and styles that its sheets share."""
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, reduce
 from itertools import groupby
 from operator import itemgetter
 
 from edgespec.chat.documents.document import struck
 from edgespec.chat.documents.office.cell_values import BUILT_IN_FORMATS, iso_moment, number_writer
-from edgespec.chat.documents.office.package import Element, Package, attribute, child, is_on
+from edgespec.chat.documents.office.package import Element, Package, attribute, child, is_on, is_true, within
 
 WORKBOOK = "xl/workbook.xml"
 MAIN = "{http://schemas.openxmlformats.org/spreadsheetml/2006/main}"
 VALUE, FORMULA, INLINE = f"{MAIN}v", f"{MAIN}f", f"{MAIN}is"
-ON = ("1", "true")
 _TEXT, _RUN = f"{MAIN}t", f"{MAIN}r"
-_ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")
+_ESCAPES = re.compile("(?:_x[0-9A-Fa-f]{4}_)+")
 
 Runs = list[tuple[str, bool | None]]  # each with whether it is crossed out, or None if it has its cell's font
-SharedFormulas = dict[str, tuple[str, str]]  # of one sheet, by id: the formula, and the cell for which it is written
+SharedFormulas = dict[int, tuple[str, str]]  # of one sheet, by id: the formula, and the cell for which it is written
 
 
 class Cells:
+    """Reads the cells of one workbook."""
+
     def __init__(self, package: Package, workbook: Element) -> None:
         self._document = package.document
         # A program that calculates nothing stores 0 for each formula, and asks for this.
-        self._is_uncalculated = attribute(child(workbook, "calcPr"), "fullCalcOnLoad") in ON
-        self._is_from_1904 = attribute(child(workbook, "workbookPr"), "date1904") in ON
-        strings, styles = (package.related_xml(WORKBOOK, kind) for kind in ("sharedStrings", "styles"))
-        self._strings = [_string(each) for each in _all(strings, "si")]
-        codes = {int(each.get("numFmtId")): each.get("formatCode") for each in _all(styles, "numFmts/numFmt")}
+        self._is_uncalculated = is_true(attribute(child(workbook, "calcPr"), "fullCalcOnLoad"))
+        self._is_from_1904 = is_true(attribute(child(workbook, "workbookPr"), "date1904"))
+        strings = package.companion(WORKBOOK, "sharedStrings")
+        self._strings = [_string(each) for each in package.elements(strings, f"{MAIN}si")] if strings else []
+        styles = package.companion_xml(WORKBOOK, "styles")
+        codes = {int(each.get("numFmtId")): each.get("formatCode") for each in _listed(styles, "numFmts", "numFmt")}
         self._codes = BUILT_IN_FORMATS | codes
-        fonts = {number for number, font in enumerate(_all(styles, "fonts/font")) if _is_struck(font)}
+        struck_fonts = {number for number, font in enumerate(_listed(styles, "fonts", "font")) if _is_struck(font)}
         self._styles = {
-            number: (int(style.get("numFmtId", 0)), int(style.get("fontId", 0)) in fonts)
-            for number, style in enumerate(_all(styles, "cellXfs/xf"))
+            number: (int(style.get("numFmtId", 0)), int(style.get("fontId", 0)) in struck_fonts)
+            for number, style in enumerate(_listed(styles, "cellXfs", "xf"))
         }
         self._writers: dict[int, Callable[[float], str]] = {}
-        if any(map(_is_struck, _all(styles, "dxfs/dxf/font"))):
+        if any(map(_is_struck, _listed(styles, "dxfs", "font"))):
             self._document.remark("what a conditional format crosses out is not marked")
 
     def text(self, cell: Element, formulas: SharedFormulas) -> str:
         """A sheet's cells come in order, so that each of its shared `formulas` is known before it is used."""
-        number_format, is_struck = self._styles.get(int(cell.get("s") or 0), (0, False))
-        content = self._content(cell, number_format, formulas)
+        format_id, is_struck = self._styles.get(int(cell.get("s") or 0), (0, False))
+        parts, kind = {part.tag: part for part in cell}, cell.get("t", "n")
+        value = (parts[VALUE].text or "").strip() if VALUE in parts else ""
+        if kind == "inlineStr" and INLINE in parts:
+            content = _string(parts[INLINE])
+        elif FORMULA in parts and self._lacks_result(kind, value):
+            content = self._formula(parts[FORMULA], cell, formulas)
+        else:
+            content = self._value(kind, value, format_id) if value else ""
         if not isinstance(content, str):
             return _rich_text(content, is_struck)
         return struck(content) if is_struck else content
 
-    def _content(self, cell: Element, number_format: int, formulas: SharedFormulas) -> str | Runs:
-        parts, kind = {part.tag: part for part in cell}, cell.get("t", "n")
-        value = (parts[VALUE].text or "") if VALUE in parts else ""
-        if kind == "inlineStr" and INLINE in parts:
-            return _string(parts[INLINE])
-        if (formula := parts.get(FORMULA)) is not None:
-            if formula.text and formula.get("t") == "shared":
-                formulas[formula.get("si")] = formula.text, cell.get("r", "an earlier cell")
-            is_placeholder = self._is_uncalculated and kind in ("n", "b") and value and float(value) == 0
-            if is_placeholder or (not value and kind != "str"):
-                return self._formula(formula, formulas)
-        match kind if value.strip() else "":
+    def _value(self, kind: str, value: str, format_id: int) -> str | Runs:
+        match kind:
             case "s":
                 return self._strings[int(value)]
             case "b":
-                return "TRUE" if value.strip() in ON else "FALSE"
+                return "TRUE" if is_true(value) else "FALSE"
             case "d":
                 return iso_moment(value)
-            case "n":
-                return self._writer(number_format)(int(value) if value.lstrip("-").isdecimal() else float(value))
+            case "n" if math.isfinite(number := float(value)):
+                return self._writer(format_id)(int(value) if value.lstrip("+-").isdecimal() else number)
         return unescaped(value)
 
-    def _formula(self, formula: Element, formulas: SharedFormulas) -> str:
-        self._document.remark("formulas with no saved value are shown as formulas (save it in Excel to fill them)")
-        if not formula.text and (shared := formulas.get(formula.get("si"))):
-            return "={} (filled from {}, not calculated)".format(*shared)
-        return f"={formula.text or ''} (not calculated)"
+    def _lacks_result(self, kind: str, value: str) -> bool:
+        if not value:
+            return kind != "str"  # whose result may be an empty text
+        return self._is_uncalculated and (value == "0" if kind == "b" else kind == "n" and float(value) == 0)
 
-    def _writer(self, number_format: int) -> Callable[[float], str]:
-        if number_format not in self._writers:
-            code = self._codes.get(number_format) or "General"
-            self._writers[number_format] = number_writer(code, self._is_from_1904)
-        return self._writers[number_format]
+    def _formula(self, formula: Element, cell: Element, formulas: SharedFormulas) -> str:
+        """Only formulas that are shown are remembered, so the limit on text bounds them too."""
+        self._document.remark("formulas with no saved value are shown as formulas (save it in Excel to fill them)")
+        shared_id = int(formula.get("si", -1))
+        if formula.text:
+            formulas[shared_id] = formula.text, cell.get("r", "an earlier cell")
+            return f"={formula.text} (not calculated)"
+        if formula.get("t") == "shared" and shared_id in formulas:
+            return "={} (filled from {}, not calculated)".format(*formulas[shared_id])
+        return "(a formula, not calculated)"
+
+    def _writer(self, format_id: int) -> Callable[[float], str]:
+        if format_id not in self._writers:
+            self._writers[format_id] = number_writer(self._codes.get(format_id) or "General", self._is_from_1904)
+        return self._writers[format_id]
 
 
 def place(reference: str) -> tuple[int, int]:
@@ -90,8 +99,8 @@ def place(reference: str) -> tuple[int, int]:
 
 
 def unescaped(text: str) -> str:
-    """Characters that XML cannot hold are written as _x000D_ is."""
-    return _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text)
+    """Characters that XML cannot hold are written in UTF-16, as _x000D_ is."""
+    return _ESCAPES.sub(lambda run: bytes.fromhex(re.sub("[_x]", "", run[0])).decode("utf-16-be", "ignore"), text)
 
 
 @cache
@@ -101,8 +110,9 @@ def _column(letters: str) -> int:
     return reduce(lambda number, letter: 26 * number + ord(letter) - ord("A") + 1, found[1], 0)
 
 
-def _all(root: Element, path: str) -> list[Element]:
-    return [] if root is None else root.findall("/".join(MAIN + tag for tag in path.split("/")))
+def _listed(styles: Element, holder: str, tag: str) -> Iterator[Element]:
+    found = child(styles, holder)
+    return within(() if found is None else found, tag)
 
 
 def _is_struck(font: Element) -> bool:

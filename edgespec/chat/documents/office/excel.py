@@ -10,7 +10,6 @@ from edgespec.chat.documents.office.cells import (
     FORMULA,
     INLINE,
     MAIN,
-    ON,
     VALUE,
     WORKBOOK,
     Cells,
@@ -19,7 +18,7 @@ from edgespec.chat.documents.office.cells import (
     unescaped,
 )
 from edgespec.chat.documents.office.drawings import Drawings, joined
-from edgespec.chat.documents.office.package import Element, Package, attribute, tag_of
+from edgespec.chat.documents.office.package import Element, Package, attribute, is_true, tag_of
 from edgespec.chat.documents.tables import Table
 
 _ROW, _CELL = f"{MAIN}row", f"{MAIN}c"
@@ -54,7 +53,7 @@ class _Sheet:
 
     def text(self) -> str:
         after = []
-        elements = self._package.stream(self._part, [MAIN + tag for tag in _TAGS], _EMPTY_ROWS)
+        elements = self._package.sheet_elements(self._part, [MAIN + tag for tag in _TAGS], _EMPTY_ROWS)
         for count, element in enumerate(elements):
             if count > 2 * limits.TABLE_ROWS:  # as many again for its links and merged cells
                 raise self._document.over_limit(limits.TABLE_ROWS, "rows in a table")
@@ -92,7 +91,7 @@ class _Sheet:
         return ""
 
     def _remark_if_hidden(self, element: Element) -> None:
-        if element.get("hidden") in ON:
+        if is_true(element.get("hidden", "")):
             self._document.remark("hidden rows and columns are read with the rest")
 
     def _comments(self) -> Iterator[str]:

@@ -10,12 +10,9 @@ _MOST_SPELLED = 3999
 
 
 class Numbering:
-    def __init__(self, definitions: list[Element]) -> None:
-        """`definitions` holds the numbering part, if there is one."""
-        self._abstract = {
-            attribute(each, "abstractNumId"): each for part in definitions for each in part.iter("{*}abstractNum")
-        }
-        self._lists = {attribute(each, "numId"): each for part in definitions for each in part.iter("{*}num")}
+    def __init__(self, part: Element) -> None:
+        self._abstract = {attribute(each, "abstractNumId"): each for each in part.iter("{*}abstractNum")}
+        self._lists = {attribute(each, "numId"): each for each in part.iter("{*}num")}
         self._counts: dict[str, dict[int, int]] = {}  # by level; lists with one abstract definition count together
         self._begun: set[tuple[str, int]] = set()
 

@@ -19,11 +19,10 @@ Element = Any  # lxml has no type hints
 
 _PIECE_BYTES = 2**16
 _ROW_BYTES = 8 * 2**20  # of XML between two elements that are streamed
-_XML_BYTES = 256 * 2**20  # of all the parts that are parsed whole
+_XML_BYTES = 256 * 2**20  # of all the parts but the sheets
 # A file saved as "Strict Open XML" differs only in its namespaces.
 _STRICT = re.compile(rb'"http://purl\.oclc\.org/ooxml/(\w+)/')
 _USUAL = rb'"http://schemas.openxmlformats.org/\1/2006/'
-_OFF = ("0", "false", "off")
 
 
 class Package:
@@ -44,13 +43,43 @@ class Package:
         return part
 
     def xml(self, part: str) -> Element:
-        return etree.fromstring(self._read(part), etree.XMLParser(resolve_entities=False))
+        data = _STRICT.sub(_USUAL, b"".join(self._counted_pieces(part)))
+        return etree.fromstring(data, etree.XMLParser(resolve_entities=False, remove_comments=True))
 
-    def stream(self, part: str, tags: Sequence[str], skipped: re.Pattern[bytes]) -> Iterator[Element]:
-        """The elements with these tags, each dropped after its turn. Most XML that is `skipped` is never parsed."""
-        parser, held = etree.XMLPullParser(tag=tags, resolve_entities=False), 0
-        for index, piece in enumerate(self._pieces(part)):
-            piece = skipped.sub(b"", piece) if index else _STRICT.sub(_USUAL, piece)
+    def elements(self, part: str, tag: str) -> Iterator[Element]:
+        """Those with this tag, each dropped after its turn."""
+        return self._streamed(self._counted_pieces(part), [tag])
+
+    def sheet_elements(self, part: str, tags: Sequence[str], skipped: re.Pattern[bytes]) -> Iterator[Element]:
+        """The same for a sheet, which has limits of its own. Most XML that is `skipped` is never parsed."""
+        return self._streamed((skipped.sub(b"", piece) for piece in self._pieces(part)), tags)
+
+    def related(self, part: str, kind: str = "") -> dict[str, str]:
+        """The parts and addresses that a part refers to, by their ids. `kind` is the last word of their type."""
+        folder, name = posixpath.split(part.lstrip("/"))
+        if _key(listing := posixpath.join(folder, "_rels", f"{name}.rels")) not in self._members:
+            return {}
+        return {
+            each.get("Id"): each.get("Target")
+            if each.get("TargetMode") == "External"
+            else posixpath.normpath(posixpath.join("/", folder, each.get("Target")))
+            for each in self.xml(listing).iter("{*}Relationship")
+            if kind in ("", each.get("Type").rpartition("/")[2])
+        }
+
+    def companion(self, part: str, kind: str) -> str:
+        """The one part of a kind such as "styles" that goes with this one, or "" if the file lacks it."""
+        usual = posixpath.join(posixpath.dirname(part), f"{kind}.xml")
+        return next((name for name in (*self.related(part, kind).values(), usual) if _key(name) in self._members), "")
+
+    def companion_xml(self, part: str, kind: str) -> Element:
+        """An empty element if the file lacks it."""
+        return self.xml(name) if (name := self.companion(part, kind)) else etree.Element(kind)
+
+    def _streamed(self, pieces: Iterator[bytes], tags: Sequence[str]) -> Iterator[Element]:
+        parser, held = etree.XMLPullParser(tag=tags, resolve_entities=False, remove_comments=True), 0
+        for index, piece in enumerate(pieces):
+            piece = piece if index else _STRICT.sub(_USUAL, piece)
             parser.feed(piece)
             if (held := held + len(piece)) > _ROW_BYTES:
                 raise too_big(f"A row of {self.document.name}", _ROW_BYTES)
@@ -63,34 +92,14 @@ class Package:
                 del parent[: parent.index(element)]
         parser.close()
 
-    def related(self, part: str, kind: str = "") -> dict[str, str]:
-        """The parts and addresses that a part refers to, by their ids. `kind` is the last word of their type."""
-        folder, name = posixpath.split(part.lstrip("/"))
-        if _key(listing := posixpath.join(folder, "_rels", f"{name}.rels")) not in self._members:
-            return {}
-        return {
-            each.get("Id"): each.get("Target")
-            if each.get("TargetMode") == "External"
-            else posixpath.normpath(posixpath.join("/", folder, unquote(each.get("Target"))))
-            for each in self.xml(listing).iter("{*}Relationship")
-            if kind in ("", each.get("Type").rpartition("/")[2])
-        }
-
-    def related_xml(self, part: str, kind: str) -> Element:
-        """The one part of this kind that a part refers to, or None. Office overlooks a reference to a missing one."""
-        names = (name for name in self.related(part, kind).values() if _key(name) in self._members)
-        return next(map(self.xml, names), None)
-
-    def _read(self, part: str) -> bytes:
-        pieces = []
+    def _counted_pieces(self, part: str) -> Iterator[bytes]:
         for piece in self._pieces(part):
-            pieces.append(piece)
             self._tags, self._bytes = self._tags + piece.count(b"<"), self._bytes + len(piece)
             if self._tags > limits.OFFICE_TAGS:
                 raise self.document.over_limit(limits.OFFICE_TAGS, "XML tags")
             if self._bytes > _XML_BYTES:
                 raise too_big(f"The XML of {self.document.name}", _XML_BYTES)
-        return _STRICT.sub(_USUAL, b"".join(pieces))
+            yield piece
 
     def _pieces(self, part: str) -> Iterator[bytes]:
         """Read in pieces, a member that understates its size fails its checksum before it fills the memory."""
@@ -102,8 +111,8 @@ class Package:
 
 
 def _key(part: str) -> str:
-    """Office takes a part's name in any case, and with the backslashes that some programs for Windows write."""
-    return part.replace("\\", "/").lstrip("/").lower()
+    """Office takes a part's name in any case, with %20 or without, and with the backslashes of programs for Windows."""
+    return unquote(part).replace("\\", "/").lstrip("/").lower()
 
 
 def tag_of(element: Element) -> str:
@@ -124,7 +133,11 @@ def setting(element: Element, path: str, default: str = "") -> str:
 
 def is_on(switch: Element) -> bool:
     """Whether an element such as <strike/> is there, and its `val` does not turn it off."""
-    return switch is not None and attribute(switch, "val") not in _OFF
+    return switch is not None and is_true(attribute(switch, "val", "1"))
+
+
+def is_true(value: str) -> bool:
+    return value.strip().lower() not in ("", "0", "false", "off")
 
 
 def child(element: Element, path: str) -> Element:
@@ -132,3 +145,12 @@ def child(element: Element, path: str) -> Element:
     for tag in path.split("/"):
         element = None if element is None else next(element.iterchildren(f"{{*}}{tag}"), None)
     return element
+
+
+def within(container: Element, *tags: str) -> Iterator[Element]:
+    """The children with these tags, also from inside content controls and the like."""
+    for each in container:
+        if tag_of(each) in tags:
+            yield each
+        else:
+            yield from within(each[:1] if tag_of(each) == "AlternateContent" else each, *tags)

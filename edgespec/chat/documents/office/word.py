@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from edgespec.chat.documents.document import OBJECTS_LEFT_OUT, Document, raised, struck
 from edgespec.chat.documents.office.drawings import Drawings, equation, joined, linked
 from edgespec.chat.documents.office.numbering import Numbering
-from edgespec.chat.documents.office.package import Element, Package, attribute, child, is_on, setting, tag_of
+from edgespec.chat.documents.office.package import Element, Package, attribute, child, is_on, setting, tag_of, within
 from edgespec.chat.documents.tables import Table
 
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
@@ -18,8 +18,8 @@ _TRACKED = "tracked changes are read as accepted"
 def read(document: Document) -> str:
     package = Package(document)
     main = package.main
-    numbering = Numbering([package.xml(part) for part in package.related(main, "numbering").values()])
-    styles = _styles(package.related_xml(main, "styles"))
+    numbering = Numbering(package.companion_xml(main, "numbering"))
+    styles = _styles(package.companion_xml(main, "styles"))
     shared = _Shared(package, styles, numbering, {kind: {} for kind in _NOTE_MARKS})
     body = _Story(shared, main).text(child(package.xml(main), "body"))
     return joined([*_margins(shared, main, "header"), body, *_margins(shared, main, "footer"), *_notes(shared, main)])
@@ -56,7 +56,7 @@ class _Story:
         self._open_tables = 0
 
     def text(self, container: Element) -> str:
-        return joined(map(self._block, _within(container, "p", "tbl", "altChunk")))
+        return joined(map(self._block, within(container, "p", "tbl", "altChunk")))
 
     def _block(self, element: Element) -> str:
         if tag_of(element) == "altChunk":  # another file, which Word merges when it opens this one
@@ -142,9 +142,9 @@ class _Story:
         self._open_tables += 1
         tops: dict[int, int] = {}  # by column, the row in which the last cell began
         merged: dict[tuple[int, int], tuple[int, int]] = {}
-        for index, row in enumerate(_within(element, "tr")):
+        for index, row in enumerate(within(element, "tr")):
             column = int(setting(row, "trPr/gridBefore", "0"))
-            for cell in _within(row, "tc"):
+            for cell in within(row, "tc"):
                 width, merging = int(setting(cell, "tcPr/gridSpan", "1")), child(cell, "tcPr/vMerge")
                 if merging is None or attribute(merging, "val") == "restart" or column not in tops:
                     tops[column] = index
@@ -180,7 +180,7 @@ def _notes(shared: _Shared, main: str) -> Iterator[str]:
 
 
 def _styles(part: Element) -> dict[str, _Style]:
-    elements = {} if part is None else {attribute(each, "styleId"): each for each in part.iterchildren("{*}style")}
+    elements = {attribute(each, "styleId"): each for each in part.iterchildren("{*}style")}
 
     def resolved(key: str, seen: tuple[str, ...]) -> _Style:
         if key not in elements or key in seen:
@@ -192,15 +192,6 @@ def _styles(part: Element) -> dict[str, _Style]:
         return style.changed_by(child(elements[key], "pPr"))
 
     return {key: resolved(key, ()) for key in elements}
-
-
-def _within(container: Element, *tags: str) -> Iterator[Element]:
-    """The children with these tags, also from inside content controls and the like."""
-    for each in container:
-        if tag_of(each) in tags:
-            yield each
-        else:
-            yield from _within(each[:1] if tag_of(each) == "AlternateContent" else each, *tags)
 
 
 def _as_it_looks(text: str, look: Element) -> str:
