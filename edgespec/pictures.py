@@ -31,9 +31,19 @@ _MEDIA_TYPES = {
     "HEIF": "image/heic",
 }
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
+_JPEG_SIDE = 65_500  # pixels: the most that libjpeg writes
 _ORIENTATION = 0x0112  # the Exif tag
 _SIDEWAYS = (5, 6, 7, 8)
-_METADATA = ("exif", "xmp", "photoshop", "comment", "metadata")  # Pillow's keys. The third is IPTC, and the last HEIC's
+# By the tag's value, what Pillow must do to set a picture upright.
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 _TOO_MANY_PIXELS = f"the limit of {limits.PICTURE_PIXELS // 10**6} megapixels. Make it smaller."
 
 
@@ -83,7 +93,7 @@ class Picture:
     def size(self) -> tuple[int, int]:
         """Width and height, the right way up."""
         with _opened(self.data) as image:
-            return (image.height, image.width) if image.getexif().get(_ORIENTATION) in _SIDEWAYS else image.size
+            return (image.height, image.width) if _orientation(image) in _SIDEWAYS else image.size
 
     def pixels(self) -> "Image":
         """In 8-bit RGB, the right way up, on white. Of an animation, the first frame."""
@@ -100,14 +110,10 @@ class Picture:
 
 
 def without_metadata(picture: Picture) -> Picture:
-    """The picture itself if its file has no Exif or the like, which can hold a place or a name. Or else its pixels."""
-    with _opened(picture.data) as image:
-        texts = image.text if image.format == "PNG" else {}  # type: ignore[attr-defined]
-        if not texts and not any(image.info.get(key) for key in _METADATA):
-            return picture
-        shown = _as_shown(image)
+    """Its pixels in a new file. A file can hold a place or a name in more ways than Pillow shows, even past its end."""
+    shown = picture.pixels()
     shown.info.clear()  # or Pillow would write some of it again
-    if picture.media_type not in ("image/jpeg", "image/heic"):
+    if picture.media_type in ("image/png", "image/gif") or max(shown.size) > _JPEG_SIDE:
         return Picture(_png(shown))
     file = io.BytesIO()
     shown.save(file, "JPEG", quality=95)
@@ -198,10 +204,20 @@ def _check_pixels(image: "Image", name: str) -> None:
         raise InputError(f"{name} has {image.width:,} × {image.height:,} pixels, over {_TOO_MANY_PIXELS}")
 
 
-def _as_shown(image: "Image") -> "Image":
-    from PIL import Image, ImageOps
+def _orientation(image: "Image") -> int:
+    """1 is upright. That is assumed if its Exif is damaged, which viewers overlook too."""
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return int(image.getexif().get(_ORIENTATION, 1))
+    return 1
 
-    image = ImageOps.exif_transpose(image)
+
+def _as_shown(image: "Image") -> "Image":
+    """Pillow's `exif_transpose` also writes the other tags again, and fails if one is odd."""
+    from PIL import Image
+
+    image.load()  # so that damage to the pixels is not taken for damage to the Exif
+    if turn := _TURNS.get(_orientation(image)):
+        image = image.transpose(Image.Transpose[turn])
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip and not scale
         image = image.convert("I").point(lambda value: value / 256).convert("L")
     if image.has_transparency_data:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from edgespec import InputError
 from edgespec.pictures import Picture, read_pictures
@@ -143,3 +143,23 @@ def test_a_url_is_never_opened(tmp_path):
             Picture.from_data_url(url)
     with pytest.raises(InputError, match="base64"):
         Picture.from_data_url("data:image/png;base64,é" + base64.b64encode(b"x").decode())
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_obeyed_even_beside_a_tag_of_the_wrong_type(orientation):
+    tags = [struct.pack("<HHIH2x", 0x0112, 3, 1, orientation), struct.pack("<HHI4s", 0x011A, 2, 3, b"72")]
+    sound, odd = (
+        saved(
+            drawing(size=(48, 32)),
+            "PNG",
+            exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, n) + b"".join(tags[:n]) + bytes(4),
+        )
+        for n in (1, 2)
+    )
+    upright, picture = ImageOps.exif_transpose(Image.open(io.BytesIO(sound))), Picture.read(odd)
+    assert picture.size == upright.size and distance(picture, upright) == 0
+
+
+def test_exif_that_cannot_be_read_is_overlooked():
+    picture = Picture.read(saved(drawing(), "PNG", exif=b"garbage!!"))
+    assert picture.size == drawing().size and distance(picture, drawing()) == 0

@@ -3,6 +3,7 @@ import re
 import shutil
 import sqlite3
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pillow_heif
@@ -12,6 +13,7 @@ from PIL import Image, PngImagePlugin
 import edgespec
 from edgespec import Conversation, Library, Message, Picture
 from edgespec.models.vision.encoder import Encoder
+from edgespec.pictures import without_metadata
 from tests.seeing import IMAGE, drawing, make_seeing_model, saved
 from tests.test_pictures import distance
 from tests.tiny import END
@@ -270,17 +272,23 @@ SHOWN = Conversation(
 )
 
 
+def as_exported(name, picture):
+    return picture if name == "a.edgespec" else without_metadata(picture)
+
+
 @pytest.mark.parametrize("name", ["a.edgespec", "a.json"])
 def test_an_export_carries_its_pictures_in_their_places(name, tmp_path):
     edgespec.export_conversation(SHOWN, tmp_path / name)
-    assert edgespec.import_conversations(tmp_path / name) == ([SHOWN], [])
+    messages = [replace(each, images=[as_exported(name, it) for it in each.images]) for each in SHOWN.messages]
+    assert edgespec.import_conversations(tmp_path / name) == ([Conversation(messages=messages)], [])
+    assert [distance(as_exported(name, each), each.pixels()) for each in (ONE, TWO)] == [0, 0]
 
 
 @pytest.mark.parametrize("name", ["a.edgespec", "a.md"])
 def test_a_state_file_and_markdown_hold_each_picture_once(name, tmp_path):
     edgespec.export_conversation(SHOWN, tmp_path / name)
     held = (tmp_path / name).read_bytes()
-    assert [held.count(picture.data_url.partition(",")[2].encode()) for picture in (ONE, TWO)] == [1, 1]
+    assert [held.count(as_exported(name, each).data_url.partition(",")[2].encode()) for each in (ONE, TWO)] == [1, 1]
 
 
 def exif_with(place):
@@ -305,6 +313,7 @@ PLACE = b"Rue Secrete"
         *((format, {"xmp": b"<x>%s</x>" % PLACE}) for format in ("JPEG", "WEBP", "HEIF")),
         *((format, {"comment": PLACE}) for format in ("JPEG", "GIF")),
         ("PNG", {"pnginfo": png_text(PLACE)}),
+        *((format, {}) for format in ("JPEG", "PNG")),  # after its end, as a motion photo has a video
     ],
 )
 def test_markdown_and_json_leave_out_where_a_picture_was_taken(format, metadata, tmp_path):
@@ -312,7 +321,7 @@ def test_markdown_and_json_leave_out_where_a_picture_was_taken(format, metadata,
         pillow_heif.from_pillow(drawing(size=(160, 96))).save(tmp_path / "a.heic", **metadata)
         picture = Picture.read(tmp_path / "a.heic")
     else:
-        picture = Picture.read(saved(drawing(size=(160, 96)), format, **metadata))
+        picture = Picture.read(saved(drawing(size=(160, 96)), format, **metadata) + (b"" if metadata else PLACE))
     assert PLACE in picture.data
     conversation = Conversation(messages=[Message("user", "").with_parts(["See ", picture, " here"])])
     for name in ("a.md", "a.json"):
