@@ -187,7 +187,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["stream", "attach", "long"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--bits", type=int, default=8, help="of the model that a file is attached for")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=21, help="pairs of messages, with a file and without")
     parser.add_argument("--chunk-size", type=int, default=4, help="characters in each scripted chunk")
     parser.add_argument("--replies", nargs="+", choices=REPLIES, default=list(REPLIES), help="those to stream")
     parser.add_argument("--measure", help=argparse.SUPPRESS)

@@ -45,7 +45,7 @@ def on_one_reply(count: int, bits: int) -> float:
 
 def decoding(options: argparse.Namespace) -> None:
     """Plain decoding on two ranks, against one process."""
-    _compare("Decoding", _in_turn(options.model, options.bits, decoding_rate, turns=5, repeats=2))
+    _compare("Decoding", _in_turn(options.model, options.bits, decoding_rate, turns=15, repeats=2))
 
 
 def reading(options: argparse.Namespace) -> None:
