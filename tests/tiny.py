@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -131,3 +132,12 @@ def write_tokenizer(folder, template=TEMPLATE, special=SPECIAL):
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": special[1], "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def with_longrope(folder, family, short, long, **keys):
+    """`short` and `long` each give a set of factors and PhiMoE's gain. The short ones are for 32 tokens."""
+    scaling = {"type": "longrope", "original_max_position_embeddings": 32}
+    for name, value in (("short", short), ("long", long)):
+        scaling |= {f"{name}_factor": np.linspace(1, value, 16).tolist(), f"{name}_mscale": 1 + value / 10}
+    sizes = {"original_max_position_embeddings": 32, "max_position_embeddings": 256, "num_local_experts": 4}
+    return make_model(folder, model_type=family, rope_scaling=scaling, **sizes, **keys)

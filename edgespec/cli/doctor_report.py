@@ -36,7 +36,7 @@ def measure(
     name, bits = target_and_bits(given, bits)
     tokens = _GPU_TOKENS if mx.default_device() == mx.gpu else _CPU_TOKENS
     check_bits("bits", bits)
-    model = load_model(name, bits=bits, exact=exact, progress=progress)
+    model = load_model(name, bits=bits, exact=exact, context=context, progress=progress)
     folder, finding = model.folder, model.finding or next((each for each in findings() if each.model == name), None)
     calibration = partial(calibration_tokens, model.tokenizer, model.max_context)
     terminal.status("Timing passes")

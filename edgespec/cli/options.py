@@ -17,7 +17,7 @@ import edgespec
 from edgespec.cli import collector, ranks, terminal
 from edgespec.errors import InputError
 
-_CHOSEN_WITH_MODEL = ("kv_bits", "adapter", "control_vectors")  # as by a saved chat, which only rank 0 reads
+_CHOSEN_WITH_MODEL = ("kv_bits", "adapter", "control_vectors", "context")  # as by a chat, which only rank 0 reads
 
 
 def flag(metavar: str | None, help: str, *names: str) -> Any:

@@ -11,7 +11,7 @@ from edgespec.errors import EdgespecError
 from edgespec.notices import notice
 from edgespec.session.saving.state_file import StateFile
 
-_ORIGIN = {"model": str, "bits": int, "kv_bits": int, "adapter": str}
+_ORIGIN = {"model": str, "bits": int, "kv_bits": int, "adapter": str, "context": int}
 
 
 def origin_of(state: StateFile) -> dict[str, Any]:

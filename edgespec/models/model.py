@@ -105,6 +105,7 @@ class Model(ModelFiles):
     trimmable: bool  # its cache can go back to any length
     numerics: tuple[object, ...]  # all that is fixed at loading and changes the numbers in its caches
     max_context: int  # the most tokens in a sequence, as its config and its RoPE allow
+    long_context: int | None = None  # as asked for, if that chose LongRoPE's long factors
     context_length: int  # the most that are allowed here, which the engine lowers to what fits
     split: Split | None = None  # unless this process has all the layers
 
@@ -188,8 +189,11 @@ def load_model(
         for sentence in gguf.notices(name) if gguf and not target else ():
             notice(sentence)
         tuned = tuning and adapter_hash(tuning)
-        max_context, factors = _choose_context(name, module, config, context, quiet=kind != "model" or bool(target))
-        corrected = _corrections(folder, module, config) + factors
+        corrected = _corrections(folder, module, config)
+        max_context, short = held_context(with_text_config(config), context), short_context(config)
+        if short and max_context <= short:
+            use_short_factors(module, config)
+            corrected.append(("rope_factors", "short"))
         rounding = (bits or gguf) and (
             quantizing.VERSION,
             stage.gather(quantizing.calibration_digest(module, bits))[-1],
@@ -200,8 +204,8 @@ def load_model(
         runner, width = fastest_runner(name, layout, directions, stage)
         always_exact = stage.everywhere(is_always_exact(runner, layout))
         finding, config = None, with_text_config(config)
-        if kind == "model" and context_length(config) == max_context < _declared_length(config):
-            notice(f"The context of {name} is {max_context:,} tokens, since mlx-lm does not apply its sliding window.")
+        if kind == "model":
+            _say_context(name, config, max_context if target else context)  # a draft model takes no --context
         if not always_exact:
             step = partial(report, "check")
             found = exact_runner(
@@ -234,28 +238,21 @@ def load_model(
         width=width,
         nbytes=tower * stage.is_first + sum(array.nbytes for array in module_arrays(module)),
         max_context=max_context,
+        long_context=context if short and max_context > short else None,
         context_length=max_context,
     )
 
 
-def _choose_context(
-    name: str, module: nn.Module, config: dict[str, Any], wanted: int | None, *, quiet: bool
-) -> tuple[int, list[tuple[str, object]]]:
-    """The most tokens in a sequence, and a correction if the module is given LongRoPE's short factors.
-
-    Transformers changes to the long ones when a text outgrows the short ones, and reads it all again. A KV cache that
-    is shared and saved needs one set, so the long ones are used only if a longer context is `wanted`.
-    """
-    most, short = context_length(with_text_config(config)), short_context(config)
-    if short is None or min(wanted or short, most) > short:
-        return most, []
-    use_short_factors(module, config)
-    if short < most and not (wanted or quiet):
+def _say_context(name: str, config: dict[str, Any], wanted: int | None) -> None:
+    """Say why a model's context is shorter than its config declares."""
+    most, held = context_length(config), held_context(config, wanted)
+    if held < most and not wanted:
         notice(
-            f"The context of {name} is {short:,} tokens. With a larger --context, up to {most:,}, it uses LongRoPE's "
+            f"The context of {name} is {held:,} tokens. With a larger --context, up to {most:,}, it uses LongRoPE's "
             "long factors, which suit short texts less."
         )
-    return min(short, most), [("rope_factors", "short")]
+    elif held == most < _declared_length(config):
+        notice(f"The context of {name} is {most:,} tokens, since mlx-lm does not apply its sliding window.")
 
 
 def _corrections(folder: Path, module: nn.Module, config: dict[str, Any]) -> list[tuple[str, object]]:
@@ -318,6 +315,16 @@ def check_bits(label: str, value: object) -> None:
 def context_length(config: dict[str, Any]) -> int:
     """The most tokens that a config allows in a sequence."""
     return min(_declared_length(config), ignored_window(config) or limits.SEQUENCE_TOKENS)
+
+
+def held_context(config: dict[str, Any], wanted: int | None) -> int:
+    """The same, for a model that is loaded with a `wanted` context.
+
+    Transformers changes to LongRoPE's long factors when a text outgrows the short ones, and reads it all again. A KV
+    cache that is shared and saved needs one set, so the long ones are used only if a longer context is wanted.
+    """
+    most, short = context_length(config), short_context(config)
+    return min(short, most) if short and (wanted or short) <= short else most
 
 
 def _declared_length(config: dict[str, Any]) -> int:

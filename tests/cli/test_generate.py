@@ -11,7 +11,7 @@ import edgespec as library
 from edgespec import Chat, Chunk, import_conversations
 from edgespec.cli.prompts import Prompt
 from tests.cli.conftest import ENDLESS, assert_refused
-from tests.tiny import END, make_model
+from tests.tiny import END, make_model, with_longrope
 
 SHORT = {"max_tokens": 8, "logit_bias": {END: float("-inf")}}
 
@@ -190,6 +190,15 @@ def test_resuming_with_no_prompt_carries_on_a_reply_that_was_cut_short(answer, f
     flags = ["Hi", *flags, "--temp", 1, "--seed", 2, "--bits", 8, "--logit-bias", "65=6", "--logit-bias", "66=6"]
     begun = answer(*flags, "--save", "a")
     rest = answer("--resume", "a", *flags[-4:])
+    assert begun["tokens"] + rest["tokens"] == answer(*flags, "--max-tokens", 16)["tokens"]
+    assert rest["stats"]["cached_tokens"] > 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--raw"]], ids=["chat", "raw"])
+def test_a_reply_is_resumed_with_the_context_that_chose_its_rope(answer, tmp_path, flags):
+    phi = with_longrope(tmp_path / "phi", "phi3", 2, 9)
+    flags = ["Hi", *flags, "-m", phi, "--context", 200]
+    begun, rest = answer(*flags, "--save", "a"), answer("--resume", "a", "-m", phi)
     assert begun["tokens"] + rest["tokens"] == answer(*flags, "--max-tokens", 16)["tokens"]
     assert rest["stats"]["cached_tokens"] > 0
 

@@ -10,7 +10,7 @@ import pytest
 import edgespec
 from edgespec.models.model import load_model
 from edgespec.models.protocols import Rows
-from tests.tiny import make_model
+from tests.tiny import make_model, with_longrope
 
 PLAIN = {"rope_type": "default", "rope_theta": 50.0}
 LINEAR = {"rope_type": "linear", "factor": 8.0}
@@ -25,6 +25,12 @@ GEMMA4 = {
     "layer_types": TYPES,
     "num_kv_shared_layers": 0,
     "hidden_size_per_layer_input": 0,
+}
+PHI3_SMALL = {
+    "dense_attention_every_n_layers": 2,
+    "ff_intermediate_size": 64,
+    "gegelu_limit": 20.0,
+    "layer_norm_epsilon": 1e-5,
 }
 SPELLINGS = {
     "llama": ({"rope_theta": 50.0}, {"rope_parameters": PLAIN}),
@@ -130,15 +136,6 @@ def test_a_mended_rope_changes_the_identity_only_with_the_numbers(tmp_path, monk
     assert np.array_equal(logits(tmp_path), expected) != changes
 
 
-def with_longrope(folder, family, short, long):
-    """`short` and `long` each give a set of factors and PhiMoE's gain. The short ones are for 32 tokens."""
-    scaling = {"type": "longrope", "original_max_position_embeddings": 32}
-    for name, value in (("short", short), ("long", long)):
-        scaling |= {f"{name}_factor": np.linspace(1, value, 16).tolist(), f"{name}_mscale": 1 + value / 10}
-    sizes = {"original_max_position_embeddings": 32, "max_position_embeddings": 256, "num_local_experts": 4}
-    return make_model(folder, model_type=family, rope_scaling=scaling, **sizes)
-
-
 @pytest.mark.parametrize("family", ["phi3", "phimoe", "llama"])
 def test_longrope_has_its_short_factors_unless_a_longer_context_is_asked_for(tmp_path, family, either_backend):
     both, short, long = (
@@ -149,6 +146,14 @@ def test_longrope_has_its_short_factors_unless_a_longer_context_is_asked_for(tmp
         np.testing.assert_allclose(logits(both, context=context), logits(same), atol=1e-4)
         assert load(both, context=context).max_context == most
     assert load(both).identity != load(both, context=33).identity and load(short).max_context == 256
+
+
+def test_a_family_in_which_mlx_lm_ignores_longrope_is_refused(tmp_path):
+    folder = with_longrope(tmp_path, "phi3small", 2, 9, **PHI3_SMALL)
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"longrope"', '"su"'))  # as Phi-3-small calls it
+    with pytest.raises(edgespec.ModelError, match="ignores LongRoPE"):
+        load(folder)
 
 
 def test_the_user_is_told_how_to_get_longrope_s_longer_context(tmp_path, notices):

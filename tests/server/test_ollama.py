@@ -18,7 +18,7 @@ from tests.encoders import make_embedder
 from tests.seeing import make_seeing_model
 from tests.server.rig import CHAT, KEY, TEMPLATE, WEATHER, asking, called, until
 from tests.server.test_bodies import DATA_URL, PNG, picture
-from tests.tiny import END
+from tests.tiny import END, with_longrope
 
 OLLAMA_CHAT, GENERATE = "/api/chat", "/api/generate"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -225,6 +225,12 @@ def test_a_quantized_model_has_as_many_parameters_as_its_source(hub, new_rig, ti
     hub.place("us/quantized")
     shown = new_rig(load=edgespec.load).answer("/api/show", {"model": "us/quantized"})
     assert shown["model_info"]["general.parameter_count"] == count
+
+
+def test_a_model_with_longrope_shows_the_context_that_it_would_be_loaded_with(hub, new_rig, client, tmp_path):
+    hub.publish("us/phi", with_longrope(tmp_path / "phi", "phi3", 2, 9))
+    hub.place("us/phi")
+    assert client(new_rig(load=edgespec.load)).show("us/phi").modelinfo["phi3.context_length"] == 32
 
 
 def test_keep_alive_loads_keeps_and_unloads(hub, new_rig, client, tiny):

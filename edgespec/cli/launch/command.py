@@ -118,7 +118,9 @@ def _start(
     model, title = endpoint.model, agent.title
     terminal.say(f"{title} gets {model} at {endpoint.url}, with a context of {endpoint.context:,} tokens.")
     if endpoint.context < agent.least_context:
-        terminal.say(f"Warning: {title} needs a context of about {agent.least_context:,} tokens or more.")
+        terminal.say(
+            f"Warning: {title} needs a context of about {agent.least_context:,} tokens or more. See --context."
+        )
     if agent.calls_tools and "tools" not in endpoint.capabilities:
         terminal.say(f"Warning: {model} was not trained to call tools. `edgespec models` shows which models were.")
     return running(agent, program, endpoint, arguments)

@@ -13,6 +13,7 @@ _UNSCALED = (
     *("cohere", "cohere2", "gemma", "gemma2", "glm", "glm4", "glm4_moe", "gpt_neox", "helium", "lfm2", "lfm2_moe"),
     *("minimax_m2", "mixtral", "phi", "qwen2_moe", "qwen3_moe", "solar_open", "stablelm", "starcoder2"),
 )
+_LONGROPE = ("longrope", "su")  # the second is its older name
 
 
 def mend_rope(module: nn.Module, config: Config) -> None:
@@ -22,6 +23,8 @@ def mend_rope(module: nn.Module, config: Config) -> None:
         if type(plain := layer.get("rope")) is nn.RoPE:
             context = _text(config).get("max_position_embeddings")
             layer.rope = initialize_rope(plain.dims, plain.base, plain.traditional, keys["rope_scaling"], context)
+    if _kind(_text(config)) in _LONGROPE and not any(isinstance(layer, SuScaledRoPE) for layer in module.modules()):
+        raise ValueError("mlx-lm ignores LongRoPE in this family")
     for rope in (layer for layer in module.modules() if isinstance(layer, YarnRoPE)) if keys else ():
         rope.mscale = keys.get("attention_factor", rope.mscale)
         if "truncate" in keys:
@@ -46,7 +49,7 @@ def ignored_rope_keys(config: Config) -> Config:
 def short_context(config: Config) -> int | None:
     """The most tokens for which LongRoPE has other numbers than the long ones, which are all that mlx-lm uses."""
     text = _text(config)
-    if _kind(text) not in ("longrope", "su"):
+    if _kind(text) not in _LONGROPE:
         return None
     scaling, key = text["rope_scaling"], "original_max_position_embeddings"
     differs = any(scaling.get(f"short_{part}") != scaling.get(f"long_{part}") for part in ("factor", "mscale"))

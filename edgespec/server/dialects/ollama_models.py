@@ -16,7 +16,7 @@ from edgespec.models.encoders.declared import declared_max_tokens
 from edgespec.models.loading.gguf_names import LATEST
 from edgespec.models.loading.hub import with_text_config
 from edgespec.models.loading.presets import target_and_bits
-from edgespec.models.model import context_length
+from edgespec.models.model import held_context
 from edgespec.server.dialects.ollama_writer import timestamp
 from edgespec.server.dialects.reading import Fields
 from edgespec.server.dialects.writing import Json
@@ -61,7 +61,7 @@ class Card:
     def read(cls, pool: ModelPool, model: str, local: LocalModel | None = None) -> Self:
         local, options, loaded = local or local_model(model), pool.options_for(model), pool.loaded.get(model)
         config = with_text_config(local_config(local))
-        family, declared = str(config.get("model_type", "")), context_length(config)
+        family, declared = str(config.get("model_type", "")), held_context(config, options["context"])
         most = (options["context"] or declared) if local.kind == "model" else declared_max_tokens(local.folder)
         stored = quantization.get("bits") if isinstance(quantization := config.get("quantization"), dict) else None
         bits = stored or (target_and_bits(model, options["bits"])[1] if local.kind == "model" else None)

@@ -42,6 +42,8 @@ def save_state(
         "reply": state.writer.tokens,
         "settings": request.settings.to_dict(),
     }
+    if state.model.long_context:
+        sequence["context"] = state.model.long_context
     if request.prompt.embedded:
         sequence["pictures"] = picture_places(request.prompt)
     if record["kind"] == "sequence":  # a chat has its messages
@@ -182,6 +184,8 @@ def _made_with(saved: Mapping[str, Any], model: Model) -> str | None:
         then, now = saved.get(field), getattr(model, field)
         if then != now:
             return f"was made with {label} {then or 'unset'}, not {now or 'unset'}"
+    if saved.get("context") and not model.long_context:
+        return f"was made with context {saved['context']}, and so with LongRoPE's long factors"
     if saved.get("control_vectors", []) != json.loads(json.dumps(model.control_vectors)):
         return "was made with other control vectors"
     return None

@@ -131,6 +131,10 @@ CASES = {
         "Phi3",
         {"original_max_position_embeddings": 16} | rope("longrope", partial_rotary_factor=0.75, **LONGROPE),
     ),
+    "phi3_short": (  # whose text is within the short factors' length
+        "Phi3",
+        {"original_max_position_embeddings": 32} | rope("longrope", partial_rotary_factor=0.75, **LONGROPE),
+    ),
     "phi4": ("Phi3", {"original_max_position_embeddings": 256, "tie_word_embeddings": False}),
     "gpt_oss": (
         "GptOss",
