@@ -113,7 +113,7 @@ def attach(window: Window, options: argparse.Namespace) -> list[Any]:
             composer.attach(file)
         _wait(lambda: workspace.ahead.is_done or time.perf_counter() > attached + SECONDS_BEFORE)
         readings.append(time.perf_counter() - attached)
-        composer.editor.insertPlainText(f"{chr(ord('A') + len(readings) % 26)}. {QUESTION}")  # so that it is not cached
+        composer.editor.insertPlainText(f"{len(readings)}. {QUESTION}")  # so that it is not cached
         if pause:
             _wait(lambda: workspace.ahead.is_done or time.perf_counter() > attached + SECONDS_BEFORE)
         arrivals.clear()
