@@ -112,7 +112,6 @@ class Picture:
 def without_metadata(picture: Picture) -> Picture:
     """Its pixels in a new file. A file can hold a place or a name in more ways than Pillow shows, even past its end."""
     shown = picture.pixels()
-    shown.info.clear()  # or Pillow would write some of it again
     if picture.media_type in ("image/png", "image/gif") or max(shown.size) > _JPEG_SIDE:
         return Picture(_png(shown))
     file = io.BytesIO()
@@ -222,7 +221,9 @@ def _as_shown(image: "Image") -> "Image":
         image = image.convert("I").point(lambda value: value / 256).convert("L")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    shown = image.convert("RGB")
+    shown.info.clear()  # or Pillow would turn it again, and write some of the metadata
+    return shown
 
 
 def _png(image: "Image") -> bytes:

@@ -158,6 +158,7 @@ def test_every_orientation_is_obeyed_even_beside_a_tag_of_the_wrong_type(orienta
     )
     upright, picture = ImageOps.exif_transpose(Image.open(io.BytesIO(sound))), Picture.read(odd)
     assert picture.size == upright.size and distance(picture, upright) == 0
+    assert distance(Picture.read(picture.pixels()), upright) == 0  # and not twice
 
 
 def test_exif_that_cannot_be_read_is_overlooked():

@@ -159,6 +159,7 @@ def test_a_style_in_two_versions_counts_once_and_styles_may_be_missing():
 def test_a_shared_formula_with_no_result_says_for_which_cell_it_is_written():
     cells = '<c r="Z1"><f t="shared" si="0">Z2*2</f></c><c r="AA1"><f t="shared" si="0"/></c>'
     assert "| =Z2*2 (not calculated) | =Z2*2 (filled from Z1, not calculated) |" in text_of(with_cells(cells))
+    assert "| 4 | (a formula, not calculated) |" in text_of(with_cells(cells.replace("</f>", "</f><v>4</v>")))
 
 
 def test_sheets_keep_their_names_titles_merged_cells_and_comments():

@@ -78,11 +78,12 @@ class Cells:
     def _formula(self, formula: Element, cell: Element, formulas: SharedFormulas) -> str:
         """Only formulas that are shown are remembered, so the limit on text bounds them too."""
         self._document.remark("formulas with no saved value are shown as formulas (save it in Excel to fill them)")
-        shared_id = int(formula.get("si", -1))
+        shared_id = int(formula.get("si") or 0) if formula.get("t") == "shared" else None
         if formula.text:
-            formulas[shared_id] = formula.text, cell.get("r", "an earlier cell")
+            if shared_id is not None:
+                formulas[shared_id] = formula.text, cell.get("r", "an earlier cell")
             return f"={formula.text} (not calculated)"
-        if formula.get("t") == "shared" and shared_id in formulas:
+        if shared_id in formulas:
             return "={} (filled from {}, not calculated)".format(*formulas[shared_id])
         return "(a formula, not calculated)"
 
