@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 from http.client import HTTPConnection
+from pathlib import Path
 from unittest import mock
 
 import mlx.core as mx
@@ -76,7 +77,7 @@ def pooled(model, other, embedder):
         with edgespec.Server(pool, port=0).start(worker) as server:
             asked = {"prompt": "Hello", "stream": False, "keep_alive": 0, "options": {"num_predict": 2}}
             seen["answered"] = post(server, "/api/generate", model="any", **asked)["done"]
-            seen["unload"] = post(server, "/api/generate", model="any", keep_alive=0)
+            seen["unload"] = post(server, "/api/generate", model=Path(pool.model).name, keep_alive=0)
             seen["embedded"] = len(post(server, "/v1/embeddings", model="embedder", input=["a", "b"])["data"])
         seen["open"] = pool.split is session
         worker.call(pool.close).result()
