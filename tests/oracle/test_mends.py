@@ -34,7 +34,7 @@ def logits(folder, **options):
     return np.array(mx.concatenate(parts).astype(mx.float32))
 
 
-@pytest.mark.parametrize("family", ["solar_open", *(name for name, row in FAMILIES.items() if row.mend)])
+@pytest.mark.parametrize("family", ["phimoe", "solar_open", *(name for name, row in FAMILIES.items() if row.mend)])
 def test_a_mended_family_gives_the_logits_of_transformers(tmp_path, family):
     np.testing.assert_allclose(logits(written(tmp_path, family)), RECORDED[f"{family}/logits"], atol=2e-5, rtol=0)
 

@@ -17,6 +17,8 @@ IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 LLAMA = {"intermediate_size": 32, "num_key_value_heads": 1}
 EXPERTS = {"n_routed_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 65536}
+LONGROPE = {"type": "longrope", "original_max_position_embeddings": 32, "short_mscale": 1.2, "long_mscale": 1.9}
+FACTORS = {"short_factor": np.linspace(1, 2, 8).tolist(), "long_factor": np.linspace(1, 9, 8).tolist()}
 CASES = {
     "ernie4_5_moe": LLAMA
     | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32, "moe_num_shared_experts": 0}
@@ -35,6 +37,8 @@ CASES = {
     "minicpm3": LLAMA
     | {"num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32, "dim_model_base": 8}
     | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
+    "phimoe": LLAMA
+    | {"num_local_experts": 3, "attention_bias": True, "lm_head_bias": True, "rope_scaling": LONGROPE | FACTORS},
     "solar_open": LLAMA | EXPERTS | {"head_dim": 16, "first_k_dense_replace": 0, "rope_scaling": YARN},
     "starcoder2": LLAMA,
 }
