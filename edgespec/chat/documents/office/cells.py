@@ -78,7 +78,7 @@ class Cells:
     def _formula(self, formula: Element, cell: Element, formulas: SharedFormulas) -> str:
         """Only formulas that are shown are remembered, so the limit on text bounds them too."""
         self._document.remark("formulas with no saved value are shown as formulas (save it in Excel to fill them)")
-        shared_id = int(formula.get("si") or 0) if formula.get("t") == "shared" else None
+        shared_id = int(formula.get("si") or -1) if formula.get("t") == "shared" else None
         if formula.text:
             if shared_id is not None:
                 formulas[shared_id] = formula.text, cell.get("r", "an earlier cell")
