@@ -162,8 +162,8 @@ def test_a_shared_formula_with_no_result_says_for_which_cell_it_is_written():
     assert "| 4 | (a formula, not calculated) |" in text_of(with_cells(cells.replace("</f>", "</f><v>4</v>")))
 
 
-@pytest.mark.parametrize("attributes", ['si="0"', 'si=""', 't="shared"'])
-def test_only_a_shared_formula_with_its_id_fills_other_cells(attributes):
+@pytest.mark.parametrize("attributes", ['si="0"', 'si=""', 't="shared"', 't="shared" si=""'])
+def test_a_shared_formula_is_not_replaced_by_one_that_is_unshared_or_has_no_id(attributes):
     first, filled = '<c r="A1"><f t="shared" si="0">A2*2</f></c>', '<c r="C1"><f t="shared" si="0"/></c>'
     text = text_of(with_cells(f'{first}<c r="B1"><f {attributes}>X1</f></c>{filled}'))
     assert "| =X1 (not calculated) | =A2*2 (filled from A1, not calculated) |" in text
